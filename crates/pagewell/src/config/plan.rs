@@ -1,0 +1,197 @@
+//! A configuration once it has been checked against a storage.
+
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+
+use super::options::whole;
+use super::strategy::Strategy;
+use super::value::Value;
+use super::{ConfigError, Period, PoolOptions, Preset, Registry};
+use crate::request::Lifetime;
+use crate::storage::{Limits, MemoryKind};
+
+const MAX_POOLS: usize = 64;
+
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub(crate) limit: Option<u64>,
+    pub(crate) max_cached: Option<u64>,
+    pub(crate) record: Option<String>,
+    pub(crate) pools: Vec<PoolPlan>,
+}
+
+#[derive(Debug)]
+pub(crate) struct PoolPlan {
+    pub(crate) strategy: Strategy,
+    pub(crate) up_to: u64,
+    pub(crate) kind: Option<MemoryKind>,
+    pub(crate) lifetime: Option<Lifetime>,
+    pub(crate) max_parked: Option<u64>,
+    pub(crate) preallocate: u64,
+    pub(crate) period: Period,
+    pub(crate) headroom: Option<f64>,
+}
+
+impl Plan {
+    /// With no `registry`, pools of unknown types pass unchecked: they may be registered later.
+    pub(super) fn read(
+        top: &PoolOptions<'_>,
+        registry: Option<&Registry>,
+    ) -> Result<Self, ConfigError> {
+        let limits = top.limits();
+        let (limit, max_cached) = (amount(top, "limit")?, amount(top, "max_cached")?);
+        let record = top.text("record")?.map(str::to_string);
+        let period = Period::read(top)?.unwrap_or_default();
+        let preset: Option<Preset> = top.text("preset")?.map(str::parse).transpose()?;
+        let listed =
+            top.typed("pool", "a list of tables, each written [[pool]]", |value| match value {
+                Value::List(pools) => Some(pools),
+                _ => None,
+            })?;
+        top.finish()?;
+
+        let of_preset: Vec<Value>;
+        let tables = match (preset, listed) {
+            (Some(_), Some(_)) => {
+                return Err(top.error("preset", "give either a preset or pools, not both"));
+            }
+            (None, Some(pools)) => pools,
+            (preset, None) => {
+                let preset = preset.unwrap_or_default();
+                supported(preset, limits).map_err(|cause| top.error("preset", cause))?;
+                of_preset =
+                    preset.pools(limits).into_iter().map(|pool| Value::Table(pool.0)).collect();
+                &of_preset
+            }
+        };
+        if !(1..=MAX_POOLS).contains(&tables.len()) {
+            return Err(
+                top.error("pool", format_args!("there must be from 1 to {MAX_POOLS} pools"))
+            );
+        }
+        let mut pools = Vec::new();
+        for (at, table) in tables.iter().enumerate() {
+            pools.push(PoolPlan::read(
+                &top.nested(&format!("pool[{at}]"), table)?,
+                period,
+                registry,
+            )?);
+        }
+        check_routes(&pools)?;
+        Ok(Self { limit, max_cached, record, pools })
+    }
+}
+
+impl PoolPlan {
+    fn read(
+        options: &PoolOptions<'_>,
+        period: Period,
+        registry: Option<&Registry>,
+    ) -> Result<Self, ConfigError> {
+        let up_to = options.size("up_to")?.unwrap_or(u64::MAX);
+        let kind = options
+            .typed("kind", "the number of a memory kind", |value| whole(value)?.try_into().ok())?;
+        let lifetimes =
+            [Lifetime::Transient, Lifetime::Persistent].map(|lifetime| (lifetime.name(), lifetime));
+        let plan = Self {
+            up_to,
+            kind: kind.map(MemoryKind::new),
+            lifetime: options.word("lifetime", &lifetimes)?,
+            max_parked: amount(options, "max_parked")?,
+            preallocate: amount(options, "preallocate")?.unwrap_or(0),
+            period: Period::read(options)?.unwrap_or(period),
+            headroom: factor(options, "headroom")?,
+            strategy: Strategy::read(options, registry)?,
+        };
+        if plan.preallocate > 0 {
+            plan.strategy
+                .check_preallocation(up_to)
+                .map_err(|cause| options.error("preallocate", cause))?;
+        }
+        Ok(plan)
+    }
+
+    pub(crate) fn serves(&self, kind: MemoryKind, lifetime: Lifetime) -> bool {
+        self.kind.is_none_or(|mine| mine == kind)
+            && self.lifetime.is_none_or(|mine| mine == lifetime)
+    }
+}
+
+pub(super) fn supported(preset: Preset, limits: &Limits) -> Result<(), String> {
+    let lacks =
+        if limits.granularity.is_none() && preset == Preset::Virtual { "map" } else { "share" };
+    match preset.is_supported(limits) {
+        true => Ok(()),
+        false => Err(format!(
+            "`{preset}` needs a storage that can {lacks} pages; this one can serve `{}`",
+            Preset::Auto.resolve(limits)
+        )),
+    }
+}
+
+/// Every request must have a pool, and every pool a request.
+fn check_routes(pools: &[PoolPlan]) -> Result<(), ConfigError> {
+    let covers = |wide: &PoolPlan, narrow: &PoolPlan| {
+        (wide.kind.is_none() || wide.kind == narrow.kind)
+            && (wide.lifetime.is_none() || wide.lifetime == narrow.lifetime)
+    };
+    for (at, pool) in pools.iter().enumerate() {
+        if let Some(earlier) = pools[..at]
+            .iter()
+            .position(|earlier| covers(earlier, pool) && earlier.up_to >= pool.up_to)
+        {
+            let cause = format_args!(
+                "no request reaches this pool, because pool[{earlier}] takes them all; list pools from small to large"
+            );
+            return Err(ConfigError::new(format!("pool[{at}].up_to"), cause));
+        }
+    }
+    for lifetime in [Lifetime::Transient, Lifetime::Persistent] {
+        let general = |(_, pool): &(usize, &PoolPlan)| {
+            pool.kind.is_none() && pool.serves(MemoryKind::DEFAULT, lifetime)
+        };
+        match pools.iter().enumerate().filter(general).max_by_key(|(_, pool)| pool.up_to) {
+            Some((_, pool)) if pool.up_to == u64::MAX => {}
+            Some((at, pool)) => {
+                let cause = format_args!(
+                    "no pool serves requests above {} bytes; end with a pool that has no `up_to`",
+                    pool.up_to
+                );
+                return Err(ConfigError::new(format!("pool[{at}].up_to"), cause));
+            }
+            None => {
+                return Err(ConfigError::new(
+                    "pool",
+                    "no pool serves the other kinds or lifetimes; end with a pool that names neither",
+                ));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Reads a size, or a percentage of the device.
+fn amount(options: &PoolOptions<'_>, key: &str) -> Result<Option<u64>, ConfigError> {
+    let Some(percent) =
+        options.text(key).ok().flatten().and_then(|text| text.trim().strip_suffix('%'))
+    else {
+        return options.size(key);
+    };
+    let percent =
+        percent.trim().parse::<f64>().ok().filter(|percent| (0.0..=100.0).contains(percent));
+    let percent =
+        percent.ok_or_else(|| options.error(key, "a percentage must be from 0% to 100%"))?;
+    let unknown =
+        || options.error(key, "a percentage needs a storage that states its capacity; give a size");
+    Ok(Some((options.limits().capacity.ok_or_else(unknown)? as f64 * percent / 100.0) as u64))
+}
+
+pub(super) fn factor(options: &PoolOptions<'_>, key: &str) -> Result<Option<f64>, ConfigError> {
+    match options.number(key)? {
+        Some(factor) if factor < 1.0 => {
+            Err(options.error(key, format_args!("a factor must be at least 1, not {factor}")))
+        }
+        factor => Ok(factor),
+    }
+}

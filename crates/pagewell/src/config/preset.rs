@@ -1,0 +1,103 @@
+//! The ready-made strategies.
+
+use alloc::vec;
+use alloc::vec::Vec;
+use core::fmt;
+use core::str::FromStr;
+
+use super::options::same_word;
+use super::{ConfigError, PoolConfiguration};
+use crate::storage::{Limits, Sharing};
+
+/// A ready-made strategy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Preset {
+    /// The leanest strategy that is always correct on the storage: `Virtual` where pages can be
+    /// mapped, `Exclusive` on wgpu, otherwise `Sliced`.
+    #[default]
+    Auto,
+    /// Slices one address range, and stitches scattered free pages together by mapping.
+    Virtual,
+    /// Many allocations a page.
+    Sliced,
+    /// One allocation a page.
+    Exclusive,
+    /// Free lists by size class.
+    SizeClass,
+    /// No reuse.
+    Direct,
+}
+
+impl Preset {
+    /// Every preset.
+    pub const ALL: &[Self] =
+        &[Self::Auto, Self::Virtual, Self::Sliced, Self::Exclusive, Self::SizeClass, Self::Direct];
+
+    /// The name in configurations and on the command line.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Virtual => "virtual",
+            Self::Sliced => "sliced",
+            Self::Exclusive => "exclusive",
+            Self::SizeClass => "size-class",
+            Self::Direct => "direct",
+        }
+    }
+
+    /// Whether a storage with these limits can serve the preset.
+    pub fn is_supported(self, limits: &Limits) -> bool {
+        match self {
+            Self::Virtual => limits.granularity.is_some() && limits.sharing != Sharing::Never,
+            Self::Sliced => limits.sharing != Sharing::Never,
+            _ => true,
+        }
+    }
+
+    /// The preset that `Auto` stands for on a storage with these limits; any other is itself.
+    #[must_use]
+    pub fn resolve(self, limits: &Limits) -> Self {
+        match self {
+            Self::Auto if limits.sharing != Sharing::Free => Self::Exclusive,
+            Self::Auto if limits.granularity.is_some() => Self::Virtual,
+            Self::Auto => Self::Sliced,
+            named => named,
+        }
+    }
+
+    /// The pools that the preset stands for, as a start for a configuration of one's own.
+    pub fn pools(self, limits: &Limits) -> Vec<PoolConfiguration> {
+        // Small requests get pages of their own, so that they never pin a large one.
+        let small = |up_to| PoolConfiguration::sliced().up_to(up_to);
+        match self.resolve(limits) {
+            Self::Virtual => vec![
+                small((limits.granularity.unwrap_or(2 << 20) / 2).max(1)),
+                PoolConfiguration::virtual_range(),
+            ],
+            Self::Auto | Self::Sliced => vec![small(1 << 20), PoolConfiguration::sliced()],
+            Self::Exclusive => vec![PoolConfiguration::exclusive()],
+            Self::SizeClass => vec![PoolConfiguration::size_class()],
+            Self::Direct => vec![PoolConfiguration::direct()],
+        }
+    }
+}
+
+impl fmt::Display for Preset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Preset {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        let names = Self::ALL.iter().map(|preset| preset.name());
+        let unknown = || {
+            ConfigError::new("preset", format_args!("{text:?} is not a preset"))
+                .suggest(text, names)
+        };
+        Self::ALL.iter().copied().find(|preset| same_word(preset.name(), text)).ok_or_else(unknown)
+    }
+}

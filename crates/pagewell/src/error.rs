@@ -1,0 +1,182 @@
+//! What can go wrong.
+
+use alloc::boxed::Box;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::fmt;
+
+use crate::config::ConfigError;
+use crate::size::ByteSize;
+use crate::storage::StorageError;
+use crate::usage::LabelUsage;
+
+/// Why a call failed. A failed call changes nothing that is live.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no room now. The request could succeed once memory is freed.
+    OutOfMemory(Box<OutOfMemory>),
+    /// The request can never fit.
+    #[non_exhaustive]
+    TooLarge {
+        /// The bytes asked for.
+        requested: u64,
+        /// The most that can be served.
+        largest: u64,
+    },
+    /// The alignment asked for is not a power of two, or is above 4 GiB.
+    InvalidAlignment(u64),
+    /// A sub-range starts where the storage cannot bind.
+    #[non_exhaustive]
+    Misaligned {
+        /// Where the range starts in its allocation.
+        offset: u64,
+        /// What that must be a multiple of.
+        alignment: u64,
+    },
+    /// A range does not lie within the allocation.
+    #[non_exhaustive]
+    OutOfBounds {
+        /// The first byte of the range.
+        start: u64,
+        /// One past its last byte.
+        end: u64,
+        /// The length that it must lie within.
+        len: u64,
+    },
+    /// The stream was retired, or belongs to another manager.
+    UnknownStream,
+    /// The handle belongs to another manager.
+    ForeignHandle,
+    /// The call is not allowed in the present state; the text says why.
+    InvalidState(&'static str),
+    /// A custom pool panicked or broke its contract, and is out of service.
+    PoolFailed(String),
+    /// The configuration is wrong.
+    Config(ConfigError),
+    /// The storage failed, or lacks an ability.
+    Storage(StorageError),
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::OutOfMemory(report) => report.fmt(f),
+            Self::TooLarge { requested, largest } => write!(
+                f,
+                "a request for {requested} bytes ({}) can never fit: the largest that can be served is {largest} bytes ({})",
+                ByteSize(*requested),
+                ByteSize(*largest),
+            ),
+            Self::InvalidAlignment(align) => {
+                write!(f, "alignment {align} is not a power of two of at most 4 GiB")
+            }
+            Self::Misaligned { offset, alignment } => {
+                write!(f, "cannot bind at offset {offset}: it must be a multiple of {alignment}")
+            }
+            Self::OutOfBounds { start, end, len } => {
+                write!(f, "the range {start}..{end} does not lie within {len} bytes")
+            }
+            Self::UnknownStream => {
+                f.write_str("the stream was retired, or belongs to another manager")
+            }
+            Self::ForeignHandle => f.write_str("the handle belongs to another manager"),
+            Self::InvalidState(why) => f.write_str(why),
+            Self::PoolFailed(why) => write!(f, "a custom pool is out of service: {why}"),
+            Self::Config(error) => error.fmt(f),
+            Self::Storage(error) => error.fmt(f),
+        }
+    }
+}
+
+impl core::error::Error for Error {}
+
+impl From<ConfigError> for Error {
+    fn from(error: ConfigError) -> Self {
+        Self::Config(error)
+    }
+}
+
+impl From<StorageError> for Error {
+    fn from(error: StorageError) -> Self {
+        Self::Storage(error)
+    }
+}
+
+/// Where the bytes were when a request found no room. `Display` explains it, and says what would
+/// help.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The bytes asked for.
+    pub requested: u64,
+    /// The configured limit, if there is one.
+    pub limit: Option<u64>,
+    /// The size of the device, if the storage states it.
+    pub capacity: Option<u64>,
+    /// True if the storage refused; false if the limit did.
+    pub refused_by_storage: bool,
+    /// Bytes held from the storage.
+    pub bytes_reserved: u64,
+    /// Bytes that live allocations asked for.
+    pub bytes_in_use: u64,
+    /// Live allocations.
+    pub number_allocs: u64,
+    /// Bytes of wholly free pages that could not be given up.
+    pub bytes_cached: u64,
+    /// Freed bytes that wait for the device, an unsubmitted encoder or a graph.
+    pub bytes_pending: u64,
+    /// The largest free range in any pool.
+    pub largest_free_range: u64,
+    /// The labels with the most live bytes, largest first.
+    pub labels: Vec<LabelUsage>,
+}
+
+impl OutOfMemory {
+    /// What would help, in a sentence.
+    pub fn advice(&self) -> &'static str {
+        let needed = self.bytes_in_use.saturating_add(self.requested);
+        let ceiling = if self.refused_by_storage { self.capacity } else { self.limit };
+        let fits = |bytes: u64| ceiling.is_none_or(|ceiling| bytes <= ceiling);
+        let after_growth = self.bytes_reserved.saturating_add(self.requested);
+        let idle = self.bytes_pending + self.bytes_cached;
+        if !fits(needed) && self.refused_by_storage {
+            "the live allocations and this request exceed the device: free some, or ask for less"
+        } else if !fits(needed) {
+            "the live allocations and this request exceed the limit: free some, or raise `limit`"
+        } else if idle > 0 && fits(after_growth.saturating_sub(idle)) {
+            "freed memory is still held: submit or drop open encoders, release graphs, or use a call that may wait"
+        } else if self.refused_by_storage && fits(after_growth) {
+            "the rest of the device is taken outside this manager: look for other allocators and processes"
+        } else {
+            "the free memory is in pieces: call `compact()`, or use the `virtual` preset"
+        }
+    }
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "out of memory: asked for {}", ByteSize(self.requested))?;
+        match self.limit {
+            Some(limit) => write!(f, " under a limit of {}", ByteSize(limit))?,
+            None => f.write_str(" with no limit set")?,
+        }
+        if let Some(capacity) = self.capacity {
+            write!(f, " on a device of {}", ByteSize(capacity))?;
+        }
+        write!(
+            f,
+            "\n  reserved {}: {} live in {} allocations, {} cached, {} waiting on the GPU\n  largest free range: {}",
+            ByteSize(self.bytes_reserved),
+            ByteSize(self.bytes_in_use),
+            self.number_allocs,
+            ByteSize(self.bytes_cached),
+            ByteSize(self.bytes_pending),
+            ByteSize(self.largest_free_range),
+        )?;
+        for label in &self.labels {
+            write!(f, "\n  {label}")?;
+        }
+        write!(f, "\n  help: {}", self.advice())
+    }
+}

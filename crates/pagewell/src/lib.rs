@@ -1,0 +1,79 @@
+//! The memory manager for a GPU compute runtime.
+//!
+//! Give [`MemoryManagement`] a device, as a [`ComputeStorage`], and it hands out [`Handle`]s. The
+//! last drop of a handle returns the memory to its [`MemoryPool`], and memory is never reused
+//! while the device may still touch it.
+//!
+//! ```
+//! use pagewell::storage::HostStorage;
+//! use pagewell::{MemoryConfiguration, MemoryManagement, Request};
+//!
+//! let memory = MemoryManagement::new(HostStorage::new(), MemoryConfiguration::default())?;
+//! let weights = memory.reserve(64 << 20)?;
+//! let scores = memory.reserve_with(Request::new(4000).align(512).label("scores"))?;
+//! let binding = scores.bind(); // the backend's resource, an offset and a size
+//! assert_eq!(binding.size(), 4000);
+//! drop(weights); // back in its pool at once
+//! assert_eq!(memory.usage().total.bytes_in_use, 4000);
+//! # Ok::<(), pagewell::Error>(())
+//! ```
+//!
+//! The crates `pagewell-wgpu` and `pagewell-cuda` hold the GPU backends.
+//!
+//! # Features
+//!
+//! | feature | default | adds |
+//! |---|---|---|
+//! | `std` | yes | blocking locks, timed cleanup, the recorder, mapped host memory |
+//! | `toml` | yes | configuration as TOML, and from the environment |
+//! | `log` | no | misses, sweeps and reclaims as `log` records |
+
+#![no_std]
+
+extern crate alloc;
+#[cfg(feature = "std")]
+extern crate std;
+
+/// Sends a debug record to `log`, where that feature is on.
+macro_rules! event {
+    ($($arg:tt)*) => {{
+        #[cfg(feature = "log")]
+        log::debug!(target: "pagewell", $($arg)*);
+        #[cfg(not(feature = "log"))]
+        let _ = format_args!($($arg)*);
+    }};
+}
+
+pub mod config;
+mod error;
+mod manager;
+pub mod pool;
+#[cfg(feature = "std")]
+mod recorder;
+mod request;
+mod scope;
+mod size;
+mod slab;
+pub mod snapshot;
+pub mod storage;
+mod sync;
+mod usage;
+
+pub use config::{MemoryConfiguration, PoolConfiguration, Preset};
+pub use error::{Error, OutOfMemory};
+pub use manager::{
+    Binding, Capture, Compaction, GraphMemory, GrowableBuffer, Handle, MemoryLock,
+    MemoryManagement, Slice,
+};
+pub use pool::MemoryPool;
+#[cfg(feature = "std")]
+pub use recorder::Recorder;
+pub use request::{Lifetime, Request, StreamId};
+pub use scope::Scope;
+pub use size::{ByteSize, ParseSizeError};
+pub use storage::{ComputeStorage, MemoryKind, PageId};
+pub use usage::{Activity, CachedSize, LabelUsage, MemoryUsage, PoolUsage, Usage};
+
+pub(crate) fn knob(name: &str, default: f64) -> f64 {
+    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+}

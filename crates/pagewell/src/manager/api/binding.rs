@@ -1,0 +1,94 @@
+//! Where an allocation lies, for as long as that is needed.
+
+use core::fmt;
+use core::marker::PhantomData;
+
+use super::LikeManager;
+use super::release::release;
+use crate::manager::lane::slot::SlotRef;
+use crate::storage::{ComputeStorage, PageId};
+
+/// The backend's resource, an offset and a size. While it lives, the memory stays alive and in
+/// place, even after the last handle is dropped.
+///
+/// Keep it until the work that uses it has been submitted to its stream.
+pub struct Binding<S: ComputeStorage> {
+    slot: SlotRef<S>,
+    resource: S::Resource,
+    page: PageId,
+    offset: u64,
+    size: u64,
+    marker: LikeManager<S>,
+}
+
+impl<S: ComputeStorage> Binding<S> {
+    pub(super) fn new(slot: SlotRef<S>, start: u64, size: u64) -> Self {
+        let mut state = slot.lane().lock();
+        state.touch(slot);
+        let data = state.slots.data(slot);
+        data.holds = data
+            .holds
+            .checked_add(1)
+            .expect("fewer than 2^32 bindings of one allocation are alive");
+        let data = *data;
+        let page = &state.pools[usize::from(data.pool)].pages[data.block.page];
+        Self {
+            slot,
+            resource: page.resource.clone(),
+            page: page.id,
+            offset: state.offset_of(&data) + start,
+            size,
+            marker: PhantomData,
+        }
+    }
+
+    /// The page or address range that the bytes lie in.
+    pub fn resource(&self) -> &S::Resource {
+        &self.resource
+    }
+
+    /// Where the bytes start in the resource.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// The bytes that were asked for, with no padding.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Names the resource. With the offset and size it makes a key for cached bind groups; see
+    /// [`on_release`](crate::MemoryManagement::on_release).
+    pub fn page_id(&self) -> PageId {
+        self.page
+    }
+
+    /// The [id](crate::Handle::id) of the allocation.
+    pub fn id(&self) -> u64 {
+        self.slot.id()
+    }
+}
+
+impl<S: ComputeStorage> Clone for Binding<S> {
+    fn clone(&self) -> Self {
+        let mut clone = Self::new(self.slot, 0, self.size);
+        clone.offset = self.offset;
+        clone
+    }
+}
+
+impl<S: ComputeStorage> Drop for Binding<S> {
+    fn drop(&mut self) {
+        release(self.slot, true);
+    }
+}
+
+impl<S: ComputeStorage> fmt::Debug for Binding<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Binding")
+            .field("page", &self.page)
+            .field("offset", &self.offset)
+            .field("size", &self.size)
+            .finish()
+    }
+}

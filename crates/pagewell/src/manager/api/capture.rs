@@ -1,0 +1,95 @@
+//! Graph capture.
+
+use core::fmt;
+
+use super::MemoryManagement;
+use crate::error::Error;
+use crate::manager::shared::Shared;
+use crate::request::StreamId;
+use crate::scope::Scope;
+use crate::storage::ComputeStorage;
+use crate::sync::Arc;
+
+/// Declares that streams are being captured into a graph. Make it before the capture begins, and
+/// finish it after the capture has ended.
+///
+/// Meanwhile the manager touches no fence and releases nothing, either of which would break the
+/// capture. All that the streams reserve, bind or drop is held for the graph; a temporary that is
+/// dropped may serve a later request of the same capture.
+///
+/// ```
+/// # use pagewell::{MemoryManagement, Preset, StreamId, storage::SimStorage};
+/// # let memory = MemoryManagement::new(SimStorage::new(), Preset::Auto)?;
+/// let capture = memory.begin_capture(&[StreamId::DEFAULT])?;
+/// drop(memory.reserve(16 << 20)?); // a temporary that the graph's kernels use
+/// let graph_memory = capture.finish();
+/// memory.trim()?;
+/// assert_eq!(memory.usage().total.bytes_pending, 16 << 20);
+/// drop(graph_memory); // along with the graph
+/// memory.trim()?;
+/// assert_eq!(memory.usage().total.bytes_reserved, 0);
+/// # Ok::<(), pagewell::Error>(())
+/// ```
+pub struct Capture<S: ComputeStorage> {
+    shared: Arc<Shared<S>>,
+    scope: Scope,
+}
+
+/// Holds what a captured graph uses. Drop it after the graph's last launch has been queued, on a
+/// stream that the manager knows.
+#[must_use = "dropping it lets the graph's memory be reused"]
+pub struct GraphMemory<S: ComputeStorage> {
+    shared: Arc<Shared<S>>,
+    scope: Scope,
+}
+
+impl<S: ComputeStorage> MemoryManagement<S> {
+    /// Begins a [`Capture`] of `streams`. More can be included later.
+    pub fn begin_capture(&self, streams: &[StreamId]) -> Result<Capture<S>, Error> {
+        self.shared().lock().begin_capture();
+        let capture = Capture { shared: self.shared().clone(), scope: Scope::open(true) };
+        streams.iter().try_for_each(|&stream| capture.include(stream)).map(|()| capture)
+    }
+}
+
+impl<S: ComputeStorage> Capture<S> {
+    /// Says that another stream has joined the capture.
+    pub fn include(&self, stream: StreamId) -> Result<(), Error> {
+        self.shared.lock().join_capture(stream, self.scope.state())
+    }
+
+    /// Ends the capture, and keeps its memory for the graph. Dropping the capture instead says that
+    /// there is no graph.
+    pub fn finish(self) -> GraphMemory<S> {
+        GraphMemory { shared: self.shared.clone(), scope: self.scope.clone() }
+    }
+}
+
+impl<S: ComputeStorage> Drop for Capture<S> {
+    fn drop(&mut self) {
+        let mut central = self.shared.lock();
+        central.end_capture(self.scope.state());
+        // Ends the scope, unless a `GraphMemory` has it too.
+        self.scope = Scope::new();
+        central.tend();
+    }
+}
+
+impl<S: ComputeStorage> Drop for GraphMemory<S> {
+    fn drop(&mut self) {
+        self.scope.end();
+        self.shared.lock().tend();
+    }
+}
+
+impl<S: ComputeStorage> fmt::Debug for Capture<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Capture").finish_non_exhaustive()
+    }
+}
+
+impl<S: ComputeStorage> fmt::Debug for GraphMemory<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GraphMemory").finish_non_exhaustive()
+    }
+}

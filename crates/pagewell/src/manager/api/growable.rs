@@ -1,0 +1,230 @@
+//! A buffer whose length changes.
+
+use alloc::string::String;
+use core::fmt;
+
+use super::{Binding, Handle, MemoryManagement};
+use crate::error::Error;
+use crate::manager::central::{Central, GROWABLE, Refusal};
+use crate::request::{Request, StreamId};
+use crate::scope::Scope;
+use crate::storage::{ComputeStorage, CopyRange, StorageError};
+
+/// A buffer that grows and shrinks, up to a maximum length, keeping its bytes: a key-value cache,
+/// say.
+///
+/// Where the storage can map pages, its address never changes and only its present length is paid
+/// for. Elsewhere a resize may copy it to a new place; [`grows_in_place`](Self::grows_in_place) says
+/// which. It keeps its manager alive.
+///
+/// ```
+/// # use pagewell::{MemoryManagement, Preset, Request, storage::SimStorage};
+/// # let memory = MemoryManagement::new(SimStorage::new(), Preset::Auto)?;
+/// let mut cache = memory.reserve_growable(Request::new(40 << 30).label("kv"))?;
+/// cache.resize(10 << 20)?;
+/// assert_eq!(memory.usage().total.bytes_reserved, 10 << 20);
+/// # Ok::<(), pagewell::Error>(())
+/// ```
+pub struct GrowableBuffer<S: ComputeStorage> {
+    handle: Handle<S>,
+    len: u64,
+    /// Its size is the maximum length. Its label is in `label`.
+    request: Request<'static>,
+    label: Option<String>,
+    /// The key of its frames, where pages are mapped.
+    strip: Option<u32>,
+    memory: MemoryManagement<S>,
+}
+
+impl<S: ComputeStorage> MemoryManagement<S> {
+    /// Makes an empty [`GrowableBuffer`], whose maximum length is the size of `request`. The storage
+    /// must be able to map or to copy.
+    pub fn reserve_growable(&self, request: Request<'_>) -> Result<GrowableBuffer<S>, Error> {
+        Central::<S>::check_alignment(&request)?;
+        let limits = Central::limits_of(self.storage(), request.kind)?;
+        let unscoped = Request { scope: None, ..request };
+        let (handle, strip) = if let Some(granularity) = limits.granularity {
+            let mut central = self.shared().lock();
+            central.check_stream(request.stream)?;
+            let (slot, key) = central.add_growable(&unscoped, granularity)?;
+            drop(central);
+            (self.issue(slot), Some(key))
+        } else if limits.can_copy {
+            (self.reserve_with(Request { size: 0, ..unscoped })?, None)
+        } else {
+            return Err(StorageError::Unsupported(
+                "mapping or copying, one of which a growable buffer needs",
+            )
+            .into());
+        };
+        let plain = Request::new(request.size)
+            .align(request.align)
+            .on(request.stream)
+            .kind(request.kind)
+            .lifetime(request.lifetime);
+        Ok(GrowableBuffer {
+            handle,
+            len: 0,
+            request: plain,
+            label: request.label.map(String::from),
+            strip,
+            memory: self.clone(),
+        })
+    }
+}
+
+impl<S: ComputeStorage> GrowableBuffer<S> {
+    /// The present length.
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// Whether the present length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The most that it can grow to.
+    pub fn max_len(&self) -> u64 {
+        self.request.size
+    }
+
+    /// True if its address never changes; false if a resize may copy it.
+    pub fn grows_in_place(&self) -> bool {
+        self.strip.is_some()
+    }
+
+    /// Binds the present length.
+    pub fn bind(&self) -> Binding<S> {
+        Binding::new(self.handle.slot, 0, self.len)
+    }
+
+    /// See [`Handle::use_on`]. A copy runs on the buffer's own stream, so that must be made to wait
+    /// for other streams' writes before a resize.
+    pub fn use_on(&self, stream: StreamId) -> Result<(), Error> {
+        self.handle.use_on(stream)
+    }
+
+    /// See [`Handle::use_in`].
+    pub fn use_in(&self, scope: &Scope) -> Result<(), Error> {
+        self.handle.use_in(scope)
+    }
+
+    /// See [`MemoryManagement::write`].
+    pub fn write(&self, offset: u64, data: &[u8]) -> Result<(), Error> {
+        self.check(offset, offset.saturating_add(data.len() as u64), self.len)?;
+        self.memory.write(&self.handle, offset, data)
+    }
+
+    /// See [`MemoryManagement::read`].
+    pub fn read(&self, offset: u64, data: &mut [u8]) -> Result<(), Error> {
+        self.check(offset, offset.saturating_add(data.len() as u64), self.len)?;
+        self.memory.read(&self.handle, offset, data)
+    }
+
+    fn check(&self, start: u64, end: u64, len: u64) -> Result<(), Error> {
+        if end <= len { Ok(()) } else { Err(Error::OutOfBounds { start, end, len }) }
+    }
+
+    /// Changes the length, keeping the bytes that both lengths cover. On failure nothing changes.
+    ///
+    /// A resize that unmaps or copies is refused while the buffer is bound or in an open scope.
+    pub fn resize(&mut self, len: u64) -> Result<(), Error> {
+        self.check(0, len, self.max_len())?;
+        match self.strip {
+            Some(key) => self.remap(key, len)?,
+            None if len > self.handle.len() || len < self.handle.len() / 4 => {
+                self.reallocate(len)?
+            }
+            None => {}
+        }
+        self.len = len;
+        Ok(())
+    }
+
+    fn check_unheld(&self) -> Result<(), Error> {
+        let mut state = self.handle.slot.lane().lock();
+        if state.slots.data(self.handle.slot).holds > 0
+            || state.holds.in_open_scope(self.handle.slot)
+        {
+            return Err(Error::InvalidState(
+                "the buffer cannot shrink or move while a binding, an unsubmitted encoder or a graph holds it",
+            ));
+        }
+        Ok(())
+    }
+
+    fn remap(&mut self, key: u32, len: u64) -> Result<(), Error> {
+        if len < self.len {
+            self.check_unheld()?;
+        }
+        let (slot, shared) = (self.handle.slot, self.memory.shared());
+        let mut central = shared.lock();
+        central.sample();
+        central.service();
+        let lacks = central.growable_lacks(key, len);
+        if lacks > 0 && central.captures == 0 {
+            central.economise(GROWABLE, lacks, lacks, true);
+        }
+        let resized =
+            central.insist(&Request { size: lacks, ..self.request }, true, |central, pressed| {
+                match central.resize_growable(slot, key, len, false) {
+                    Err(Refusal::Limit | Refusal::Storage) if pressed => {
+                        central.resize_growable(slot, key, len, true)
+                    }
+                    outcome => outcome,
+                }
+            });
+        central.restore_caps();
+        drop(central);
+        #[cfg(feature = "std")]
+        if resized.is_ok() {
+            shared.record(|recorder| recorder.free(slot.id()));
+            shared.record_alloc(slot);
+        }
+        resized
+    }
+
+    fn reallocate(&mut self, len: u64) -> Result<(), Error> {
+        self.check_unheld()?;
+        let reserve = |size| {
+            self.memory.reserve_with(Request { size, label: self.label.as_deref(), ..self.request })
+        };
+        // Half as much again, so that growth by small steps copies each byte only a few times.
+        let roomy =
+            if len > self.len { len.max(self.len + self.len / 2).min(self.max_len()) } else { len };
+        let handle =
+            reserve(roomy).or_else(|error| if roomy > len { reserve(len) } else { Err(error) })?;
+        let kept = self
+            .len
+            .min(len)
+            .next_multiple_of(self.memory.storage().limits(self.request.kind)?.alignment);
+        if kept > 0 {
+            let (from, to) = (self.handle.bind(), handle.bind());
+            let stream =
+                self.memory.shared().lock().stream_of(self.request.stream.lane as usize)?;
+            let copy = CopyRange::new(
+                (from.resource().clone(), from.offset()),
+                (to.resource().clone(), to.offset()),
+                kept,
+            );
+            self.memory.storage().copy(&stream, &[copy])?;
+        }
+        // The streams that used the old memory are taken to use the new.
+        let streams = self.handle.slot.lane().lock().holds.other_streams(self.handle.slot);
+        streams
+            .into_iter()
+            .for_each(|lane| _ = handle.slot.lane().lock().tie_to_stream(handle.slot, lane));
+        self.handle = handle;
+        Ok(())
+    }
+}
+
+impl<S: ComputeStorage> fmt::Debug for GrowableBuffer<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GrowableBuffer")
+            .field("len", &self.len)
+            .field("max_len", &self.max_len())
+            .finish()
+    }
+}

@@ -1,0 +1,257 @@
+//! Ownership of an allocation.
+
+use core::fmt;
+use core::marker::PhantomData;
+use core::ops::{Bound, RangeBounds};
+
+use super::release::disown;
+use super::{Binding, LikeManager};
+use crate::error::Error;
+use crate::manager::lane::slot::{PINNED, SlotRef};
+use crate::request::StreamId;
+use crate::scope::Scope;
+use crate::storage::ComputeStorage;
+
+/// Owns an allocation. Clones share it, and the last drop returns it to its pool.
+///
+/// A handle is one pointer. It is `Send` and `Sync` where the storage is, and may outlive its
+/// manager.
+///
+/// ```
+/// # use pagewell::{MemoryConfiguration, MemoryManagement, storage::SimStorage};
+/// # let memory = MemoryManagement::new(SimStorage::new(), MemoryConfiguration::default())?;
+/// let matrix = memory.reserve(4096)?;
+/// let second_row = matrix.slice(1024..2048)?;
+/// assert_eq!(second_row.bind()?.offset(), matrix.bind().offset() + 1024);
+/// assert!(!matrix.is_unique());
+/// # Ok::<(), pagewell::Error>(())
+/// ```
+pub struct Handle<S: ComputeStorage> {
+    pub(super) slot: SlotRef<S>,
+    marker: LikeManager<S>,
+}
+
+impl<S: ComputeStorage> Handle<S> {
+    #[inline]
+    pub(super) fn new(slot: SlotRef<S>) -> Self {
+        Self { slot, marker: PhantomData }
+    }
+
+    /// Names the allocation. It never changes, and the manager never uses it again.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.slot.id()
+    }
+
+    /// The bytes that were asked for.
+    #[inline]
+    pub fn len(&self) -> u64 {
+        self.slot.len()
+    }
+
+    /// Whether no bytes were asked for.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The bytes that the allocation takes, padding included.
+    pub fn alloc_len(&self) -> u64 {
+        self.slot.lane().lock().slots.data(self.slot).block.size.max(self.len())
+    }
+
+    /// Whether this is the only handle or slice, so that a runtime may write in place. Bindings do
+    /// not count.
+    #[inline]
+    pub fn is_unique(&self) -> bool {
+        self.slot.has_one_owner()
+    }
+
+    /// Says where the memory lies, and holds it there.
+    pub fn bind(&self) -> Binding<S> {
+        Binding::new(self.slot, 0, self.len())
+    }
+
+    /// Keeps the memory in place for life, so that its raw address can be handed out, and returns
+    /// its resource and offset. The handle must outlive all use of them.
+    pub fn export(&self) -> (S::Resource, u64) {
+        let mut state = self.slot.lane().lock();
+        state.touch(self.slot);
+        state.slots.data(self.slot).flags |= PINNED;
+        let data = *state.slots.data(self.slot);
+        (
+            state.pools[usize::from(data.pool)].pages[data.block.page].resource.clone(),
+            state.offset_of(&data),
+        )
+    }
+
+    /// A sub-range, which shares ownership of the allocation.
+    pub fn slice(&self, range: impl RangeBounds<u64>) -> Result<Slice<S>, Error> {
+        let (start, len) = resolve(range, self.len())?;
+        Ok(Slice { handle: self.clone(), start, len })
+    }
+
+    /// Says that work on `stream` uses the memory. After the last drop, it is not reused until the
+    /// work that `stream` has by then is done.
+    ///
+    /// It orders nothing: make `stream` wait for the allocation's own stream before it touches the
+    /// memory, since earlier work there may still be using it.
+    pub fn use_on(&self, stream: StreamId) -> Result<(), Error> {
+        let lane = self.slot.lane();
+        if stream.lane == lane.index {
+            let mut state = lane.lock();
+            state.touch(self.slot);
+            return if state.serial == Some(stream.serial) {
+                Ok(())
+            } else {
+                Err(Error::UnknownStream)
+            };
+        }
+        let shared = lane.shared.upgrade().ok_or(Error::UnknownStream)?;
+        let other = shared
+            .lane(stream)
+            .map(|other| other.lock())
+            .filter(|other| other.serial == Some(stream.serial));
+        let graph = other.map(|other| other.holds.capture.clone()).ok_or(Error::UnknownStream)?;
+        let mut state = lane.lock();
+        graph.map_or(Ok(()), |graph| state.tie_to_scope(self.slot, &graph))?;
+        if state.tie_to_stream(self.slot, stream.lane) && state.recording {
+            drop(state);
+            #[cfg(feature = "std")]
+            shared.record(|recorder| recorder.used(self.id(), stream.lane));
+        }
+        Ok(())
+    }
+
+    /// Says that the commands of `scope` use the memory, which is then held until the scope ends.
+    ///
+    /// It fails if the scope has ended, or if the allocation is a temporary of another scope that
+    /// is still open.
+    pub fn use_in(&self, scope: &Scope) -> Result<(), Error> {
+        if !scope.is_open() {
+            return Err(Error::InvalidState(
+                "the scope has ended: its commands were submitted or dropped",
+            ));
+        }
+        self.slot.lane().lock().tie_to_scope(self.slot, scope.state())
+    }
+
+    /// Whether a scope that is still open uses the memory. If so, a write that goes straight to the
+    /// stream would overtake that scope's commands.
+    pub fn is_in_open_scope(&self) -> bool {
+        self.slot.lane().lock().holds.in_open_scope(self.slot)
+    }
+}
+
+/// The start and length of a range within `len` bytes.
+fn resolve(range: impl RangeBounds<u64>, len: u64) -> Result<(u64, u64), Error> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    if start <= end && end <= len {
+        Ok((start, end - start))
+    } else {
+        Err(Error::OutOfBounds { start, end, len })
+    }
+}
+
+impl<S: ComputeStorage> Clone for Handle<S> {
+    #[inline]
+    fn clone(&self) -> Self {
+        self.slot.add_owner();
+        Self::new(self.slot)
+    }
+}
+
+impl<S: ComputeStorage> Drop for Handle<S> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.slot.remove_owner() {
+            disown(self.slot);
+        }
+    }
+}
+
+impl<S: ComputeStorage> fmt::Debug for Handle<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handle").field("id", &self.id()).field("len", &self.len()).finish()
+    }
+}
+
+/// A sub-range of an allocation. It keeps the whole allocation alive.
+pub struct Slice<S: ComputeStorage> {
+    handle: Handle<S>,
+    start: u64,
+    len: u64,
+}
+
+impl<S: ComputeStorage> Slice<S> {
+    /// The whole allocation.
+    pub fn handle(&self) -> &Handle<S> {
+        &self.handle
+    }
+
+    /// Where the range starts in the allocation.
+    pub fn start(&self) -> u64 {
+        self.start
+    }
+
+    /// The bytes of the range.
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// Whether the range has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// A sub-range of this range.
+    pub fn slice(&self, range: impl RangeBounds<u64>) -> Result<Self, Error> {
+        let (start, len) = resolve(range, self.len)?;
+        Ok(Self { handle: self.handle.clone(), start: self.start + start, len })
+    }
+
+    /// Binds the range, which must start at a multiple of the storage's alignment.
+    pub fn bind(&self) -> Result<Binding<S>, Error> {
+        let slot = self.handle.slot;
+        let alignment = {
+            let mut state = slot.lane().lock();
+            let pool = state.slots.data(slot).pool;
+            state.pools[usize::from(pool)].alignment
+        };
+        if self.start % alignment != 0 {
+            return Err(Error::Misaligned { offset: self.start, alignment });
+        }
+        Ok(Binding::new(slot, self.start, self.len))
+    }
+}
+
+impl<S: ComputeStorage> From<Handle<S>> for Slice<S> {
+    fn from(handle: Handle<S>) -> Self {
+        Self { start: 0, len: handle.len(), handle }
+    }
+}
+
+impl<S: ComputeStorage> Clone for Slice<S> {
+    fn clone(&self) -> Self {
+        Self { handle: self.handle.clone(), ..*self }
+    }
+}
+
+impl<S: ComputeStorage> fmt::Debug for Slice<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Slice")
+            .field("id", &self.handle.id())
+            .field("start", &self.start)
+            .field("len", &self.len)
+            .finish()
+    }
+}

@@ -1,0 +1,286 @@
+//! The manager.
+
+use alloc::boxed::Box;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::fmt;
+
+use super::start::start;
+use super::{Binding, Handle};
+use crate::config::MemoryConfiguration;
+use crate::error::{Error, OutOfMemory};
+use crate::manager::lane::Lane;
+use crate::manager::lane::slot::SlotRef;
+use crate::manager::shared::Shared;
+use crate::request::{Lifetime, Request, StreamId};
+use crate::snapshot::Snapshot;
+use crate::storage::{ComputeStorage, MemoryKind, PageId};
+use crate::sync::Arc;
+use crate::usage::{LabelUsage, MemoryUsage};
+
+/// Hands out the memory of one device. It is cheap to clone, is used through `&self` from any
+/// thread, and starts no thread of its own.
+///
+/// The drop of the last clone releases the cache. Handles stay valid, and the last of them releases
+/// the rest.
+pub struct MemoryManagement<S: ComputeStorage>(Arc<Owner<S>>);
+
+struct Owner<S: ComputeStorage> {
+    shared: Arc<Shared<S>>,
+    default_lane: Arc<Lane<S>>,
+}
+
+impl<S: ComputeStorage> Drop for Owner<S> {
+    fn drop(&mut self) {
+        self.shared.close();
+    }
+}
+
+impl<S: ComputeStorage> MemoryManagement<S> {
+    /// Makes a manager over `storage`, from a [`MemoryConfiguration`] or a [`Preset`](crate::Preset).
+    pub fn new(storage: S, config: impl Into<MemoryConfiguration>) -> Result<Self, Error> {
+        let shared = start(storage, &config.into())?;
+        let default_lane = shared.lock().lanes[0].clone();
+        Ok(Self(Arc::new(Owner { shared, default_lane })))
+    }
+
+    pub(super) fn shared(&self) -> &Arc<Shared<S>> {
+        &self.0.shared
+    }
+
+    /// The storage.
+    pub fn storage(&self) -> &S {
+        &self.shared().storage
+    }
+
+    /// Reserves `size` bytes on the default stream. Their contents are whatever was there before.
+    #[inline]
+    pub fn reserve(&self, size: u64) -> Result<Handle<S>, Error> {
+        self.reserve_with(Request::new(size))
+    }
+
+    /// Reserves memory. On a miss it may wait for work that has been submitted.
+    #[inline]
+    pub fn reserve_with(&self, request: Request<'_>) -> Result<Handle<S>, Error> {
+        self.hit(&request)
+            .map_or_else(|| self.reserve_slowly(&request, true), |slot| Ok(Handle::new(slot)))
+    }
+
+    /// Like [`reserve_with`](Self::reserve_with), but never waits for the device: it grows or
+    /// fails instead.
+    #[inline]
+    pub fn try_reserve<'a>(&self, request: impl Into<Request<'a>>) -> Result<Handle<S>, Error> {
+        let request = request.into();
+        self.hit(&request)
+            .map_or_else(|| self.reserve_slowly(&request, false), |slot| Ok(Handle::new(slot)))
+    }
+
+    #[inline(always)]
+    fn hit(&self, request: &Request<'_>) -> Option<SlotRef<S>> {
+        if request.label.is_some() || request.scope.is_some() {
+            return None;
+        }
+        let lane = if request.stream.lane == 0 {
+            &self.0.default_lane
+        } else {
+            self.0.shared.lane(request.stream)?
+        };
+        lane.lock().hit(request)
+    }
+
+    #[inline(never)]
+    fn reserve_slowly(&self, request: &Request<'_>, may_wait: bool) -> Result<Handle<S>, Error> {
+        self.shared().reserve_slowly(request, may_wait).map(|slot| self.issue(slot))
+    }
+
+    /// Makes the handle of a new allocation, and records it.
+    pub(super) fn issue(&self, slot: SlotRef<S>) -> Handle<S> {
+        #[cfg(feature = "std")]
+        self.shared().record_alloc(slot);
+        Handle::new(slot)
+    }
+
+    /// Wraps memory that something else owns, so that it can be used like the manager's own.
+    /// `request` gives its size, stream and label. `owner` is dropped once the last handle is gone
+    /// and the device has finished with the memory. Its bytes are outside the budget and counters.
+    pub fn adopt(
+        &self,
+        resource: S::Resource,
+        request: Request<'_>,
+        owner: impl Send + 'static,
+    ) -> Result<Handle<S>, Error> {
+        let mut central = self.shared().lock();
+        central.check_stream(request.stream)?;
+        let slot = central.adopt(&request, resource, Box::new(owner));
+        drop(central);
+        Ok(self.issue(slot))
+    }
+
+    /// Whether `handle` came from this manager.
+    pub fn owns(&self, handle: &Handle<S>) -> bool {
+        core::ptr::eq(handle.slot.lane().shared.as_ptr(), Arc::as_ptr(self.shared()))
+    }
+
+    /// The largest request of a kind that could be served if nothing else were live. A larger one
+    /// is [`Error::TooLarge`].
+    pub fn largest_request(&self, kind: MemoryKind) -> Result<u64, Error> {
+        let mut central = self.shared().lock();
+        let route = central.route(kind, Lifetime::Transient)?;
+        Ok(central.largest_request(&route))
+    }
+
+    /// Registers a stream, once, so that requests and handles can name it. The manager keeps the
+    /// stream until it is retired.
+    pub fn register_stream(&self, stream: S::Stream) -> Result<StreamId, Error> {
+        self.shared().add_stream(stream)
+    }
+
+    /// Says that a stream gets no more work, and lets go of it. Its handles stay valid, and its
+    /// free pages go to other streams once its work is done.
+    pub fn retire_stream(&self, stream: StreamId) -> Result<(), Error> {
+        self.shared().lock().retire_stream(stream)
+    }
+
+    /// Writes `data` at `offset` in an allocation, in order with the work on its stream.
+    pub fn write(&self, handle: &Handle<S>, offset: u64, data: &[u8]) -> Result<(), Error> {
+        let (stream, binding) = self.access(handle, offset, data.len())?;
+        Ok(self.storage().write(&stream, binding.resource(), binding.offset() + offset, data)?)
+    }
+
+    /// Fills `data` from `offset` in an allocation, after the work on its stream so far.
+    pub fn read(&self, handle: &Handle<S>, offset: u64, data: &mut [u8]) -> Result<(), Error> {
+        let (stream, binding) = self.access(handle, offset, data.len())?;
+        Ok(self.storage().read(&stream, binding.resource(), binding.offset() + offset, data)?)
+    }
+
+    fn access(
+        &self,
+        handle: &Handle<S>,
+        start: u64,
+        len: usize,
+    ) -> Result<(Arc<S::Stream>, Binding<S>), Error> {
+        let end = start.saturating_add(len as u64);
+        if !self.owns(handle) {
+            return Err(Error::ForeignHandle);
+        }
+        if end > handle.len() {
+            return Err(Error::OutOfBounds { start, end, len: handle.len() });
+        }
+        let binding = handle.bind();
+        if handle.slot.lane().lock().holds.in_open_encoder(handle.slot) {
+            return Err(Error::InvalidState(
+                "an encoder that uses this memory is not known to be submitted, and this would overtake its commands; go through that encoder, or say that it is submitted",
+            ));
+        }
+        Ok((self.shared().lock().stream_of(handle.slot.lane().index as usize)?, binding))
+    }
+
+    /// Runs a cleanup pass over every pool, for a runtime that has gone idle. It never waits.
+    pub fn cleanup(&self) {
+        let mut central = self.shared().lock();
+        central.progress();
+        central.run_passes(true);
+        central.restore_caps();
+    }
+
+    /// Releases all that can be released, preallocated pages included, waiting for submitted work
+    /// where it must. During a graph capture it does nothing.
+    pub fn trim(&self) -> Result<(), Error> {
+        #[cfg(feature = "std")]
+        self.shared().record(|recorder| recorder.mark("trim"));
+        let mut central = self.shared().lock();
+        if central.captures > 0 {
+            return Ok(());
+        }
+        central.forget_demand();
+        Ok(central.trim()?)
+    }
+
+    /// Changes the cap on cached bytes. Any excess is released, oldest first, waiting for submitted
+    /// work where it must.
+    pub fn set_max_cached(&self, bytes: Option<u64>) -> Result<(), Error> {
+        let mut central = self.shared().lock();
+        central.service();
+        let leaving = central.leaving;
+        central.set_max_cached(bytes);
+        central.enforce_caps();
+        if central.leaving > leaving {
+            central.drain()?;
+            central.restore_caps();
+        }
+        Ok(())
+    }
+
+    /// Changes the limit. If more is reserved, cached pages are released; live memory is not
+    /// touched, so the manager may stay above the limit until enough is freed.
+    pub fn set_limit(&self, bytes: Option<u64>) -> Result<(), Error> {
+        let mut central = self.shared().lock();
+        central.limit = bytes;
+        central.progress();
+        let over = |reserved: u64| reserved.saturating_sub(bytes.unwrap_or(u64::MAX));
+        if over(central.reserved) > 0 {
+            central.drain()?;
+            let excess = over(central.reserved);
+            let pages = central.oldest_idle(excess, |_| true);
+            central.give_up(pages);
+            central.drain()?;
+        }
+        central.restore_caps();
+        Ok(())
+    }
+
+    /// Sets what to call when a request is about to fail for lack of memory, with no lock held. The
+    /// runtime can drop handles there, and the request is then tried once more.
+    ///
+    /// The manager keeps the callback, so one that owns a handle or the manager keeps both alive.
+    pub fn on_pressure(&self, callback: impl Fn(&OutOfMemory) + Send + Sync + 'static) {
+        let previous = self.shared().on_pressure.lock().replace(Arc::new(callback));
+        drop(previous);
+    }
+
+    /// Adds something to call after each page is released, with no lock held, so that a runtime can
+    /// drop the bind groups that it has cached for the page. A panic in it is contained.
+    pub fn on_release(&self, callback: impl Fn(PageId) + Send + Sync + 'static) {
+        self.shared().on_release.lock().push(Arc::new(callback));
+    }
+
+    /// The counters, in total and for each pool.
+    pub fn usage(&self) -> MemoryUsage {
+        self.shared().lock().usage()
+    }
+
+    /// Starts every peak again from its present value.
+    pub fn reset_peaks(&self) {
+        self.shared().lock().reset_peaks();
+    }
+
+    /// What is still live, by label, largest first. Where all should have been dropped, these are
+    /// the leaks.
+    pub fn live_by_label(&self) -> Vec<LabelUsage> {
+        self.shared().lock().labels()
+    }
+
+    /// Every pool, page and allocation.
+    pub fn snapshot(&self) -> Snapshot {
+        self.shared().lock().snapshot()
+    }
+
+    /// Checks the invariants of every pool and of the accounts, and describes the first that is
+    /// broken. It is for tests: it takes time in proportion to the allocations, and no other thread
+    /// may be using the manager.
+    pub fn validate(&self) -> Result<(), String> {
+        self.shared().lock().validate()
+    }
+}
+
+impl<S: ComputeStorage> Clone for MemoryManagement<S> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<S: ComputeStorage> fmt::Debug for MemoryManagement<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryManagement").finish_non_exhaustive()
+    }
+}

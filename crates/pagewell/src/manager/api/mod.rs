@@ -1,0 +1,29 @@
+//! What callers hold.
+
+mod binding;
+mod capture;
+mod compact;
+mod growable;
+mod handle;
+mod lock;
+mod management;
+#[cfg(feature = "std")]
+mod record;
+mod release;
+mod start;
+
+pub use binding::Binding;
+pub use capture::{Capture, GraphMemory};
+pub use compact::Compaction;
+pub use growable::GrowableBuffer;
+pub use handle::{Handle, Slice};
+pub use lock::MemoryLock;
+pub use management::MemoryManagement;
+
+use core::marker::PhantomData;
+
+use crate::manager::shared::Shared;
+use crate::sync::Arc;
+
+/// Makes a type that holds a slot `Send` and `Sync` exactly where the manager is.
+type LikeManager<S> = PhantomData<Arc<Shared<S>>>;

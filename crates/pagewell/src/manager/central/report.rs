@@ -1,0 +1,286 @@
+//! Says where the bytes are: usage, labels, snapshots and the report on running out.
+
+use alloc::collections::BTreeMap;
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+
+use super::{ADOPTED, Central, GROWABLE};
+use crate::error::OutOfMemory;
+use crate::manager::lane::slot::RETURNED;
+use crate::manager::lane::{Backing, Level};
+use crate::pool::{Hole, ensure};
+use crate::snapshot::{BlockSnapshot, PageSnapshot, Snapshot};
+use crate::storage::{ComputeStorage, MemoryKind};
+use crate::usage::{Activity, CachedSize, LabelUsage, MemoryUsage, PoolUsage, Usage};
+
+/// How many labels the report on running out lists.
+const TOP_LABELS: usize = 5;
+
+impl<S: ComputeStorage> Central<S> {
+    /// The pools that are listed: all that requests are routed to, and the others once used.
+    fn listed(&self) -> Vec<usize> {
+        (0..self.specs.len())
+            .filter(|&pool| {
+                self.specs[pool].plan.is_some()
+                    || self.lanes.iter().any(|lane| lane.lock().pools[pool].reserves > 0)
+            })
+            .collect()
+    }
+
+    pub(crate) fn usage(&mut self) -> MemoryUsage {
+        self.sample();
+        let listed = self.listed();
+        let pools = listed.iter().map(|&pool| {
+            let spec = &self.specs[pool];
+            let name = match pool {
+                ADOPTED => "adopted",
+                GROWABLE => "growable",
+                _ => spec.strategy.name(),
+            };
+            let (name, up_to, kind, lifetime) = (
+                name.to_string(),
+                Some(spec.up_to).filter(|&up_to| up_to != u64::MAX),
+                spec.kind,
+                spec.lifetime,
+            );
+            let usage = self.usage_of(&[pool], spec.peak, spec.peak_reserved);
+            PoolUsage { name, up_to, kind, lifetime, usage }
+        });
+        let pools = pools.collect();
+        let (mut splits, mut merges) = (0, 0);
+        for lane in &self.lanes {
+            for (split, merged) in
+                lane.lock().pools.iter().map(|instance| instance.pool.splits_and_merges())
+            {
+                (splits, merges) = (splits + split, merges + merged);
+            }
+        }
+        let total = self.usage_of(&listed, self.gauge.peak, self.peak_reserved);
+        MemoryUsage {
+            total,
+            pools,
+            limit: self.limit,
+            activity: Activity { splits, merges, ..self.activity },
+        }
+    }
+
+    fn usage_of(&mut self, pools: &[usize], peak: Level, peak_bytes_reserved: u64) -> Usage {
+        let mut usage = Usage {
+            peak_number_allocs: peak.count,
+            peak_bytes_in_use: peak.bytes,
+            peak_bytes_padding: peak.padding,
+            peak_bytes_reserved,
+            ..Usage::default()
+        };
+        let mut sizes: BTreeMap<u64, u64> = BTreeMap::new();
+        for &pool in pools {
+            usage.bytes_reserved += self.specs[pool].reserved;
+            usage.bytes_pending += self.specs[pool].leaving;
+            for lane in 0..self.lanes.len() {
+                let state = self.lanes[lane].lock();
+                let instance = &state.pools[pool];
+                let now = instance.gauge.now;
+                usage.number_allocs += now.count;
+                usage.bytes_in_use += now.bytes;
+                usage.bytes_padding += now.padding;
+                usage.bytes_pending += instance.pending;
+                usage.hits += instance.reserves - instance.misses;
+                usage.misses += instance.misses;
+                usage.returns += instance.reserves - now.count;
+                drop(state);
+                self.visit_idle(lane, pool, |idle| {
+                    if idle.preallocated {
+                        usage.bytes_preallocated += idle.size;
+                    } else {
+                        *sizes.entry(idle.size).or_default() += 1;
+                    }
+                    true
+                });
+            }
+        }
+        usage.bytes_cached = sizes.iter().map(|(size, count)| size * count).sum();
+        usage.cached_buffers = sizes.values().sum();
+        usage.cached_by_size =
+            sizes.into_iter().map(|(size, count)| CachedSize { size, count }).collect();
+        usage
+    }
+
+    pub(crate) fn reset_peaks(&mut self) {
+        self.sample();
+        (self.gauge.peak, self.peak_reserved) = (self.gauge.now, self.reserved);
+        self.specs
+            .iter_mut()
+            .for_each(|spec| (spec.peak, spec.peak_reserved) = (spec.interval.now, spec.reserved));
+    }
+
+    /// What is live, by label, largest first.
+    pub(crate) fn labels(&self) -> Vec<LabelUsage> {
+        let mut sums: BTreeMap<Option<String>, (u64, u64)> = BTreeMap::new();
+        for lane in &self.lanes {
+            let state = lane.lock();
+            let mut rest = (state.gauge.now.count, state.gauge.now.bytes);
+            let mut add = |label: Option<&str>, (count, bytes): (u64, u64)| {
+                let sum = sums.entry(label.map(String::from)).or_default();
+                *sum = (sum.0 + count, sum.1 + bytes);
+            };
+            for label in state.labels.entries.iter().filter(|label| label.count > 0) {
+                add(Some(&label.text), (label.count, label.bytes));
+                rest = (rest.0 - label.count, rest.1 - label.bytes);
+            }
+            add(None, rest);
+        }
+        let usage = |(label, (number_allocs, bytes_in_use))| LabelUsage {
+            label,
+            number_allocs,
+            bytes_in_use,
+        };
+        let mut labels: Vec<_> =
+            sums.into_iter().map(usage).filter(|label| label.number_allocs > 0).collect();
+        labels.sort_by_key(|label| core::cmp::Reverse(label.bytes_in_use));
+        labels
+    }
+
+    pub(crate) fn out_of_memory(
+        &mut self,
+        requested: u64,
+        kind: MemoryKind,
+        refused_by_storage: bool,
+    ) -> OutOfMemory {
+        let usage = self.usage_of(&self.listed(), Level::default(), 0);
+        let hole = |lane: usize| {
+            self.lanes[lane]
+                .lock()
+                .pools
+                .iter()
+                .map(|instance| instance.pool.get().largest_free_range())
+                .max()
+        };
+        let largest_page = usage.cached_by_size.last().map_or(0, |cached| cached.size);
+        OutOfMemory {
+            requested,
+            limit: self.limit,
+            capacity: self.storage.limits(kind).ok().and_then(|limits| limits.capacity),
+            refused_by_storage,
+            bytes_reserved: usage.bytes_reserved,
+            bytes_in_use: usage.bytes_in_use,
+            number_allocs: usage.number_allocs,
+            bytes_cached: usage.bytes_cached + usage.bytes_preallocated,
+            bytes_pending: usage.bytes_pending,
+            largest_free_range: (0..self.lanes.len()).filter_map(hole).fold(largest_page, u64::max),
+            labels: self.labels().into_iter().take(TOP_LABELS).collect(),
+        }
+    }
+
+    pub(crate) fn snapshot(&mut self) -> Snapshot {
+        let usage = self.usage();
+        let listed = self.listed();
+        let mut pages = Vec::new();
+        for lane in &self.lanes {
+            let mut state = lane.lock();
+            // By pool, key and start.
+            let mut found: BTreeMap<(usize, u32, u64), PageSnapshot> = BTreeMap::new();
+            for (position, &pool) in listed.iter().enumerate() {
+                let instance = &mut state.pools[pool];
+                let spans = instance.pool.as_virtual().map(|range| range.spans());
+                for (key, page) in instance.pages.iter() {
+                    for &(offset, end) in spans.as_deref().unwrap_or(&[(0, page.size)]) {
+                        let page = PageSnapshot {
+                            id: page.id,
+                            pool: position,
+                            stream: lane.index,
+                            offset,
+                            size: end - offset,
+                            blocks: Vec::new(),
+                        };
+                        found.insert((pool, key, offset), page);
+                    }
+                }
+            }
+            for (slot, data) in state.slots.taken() {
+                let (pool, block) = (usize::from(data.pool), data.block);
+                let whole =
+                    || alloc::vec![Hole { node: 0, offset: block.offset, size: block.size }];
+                for home in state.pools[pool]
+                    .pool
+                    .as_virtual()
+                    .map_or_else(whole, |range| range.homes_of(&block))
+                {
+                    let Some((_, page)) = found
+                        .range_mut((pool, block.page, 0)..=(pool, block.page, home.offset))
+                        .next_back()
+                    else {
+                        continue;
+                    };
+                    page.blocks.push(BlockSnapshot {
+                        id: slot.id(),
+                        offset: home.offset - page.offset,
+                        size: home.size,
+                        requested: slot.len(),
+                        label: state.labels.text(data.label).map(|text| text.to_string()),
+                        other_streams: state.holds.other_streams(slot),
+                        pending: data.flags & RETURNED != 0,
+                    });
+                }
+            }
+            pages.extend(found.into_values());
+        }
+        pages.iter_mut().for_each(|page| page.blocks.sort_by_key(|block| block.offset));
+        Snapshot { version: Snapshot::VERSION, usage, pages }
+    }
+
+    /// Checks each pool's own invariants, and the accounts against what they count.
+    pub(crate) fn validate(&mut self) -> Result<(), String> {
+        let mut held: Vec<u64> = self.specs.iter().map(|spec| spec.leaving).collect();
+        for lane in &self.lanes {
+            let mut state = lane.lock();
+            let slots = state.slots.taken();
+            for (pool, instance) in state.pools.iter().enumerate() {
+                let name = self.specs[pool].strategy.name();
+                instance
+                    .pool
+                    .get()
+                    .validate()
+                    .map_err(|why| format!("{name} pool on stream {}: {why}", lane.index))?;
+                let blocks: u64 = slots
+                    .iter()
+                    .filter(|(_, data)| usize::from(data.pool) == pool)
+                    .map(|(_, data)| data.block.size)
+                    .sum();
+                ensure!(
+                    blocks == instance.gauge.now.footprint() + instance.pending,
+                    "{name} pool: its counters do not match its blocks"
+                );
+                let cached: u64 = instance
+                    .idle()
+                    .filter(|(_, page)| !page.preallocated)
+                    .map(|(_, page)| page.size)
+                    .sum();
+                let idle = instance
+                    .pages
+                    .iter()
+                    .filter(|(_, page)| page.users == 0 && !matches!(page.backing, Backing::Arena))
+                    .count();
+                ensure!(
+                    cached == instance.cached && idle == instance.idle().count(),
+                    "{name} pool: its idle pages are listed wrongly"
+                );
+                held[pool] += instance.owned;
+            }
+            for outgoing in &state.holds.outbox {
+                if let crate::manager::lane::Outgoing::Page { pool, page } = outgoing {
+                    held[*pool] += page.size;
+                }
+            }
+        }
+        ensure!(
+            held.iter().eq(self.specs.iter().map(|spec| &spec.reserved)),
+            "a page is in no pool"
+        );
+        ensure!(
+            held.iter().sum::<u64>() == self.reserved,
+            "the pools do not add up to the bytes reserved"
+        );
+        Ok(())
+    }
+}

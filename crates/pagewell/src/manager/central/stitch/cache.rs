@@ -1,0 +1,169 @@
+//! The stitches that are mapped, and the search for one whose frames are free again.
+
+use alloc::vec::Vec;
+
+use crate::manager::central::addresses::Addresses;
+use crate::pool::Hole;
+use crate::storage::StorageError;
+use crate::sync::Arc;
+
+/// Frames that lie side by side both at home and in a stitch.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Run {
+    pub(super) address: u64,
+    pub(super) home: u64,
+    pub(super) size: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Stitch {
+    id: u64,
+    address: u64,
+    size: u64,
+    /// What is mapped, in address order. A released frame leaves a gap.
+    pub(super) runs: Vec<Run>,
+    /// Each allocation in the stitch has a clone.
+    pub(super) users: Arc<()>,
+    last_used: u64,
+    /// It is used no more, and waits to be unmapped.
+    evicted: bool,
+}
+
+impl Stitch {
+    /// Looks for `size` bytes of the stitch that are all free at home. If there are, returns their
+    /// address and leaves their home ranges in `pieces`.
+    fn find(&self, size: u64, holes: &[Hole], pieces: &mut Vec<Hole>) -> Option<u64> {
+        let (mut start, mut end) = (0, 0);
+        for run in &self.runs {
+            let first = holes.partition_point(|hole| hole.end() <= run.home);
+            for hole in holes[first..].iter().take_while(|hole| hole.offset < run.home + run.size) {
+                let (from, to) = (hole.offset.max(run.home), hole.end().min(run.home + run.size));
+                let address = run.address + (from - run.home);
+                if address != end {
+                    pieces.clear();
+                    start = address;
+                }
+                end = (address + (to - from)).min(start + size);
+                pieces.push(Hole { node: hole.node, offset: from, size: end - address });
+                if end - start == size {
+                    return Some(start);
+                }
+            }
+            if self.address + self.size
+                - (if end == run.address + run.size { start } else { run.address + run.size })
+                < size
+            {
+                break;
+            }
+        }
+        None
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Stitches {
+    /// Sorted by size.
+    all: Vec<Stitch>,
+    addresses: Addresses,
+    clock: u64,
+    /// The home ranges of the last search or plan.
+    pub(super) pieces: Vec<Hole>,
+}
+
+impl Stitches {
+    /// Stitches will lie in `start..end`, which does not start at zero.
+    pub(crate) fn new(start: u64, end: u64) -> Self {
+        Self {
+            all: Vec::new(),
+            addresses: Addresses::new(start, end),
+            clock: 0,
+            pieces: Vec::new(),
+        }
+    }
+
+    /// How many stitches can be reused, and how many wait to be unmapped.
+    pub(super) fn counts(&self) -> (usize, usize) {
+        let evicted = self.all.iter().filter(|stitch| stitch.evicted).count();
+        (self.all.len() - evicted, evicted)
+    }
+
+    /// Finds `size` free bytes in the smallest stitch that has them. See `Stitch::find`.
+    pub(super) fn find(&mut self, size: u64, holes: &[Hole]) -> Option<(u64, Arc<()>)> {
+        let first = self.all.partition_point(|stitch| stitch.size < size);
+        let mut usable = self.all[first..].iter_mut().filter(|stitch| !stitch.evicted);
+        let (address, stitch) = usable
+            .find_map(|stitch| Some((stitch.find(size, holes, &mut self.pieces)?, stitch)))?;
+        self.clock += 1;
+        stitch.last_used = self.clock;
+        Some((address, stitch.users.clone()))
+    }
+
+    /// Takes the addresses for a stitch that maps nothing yet.
+    pub(super) fn add(&mut self, id: u64, size: u64) -> Option<(u64, &mut Stitch)> {
+        let address = self.addresses.take(size)?;
+        self.clock += 1;
+        let at = self.all.partition_point(|stitch| stitch.size < size);
+        let stitch = Stitch {
+            id,
+            address,
+            size,
+            runs: Vec::new(),
+            users: Arc::new(()),
+            last_used: self.clock,
+            evicted: false,
+        };
+        self.all.insert(at, stitch);
+        Some((address, &mut self.all[at]))
+    }
+
+    pub(super) fn get(&mut self, id: u64) -> Option<&mut Stitch> {
+        self.all.iter_mut().find(|stitch| stitch.id == id)
+    }
+
+    /// Takes the least recently used stitch that holds no allocation out of use.
+    pub(super) fn evict(&mut self) -> Option<u64> {
+        let unused = self.all.iter_mut().filter_map(|stitch| {
+            (!stitch.evicted && Arc::get_mut(&mut stitch.users).is_some()).then_some(stitch)
+        });
+        let stitch = unused.min_by_key(|stitch| stitch.last_used)?;
+        stitch.evicted = true;
+        Some(stitch.id)
+    }
+
+    /// Forgets the stitches that map nothing.
+    pub(super) fn drop_empty(&mut self) {
+        for stitch in self.all.extract_if(.., |stitch| stitch.runs.is_empty()) {
+            self.addresses.give_back(stitch.address, stitch.size);
+        }
+    }
+
+    /// Takes the frame at `home` out of every stitch, calling `unmap` with each of its addresses.
+    pub(crate) fn cut(
+        &mut self,
+        home: u64,
+        size: u64,
+        mut unmap: impl FnMut(u64) -> Result<(), StorageError>,
+    ) -> Result<(), StorageError> {
+        let outcome = self.all.iter_mut().try_for_each(|stitch| {
+            while let Some(at) =
+                stitch.runs.iter().position(|run| (run.home..run.home + run.size).contains(&home))
+            {
+                let run = stitch.runs[at];
+                let skip = home - run.home;
+                unmap(run.address + skip)?;
+                let upper = Run {
+                    address: run.address + skip + size,
+                    home: home + size,
+                    size: run.size - skip - size,
+                };
+                stitch.runs.splice(
+                    at..=at,
+                    [Run { size: skip, ..run }, upper].into_iter().filter(|run| run.size > 0),
+                );
+            }
+            Ok(())
+        });
+        self.drop_empty();
+        outcome
+    }
+}

@@ -1,0 +1,86 @@
+//! Chooses the holes that a new stitch is made of.
+//!
+//! Only whole frames can be mapped, so two pieces must meet at the edges of frames. The first piece
+//! may start, and the last may end, in a frame that is partly in use.
+//!
+//! ```text
+//! a hole    ..used..[ head | body: whole frames | tail ]..used..
+//! ```
+
+use alloc::vec::Vec;
+
+use crate::manager::central::arena::Arena;
+use crate::pool::Hole;
+use crate::storage::ComputeStorage;
+
+#[derive(Clone, Copy, Debug)]
+struct Parts {
+    hole: Hole,
+    head: u64,
+    body: u64,
+    tail: u64,
+}
+
+impl<S: ComputeStorage> Arena<S> {
+    /// `None` if the hole touches no edge of a frame.
+    fn parts(&self, hole: Hole) -> Option<Parts> {
+        let touched = &self.frames[self.touching(hole.offset, hole.end())];
+        let (first, last) = (touched.first()?, touched.last()?);
+        let start = if first.home == hole.offset { first.home } else { first.home + first.size };
+        let end = if last.home + last.size == hole.end() { hole.end() } else { last.home };
+        (start <= end).then(|| Parts {
+            hole,
+            head: start - hole.offset,
+            body: end - start,
+            tail: hole.end() - end,
+        })
+    }
+
+    /// Leaves in the stitches' `pieces` home ranges of `self.holes` that make up `size` bytes, or
+    /// returns the bytes that are missing.
+    pub(super) fn plan(&mut self, size: u64) -> Result<(), u64> {
+        let mut parts: Vec<Parts> =
+            self.holes.iter().filter_map(|hole| self.parts(*hole)).collect();
+        // Small holes go first, so that the large ones are left for requests that need no stitch.
+        parts.sort_by_key(|part| part.body);
+        if crate::knob("ORD", 0.0) > 0.0 {
+            parts.reverse();
+        }
+        let longest = |parts: &[Parts], end: fn(&Parts) -> u64| {
+            (0..parts.len()).filter(|&at| end(&parts[at]) > 0).max_by_key(|&at| end(&parts[at]))
+        };
+        let first = longest(&parts, |part| part.head).map(|at| parts.remove(at));
+        let last = longest(&parts, |part| part.tail).map(|at| parts.remove(at));
+        let body = |part: &Parts, tail: u64| Hole {
+            offset: part.hole.offset + part.head,
+            size: part.body + tail,
+            ..part.hole
+        };
+        let first = first.map(|part| Hole { size: part.head + part.body, ..part.hole });
+        let candidates = first
+            .into_iter()
+            .chain(parts.iter().map(|part| body(part, 0)))
+            .chain(last.map(|part| body(&part, part.tail)));
+
+        let pieces = &mut self.stitches.pieces;
+        pieces.clear();
+        let mut missing = size;
+        for piece in candidates.filter(|piece| piece.size > 0) {
+            pieces.push(Hole { size: piece.size.min(missing), ..piece });
+            missing = missing.saturating_sub(piece.size);
+            if missing == 0 {
+                return Ok(());
+            }
+        }
+        Err(missing)
+    }
+
+    /// The bytes of new frames of `frame` bytes that would make a plain hole of `size`, if the
+    /// lowest vacant homes have room for them.
+    pub(super) fn plain_growth(&self, size: u64, frame: u64) -> Option<u64> {
+        let (start, end) = self.homes.first_fit(frame)?;
+        let beside = self.holes.iter().find(|hole| hole.end() == start).map_or(0, |hole| hole.size);
+        Some(size.saturating_sub(beside).max(1))
+            .filter(|growth| growth.next_multiple_of(frame) <= end - start)
+    }
+}

@@ -1,0 +1,91 @@
+//! Size bins, with a two-level bitmap that finds the next occupied one in constant time.
+//!
+//! ```text
+//! summary   one bit for each word that is not zero
+//! words     one bit for each bin that is not empty
+//! heads     the newest entry of each bin; 32 bins to each doubling of size
+//! ```
+
+use alloc::boxed::Box;
+
+const STEP_BITS: u32 = 5;
+const BINS: usize = 2048;
+const WORDS: usize = BINS / 64;
+
+/// The end of a list. Entry zero of a table is a dummy, so links to it can be written freely.
+pub(super) const NONE: u32 = 0;
+
+/// The bin that holds `size`. A later bin holds only larger sizes.
+#[inline]
+pub(super) fn bin_of(size: u64) -> usize {
+    let shift = (size | 1 << STEP_BITS).ilog2() - STEP_BITS;
+    ((shift << STEP_BITS) as usize + (size >> shift) as usize) % BINS
+}
+
+/// Rounds up to one of `steps` evenly spaced sizes in each doubling.
+#[inline]
+pub(super) fn round_to_step(size: u64, steps: u64) -> u64 {
+    let base = 1 << size.max(1).ilog2();
+    let step = (base / steps).max(1);
+    base + (size.max(1) - base).next_multiple_of(step).min(base)
+}
+
+#[derive(Debug)]
+pub(super) struct Bins {
+    summary: u64,
+    words: [u64; WORDS],
+    heads: [u32; BINS],
+}
+
+impl Bins {
+    pub(super) fn new() -> Box<Self> {
+        Box::new(Self { summary: 0, words: [0; WORDS], heads: [NONE; BINS] })
+    }
+
+    #[inline]
+    pub(super) fn head(&self, bin: usize) -> u32 {
+        self.heads[bin % BINS]
+    }
+
+    /// Makes `entry` the head of `bin`, and returns the one before.
+    #[inline]
+    pub(super) fn push(&mut self, bin: usize, entry: u32) -> u32 {
+        let bin = bin % BINS;
+        self.words[bin / 64] |= 1 << (bin % 64);
+        self.summary |= 1 << (bin / 64);
+        core::mem::replace(&mut self.heads[bin], entry)
+    }
+
+    /// Drops the head of `bin` in favour of `next`, which may be `NONE`.
+    #[inline]
+    pub(super) fn pop(&mut self, bin: usize, next: u32) {
+        let bin = bin % BINS;
+        self.heads[bin] = next;
+        let word = &mut self.words[bin / 64];
+        *word &= !(u64::from(next == NONE) << (bin % 64));
+        self.summary &= !(u64::from(*word == 0) << (bin / 64));
+    }
+
+    /// The first occupied bin from `bin` on.
+    #[inline]
+    pub(super) fn first_from(&self, bin: usize) -> Option<usize> {
+        let word = bin / 64 % WORDS;
+        let here = self.words[word] & (u64::MAX << (bin % 64));
+        if here != 0 {
+            return Some(word * 64 + here.trailing_zeros() as usize);
+        }
+        let later = self.summary & (u64::MAX << 1 << word);
+        let word = later.trailing_zeros() as usize;
+        self.words.get(word).map(|bits| word * 64 + bits.trailing_zeros() as usize)
+    }
+
+    /// The occupied bins from `bin` on.
+    pub(super) fn occupied(&self, bin: usize) -> impl Iterator<Item = usize> {
+        core::iter::successors(self.first_from(bin), |bin| self.first_from(bin + 1))
+    }
+
+    /// Whether the bitmap agrees with the heads.
+    pub(super) fn is_consistent(&self) -> bool {
+        self.occupied(0).eq((0..BINS).filter(|&bin| self.heads[bin] != NONE))
+    }
+}

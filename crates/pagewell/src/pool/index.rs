@@ -1,0 +1,335 @@
+//! The free-range index of the sliced and virtual pools: good fit, exact split and merge on free,
+//! each in constant time.
+//!
+//! Nodes tile each page. `before` and `after` link neighbours in the page; `newer` and `older` link
+//! the holes of one bin.
+//!
+//! ```text
+//! page    [ used ]-[ hole ]-[ used ]-[ used ]-[ hole ]
+//!                     |                          |
+//! bins          4 KiB: hole -> hole        1 MiB: hole
+//! ```
+
+use alloc::boxed::Box;
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use super::bins::{Bins, NONE, bin_of};
+use super::{Block, ensure};
+
+/// How many holes of the request's own bin are tried before a larger bin is.
+const PROBES: usize = 4;
+/// The `bin` of a node that is not a hole.
+const USED: u32 = u32::MAX;
+
+#[derive(Clone, Copy, Debug)]
+struct Node {
+    offset: u64,
+    size: u64,
+    before: u32,
+    after: u32,
+    newer: u32,
+    /// Also links the spare nodes.
+    older: u32,
+    page: u32,
+    bin: u32,
+}
+
+const BLANK: Node = Node {
+    offset: 0,
+    size: 0,
+    before: NONE,
+    after: NONE,
+    newer: NONE,
+    older: NONE,
+    page: 0,
+    bin: USED,
+};
+
+/// A free range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Hole {
+    pub(crate) node: u32,
+    pub(crate) offset: u64,
+    pub(crate) size: u64,
+}
+
+impl Hole {
+    pub(crate) fn end(&self) -> u64 {
+        self.offset + self.size
+    }
+}
+
+/// No two holes are neighbours. A split or merge keeps the lower node, so a page's first node
+/// stays its first.
+#[derive(Debug)]
+pub(super) struct RangeIndex {
+    nodes: Vec<Node>,
+    spare: u32,
+    bins: Box<Bins>,
+    /// Nodes that were made and removed with pages, for counting merges.
+    pages: u64,
+    splits: u64,
+}
+
+impl RangeIndex {
+    pub(super) fn new() -> Self {
+        Self { nodes: alloc::vec![BLANK], spare: NONE, bins: Bins::new(), pages: 0, splits: 0 }
+    }
+
+    #[inline]
+    fn node(&mut self, node: u32) -> &mut Node {
+        &mut self.nodes[node as usize]
+    }
+
+    /// Makes sure of a spare node, which `find` needs.
+    pub(super) fn prepare(&mut self) {
+        if self.spare == NONE {
+            let (old, more) = (self.nodes.len(), self.nodes.len() / 4 + 64);
+            self.nodes.reserve_exact(more);
+            self.nodes.resize(old + more, BLANK);
+            (old..old + more).rev().for_each(|node| self.recycle(node as u32));
+        }
+    }
+
+    #[inline]
+    fn recycle(&mut self, node: u32) {
+        self.node(node).older = self.spare;
+        self.spare = node;
+    }
+
+    #[inline]
+    fn take_spare(&mut self) -> u32 {
+        let node = self.spare;
+        self.spare = self.node(node).older;
+        node
+    }
+
+    #[inline]
+    fn link(&mut self, node: u32, size: u64) {
+        let bin = bin_of(size);
+        let older = self.bins.push(bin, node);
+        let entry = self.node(node);
+        (entry.size, entry.bin, entry.newer, entry.older) = (size, bin as u32, NONE, older);
+        self.node(older).newer = node;
+    }
+
+    #[inline]
+    fn unlink(&mut self, hole: &Node) {
+        self.node(hole.older).newer = hole.newer;
+        if hole.newer == NONE {
+            self.bins.pop(hole.bin as usize, hole.older);
+        } else {
+            self.node(hole.newer).older = hole.older;
+        }
+    }
+
+    /// Adds a page as one used node, and returns it.
+    pub(super) fn add_used(&mut self, page: u32, size: u64) -> u32 {
+        self.prepare();
+        self.pages += 1;
+        let node = self.take_spare();
+        *self.node(node) = Node { size, page, ..BLANK };
+        node
+    }
+
+    /// Removes the hole that covers a whole page.
+    pub(super) fn remove_page(&mut self, node: u32) {
+        let hole = *self.node(node);
+        self.unlink(&hole);
+        self.recycle(node);
+        self.pages -= 1;
+    }
+
+    /// A hole of at least `size` bytes, from the lowest bin that has one. It fails only if there is
+    /// no such hole, or no spare node.
+    #[inline]
+    pub(super) fn find(&self, size: u64) -> Option<u32> {
+        if self.spare == NONE {
+            return None;
+        }
+        let own = bin_of(size);
+        let head = self.bins.head(self.bins.first_from(own)?);
+        if self.nodes[head as usize].size >= size {
+            Some(head)
+        } else {
+            self.find_past_head(own, size)
+        }
+    }
+
+    /// The request's own bin holds sizes on both sides of it, and its head was too small.
+    fn find_past_head(&self, own: usize, size: u64) -> Option<u32> {
+        let mut holes = self.list(own);
+        let fits = |hole: Hole| (hole.size >= size).then_some(hole.node);
+        let near = holes.by_ref().take(PROBES).find_map(fits);
+        near.or_else(|| self.bins.first_from(own + 1).map(|bin| self.bins.head(bin)))
+            .or_else(|| holes.find_map(fits))
+    }
+
+    /// The page of a hole, and its size if it is the whole page.
+    #[inline]
+    pub(super) fn whole_page(&self, node: u32) -> Option<(u32, u64)> {
+        let node = &self.nodes[node as usize];
+        (node.before | node.after == NONE).then_some((node.page, node.size))
+    }
+
+    /// Uses the first `size` bytes of a hole. There must be a spare node.
+    #[inline]
+    pub(super) fn take(&mut self, node: u32, size: u64) -> Block {
+        let hole = *self.node(node);
+        self.unlink(&hole);
+        self.node(node).bin = USED;
+        if hole.size > size {
+            let rest = self.split(node, &hole, size);
+            self.link(rest, hole.size - size);
+        }
+        Block { page: hole.page, token: node, offset: hole.offset, size }
+    }
+
+    /// Cuts `node`, which was `whole`, after `size` bytes. Returns the upper part, marked used.
+    #[inline]
+    fn split(&mut self, node: u32, whole: &Node, size: u64) -> u32 {
+        let rest = self.take_spare();
+        *self.node(rest) = Node {
+            offset: whole.offset + size,
+            size: whole.size - size,
+            before: node,
+            bin: USED,
+            ..*whole
+        };
+        self.node(whole.after).before = rest;
+        let lower = self.node(node);
+        (lower.size, lower.after) = (size, rest);
+        self.splits += 1;
+        rest
+    }
+
+    /// Cuts a used node in two at `offset`, and returns the upper part.
+    pub(super) fn split_used(&mut self, node: u32, offset: u64) -> u32 {
+        self.prepare();
+        let whole = *self.node(node);
+        self.split(node, &whole, offset - whole.offset)
+    }
+
+    /// Joins a used node with the used node after it.
+    pub(super) fn join_used(&mut self, node: u32) {
+        let upper = self.node(node).after;
+        let Node { size, after, .. } = *self.node(upper);
+        self.node(node).size += size;
+        self.node(node).after = after;
+        self.node(after).before = node;
+        self.recycle(upper);
+    }
+
+    /// Uses `size` bytes at `offset`, which lie within the hole `node`.
+    pub(super) fn take_at(&mut self, mut node: u32, offset: u64, size: u64) -> Block {
+        let hole = *self.node(node);
+        if offset > hole.offset {
+            self.unlink(&hole);
+            let upper = self.split_used(node, offset);
+            self.link(node, offset - hole.offset);
+            self.link(upper, hole.offset + hole.size - offset);
+            node = upper;
+        }
+        self.prepare();
+        self.take(node, size)
+    }
+
+    /// Frees a used node, and merges it with the holes beside it.
+    #[inline]
+    pub(super) fn free(&mut self, mut node: u32) {
+        let Node { mut size, before, mut after, .. } = *self.node(node);
+        if self.node(after).bin != USED {
+            let upper = *self.node(after);
+            self.unlink(&upper);
+            self.recycle(after);
+            (size, after) = (size + upper.size, upper.after);
+        }
+        if self.node(before).bin != USED {
+            let lower = *self.node(before);
+            self.unlink(&lower);
+            self.recycle(node);
+            (size, node) = (size + lower.size, before);
+        }
+        self.node(node).after = after;
+        self.node(after).before = node;
+        self.link(node, size);
+    }
+
+    /// The range of any node, hole or not.
+    pub(super) fn range(&self, node: u32) -> Hole {
+        let Node { offset, size, .. } = self.nodes[node as usize];
+        Hole { node, offset, size }
+    }
+
+    fn chain(&self, first: u32, next: impl Fn(&Node) -> u32) -> impl Iterator<Item = u32> {
+        let present = |node: u32| (node != NONE).then_some(node);
+        core::iter::successors(present(first), move |&node| {
+            present(next(&self.nodes[node as usize]))
+        })
+    }
+
+    fn list(&self, bin: usize) -> impl Iterator<Item = Hole> {
+        self.chain(self.bins.head(bin), |node| node.older).map(|node| self.range(node))
+    }
+
+    /// The holes of at least `size` bytes.
+    pub(super) fn holes(&self, size: u64) -> impl Iterator<Item = Hole> {
+        self.bins
+            .occupied(bin_of(size))
+            .flat_map(|bin| self.list(bin))
+            .filter(move |hole| hole.size >= size)
+    }
+
+    /// The holes of the page that starts with `first`.
+    pub(super) fn holes_of_page(&self, first: u32) -> impl Iterator<Item = Hole> {
+        let nodes = self.chain(first, |node| node.after);
+        nodes.filter(|&node| self.nodes[node as usize].bin != USED).map(|node| self.range(node))
+    }
+
+    pub(super) fn largest(&self) -> u64 {
+        self.bins
+            .occupied(0)
+            .last()
+            .and_then(|bin| self.list(bin).map(|hole| hole.size).max())
+            .unwrap_or(0)
+    }
+
+    /// The splits and merges so far. Takes time in proportion to the nodes.
+    pub(super) fn splits_and_merges(&self) -> (u64, u64) {
+        let in_use = self.nodes.len() - 1 - self.chain(self.spare, |node| node.older).count();
+        (self.splits, self.splits + self.pages - in_use as u64)
+    }
+
+    /// Checks the index against its pages, each given as its first node and size.
+    pub(super) fn validate(&self, pages: impl Iterator<Item = (u32, u64)>) -> Result<(), String> {
+        let (mut holes, mut seen) = (0, 0);
+        for (first, size) in pages {
+            let (mut end, mut previous, mut was_hole) = (0, NONE, false);
+            for id in self.chain(first, |node| node.after) {
+                let node = &self.nodes[id as usize];
+                let is_hole = node.bin != USED;
+                ensure!(
+                    node.offset == end && node.size > 0 && node.before == previous,
+                    "node {id} does not follow its neighbour"
+                );
+                ensure!(!(is_hole && was_hole), "hole {id} is not merged");
+                ensure!(
+                    !is_hole || node.bin as usize == bin_of(node.size),
+                    "hole {id} is in the wrong bin"
+                );
+                (end, previous, was_hole) = (end + node.size, id, is_hole);
+                holes += usize::from(is_hole);
+                seen += 1;
+            }
+            ensure!(end == size, "nodes cover {end} bytes of a page of {size}");
+        }
+        let spare = self.chain(self.spare, |node| node.older).count();
+        ensure!(seen + spare + 1 == self.nodes.len(), "a node is lost");
+        ensure!(
+            self.bins.is_consistent() && self.holes(0).count() == holes,
+            "the bins do not list the holes"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,185 @@
+//! Placement: which bytes of which page a request gets.
+//!
+//! A pool knows no device, stream or lock. The manager keeps an instance for each stream, kind and
+//! lifetime, and gives any pool a budget, reclaim, cleanup, stream safety and statistics. The
+//! built-in pools are reached through [`PoolConfiguration`](crate::PoolConfiguration); another is
+//! [registered](crate::MemoryConfiguration::register) under a name of its own.
+
+mod any;
+mod bins;
+mod direct;
+mod exclusive;
+mod guarded;
+mod index;
+mod shelves;
+mod size_class;
+mod sliced;
+mod virtual_range;
+
+use alloc::string::String;
+
+pub(crate) use any::AnyPool;
+pub(crate) use direct::DirectPool;
+pub(crate) use exclusive::ExclusivePool;
+pub(crate) use guarded::Guarded;
+pub(crate) use index::Hole;
+pub use size_class::Classes;
+pub(crate) use size_class::SizeClassPool;
+pub(crate) use sliced::SlicedPool;
+pub(crate) use virtual_range::VirtualPool;
+
+/// Decides where allocations go.
+///
+/// Every size that a pool is given is a positive multiple of the storage's alignment, and its
+/// offsets must be multiples too. The manager takes care of larger alignments.
+///
+/// A pool that panics, or returns a block outside its pages, is taken out of service: its live
+/// allocations stay valid, and later requests get [`Error::PoolFailed`](crate::Error::PoolFailed).
+///
+/// ```
+/// use pagewell::pool::{Block, MemoryPool, Need, Page};
+///
+/// /// One allocation a page, first fit.
+/// #[derive(Default)]
+/// struct FirstFit(Vec<Page>);
+///
+/// impl MemoryPool for FirstFit {
+///     fn reserve(&mut self, size: u64) -> Option<Block> {
+///         let page = self.0.remove(self.0.iter().position(|page| page.size >= size)?);
+///         Some(Block::new(page.key, 0, page.size))
+///     }
+///     fn need(&self, size: u64) -> Need {
+///         Need::page(size)
+///     }
+///     fn free(&mut self, block: Block) {
+///         self.0.push(Page::new(block.page, block.size));
+///     }
+///     fn add_page(&mut self, page: Page) {
+///         self.0.push(page);
+///     }
+///     fn remove_page(&mut self, page: Page) {
+///         self.0.retain(|free| free.key != page.key);
+///     }
+/// }
+/// ```
+pub trait MemoryPool: Send + 'static {
+    /// Finds at least `size` free bytes, or misses.
+    fn reserve(&mut self, size: u64) -> Option<Block>;
+
+    /// Says what page would turn a miss for `size` into a hit. The manager gets one, adds it and
+    /// asks again. Short of memory, it may add a page of only `size` bytes, which must do too.
+    fn need(&self, size: u64) -> Need;
+
+    /// Takes back a block, exactly as `reserve` returned it. It may be reused at once.
+    fn free(&mut self, block: Block);
+
+    /// Takes a page, all of it free.
+    fn add_page(&mut self, page: Page);
+
+    /// Forgets a page. Every block of it has been freed.
+    fn remove_page(&mut self, page: Page);
+
+    /// Called before a miss is tried again. A pool that never allocates on a hit misses when its
+    /// tables are full, and grows them here.
+    fn prepare(&mut self) {}
+
+    /// The largest free range, for the report on running out of memory. The manager knows of wholly
+    /// free pages by itself.
+    fn largest_free_range(&self) -> u64 {
+        0
+    }
+
+    /// Checks the pool's own invariants, and describes the first that is broken.
+    fn validate(&self) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+/// A page, as a pool sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Page {
+    /// Names the page within this pool. Keys are small, so they can index a table, and the key of
+    /// a removed page comes back.
+    pub key: u32,
+    /// Its bytes.
+    pub size: u64,
+    /// True if the configuration asked for it ahead of time, so that any request may use it.
+    pub preallocated: bool,
+    /// Where a virtual pool's page lies in its address range.
+    pub(crate) home: u64,
+}
+
+impl Page {
+    /// A page that was not preallocated.
+    pub const fn new(key: u32, size: u64) -> Self {
+        Self { key, size, preallocated: false, home: 0 }
+    }
+}
+
+/// The bytes that a pool gives to one allocation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Block {
+    /// The [key](Page::key) of the page.
+    pub page: u32,
+    /// Whatever the pool wants to be told when the block is freed.
+    pub token: u32,
+    /// Where the block starts in the page.
+    pub offset: u64,
+    /// Its bytes, padding included.
+    pub size: u64,
+}
+
+impl Block {
+    /// A block whose token is zero.
+    #[inline]
+    pub const fn new(page: u32, offset: u64, size: u64) -> Self {
+        Self { page, token: 0, offset, size }
+    }
+
+    /// Sets the token.
+    #[inline]
+    #[must_use]
+    pub const fn with_token(self, token: u32) -> Self {
+        Self { token, ..self }
+    }
+}
+
+/// The page that a pool wants after a miss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Need {
+    pub(crate) size: u64,
+    pub(crate) largest: u64,
+    pub(crate) single_use: bool,
+}
+
+impl Need {
+    /// A page of `size` bytes. The manager rounds it up to the alignment, and keeps it between the
+    /// request and the storage's largest page.
+    pub const fn page(size: u64) -> Self {
+        Self { size, largest: size, single_use: false }
+    }
+
+    /// Says that any page from the size of the request up to `largest` would do, so that one which
+    /// another stream has cached can be used.
+    pub const fn or_up_to(self, largest: u64) -> Self {
+        Self { largest, ..self }
+    }
+
+    /// Says that the page is not to be cached: it is removed as soon as it is wholly free again.
+    pub const fn single_use(self) -> Self {
+        Self { single_use: true, ..self }
+    }
+}
+
+/// Returns an error from `validate` unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        if !$condition {
+            return Err(alloc::format!($($message)*));
+        }
+    };
+}
+pub(crate) use ensure;

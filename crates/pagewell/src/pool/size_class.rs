@@ -1,0 +1,122 @@
+//! Free lists by size class.
+
+use alloc::string::String;
+
+use super::bins::round_to_step;
+use super::direct::DirectPool;
+use super::shelves::{Factor, Shelves};
+use super::{Block, MemoryPool, Need, Page};
+
+/// The classes of a size-class pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Classes {
+    /// Each size is a class.
+    Exact,
+    /// Powers of two.
+    PowerOfTwo,
+    /// This many evenly spaced classes in each doubling, from 1 to 32.
+    Steps(u32),
+}
+
+#[derive(Debug)]
+pub(crate) struct SizeClassPool {
+    shelves: Shelves,
+    /// Serves requests above the largest class.
+    oversize: DirectPool,
+    /// Classes in a doubling; zero for exact sizes.
+    steps: u64,
+    smallest: u64,
+    largest: u64,
+    borrow: Factor,
+    alignment: u64,
+}
+
+impl SizeClassPool {
+    /// `smallest` and `largest` are multiples of `alignment`.
+    pub(crate) fn new(
+        classes: Classes,
+        smallest: u64,
+        largest: u64,
+        borrow: f64,
+        alignment: u64,
+    ) -> Self {
+        let steps = match classes {
+            Classes::Exact => 0,
+            Classes::PowerOfTwo => 1,
+            Classes::Steps(steps) => steps.into(),
+        };
+        let shelves = Shelves::new(steps == 0 && borrow <= 1.0);
+        Self {
+            shelves,
+            oversize: DirectPool::default(),
+            steps,
+            smallest,
+            largest,
+            borrow: Factor::new(borrow),
+            alignment,
+        }
+    }
+
+    fn class_of(&self, size: u64) -> u64 {
+        let class = if self.steps == 0 || size <= self.smallest {
+            size
+        } else {
+            round_to_step(size, self.steps)
+        };
+        class.next_multiple_of(self.alignment).clamp(self.smallest, self.largest)
+    }
+
+    #[cold]
+    fn reserve_by_class(&mut self, size: u64) -> Option<Block> {
+        if size > self.largest {
+            return self.oversize.reserve(size);
+        }
+        let class = self.class_of(size);
+        let largest = self.borrow.times(size).max(class);
+        // A page is short of its class where the storage's or the budget's limit cut it.
+        self.shelves.take(class, largest).or_else(|| self.shelves.take(size, largest))
+    }
+}
+
+impl MemoryPool for SizeClassPool {
+    #[inline]
+    fn reserve(&mut self, size: u64) -> Option<Block> {
+        // Pages have class sizes, so the smallest that fits is in the lowest class that can serve.
+        let floor = size.max(self.smallest);
+        self.shelves
+            .take(floor, self.borrow.times(size).max(floor))
+            .or_else(|| self.reserve_by_class(size))
+    }
+
+    fn need(&self, size: u64) -> Need {
+        if size > self.largest {
+            return self.oversize.need(size);
+        }
+        let class = self.class_of(size);
+        Need::page(class).or_up_to(self.borrow.times(size).max(class))
+    }
+
+    #[inline]
+    fn free(&mut self, block: Block) {
+        if block.size <= self.largest {
+            self.shelves.put(block.page, block.size);
+        }
+    }
+
+    fn add_page(&mut self, page: Page) {
+        if page.size > self.largest { self.oversize.add_page(page) } else { self.shelves.add(page) }
+    }
+
+    fn remove_page(&mut self, page: Page) {
+        if page.size > self.largest {
+            self.oversize.remove_page(page)
+        } else {
+            self.shelves.remove(page)
+        }
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        self.shelves.validate()
+    }
+}

@@ -1,0 +1,128 @@
+//! Many allocations a page.
+
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use super::bins::{NONE, round_to_step};
+use super::index::RangeIndex;
+use super::{Block, MemoryPool, Need, Page};
+
+/// A request does not open an empty page of more than this many times the page that it would be
+/// given: it would pin the large page, which could otherwise go back.
+const MAX_OVERSIZE: u64 = 4;
+/// Pages sized to demand come in this many sizes to a doubling, so a slightly larger request fits.
+const STEPS: u64 = 32;
+/// The first shared page. Later ones grow with the pool, up to its `shared_page`.
+const FIRST_PAGE: u64 = 64 << 10;
+
+#[derive(Clone, Copy, Debug)]
+struct Entry {
+    first_node: u32,
+    preallocated: bool,
+    size: u64,
+}
+
+const VACANT: Entry = Entry { first_node: NONE, preallocated: false, size: 0 };
+
+#[derive(Debug)]
+pub(crate) struct SlicedPool {
+    index: RangeIndex,
+    pages: Vec<Entry>,
+    bytes: u64,
+    /// The size of the pages that smaller requests share.
+    shared_page: u64,
+    /// Every shared page has that size, from the first on.
+    fixed: bool,
+}
+
+impl SlicedPool {
+    pub(crate) fn new(shared_page: u64, fixed: bool) -> Self {
+        Self { index: RangeIndex::new(), pages: Vec::new(), bytes: 0, shared_page, fixed }
+    }
+
+    pub(crate) fn has_fixed_pages(&self) -> bool {
+        self.fixed
+    }
+
+    #[inline]
+    fn largest_page_for(&self, size: u64) -> u64 {
+        size.max(self.shared_page).saturating_mul(MAX_OVERSIZE)
+    }
+
+    /// Takes every hole of a page, so that nothing is placed there until the blocks are freed.
+    pub(crate) fn take_holes(&mut self, page: u32) -> Vec<Block> {
+        let holes: Vec<_> =
+            self.index.holes_of_page(self.pages[page as usize].first_node).collect();
+        holes.iter().map(|hole| self.index.take(hole.node, hole.size)).collect()
+    }
+
+    pub(super) fn splits_and_merges(&self) -> (u64, u64) {
+        self.index.splits_and_merges()
+    }
+
+    /// The best hole was an oversized page, so only a preallocated page will do.
+    #[cold]
+    fn find_preallocated(&self, size: u64) -> Option<u32> {
+        let pages =
+            self.pages.iter().take_while(|page| page.preallocated || page.first_node == NONE);
+        let mut holes = pages.flat_map(|page| self.index.holes_of_page(page.first_node));
+        holes.find(|hole| hole.size >= size).map(|hole| hole.node)
+    }
+}
+
+impl MemoryPool for SlicedPool {
+    #[inline]
+    fn reserve(&mut self, size: u64) -> Option<Block> {
+        let mut hole = self.index.find(size)?;
+        if let Some((page, bytes)) = self.index.whole_page(hole)
+            && bytes > self.largest_page_for(size)
+            && !self.pages[page as usize].preallocated
+        {
+            hole = self.find_preallocated(size)?;
+        }
+        Some(self.index.take(hole, size))
+    }
+
+    fn need(&self, size: u64) -> Need {
+        let page = if self.fixed {
+            self.shared_page.max(size)
+        } else if size <= self.shared_page / 2 {
+            self.bytes.max(2 * size).max(FIRST_PAGE).next_power_of_two().min(self.shared_page)
+        } else {
+            round_to_step(size, STEPS)
+        };
+        Need::page(page).or_up_to(self.largest_page_for(size))
+    }
+
+    #[inline]
+    fn free(&mut self, block: Block) {
+        self.index.free(block.token);
+    }
+
+    fn add_page(&mut self, page: Page) {
+        let first_node = self.index.add_used(page.key, page.size);
+        self.index.free(first_node);
+        self.pages.resize(self.pages.len().max(page.key as usize + 1), VACANT);
+        self.pages[page.key as usize] =
+            Entry { first_node, preallocated: page.preallocated, size: page.size };
+        self.bytes += page.size;
+    }
+
+    fn remove_page(&mut self, page: Page) {
+        let entry = core::mem::replace(&mut self.pages[page.key as usize], VACANT);
+        self.index.remove_page(entry.first_node);
+        self.bytes -= page.size;
+    }
+
+    fn prepare(&mut self) {
+        self.index.prepare();
+    }
+
+    fn largest_free_range(&self) -> u64 {
+        self.index.largest()
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        self.index.validate(self.pages.iter().map(|page| (page.first_node, page.size)))
+    }
+}

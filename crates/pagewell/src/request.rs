@@ -1,0 +1,134 @@
+//! What a caller asks for.
+
+use serde::{Deserialize, Serialize};
+
+use crate::scope::Scope;
+use crate::storage::MemoryKind;
+
+/// A stream that is registered with a manager.
+///
+/// It comes from [`register_stream`](crate::MemoryManagement::register_stream), and other managers
+/// refuse it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StreamId {
+    pub(crate) lane: u32,
+    /// Unique in the process to one registration; zero for the default stream.
+    pub(crate) serial: u32,
+}
+
+impl StreamId {
+    /// The storage's default stream. Every manager has it.
+    pub const DEFAULT: Self = Self { lane: 0, serial: 0 };
+
+    /// The stream's number in snapshots and recorded traces.
+    pub fn index(self) -> u32 {
+        self.lane
+    }
+}
+
+/// How long an allocation is expected to live. Allocations of different lifetimes share no page.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Lifetime {
+    /// Scratch and activations.
+    #[default]
+    Transient,
+    /// Weights, and whatever else outlives many steps.
+    Persistent,
+}
+
+impl Lifetime {
+    /// The name in configurations and traces.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Transient => "transient",
+            Self::Persistent => "persistent",
+        }
+    }
+}
+
+/// A size, with all that may be said about the memory wanted.
+///
+/// ```
+/// use pagewell::{Lifetime, Request};
+///
+/// let request = Request::new(1 << 20).align(4096).lifetime(Lifetime::Persistent).label("weights");
+/// assert_eq!(request.size(), 1 << 20);
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Request<'a> {
+    pub(crate) size: u64,
+    pub(crate) align: u64,
+    pub(crate) stream: StreamId,
+    pub(crate) kind: MemoryKind,
+    pub(crate) lifetime: Lifetime,
+    pub(crate) label: Option<&'a str>,
+    pub(crate) scope: Option<&'a Scope>,
+}
+
+impl<'a> Request<'a> {
+    /// Asks for `size` bytes of the default kind, on the default stream. Zero is valid.
+    #[inline]
+    pub fn new(size: u64) -> Self {
+        Self {
+            size,
+            align: 1,
+            stream: StreamId::DEFAULT,
+            kind: MemoryKind::DEFAULT,
+            lifetime: Lifetime::Transient,
+            label: None,
+            scope: None,
+        }
+    }
+
+    /// The bytes asked for.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Aligns the start to a power of two. The storage's own alignment always applies.
+    #[inline]
+    pub fn align(self, align: u64) -> Self {
+        Self { align, ..self }
+    }
+
+    /// Names the stream whose work will use the memory.
+    #[inline]
+    pub fn on(self, stream: StreamId) -> Self {
+        Self { stream, ..self }
+    }
+
+    /// Names the kind of memory.
+    #[inline]
+    pub fn kind(self, kind: MemoryKind) -> Self {
+        Self { kind, ..self }
+    }
+
+    /// Says how long the memory will be kept.
+    #[inline]
+    pub fn lifetime(self, lifetime: Lifetime) -> Self {
+        Self { lifetime, ..self }
+    }
+
+    /// Names the allocation in errors, snapshots and traces.
+    #[inline]
+    pub fn label(self, label: &'a str) -> Self {
+        Self { label: Some(label), ..self }
+    }
+
+    /// Asks for a temporary of `scope`, which may be memory that the scope's earlier commands use.
+    /// Until the scope ends, only its own later commands may touch the allocation.
+    #[inline]
+    pub fn within(self, scope: &'a Scope) -> Self {
+        Self { scope: Some(scope), ..self }
+    }
+}
+
+impl From<u64> for Request<'_> {
+    #[inline]
+    fn from(size: u64) -> Self {
+        Self::new(size)
+    }
+}

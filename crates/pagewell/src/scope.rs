@@ -1,0 +1,70 @@
+//! Work that is recorded now and handed to the device later.
+
+use crate::sync::{Arc, AtomicBool, Ordering};
+
+/// A batch of commands that is recorded but not yet submitted, such as a wgpu encoder.
+///
+/// Fences cannot see such work. Memory that is [used in](crate::Handle::use_in) a scope is
+/// therefore held until the scope ends, and until then is reused only by requests made
+/// [within](crate::Request::within) it. A scope ends at [`end`](Self::end), or when its last clone
+/// is dropped.
+#[derive(Clone, Debug)]
+pub struct Scope(Arc<EndOnDrop>);
+
+#[derive(Debug)]
+struct EndOnDrop(Arc<ScopeState>);
+
+impl Drop for EndOnDrop {
+    fn drop(&mut self) {
+        self.0.end();
+    }
+}
+
+/// The part of a scope that the manager keeps, without keeping the scope open.
+#[derive(Debug)]
+pub(crate) struct ScopeState {
+    ended: AtomicBool,
+    /// The commands are a graph: they run many times, and on any stream.
+    pub(crate) graph: bool,
+}
+
+impl ScopeState {
+    fn end(&self) {
+        self.ended.store(true, Ordering::Release);
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        !self.ended.load(Ordering::Acquire)
+    }
+}
+
+impl Scope {
+    /// Opens a scope.
+    pub fn new() -> Self {
+        Self::open(false)
+    }
+
+    pub(crate) fn open(graph: bool) -> Self {
+        Self(Arc::new(EndOnDrop(Arc::new(ScopeState { ended: AtomicBool::new(false), graph }))))
+    }
+
+    /// Says that the commands have been submitted to the stream, or thrown away.
+    pub fn end(&self) {
+        self.state().end();
+    }
+
+    /// Whether the scope has yet to end.
+    pub fn is_open(&self) -> bool {
+        self.state().is_open()
+    }
+
+    pub(crate) fn state(&self) -> &Arc<ScopeState> {
+        &self.0.0
+    }
+}
+
+impl Default for Scope {
+    fn default() -> Self {
+        Self::new()
+    }
+}

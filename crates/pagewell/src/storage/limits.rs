@@ -1,0 +1,90 @@
+//! What a storage says of itself.
+
+/// Whether allocations may share a page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sharing {
+    /// Freely.
+    Free,
+    /// Only if the runtime takes care, so `auto` does not share. On wgpu, one buffer cannot be
+    /// bound read-only and writable at once.
+    Restricted,
+    /// Never, whatever the configuration says. On wgpu, mapping locks a whole buffer.
+    Never,
+}
+
+/// The limits and abilities of a storage, for one kind of memory.
+///
+/// ```
+/// use pagewell::storage::Limits;
+///
+/// let limits = Limits::new(256, 1 << 30).with_capacity(8 << 30).with_copy();
+/// assert_eq!(limits.granularity, None);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[must_use]
+pub struct Limits {
+    /// A power of two. Every page, allocation and bound sub-range starts at a multiple of it.
+    pub alignment: u64,
+    /// The largest page that can be created.
+    pub max_page_size: u64,
+    /// The size of the device, if it is known.
+    pub capacity: Option<u64>,
+    /// Whether allocations may share a page.
+    pub sharing: Sharing,
+    /// Where pages can be mapped, the power of two that frames and their offsets are multiples of.
+    pub granularity: Option<u64>,
+    /// Whether the storage can copy between pages.
+    pub can_copy: bool,
+    /// Whether the storage can read and write bytes.
+    pub can_access: bool,
+}
+
+impl Limits {
+    /// The limits of a storage with no optional ability and no known capacity.
+    pub const fn new(alignment: u64, max_page_size: u64) -> Self {
+        Self {
+            alignment,
+            max_page_size,
+            capacity: None,
+            sharing: Sharing::Free,
+            granularity: None,
+            can_copy: false,
+            can_access: false,
+        }
+    }
+
+    /// States the size of the device.
+    pub const fn with_capacity(self, capacity: u64) -> Self {
+        Self { capacity: Some(capacity), ..self }
+    }
+
+    /// States whether allocations may share a page.
+    pub const fn with_sharing(self, sharing: Sharing) -> Self {
+        Self { sharing, ..self }
+    }
+
+    /// Declares `reserve_range`, `create_frame`, `map` and `unmap`.
+    pub const fn with_mapping(self, granularity: u64) -> Self {
+        Self { granularity: Some(granularity), ..self }
+    }
+
+    /// Declares `copy`.
+    pub const fn with_copy(self) -> Self {
+        Self { can_copy: true, ..self }
+    }
+
+    /// Declares `read` and `write`.
+    pub const fn with_access(self) -> Self {
+        Self { can_access: true, ..self }
+    }
+
+    pub(crate) fn is_valid(&self) -> bool {
+        let granularity = self.granularity.unwrap_or(self.alignment);
+        self.alignment.is_power_of_two()
+            && granularity.is_power_of_two()
+            && (self.alignment..=1 << 32).contains(&granularity)
+            && self.max_page_size >= self.alignment
+    }
+}

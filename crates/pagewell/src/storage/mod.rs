@@ -1,0 +1,235 @@
+//! The device, as the manager sees it: pages, streams and fences, with no policy.
+
+mod host;
+mod limits;
+mod sim;
+
+use alloc::string::String;
+use core::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use host::{HostMemory, HostPage, HostStorage};
+pub use limits::{Limits, Sharing};
+pub use sim::{SimFence, SimPage, SimResource, SimStats, SimStorage, SimStream};
+
+/// A kind of memory, whose meaning is the storage's: usage flags on wgpu, device or pinned memory
+/// on CUDA. Different kinds share no page.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct MemoryKind(u32);
+
+impl MemoryKind {
+    /// The storage's ordinary memory.
+    pub const DEFAULT: Self = Self(0);
+
+    /// The kind with this number.
+    pub const fn new(bits: u32) -> Self {
+        Self(bits)
+    }
+
+    /// The kind's number.
+    pub const fn bits(self) -> u32 {
+        self.0
+    }
+}
+
+/// Names a page, or an address range, for good: a manager never uses an id twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PageId(pub(crate) u64);
+
+impl PageId {
+    /// The id as a number.
+    pub fn get(self) -> u64 {
+        self.0
+    }
+}
+
+/// The fence of a synchronous device, whose work is done when its calls return.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AlwaysDone;
+
+/// Why a storage call failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StorageError {
+    /// The device has no room. The manager frees what it can, and tries again.
+    OutOfMemory,
+    /// The device is gone, and runs no more work.
+    DeviceLost(String),
+    /// The storage lacks the ability that the text names.
+    Unsupported(&'static str),
+    /// Any other failure, in the driver's words.
+    Failed(String),
+}
+
+impl fmt::Display for StorageError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::OutOfMemory => f.write_str("the device is out of memory"),
+            Self::DeviceLost(why) => write!(f, "the device was lost: {why}"),
+            Self::Unsupported(what) => write!(f, "the storage does not support {what}"),
+            Self::Failed(why) => write!(f, "the storage failed: {why}"),
+        }
+    }
+}
+
+impl core::error::Error for StorageError {}
+
+/// One copy between two ranges that do not overlap. They may lie in one page.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CopyRange<R> {
+    /// The page to read.
+    pub from: R,
+    /// Where to read.
+    pub from_offset: u64,
+    /// The page to write.
+    pub to: R,
+    /// Where to write.
+    pub to_offset: u64,
+    /// How many bytes. The manager rounds it up to the storage's alignment.
+    pub size: u64,
+}
+
+impl<R> CopyRange<R> {
+    /// A copy of `size` bytes, each end given as a resource and an offset.
+    pub fn new(from: (R, u64), to: (R, u64), size: u64) -> Self {
+        Self { from: from.0, from_offset: from.1, to: to.0, to_offset: to.1, size }
+    }
+}
+
+const MAPPING: StorageError = StorageError::Unsupported("mapping pages");
+
+/// Owns device memory, and knows no policy.
+///
+/// The methods without a body are all that a backend needs. The rest are abilities, which it
+/// declares in its [`Limits`].
+///
+/// The manager calls [`progress`](Self::progress), [`wait_fence`](Self::wait_fence),
+/// [`read`](Self::read), [`write`](Self::write) and [`copy`](Self::copy) with no lock held, so they
+/// may run callbacks that use the manager. The other methods must not.
+pub trait ComputeStorage: 'static {
+    /// Owns a page, a frame or an address range. The manager drops one without releasing it only
+    /// if, at the manager's end, work may still touch it.
+    type Page: 'static;
+    /// What a kernel is given, along with an offset: a buffer, or a base address.
+    type Resource: Clone + 'static;
+    /// A queue whose work runs in order.
+    type Stream: 'static;
+    /// A point in a stream's work.
+    type Fence: 'static;
+
+    /// States the limits and abilities for a kind of memory, or says why there is no such kind.
+    fn limits(&self, kind: MemoryKind) -> Result<Limits, StorageError>;
+
+    /// Creates a page. `size` is a multiple of the alignment, and not zero.
+    fn create(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError>;
+
+    /// Releases a page, a frame that is mapped nowhere, or an address range that maps nothing. No
+    /// work touches it any more.
+    fn release(&self, page: Self::Page);
+
+    /// The resource of a page or an address range.
+    fn resolve(&self, page: &Self::Page) -> Self::Resource;
+
+    /// The stream behind [`StreamId::DEFAULT`](crate::StreamId::DEFAULT).
+    fn default_stream(&self) -> Self::Stream;
+
+    /// Returns a fence that passes once all work submitted to `stream` so far is done. Any thread
+    /// may call it.
+    fn record_fence(&self, stream: &Self::Stream) -> Result<Self::Fence, StorageError>;
+
+    /// Says whether `fence` has passed, without waiting.
+    fn poll_fence(&self, fence: &Self::Fence) -> Result<bool, StorageError>;
+
+    /// Blocks until `fence` has passed. A storage that must not block returns
+    /// [`StorageError::Unsupported`].
+    fn wait_fence(&self, fence: &Self::Fence) -> Result<(), StorageError>;
+
+    /// Lets a device that learns of finished work only by being polled do so. It does not block.
+    fn progress(&self) {}
+
+    /// Makes later work on `stream` wait for `fence`, without blocking the host.
+    fn wait_on_device(
+        &self,
+        stream: &Self::Stream,
+        fence: &Self::Fence,
+    ) -> Result<(), StorageError> {
+        let _ = (stream, fence);
+        Err(StorageError::Unsupported("waits on the device"))
+    }
+
+    /// The address of a resource's first byte, where alignment is a matter of addresses rather than
+    /// of offsets.
+    fn address(&self, resource: &Self::Resource) -> u64 {
+        let _ = resource;
+        0
+    }
+
+    /// Writes `data`, in order with the work on `stream`.
+    fn write(
+        &self,
+        stream: &Self::Stream,
+        to: &Self::Resource,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), StorageError> {
+        let _ = (stream, to, offset, data);
+        Err(StorageError::Unsupported("writing bytes"))
+    }
+
+    /// Fills `data`, after the work on `stream` so far.
+    fn read(
+        &self,
+        stream: &Self::Stream,
+        from: &Self::Resource,
+        offset: u64,
+        data: &mut [u8],
+    ) -> Result<(), StorageError> {
+        let _ = (stream, from, offset, data);
+        Err(StorageError::Unsupported("reading bytes"))
+    }
+
+    /// Submits copies, in order with the work on `stream`.
+    fn copy(
+        &self,
+        stream: &Self::Stream,
+        copies: &[CopyRange<Self::Resource>],
+    ) -> Result<(), StorageError> {
+        let _ = (stream, copies);
+        Err(StorageError::Unsupported("copying bytes"))
+    }
+
+    /// Reserves an address range with no memory behind it. `size` is a multiple of the granularity.
+    fn reserve_range(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {
+        let _ = (kind, size);
+        Err(MAPPING)
+    }
+
+    /// Creates a frame: a physical page that has no address until it is mapped. `size` is a
+    /// multiple of the granularity.
+    fn create_frame(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {
+        let _ = (kind, size);
+        Err(MAPPING)
+    }
+
+    /// Maps whole frames side by side into an unmapped part of `range`: all of them, or on failure
+    /// none. A frame may be mapped in several places.
+    fn map(
+        &self,
+        range: &Self::Page,
+        offset: u64,
+        frames: &[&Self::Page],
+    ) -> Result<(), StorageError> {
+        let _ = (range, offset, frames);
+        Err(MAPPING)
+    }
+
+    /// Unmaps the one frame of `size` bytes at `offset`. No work touches it there any more.
+    fn unmap(&self, range: &Self::Page, offset: u64, size: u64) -> Result<(), StorageError> {
+        let _ = (range, offset, size);
+        Err(MAPPING)
+    }
+}

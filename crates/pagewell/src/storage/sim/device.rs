@@ -1,0 +1,287 @@
+//! The memory of the simulated device, and the rules that it enforces.
+
+use alloc::collections::BTreeMap;
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use hashbrown::HashMap;
+
+use super::SimStats;
+use super::contents::{Contents, Piece};
+use super::work::{Streams, Work};
+use crate::storage::{Limits, StorageError};
+
+/// A page or a frame.
+#[derive(Debug)]
+struct Physical {
+    size: u64,
+    frame: bool,
+    mappings: u32,
+    contents: Contents,
+    accesses: Vec<Access>,
+}
+
+/// Work that touches part of a physical page, and may still be in flight.
+#[derive(Debug)]
+struct Access {
+    work: Work,
+    span: Span,
+    /// The allocation that the work was given, if a caller launched it.
+    owner: Option<u64>,
+}
+
+/// Part of a physical page, and the address that it was reached through.
+#[derive(Clone, Copy, Debug)]
+struct Span {
+    page: u64,
+    start: u64,
+    end: u64,
+    resource: u64,
+    offset: u64,
+}
+
+#[derive(Debug)]
+struct Range {
+    size: u64,
+    /// The frame and its size, by offset.
+    mapped: BTreeMap<u64, (u64, u64)>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Device {
+    pages: HashMap<u64, Physical>,
+    ranges: HashMap<u64, Range>,
+    last_id: u64,
+    pub(super) streams: Streams,
+    pub(super) stats: SimStats,
+    pub(super) violations: Vec<String>,
+}
+
+impl Device {
+    /// Notes a call that a real driver would refuse, or that would corrupt memory.
+    fn violate(&mut self, what: String) -> StorageError {
+        if self.violations.len() < 100 {
+            self.violations.push(what.clone());
+        }
+        StorageError::Failed(what)
+    }
+
+    fn check_size(&mut self, size: u64, unit: Option<u64>) -> Result<u64, StorageError> {
+        let unit = unit.ok_or(crate::storage::MAPPING)?;
+        if size == 0 || size % unit != 0 {
+            return Err(self.violate(format!("size {size} is not a positive multiple of {unit}")));
+        }
+        self.last_id += 1;
+        Ok(self.last_id)
+    }
+
+    pub(super) fn create(
+        &mut self,
+        limits: &Limits,
+        size: u64,
+        frame: bool,
+    ) -> Result<u64, StorageError> {
+        let id =
+            self.check_size(size, if frame { limits.granularity } else { Some(limits.alignment) })?;
+        if size > limits.max_page_size {
+            return Err(self.violate(format!("a page of {size} bytes is over the largest")));
+        }
+        if size > limits.capacity.unwrap_or(u64::MAX) - self.stats.bytes_reserved {
+            return Err(StorageError::OutOfMemory);
+        }
+        let contents = Contents::default();
+        self.pages
+            .insert(id, Physical { size, frame, mappings: 0, contents, accesses: Vec::new() });
+        self.stats.bytes_reserved += size;
+        self.stats.pages += 1;
+        self.stats.storage_calls += 1;
+        Ok(id)
+    }
+
+    pub(super) fn reserve_range(
+        &mut self,
+        limits: &Limits,
+        size: u64,
+    ) -> Result<u64, StorageError> {
+        let id = self.check_size(size, limits.granularity)?;
+        self.ranges.insert(id, Range { size, mapped: BTreeMap::new() });
+        self.stats.bytes_of_addresses = self.stats.bytes_of_addresses.wrapping_add(size);
+        Ok(id)
+    }
+
+    pub(super) fn release(&mut self, id: u64) {
+        if let Some(range) = self.ranges.remove(&id) {
+            self.stats.bytes_of_addresses = self.stats.bytes_of_addresses.wrapping_sub(range.size);
+            if !range.mapped.is_empty() {
+                self.violate(format!("range {id} was released while it maps frames"));
+            }
+        } else if let Some(page) = self.pages.remove(&id) {
+            self.stats.bytes_reserved -= page.size;
+            self.stats.pages -= 1;
+            self.stats.storage_calls += 1;
+            if page.mappings > 0 {
+                self.violate(format!("frame {id} was released while mapped"));
+            }
+            if page.accesses.iter().any(|access| !self.streams.done.covers(access.work)) {
+                self.violate(format!("page {id} was released under work in flight"));
+            }
+        } else {
+            self.violate(format!("page {id} does not exist"));
+        }
+    }
+
+    pub(super) fn map(
+        &mut self,
+        limits: &Limits,
+        id: u64,
+        offset: u64,
+        frames: &[u64],
+    ) -> Result<(), StorageError> {
+        let size_of = |frame| self.pages.get(frame).filter(|page| page.frame).map(|page| page.size);
+        let sizes: Option<Vec<u64>> = frames.iter().map(size_of).collect();
+        let (Some(sizes), Some(range), Some(unit)) =
+            (sizes, self.ranges.get_mut(&id), limits.granularity)
+        else {
+            return Err(
+                self.violate(format!("only frames can be mapped, and only into a range: {id}"))
+            );
+        };
+        let end = offset.saturating_add(sizes.iter().sum());
+        let taken =
+            range.mapped.range(..end).next_back().is_some_and(|(at, (_, size))| at + size > offset);
+        if offset % unit != 0 || end > range.size || taken {
+            return Err(self.violate(format!(
+                "{offset}..{end} of range {id} is misaligned, outside it or taken"
+            )));
+        }
+        let mut at = offset;
+        for (frame, size) in frames.iter().zip(sizes) {
+            range.mapped.insert(at, (*frame, size));
+            self.pages.entry(*frame).and_modify(|page| page.mappings += 1);
+            self.stats.mappings += 1;
+            self.stats.storage_calls += 1;
+            at += size;
+        }
+        Ok(())
+    }
+
+    pub(super) fn unmap(&mut self, id: u64, offset: u64, size: u64) -> Result<(), StorageError> {
+        let range = self
+            .ranges
+            .get_mut(&id)
+            .filter(|range| range.mapped.get(&offset).is_some_and(|m| m.1 == size));
+        let Some((frame, _)) = range.and_then(|range| range.mapped.remove(&offset)) else {
+            return Err(self
+                .violate(format!("no frame of {size} bytes is mapped at {offset} of range {id}")));
+        };
+        self.stats.mappings -= 1;
+        self.stats.storage_calls += 1;
+        let Some(page) = self.pages.get_mut(&frame) else { return Ok(()) };
+        page.mappings -= 1;
+        let here = |span: &Span| span.resource == id && span.offset - span.start == offset;
+        if page
+            .accesses
+            .iter()
+            .any(|access| here(&access.span) && !self.streams.done.covers(access.work))
+        {
+            self.violate(format!("frame {frame} was unmapped under work in flight"));
+        }
+        Ok(())
+    }
+
+    /// The physical memory behind `len` bytes of a resource.
+    fn spans(
+        &mut self,
+        resource: u64,
+        mut offset: u64,
+        len: u64,
+    ) -> Result<Vec<Span>, StorageError> {
+        let end = offset.saturating_add(len);
+        let mut spans = Vec::new();
+        while offset < end {
+            let found = match self.ranges.get(&resource) {
+                Some(range) => {
+                    range.mapped.range(..=offset).next_back().map(|(&at, &(frame, _))| (at, frame))
+                }
+                None => Some((0, resource)),
+            };
+            let sized = found.and_then(|(at, page)| Some((at, page, self.pages.get(&page)?.size)));
+            let Some((at, page, size)) = sized.filter(|(at, _, size)| offset < at + size) else {
+                return Err(self.violate(format!(
+                    "no memory is behind offset {offset} of resource {resource}"
+                )));
+            };
+            spans.push(Span {
+                page,
+                start: offset - at,
+                end: size.min(end - at),
+                resource,
+                offset,
+            });
+            offset = at + size;
+        }
+        Ok(spans)
+    }
+
+    /// Notes that `work` touches a range. Work for another allocation that touches the same bytes
+    /// must be done, or ordered before it.
+    pub(super) fn touch(
+        &mut self,
+        work: Work,
+        owner: Option<u64>,
+        resource: u64,
+        offset: u64,
+        len: u64,
+    ) -> Result<(), StorageError> {
+        let after = self.streams.get(work.stream).after.clone();
+        for span in self.spans(resource, offset, len)? {
+            let Some(page) = self.pages.get_mut(&span.page) else { continue };
+            page.accesses.retain(|access| !self.streams.done.covers(access.work));
+            let races = page.accesses.iter().any(|access| {
+                let overlaps = access.span.start < span.end && span.start < access.span.end;
+                overlaps && owner.is_some() && access.owner != owner && !after.covers(access.work)
+            });
+            page.accesses.push(Access { work, span, owner });
+            if races {
+                self.violate(format!(
+                    "page {} was reused under another stream's work in flight",
+                    span.page
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// The written parts of a range, by their offset from its start.
+    pub(super) fn load(
+        &mut self,
+        resource: u64,
+        offset: u64,
+        len: u64,
+    ) -> Result<Vec<(u64, Piece)>, StorageError> {
+        let mut pieces = Vec::new();
+        for span in self.spans(resource, offset, len)? {
+            let found = self.pages[&span.page].contents.get(span.start, span.end);
+            pieces.extend(
+                found
+                    .into_iter()
+                    .map(|(at, piece)| (at - span.start + span.offset - offset, piece)),
+            );
+        }
+        Ok(pieces)
+    }
+
+    pub(super) fn store(
+        &mut self,
+        resource: u64,
+        offset: u64,
+        piece: &Piece,
+    ) -> Result<(), StorageError> {
+        for span in self.spans(resource, offset, piece.len)? {
+            let part = piece.part(span.offset - offset, span.end - span.start);
+            self.pages.entry(span.page).and_modify(|page| page.contents.put(span.start, part));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,316 @@
+//! A simulated device, which keeps accounts in place of memory.
+
+mod contents;
+mod device;
+mod work;
+
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use self::contents::{Piece, Source};
+use self::device::Device;
+use self::work::Clock;
+use super::{ComputeStorage, CopyRange, Limits, MemoryKind, StorageError};
+use crate::manager::Binding;
+use crate::sync::{Arc, LongLock};
+
+/// A device that exists only as accounts: by default 80 GiB, with every optional ability and
+/// 256-byte alignment. Clones share one device.
+///
+/// Its work finishes only at a [`step`](Self::step), or when somebody waits for it. It refuses what
+/// the CUDA driver refuses, and lists as [`violations`](Self::violations) any release, unmap or
+/// reuse under work in flight.
+///
+/// ```
+/// use pagewell::storage::{SimStorage, SimStream};
+/// use pagewell::{MemoryConfiguration, MemoryManagement};
+///
+/// let device = SimStorage::new();
+/// let memory = MemoryManagement::new(device.clone(), MemoryConfiguration::default())?;
+/// let tensor = memory.reserve(40 << 30)?;
+/// device.launch(SimStream::DEFAULT, &tensor.bind());
+/// drop(tensor);
+/// memory.trim()?; // waits for the launch
+/// assert_eq!(device.stats().bytes_reserved, 0);
+/// assert!(device.violations().is_empty());
+/// # Ok::<(), pagewell::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct SimStorage {
+    limits: Limits,
+    device: Arc<LongLock<Device>>,
+}
+
+/// A page, frame or address range of [`SimStorage`].
+#[derive(Debug)]
+pub struct SimPage(u64);
+
+/// The resource of [`SimStorage`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SimResource(u64);
+
+/// A stream of [`SimStorage`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SimStream(usize);
+
+impl SimStream {
+    /// The default stream.
+    pub const DEFAULT: Self = Self(0);
+
+    /// The stream with this number. Zero is the default stream.
+    pub const fn new(number: u16) -> Self {
+        Self(number as usize)
+    }
+}
+
+/// A fence of [`SimStorage`].
+#[derive(Clone, Debug)]
+pub struct SimFence(Clock);
+
+/// The simulated device's own accounts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SimStats {
+    /// Bytes of all pages and frames.
+    pub bytes_reserved: u64,
+    /// Pages and frames that exist.
+    pub pages: u64,
+    /// Mappings that exist.
+    pub mappings: u64,
+    /// Bytes of all address ranges.
+    pub bytes_of_addresses: u64,
+    /// Pages created, released, mapped and unmapped so far.
+    pub storage_calls: u64,
+    /// Fences recorded, polled and waited for so far.
+    pub fence_calls: u64,
+    /// Waits of the host so far.
+    pub host_waits: u64,
+}
+
+impl SimStorage {
+    /// The default device.
+    pub fn new() -> Self {
+        let size = 80 << 30;
+        Self::with_limits(
+            Limits::new(256, size)
+                .with_capacity(size)
+                .with_mapping(2 << 20)
+                .with_copy()
+                .with_access(),
+        )
+    }
+
+    /// A device with other limits.
+    pub fn with_limits(limits: Limits) -> Self {
+        Self { limits, device: Arc::new(LongLock::new(Device::default())) }
+    }
+
+    /// Queues work on `stream` that touches the bytes of `binding`.
+    pub fn launch<S: ComputeStorage<Resource = SimResource>>(
+        &self,
+        stream: SimStream,
+        binding: &Binding<S>,
+    ) {
+        let mut device = self.device.lock();
+        let work = device.streams.issue(stream.0);
+        // A failure is on the list of violations.
+        let _ = device.touch(
+            work,
+            Some(binding.id()),
+            binding.resource().0,
+            binding.offset(),
+            binding.size(),
+        );
+    }
+
+    /// Until the next step, `stream` has unfinished work before every new fence.
+    pub fn keep_busy(&self, stream: SimStream) {
+        self.device.lock().streams.get(stream.0).busy = true;
+    }
+
+    /// Finishes the work before `fence`, as the device would by itself.
+    pub fn finish(&self, fence: &SimFence) {
+        self.device.lock().streams.done.join(&fence.0);
+    }
+
+    /// Finishes all work.
+    pub fn step(&self) {
+        self.device.lock().streams.finish_all();
+    }
+
+    /// Writes `tag` over the bytes of `binding`, at once.
+    pub fn fill<S: ComputeStorage<Resource = SimResource>>(&self, binding: &Binding<S>, tag: u64) {
+        let piece = Piece { source: Source::Tag(tag), skip: 0, len: binding.size() };
+        // A failure is on the list of violations.
+        let _ = self.device.lock().store(binding.resource().0, binding.offset(), &piece);
+    }
+
+    /// Whether the bytes of `binding` are still the start of what a `fill` with `tag` wrote.
+    pub fn holds<S: ComputeStorage<Resource = SimResource>>(
+        &self,
+        binding: &Binding<S>,
+        tag: u64,
+    ) -> bool {
+        self.device.lock().load(binding.resource().0, binding.offset(), binding.size()).is_ok_and(
+            |pieces| {
+                let intact = |(at, piece): &&(u64, Piece)| {
+                    matches!(piece.source, Source::Tag(t) if t == tag) && piece.skip == *at
+                };
+                pieces.iter().filter(intact).map(|(_, piece)| piece.len).sum::<u64>()
+                    == binding.size()
+            },
+        )
+    }
+
+    /// The device's accounts.
+    pub fn stats(&self) -> SimStats {
+        self.device.lock().stats
+    }
+
+    /// The first hundred calls that a driver would have refused, or that could have corrupted
+    /// memory.
+    pub fn violations(&self) -> Vec<String> {
+        self.device.lock().violations.clone()
+    }
+
+    fn fence_call<T>(&self, call: impl FnOnce(&mut Device) -> T) -> Result<T, StorageError> {
+        let mut device = self.device.lock();
+        device.stats.fence_calls += 1;
+        Ok(call(&mut device))
+    }
+}
+
+impl Default for SimStorage {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+fn declared(ability: bool, name: &'static str) -> Result<(), StorageError> {
+    if ability { Ok(()) } else { Err(StorageError::Unsupported(name)) }
+}
+
+impl ComputeStorage for SimStorage {
+    type Page = SimPage;
+    type Resource = SimResource;
+    type Stream = SimStream;
+    type Fence = SimFence;
+
+    fn limits(&self, _: MemoryKind) -> Result<Limits, StorageError> {
+        Ok(self.limits)
+    }
+
+    fn create(&self, _: MemoryKind, size: u64) -> Result<SimPage, StorageError> {
+        self.device.lock().create(&self.limits, size, false).map(SimPage)
+    }
+
+    fn release(&self, page: SimPage) {
+        self.device.lock().release(page.0);
+    }
+
+    fn resolve(&self, page: &SimPage) -> SimResource {
+        SimResource(page.0)
+    }
+
+    fn default_stream(&self) -> SimStream {
+        SimStream::DEFAULT
+    }
+
+    fn record_fence(&self, stream: &SimStream) -> Result<SimFence, StorageError> {
+        self.fence_call(|device| SimFence(device.streams.fence(stream.0)))
+    }
+
+    fn poll_fence(&self, fence: &SimFence) -> Result<bool, StorageError> {
+        self.fence_call(|device| device.streams.done.covers_all(&fence.0))
+    }
+
+    fn wait_fence(&self, fence: &SimFence) -> Result<(), StorageError> {
+        self.fence_call(|device| {
+            device.stats.host_waits += 1;
+            device.streams.done.join(&fence.0);
+        })
+    }
+
+    fn wait_on_device(&self, stream: &SimStream, fence: &SimFence) -> Result<(), StorageError> {
+        self.fence_call(|device| device.streams.get(stream.0).after.join(&fence.0))
+    }
+
+    fn write(
+        &self,
+        stream: &SimStream,
+        to: &SimResource,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), StorageError> {
+        declared(self.limits.can_access, "writing bytes")?;
+        let mut device = self.device.lock();
+        let (work, len) = (device.streams.issue(stream.0), data.len() as u64);
+        device.touch(work, None, to.0, offset, len)?;
+        device.store(to.0, offset, &Piece { source: Source::Bytes(data.into()), skip: 0, len })
+    }
+
+    fn read(
+        &self,
+        stream: &SimStream,
+        from: &SimResource,
+        offset: u64,
+        data: &mut [u8],
+    ) -> Result<(), StorageError> {
+        declared(self.limits.can_access, "reading bytes")?;
+        let mut device = self.device.lock();
+        let before = device.streams.fence(stream.0);
+        device.streams.done.join(&before);
+        data.fill(0);
+        for (at, piece) in device.load(from.0, offset, data.len() as u64)? {
+            let part = &mut data[at as usize..][..piece.len as usize];
+            match piece.source {
+                Source::Tag(tag) => part.fill(tag as u8),
+                Source::Bytes(bytes) => {
+                    part.copy_from_slice(&bytes[piece.skip as usize..][..part.len()])
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn copy(
+        &self,
+        stream: &SimStream,
+        copies: &[CopyRange<SimResource>],
+    ) -> Result<(), StorageError> {
+        declared(self.limits.can_copy, "copying bytes")?;
+        let mut device = self.device.lock();
+        let work = device.streams.issue(stream.0);
+        for copy in copies {
+            device.touch(work, None, copy.from.0, copy.from_offset, copy.size)?;
+            device.touch(work, None, copy.to.0, copy.to_offset, copy.size)?;
+            let pieces = device.load(copy.from.0, copy.from_offset, copy.size)?;
+            device.store(
+                copy.to.0,
+                copy.to_offset,
+                &Piece { source: Source::Tag(0), skip: 0, len: copy.size },
+            )?;
+            for (at, piece) in pieces {
+                device.store(copy.to.0, copy.to_offset + at, &piece)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn reserve_range(&self, _: MemoryKind, size: u64) -> Result<SimPage, StorageError> {
+        self.device.lock().reserve_range(&self.limits, size).map(SimPage)
+    }
+
+    fn create_frame(&self, _: MemoryKind, size: u64) -> Result<SimPage, StorageError> {
+        self.device.lock().create(&self.limits, size, true).map(SimPage)
+    }
+
+    fn map(&self, range: &SimPage, offset: u64, frames: &[&SimPage]) -> Result<(), StorageError> {
+        let frames: Vec<u64> = frames.iter().map(|frame| frame.0).collect();
+        self.device.lock().map(&self.limits, range.0, offset, &frames)
+    }
+
+    fn unmap(&self, range: &SimPage, offset: u64, size: u64) -> Result<(), StorageError> {
+        self.device.lock().unmap(range.0, offset, size)
+    }
+}
