@@ -227,7 +227,7 @@ impl<S: ComputeStorage> Slice<S> {
             let pool = state.slots.data(slot).pool;
             state.pools[usize::from(pool)].alignment
         };
-        if self.start % alignment != 0 {
+        if !self.start.is_multiple_of(alignment) {
             return Err(Error::Misaligned { offset: self.start, alignment });
         }
         Ok(Binding::new(slot, self.start, self.len))

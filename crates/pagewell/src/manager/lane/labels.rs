@@ -57,7 +57,7 @@ impl Labels {
         self.numbers.insert(label.text.clone(), at as u16 + 1);
         match self.entries.get_mut(at) {
             Some(old) if old.count == 0 => {
-                drop(self.numbers.remove(&core::mem::replace(old, label).text))
+                self.numbers.remove(&core::mem::replace(old, label).text);
             }
             Some(_) => {}
             None => self.entries.push(label),

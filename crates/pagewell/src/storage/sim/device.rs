@@ -69,7 +69,7 @@ impl Device {
 
     fn check_size(&mut self, size: u64, unit: Option<u64>) -> Result<u64, StorageError> {
         let unit = unit.ok_or(crate::storage::MAPPING)?;
-        if size == 0 || size % unit != 0 {
+        if size == 0 || !size.is_multiple_of(unit) {
             return Err(self.violate(format!("size {size} is not a positive multiple of {unit}")));
         }
         self.last_id += 1;
@@ -150,7 +150,7 @@ impl Device {
         let end = offset.saturating_add(sizes.iter().sum());
         let taken =
             range.mapped.range(..end).next_back().is_some_and(|(at, (_, size))| at + size > offset);
-        if offset % unit != 0 || end > range.size || taken {
+        if !offset.is_multiple_of(unit) || end > range.size || taken {
             return Err(self.violate(format!(
                 "{offset}..{end} of range {id} is misaligned, outside it or taken"
             )));

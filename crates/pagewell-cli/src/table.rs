@@ -1,0 +1,107 @@
+//! The results of `pagewell replay`, for people.
+
+use std::fmt::Write;
+
+use pagewell::ByteSize;
+
+use crate::replay::Row;
+
+/// A user's text, with anything that a terminal would act on spelled out.
+pub fn plain(text: &str) -> String {
+    text.chars()
+        .flat_map(|c| if "'\"\\".contains(c) { vec![c] } else { c.escape_debug().collect() })
+        .collect()
+}
+
+/// Lays out cells in columns: the first `left` flush left, the others flush right.
+fn columns(rows: &[Vec<String>], left: usize) -> String {
+    let width = |column: usize| {
+        rows.iter()
+            .filter_map(|row| row.get(column))
+            .map(|cell| cell.chars().count())
+            .max()
+            .unwrap_or(0)
+    };
+    let mut text = String::new();
+    for row in rows {
+        let cell = |(at, cell): (usize, &String)| {
+            if at < left {
+                format!("{cell:<0$}", width(at))
+            } else {
+                format!("{cell:>0$}", width(at))
+            }
+        };
+        let _ = writeln!(
+            text,
+            "{}",
+            row.iter().enumerate().map(cell).collect::<Vec<_>>().join("  ").trim_end()
+        );
+    }
+    text
+}
+
+fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+    let count = values.len() as f64;
+    (values.map(f64::ln).sum::<f64>() / count).exp()
+}
+
+fn percent(part: u64, whole: u64) -> String {
+    format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
+
+/// `rows` has `strategies` rows for each trace.
+pub fn render(rows: &[Row<'_>], strategies: usize, verified: bool) -> String {
+    let headings = |names: &[&str]| names.iter().map(|name| name.to_string()).collect::<Vec<_>>();
+    let mut each = vec![headings(&[
+        "trace",
+        "preset",
+        "live peak",
+        "reserved",
+        "efficiency",
+        "calls",
+        "waits",
+        "ns/event",
+        "failed",
+    ])];
+    for (at, Row { trace, preset, outcome, .. }) in rows.iter().enumerate() {
+        each.push(vec![
+            if at % strategies == 0 { plain(trace) } else { String::new() },
+            preset.to_string(),
+            ByteSize(outcome.peak_live_bytes).to_string(),
+            ByteSize(outcome.peak_reserved_bytes).to_string(),
+            format!("{:.3}", outcome.efficiency),
+            percent(outcome.storage_calls, outcome.allocs),
+            outcome.host_waits.to_string(),
+            format!("{:.1}", outcome.ns_per_event),
+            (outcome.failed_allocs + outcome.failed_checks).to_string(),
+        ]);
+    }
+    let mut text = columns(&each, 2);
+
+    if rows.len() > strategies {
+        let mut summary =
+            vec![headings(&["all traces", "efficiency", "worst", "calls", "ns/event"])];
+        for (at, first) in rows[..strategies].iter().enumerate() {
+            let outcomes = || rows[at..].iter().step_by(strategies).map(|row| &row.outcome);
+            summary.push(vec![
+                first.preset.to_string(),
+                format!("{:.3}", geometric_mean(outcomes().map(|outcome| outcome.efficiency))),
+                format!(
+                    "{:.3}",
+                    outcomes().map(|outcome| outcome.efficiency).fold(f64::INFINITY, f64::min)
+                ),
+                percent(
+                    outcomes().map(|outcome| outcome.storage_calls).sum(),
+                    outcomes().map(|outcome| outcome.allocs).sum(),
+                ),
+                format!("{:.1}", geometric_mean(outcomes().map(|outcome| outcome.ns_per_event))),
+            ]);
+        }
+        text = format!("{text}\n{}", columns(&summary, 1));
+    }
+    text += "\nefficiency: live peak / reserved peak.  calls: storage calls / allocations.\n";
+    if verified && rows.iter().all(|row| row.outcome.failed_checks == 0) {
+        text += "Every allocation kept its bytes.\n";
+    }
+    text
+}

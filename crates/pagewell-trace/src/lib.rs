@@ -1,0 +1,24 @@
+//! Allocation traces for [`pagewell`]: reading them, recording them and replaying them.
+//!
+//! ```
+//! use pagewell::Preset;
+//! use pagewell_trace::{Replay, SimDevice, Trace};
+//!
+//! let trace = Trace::read("op,id,bytes,stream\nalloc,7,4096,0\nfree,7,,\n".as_bytes())?;
+//! let outcome = Replay::new(&trace).run(&mut SimDevice::new(), Preset::Exclusive.into())?;
+//! assert_eq!((outcome.peak_live_bytes, outcome.storage_calls), (4096, 1));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod bundled;
+mod format;
+mod replay;
+mod trace;
+
+pub use bundled::bundled;
+pub use format::TraceError;
+pub use pagewell::Recorder;
+pub use replay::{
+    Counted, CountedPage, Counts, Device, HostDevice, Outcome, Player, Replay, SimDevice,
+};
+pub use trace::{Details, Event, Trace};

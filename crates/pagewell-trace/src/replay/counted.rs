@@ -1,0 +1,173 @@
+//! Counts what reaches a storage, so that no figure rests on the manager's own word.
+
+use std::sync::{Mutex, PoisonError};
+
+use pagewell::storage::{CopyRange, Limits, StorageError};
+use pagewell::{ComputeStorage, MemoryKind};
+
+/// What a [`Counted`] storage has seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Bytes of the pages and frames that exist.
+    pub reserved_bytes: u64,
+    /// Their peak.
+    pub peak_reserved_bytes: u64,
+    /// Pages created, released, mapped and unmapped, each counted.
+    pub storage_calls: u64,
+    /// Waits for a fence.
+    pub host_waits: u64,
+}
+
+/// A storage that passes every call on, and keeps [`Counts`].
+#[derive(Debug)]
+pub struct Counted<S> {
+    inner: S,
+    counts: Mutex<Counts>,
+}
+
+/// A page of a [`Counted`] storage.
+#[derive(Debug)]
+pub struct CountedPage<P> {
+    inner: P,
+    /// Zero for an address range.
+    size: u64,
+}
+
+impl<S: ComputeStorage> Counted<S> {
+    /// Starts counting at zero.
+    pub fn new(inner: S) -> Self {
+        Self { inner, counts: Mutex::default() }
+    }
+
+    /// The counts so far.
+    pub fn counts(&self) -> Counts {
+        self.count(|counts| *counts)
+    }
+
+    fn count<T>(&self, change: impl FnOnce(&mut Counts) -> T) -> T {
+        change(&mut self.counts.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn created(&self, inner: S::Page, size: u64) -> CountedPage<S::Page> {
+        self.count(|counts| {
+            counts.reserved_bytes += size;
+            counts.peak_reserved_bytes = counts.peak_reserved_bytes.max(counts.reserved_bytes);
+            counts.storage_calls += 1;
+        });
+        CountedPage { inner, size }
+    }
+}
+
+impl<S: ComputeStorage> ComputeStorage for Counted<S> {
+    type Page = CountedPage<S::Page>;
+    type Resource = S::Resource;
+    type Stream = S::Stream;
+    type Fence = S::Fence;
+
+    fn limits(&self, kind: MemoryKind) -> Result<Limits, StorageError> {
+        self.inner.limits(kind)
+    }
+
+    fn create(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {
+        Ok(self.created(self.inner.create(kind, size)?, size))
+    }
+
+    fn release(&self, page: Self::Page) {
+        self.count(|counts| {
+            counts.reserved_bytes -= page.size;
+            counts.storage_calls += u64::from(page.size > 0);
+        });
+        self.inner.release(page.inner);
+    }
+
+    fn resolve(&self, page: &Self::Page) -> S::Resource {
+        self.inner.resolve(&page.inner)
+    }
+
+    fn default_stream(&self) -> S::Stream {
+        self.inner.default_stream()
+    }
+
+    fn record_fence(&self, stream: &S::Stream) -> Result<S::Fence, StorageError> {
+        self.inner.record_fence(stream)
+    }
+
+    fn poll_fence(&self, fence: &S::Fence) -> Result<bool, StorageError> {
+        self.inner.poll_fence(fence)
+    }
+
+    fn wait_fence(&self, fence: &S::Fence) -> Result<(), StorageError> {
+        self.count(|counts| counts.host_waits += 1);
+        self.inner.wait_fence(fence)
+    }
+
+    fn progress(&self) {
+        self.inner.progress();
+    }
+
+    fn wait_on_device(&self, stream: &S::Stream, fence: &S::Fence) -> Result<(), StorageError> {
+        self.inner.wait_on_device(stream, fence)
+    }
+
+    fn address(&self, resource: &S::Resource) -> u64 {
+        self.inner.address(resource)
+    }
+
+    fn write(
+        &self,
+        stream: &S::Stream,
+        to: &S::Resource,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), StorageError> {
+        self.inner.write(stream, to, offset, data)
+    }
+
+    fn read(
+        &self,
+        stream: &S::Stream,
+        from: &S::Resource,
+        offset: u64,
+        data: &mut [u8],
+    ) -> Result<(), StorageError> {
+        self.inner.read(stream, from, offset, data)
+    }
+
+    fn copy(
+        &self,
+        stream: &S::Stream,
+        copies: &[CopyRange<S::Resource>],
+    ) -> Result<(), StorageError> {
+        self.inner.copy(stream, copies)
+    }
+
+    fn reserve_range(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {
+        Ok(CountedPage { inner: self.inner.reserve_range(kind, size)?, size: 0 })
+    }
+
+    fn create_frame(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {
+        Ok(self.created(self.inner.create_frame(kind, size)?, size))
+    }
+
+    fn map(
+        &self,
+        range: &Self::Page,
+        offset: u64,
+        frames: &[&Self::Page],
+    ) -> Result<(), StorageError> {
+        self.inner.map(
+            &range.inner,
+            offset,
+            &frames.iter().map(|frame| &frame.inner).collect::<Vec<_>>(),
+        )?;
+        self.count(|counts| counts.storage_calls += frames.len() as u64);
+        Ok(())
+    }
+
+    fn unmap(&self, range: &Self::Page, offset: u64, size: u64) -> Result<(), StorageError> {
+        self.inner.unmap(&range.inner, offset, size)?;
+        self.count(|counts| counts.storage_calls += 1);
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+//! Replays a trace, and measures what it cost.
+
+mod counted;
+mod device;
+mod player;
+
+use pagewell::{Error, MemoryConfiguration};
+use serde::Serialize;
+
+pub use self::counted::{Counted, CountedPage, Counts};
+pub use self::device::{Device, HostDevice, SimDevice};
+pub use self::player::Player;
+use crate::trace::{Event, Trace};
+
+/// What a replay measured. All but `ns_per_event` describe the first, cold pass.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// Requests made.
+    pub allocs: u64,
+    /// Requests refused.
+    pub failed_allocs: u64,
+    /// Checks of `verify` that failed.
+    pub failed_checks: u64,
+    /// The peak of requested bytes.
+    pub peak_live_bytes: u64,
+    /// The peak of physical bytes, counted at the storage.
+    pub peak_reserved_bytes: u64,
+    /// Physical bytes after the last row.
+    pub final_reserved_bytes: u64,
+    /// The first peak over the second; one if nothing was reserved.
+    pub efficiency: f64,
+    /// Pages created, released, mapped and unmapped, up to the last row.
+    pub storage_calls: u64,
+    /// The same, for each step.
+    pub storage_calls_by_step: Vec<u64>,
+    /// Times that the manager waited for device work.
+    pub host_waits: u64,
+    /// The time of the first pass outside `step` and `trim` rows, unless it was verified.
+    pub cold_ms: Option<f64>,
+    /// The mean time of an `alloc` or `free` row in the best of the further passes; zero if there
+    /// were none.
+    pub ns_per_event: f64,
+    /// Why the first refused request was refused.
+    #[serde(skip)]
+    pub first_failure: Option<Error>,
+}
+
+/// How to replay a trace.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Replay<'a> {
+    trace: &'a Trace,
+    verify: bool,
+    timed_passes: u32,
+}
+
+impl<'a> Replay<'a> {
+    /// One cold pass and five timed ones, with no checks.
+    pub fn new(trace: &'a Trace) -> Self {
+        Self { trace, verify: false, timed_passes: 5 }
+    }
+
+    /// Fills every allocation of the first pass, and checks it at each use and before its free.
+    pub fn verify(self, verify: bool) -> Self {
+        Self { verify, ..self }
+    }
+
+    /// Sets how many passes follow the first, on the same manager.
+    pub fn timed_passes(self, timed_passes: u32) -> Self {
+        Self { timed_passes, ..self }
+    }
+
+    /// Replays the trace on a new manager.
+    pub fn run<D: Device>(
+        &self,
+        device: &mut D,
+        config: MemoryConfiguration,
+    ) -> Result<Outcome, Error> {
+        let mut player = Player::new(self.trace, device, config)?;
+        player.verify = self.verify;
+        let mut outcome = player.finish_first_pass()?;
+        let times =
+            (0..self.timed_passes).map(|_| player.timed_pass()).collect::<Result<Vec<_>, _>>()?;
+        let rows = self
+            .trace
+            .events()
+            .iter()
+            .filter(|event| matches!(event, Event::Alloc { .. } | Event::Free { .. }))
+            .count();
+        if let Some(best) = times.iter().min().filter(|_| rows > 0) {
+            outcome.ns_per_event = best.as_nanos() as f64 / rows as f64;
+        }
+        Ok(outcome)
+    }
+}
