@@ -1,0 +1,360 @@
+//! A storage that fails when it is told to, and counts what it holds.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use pagewell::storage::{CopyRange, Limits, StorageError};
+use pagewell::{ComputeStorage, MemoryKind};
+
+/// Which calls a [`FaultyStorage`] fails, and how.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Fault {
+    skip: u64,
+    for_good: bool,
+    only_creations: bool,
+    error: StorageError,
+}
+
+impl Fault {
+    /// Lets `calls` calls through, and fails the next one with [`StorageError::Failed`].
+    pub fn after(calls: u64) -> Self {
+        let error = StorageError::Failed("an injected fault".into());
+        Self { skip: calls, for_good: false, only_creations: false, error }
+    }
+
+    /// Fails every later call too, until the storage is [healed](FaultyStorage::heal).
+    pub fn for_good(self) -> Self {
+        Self { for_good: true, ..self }
+    }
+
+    /// Counts and fails only the calls that create a page or a frame.
+    pub fn only_creations(self) -> Self {
+        Self { only_creations: true, ..self }
+    }
+
+    /// Fails with this error.
+    pub fn error(self, error: StorageError) -> Self {
+        Self { error, ..self }
+    }
+}
+
+/// Wraps a storage, fails the calls that a [`Fault`] names, and keeps accounts of its own. A call
+/// that fails never reaches the storage inside. Clones share everything.
+///
+/// ```
+/// use pagewell::storage::HostStorage;
+/// use pagewell::{Error, MemoryManagement, Preset};
+/// use pagewell_testkit::{Fault, FaultyStorage};
+///
+/// let storage = FaultyStorage::new(HostStorage::new());
+/// let memory = MemoryManagement::new(storage.clone(), Preset::Sliced)?;
+/// storage.inject(Fault::after(0).for_good());
+/// assert!(matches!(memory.reserve(4096), Err(Error::Storage(_))));
+/// storage.heal();
+/// drop(memory.reserve(4096)?);
+/// memory.trim()?;
+/// assert_eq!(storage.bytes_held(), 0);
+/// # Ok::<(), Error>(())
+/// ```
+pub struct FaultyStorage<S: ComputeStorage> {
+    inner: Arc<S>,
+    state: Arc<Mutex<State<S::Resource>>>,
+}
+
+/// A page, frame or address range of [`FaultyStorage`].
+#[derive(Debug)]
+pub struct FaultyPage<P> {
+    page: P,
+    /// Zero for an address range.
+    size: u64,
+}
+
+/// A call that reached the storage, for the shadow model.
+#[derive(Clone, Debug)]
+pub(crate) enum Event<R> {
+    Created(R),
+    RangeReserved(R),
+    Released(R),
+    Mapped { range: R, offset: u64, frame: R, size: u64 },
+    Unmapped { range: R, offset: u64 },
+    FenceTouched,
+    HostWaited,
+}
+
+pub(crate) struct State<R> {
+    fault: Option<Fault>,
+    calls: u64,
+    faults: u64,
+    bytes: u64,
+    pub(crate) peak_bytes: u64,
+    /// Pages, frames and address ranges that exist.
+    pub(crate) objects: u64,
+    pub(crate) creations: u64,
+    /// Narrows the stated limit on a page.
+    pub(crate) max_page_size: u64,
+    /// Creations that would hold more are refused, though no capacity says so.
+    pub(crate) ceiling: u64,
+    /// `None` unless somebody reads them.
+    pub(crate) events: Option<Vec<Event<R>>>,
+}
+
+impl<S: ComputeStorage> FaultyStorage<S> {
+    /// Wraps `storage`, with no fault yet.
+    pub fn new(storage: S) -> Self {
+        Self::sharing(Arc::new(storage))
+    }
+
+    /// Keeps fresh accounts of a storage that others use too.
+    pub(crate) fn sharing(inner: Arc<S>) -> Self {
+        let state = State {
+            fault: None,
+            calls: 0,
+            faults: 0,
+            bytes: 0,
+            peak_bytes: 0,
+            objects: 0,
+            creations: 0,
+            max_page_size: u64::MAX,
+            ceiling: u64::MAX,
+            events: None,
+        };
+        Self { inner, state: Arc::new(Mutex::new(state)) }
+    }
+
+    /// The storage inside.
+    pub fn inner(&self) -> &S {
+        &self.inner
+    }
+
+    /// Sets the fault, in place of any other. It counts calls from now.
+    pub fn inject(&self, fault: Fault) {
+        self.state().fault = Some(fault);
+    }
+
+    /// Lets every call through again.
+    pub fn heal(&self) {
+        self.state().fault = None;
+    }
+
+    /// The calls so far that can fail, which are all that return a `Result` but `limits`.
+    pub fn calls(&self) -> u64 {
+        self.state().calls
+    }
+
+    /// The calls so far that were made to fail.
+    pub fn faults(&self) -> u64 {
+        self.state().faults
+    }
+
+    /// The bytes of the pages and frames that were created and not released.
+    pub fn bytes_held(&self) -> u64 {
+        self.state().bytes
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State<S::Resource>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Counts a call, and fails it if its turn has come.
+    fn admit(&self, creation: bool) -> Result<(), StorageError> {
+        let state = &mut *self.state();
+        state.calls += 1;
+        let fault = state.fault.as_mut().filter(|fault| creation || !fault.only_creations);
+        let Some(fault) = fault else { return Ok(()) };
+        if fault.skip > 0 {
+            fault.skip -= 1;
+            return Ok(());
+        }
+        let error = fault.error.clone();
+        state.fault.take_if(|fault| !fault.for_good);
+        state.faults += 1;
+        Err(error)
+    }
+
+    fn note(&self, event: impl FnOnce() -> Event<S::Resource>) {
+        if let Some(events) = &mut self.state().events {
+            events.push(event());
+        }
+    }
+
+    fn admit_fence_call(&self, event: Event<S::Resource>) -> Result<(), StorageError> {
+        self.note(|| event);
+        self.admit(false)
+    }
+
+    fn charge(
+        &self,
+        size: u64,
+        create: impl FnOnce() -> Result<S::Page, StorageError>,
+    ) -> Result<FaultyPage<S::Page>, StorageError> {
+        self.admit(true)?;
+        let room = {
+            let state = self.state();
+            state.ceiling.saturating_sub(state.bytes)
+        };
+        if size > room {
+            return Err(StorageError::OutOfMemory);
+        }
+        let page = create()?;
+        self.note(|| Event::Created(self.inner.resolve(&page)));
+        let mut state = self.state();
+        state.bytes += size;
+        state.peak_bytes = state.peak_bytes.max(state.bytes);
+        state.objects += 1;
+        state.creations += 1;
+        Ok(FaultyPage { page, size })
+    }
+}
+
+impl<S: ComputeStorage> Clone for FaultyStorage<S> {
+    fn clone(&self) -> Self {
+        Self { inner: self.inner.clone(), state: self.state.clone() }
+    }
+}
+
+impl<S: ComputeStorage> fmt::Debug for FaultyStorage<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = self.state();
+        f.debug_struct("FaultyStorage")
+            .field("fault", &state.fault)
+            .field("calls", &state.calls)
+            .field("bytes_held", &state.bytes)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
+    type Page = FaultyPage<S::Page>;
+    type Resource = S::Resource;
+    type Stream = S::Stream;
+    type Fence = S::Fence;
+
+    fn limits(&self, kind: MemoryKind) -> Result<Limits, StorageError> {
+        let mut limits = self.inner.limits(kind)?;
+        limits.max_page_size = limits.max_page_size.min(self.state().max_page_size);
+        Ok(limits)
+    }
+
+    fn create(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {
+        if size > self.state().max_page_size {
+            return Err(StorageError::Failed(format!("{size} bytes are over the largest page")));
+        }
+        self.charge(size, || self.inner.create(kind, size))
+    }
+
+    fn release(&self, page: Self::Page) {
+        self.note(|| Event::Released(self.inner.resolve(&page.page)));
+        self.inner.release(page.page);
+        let mut state = self.state();
+        state.bytes -= page.size;
+        state.objects -= 1;
+    }
+
+    fn resolve(&self, page: &Self::Page) -> S::Resource {
+        self.inner.resolve(&page.page)
+    }
+
+    fn default_stream(&self) -> S::Stream {
+        self.inner.default_stream()
+    }
+
+    fn record_fence(&self, stream: &S::Stream) -> Result<S::Fence, StorageError> {
+        self.admit_fence_call(Event::FenceTouched)?;
+        self.inner.record_fence(stream)
+    }
+
+    fn poll_fence(&self, fence: &S::Fence) -> Result<bool, StorageError> {
+        self.admit_fence_call(Event::FenceTouched)?;
+        self.inner.poll_fence(fence)
+    }
+
+    fn wait_fence(&self, fence: &S::Fence) -> Result<(), StorageError> {
+        self.admit_fence_call(Event::HostWaited)?;
+        self.inner.wait_fence(fence)
+    }
+
+    fn progress(&self) {
+        self.inner.progress();
+    }
+
+    fn wait_on_device(&self, stream: &S::Stream, fence: &S::Fence) -> Result<(), StorageError> {
+        self.admit_fence_call(Event::FenceTouched)?;
+        self.inner.wait_on_device(stream, fence)
+    }
+
+    fn address(&self, resource: &S::Resource) -> u64 {
+        self.inner.address(resource)
+    }
+
+    fn write(
+        &self,
+        stream: &S::Stream,
+        to: &S::Resource,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), StorageError> {
+        self.admit(false)?;
+        self.inner.write(stream, to, offset, data)
+    }
+
+    fn read(
+        &self,
+        stream: &S::Stream,
+        from: &S::Resource,
+        offset: u64,
+        data: &mut [u8],
+    ) -> Result<(), StorageError> {
+        self.admit(false)?;
+        self.inner.read(stream, from, offset, data)
+    }
+
+    fn copy(
+        &self,
+        stream: &S::Stream,
+        copies: &[CopyRange<S::Resource>],
+    ) -> Result<(), StorageError> {
+        self.admit(false)?;
+        self.inner.copy(stream, copies)
+    }
+
+    fn reserve_range(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {
+        self.admit(false)?;
+        let page = self.inner.reserve_range(kind, size)?;
+        self.note(|| Event::RangeReserved(self.inner.resolve(&page)));
+        self.state().objects += 1;
+        Ok(FaultyPage { page, size: 0 })
+    }
+
+    fn create_frame(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {
+        self.charge(size, || self.inner.create_frame(kind, size))
+    }
+
+    fn map(
+        &self,
+        range: &Self::Page,
+        mut offset: u64,
+        frames: &[&Self::Page],
+    ) -> Result<(), StorageError> {
+        self.admit(false)?;
+        let pages: Vec<&S::Page> = frames.iter().map(|frame| &frame.page).collect();
+        self.inner.map(&range.page, offset, &pages)?;
+        for frame in frames {
+            self.note(|| Event::Mapped {
+                range: self.resolve(range),
+                offset,
+                frame: self.resolve(frame),
+                size: frame.size,
+            });
+            offset += frame.size;
+        }
+        Ok(())
+    }
+
+    fn unmap(&self, range: &Self::Page, offset: u64, size: u64) -> Result<(), StorageError> {
+        self.admit(false)?;
+        self.inner.unmap(&range.page, offset, size)?;
+        self.note(|| Event::Unmapped { range: self.resolve(range), offset });
+        Ok(())
+    }
+}
