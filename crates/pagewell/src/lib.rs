@@ -73,7 +73,3 @@ pub use scope::Scope;
 pub use size::{ByteSize, ParseSizeError};
 pub use storage::{ComputeStorage, MemoryKind, PageId};
 pub use usage::{Activity, CachedSize, LabelUsage, MemoryUsage, PoolUsage, Usage};
-
-pub(crate) fn knob(name: &str, default: f64) -> f64 {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}

@@ -155,9 +155,9 @@ impl Strategy {
     pub(crate) fn headroom(&self) -> f64 {
         match self {
             Self::Virtual { .. } => 1.0,
-            Self::Sliced { .. } | Self::Direct => crate::knob("SH", 1.1),
-            Self::Exclusive { .. } => crate::knob("EH", 1.25),
-            Self::SizeClass { .. } | Self::Custom(_) => crate::knob("CH", 1.35),
+            Self::Sliced { .. } | Self::Direct => 1.1,
+            Self::Exclusive { .. } => 1.3,
+            Self::SizeClass { .. } | Self::Custom(_) => 1.45,
         }
     }
 

@@ -121,7 +121,9 @@ impl<S: ComputeStorage> Locked<'_, S> {
         if self.excess(ask.pool, ask.size, lacks) == 0 || self.captures > 0 {
             return Ok(None);
         }
-        self.grant_if_repeated(ask, lacks);
+        if self.relent_if_repeated(ask, lacks) {
+            lacks = serve!();
+        }
         if !alone && self.excess(ask.pool, ask.size, lacks) > 0 {
             if self.overtake(ask.lane) {
                 lacks = serve!();

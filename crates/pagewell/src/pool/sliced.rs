@@ -7,9 +7,11 @@ use super::bins::{NONE, round_to_step};
 use super::index::RangeIndex;
 use super::{Block, MemoryPool, Need, Page};
 
-/// A request does not open an empty page of more than this many times the page that it would be
-/// given: it would pin the large page, which could otherwise go back.
-const MAX_OVERSIZE: u64 = 4;
+/// A request does not open an empty page of more than this many halves of the page that it would
+/// be given: it would pin the large page, which could otherwise go back.
+const MAX_OVERSIZE_HALVES: u64 = 5;
+/// How many holes are tried after one that a request may not open.
+const PROBES: usize = 32;
 /// Pages sized to demand come in this many sizes to a doubling, so a slightly larger request fits.
 const STEPS: u64 = 32;
 /// The first shared page. Later ones grow with the pool, up to its `shared_page`.
@@ -18,17 +20,20 @@ const FIRST_PAGE: u64 = 64 << 10;
 #[derive(Clone, Copy, Debug)]
 struct Entry {
     first_node: u32,
-    preallocated: bool,
+    /// Any request may use it, however small.
+    open: bool,
     size: u64,
 }
 
-const VACANT: Entry = Entry { first_node: NONE, preallocated: false, size: 0 };
+const VACANT: Entry = Entry { first_node: NONE, open: false, size: 0 };
 
 #[derive(Debug)]
 pub(crate) struct SlicedPool {
     index: RangeIndex,
     pages: Vec<Entry>,
     bytes: u64,
+    /// No preallocated page has a key as high as this.
+    preallocated: usize,
     /// The size of the pages that smaller requests share.
     shared_page: u64,
     /// Every shared page has that size, from the first on.
@@ -37,7 +42,14 @@ pub(crate) struct SlicedPool {
 
 impl SlicedPool {
     pub(crate) fn new(shared_page: u64, fixed: bool) -> Self {
-        Self { index: RangeIndex::new(), pages: Vec::new(), bytes: 0, shared_page, fixed }
+        Self {
+            index: RangeIndex::new(),
+            pages: Vec::new(),
+            bytes: 0,
+            preallocated: 0,
+            shared_page,
+            fixed,
+        }
     }
 
     pub(crate) fn has_fixed_pages(&self) -> bool {
@@ -46,7 +58,7 @@ impl SlicedPool {
 
     #[inline]
     fn largest_page_for(&self, size: u64) -> u64 {
-        size.max(self.shared_page).saturating_mul(MAX_OVERSIZE)
+        size.max(self.shared_page).saturating_mul(MAX_OVERSIZE_HALVES) / 2
     }
 
     /// Takes every hole of a page, so that nothing is placed there until the blocks are freed.
@@ -60,13 +72,28 @@ impl SlicedPool {
         self.index.splits_and_merges()
     }
 
-    /// The best hole was an oversized page, so only a preallocated page will do.
-    #[cold]
-    fn find_preallocated(&self, size: u64) -> Option<u32> {
-        let pages =
-            self.pages.iter().take_while(|page| page.preallocated || page.first_node == NONE);
-        let mut holes = pages.flat_map(|page| self.index.holes_of_page(page.first_node));
-        holes.find(|hole| hole.size >= size).map(|hole| hole.node)
+    /// Opens to every request the best oversized page that has room for `size`, if there is one.
+    pub(crate) fn open_oversized(&mut self, size: u64) -> bool {
+        let page = self.index.find(size).and_then(|hole| self.index.whole_page(hole));
+        page.map(|(page, _)| self.pages[page as usize].open = true).is_some()
+    }
+
+    #[inline]
+    fn admits(&self, hole: u32, size: u64) -> bool {
+        self.index.whole_page(hole).is_none_or(|(page, bytes)| {
+            bytes <= self.largest_page_for(size) || self.pages[page as usize].open
+        })
+    }
+
+    /// The best hole was an oversized page, so tries the next few, and then the preallocated pages.
+    #[inline(never)]
+    fn find_admitted(&self, size: u64) -> Option<u32> {
+        let near = self.index.holes(size).take(PROBES).find(|hole| self.admits(hole.node, size));
+        let first_pages = self.pages.iter().take(self.preallocated);
+        let mut holes = first_pages
+            .filter(|page| page.open)
+            .flat_map(|page| self.index.holes_of_page(page.first_node));
+        near.or_else(|| holes.find(|hole| hole.size >= size)).map(|hole| hole.node)
     }
 }
 
@@ -74,11 +101,8 @@ impl MemoryPool for SlicedPool {
     #[inline]
     fn reserve(&mut self, size: u64) -> Option<Block> {
         let mut hole = self.index.find(size)?;
-        if let Some((page, bytes)) = self.index.whole_page(hole)
-            && bytes > self.largest_page_for(size)
-            && !self.pages[page as usize].preallocated
-        {
-            hole = self.find_preallocated(size)?;
+        if !self.admits(hole, size) {
+            hole = self.find_admitted(size)?;
         }
         Some(self.index.take(hole, size))
     }
@@ -104,8 +128,11 @@ impl MemoryPool for SlicedPool {
         self.index.free(first_node);
         self.pages.resize(self.pages.len().max(page.key as usize + 1), VACANT);
         self.pages[page.key as usize] =
-            Entry { first_node, preallocated: page.preallocated, size: page.size };
+            Entry { first_node, open: page.preallocated, size: page.size };
         self.bytes += page.size;
+        if page.preallocated {
+            self.preallocated = self.preallocated.max(page.key as usize + 1);
+        }
     }
 
     fn remove_page(&mut self, page: Page) {

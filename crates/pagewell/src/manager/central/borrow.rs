@@ -72,9 +72,7 @@ impl<S: ComputeStorage> Central<S> {
             // Whoever takes the memory next must wait for the wait.
             let busy_until = (!finished).then(|| self.point(ask.lane).tick);
             if is_virtual {
-                let wanted = if finished { u64::MAX } else { lacks };
-                lacks = lacks
-                    .saturating_sub(self.move_frames(ask, lender, covered, wanted, busy_until));
+                lacks = lacks.saturating_sub(self.move_frames(ask, lender, covered, busy_until));
                 if lacks == 0 {
                     break;
                 }
@@ -136,7 +134,7 @@ impl<S: ComputeStorage> Central<S> {
         let reserves = self.lanes[ask.lane].lock().reserves;
         let last = self.timelines[ask.lane].lending.borrowed_at.replace(reserves);
         last.is_some_and(|last| reserves - last < TURN)
-            && self.governor.repeats(ask.size | 1, self.gauge.now.bytes)
+            && self.governor.repeats(ask.size | 1, self.gauge.now.bytes, self.reserves)
     }
 }
 

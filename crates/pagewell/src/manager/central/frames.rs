@@ -13,16 +13,15 @@ use crate::pool::Page;
 use crate::storage::{ComputeStorage, StorageError};
 
 /// A driver call costs the same for a frame of any size, and a frame that is partly used wastes the
-/// rest. So frames grow with the pool, to about this fraction of it...
-const FRAMES_PER_POOL: u64 = 256;
+/// rest. So frames grow with the pool, to at most this fraction of it...
+const FRAMES_PER_POOL: u64 = 96;
 /// ...and up to this many granules.
 const MAX_GRANULES: u64 = 16;
 
 /// The frame size that suits `bytes` of memory.
 pub(super) fn frame_size(bytes: u64, granularity: u64) -> u64 {
-    (bytes / crate::knob("FP", FRAMES_PER_POOL as f64) as u64)
-        .next_power_of_two()
-        .clamp(granularity, crate::knob("MG", MAX_GRANULES as f64) as u64 * granularity)
+    (1u64 << (bytes / FRAMES_PER_POOL).max(1).ilog2())
+        .clamp(granularity, MAX_GRANULES * granularity)
 }
 
 fn run(home: u64, size: u64) -> Page {
@@ -196,14 +195,14 @@ impl<S: ComputeStorage> Central<S> {
         }
     }
 
-    /// Moves free frames, `wanted` bytes of them if there are, from `lender` to the lane that asks.
-    /// The lender's frees up to `covered` are safe for it. Returns the bytes moved.
+    /// Moves all of `lender`'s free frames to the lane that asks, so that they stay side by side and
+    /// their stitches stay useful. The lender's frees up to `covered` are safe for that lane.
+    /// Returns the bytes moved.
     pub(super) fn move_frames(
         &mut self,
         ask: &Ask<'_>,
         lender: usize,
         covered: u64,
-        wanted: u64,
         busy_until: Option<u64>,
     ) -> u64 {
         let mut state = self.lanes[lender].lock();
@@ -216,16 +215,10 @@ impl<S: ComputeStorage> Central<S> {
         if range.now > covered {
             return 0;
         }
-        let mut free: Vec<_> = arena.free_runs(range).collect();
-        free.sort_by_key(|run| core::cmp::Reverse(run.len()));
         let (mut runs, mut moved) = (Vec::new(), 0);
-        for run in free {
-            if moved >= wanted {
-                break;
-            }
+        for run in arena.free_runs(range).collect::<Vec<_>>() {
             let (home, end) = arena.extent(&run);
-            let run = arena.touching(home, end.min(home.saturating_add(wanted - moved)));
-            let size = arena.extent(&run).1 - home;
+            let size = end - home;
             if let Some(tick) = busy_until {
                 arena.frames[run]
                     .iter_mut()

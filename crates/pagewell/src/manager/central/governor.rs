@@ -5,7 +5,7 @@
 //! the governor remembers each situation in which they were paid, and when one comes round again it
 //! lets the footprint grow instead, for good.
 
-use hashbrown::HashSet;
+use hashbrown::HashMap;
 
 use super::Central;
 use crate::manager::lane::Ask;
@@ -13,6 +13,9 @@ use crate::storage::ComputeStorage;
 
 /// Situations remembered before all are forgotten.
 const MEMORY: usize = 1 << 14;
+/// A situation counts as repeating once it has recurred over this many reserves. The layers of one
+/// step also repeat, but are soon over, and it is cheaper to pay for them than to grow for good.
+const PATIENCE: u64 = 256;
 /// A footprint this small is never worth a wait.
 const FLOOR: u64 = 1 << 20;
 
@@ -23,8 +26,9 @@ pub(super) struct Governor {
     recent_peak: u64,
     /// A footprint that repetition has shown to be needed.
     granted: u64,
-    /// The size asked for, and the live bytes at the time to within a few percent.
-    seen: HashSet<(u64, u64)>,
+    /// When each situation was first met. One is the size asked for, and the live bytes at the time
+    /// to within half a percent.
+    seen: HashMap<(u64, u64), u64>,
 }
 
 impl Governor {
@@ -39,13 +43,13 @@ impl Governor {
         self.granted = self.granted.min(reserved);
     }
 
-    /// Notes a situation, and says whether it has been seen before.
-    pub(super) fn repeats(&mut self, size: u64, live: u64) -> bool {
+    /// Notes a situation at `now` reserves, and says whether it is repeating.
+    pub(super) fn repeats(&mut self, size: u64, live: u64, now: u64) -> bool {
         if self.seen.len() >= MEMORY {
             self.seen.clear();
         }
-        let fine = live.max(1).ilog2().saturating_sub(crate::knob("QB", 8.0) as u32);
-        !self.seen.insert((size, live >> fine << fine))
+        let fine = live.max(1).ilog2().saturating_sub(8);
+        now - *self.seen.entry((size, live >> fine << fine)).or_insert(now) >= PATIENCE
     }
 }
 
@@ -63,11 +67,22 @@ impl<S: ComputeStorage> Central<S> {
     }
 
     /// Called once for a miss that would pass the allowance. If the same miss has happened before,
-    /// raises the allowance to fit it.
-    pub(crate) fn grant_if_repeated(&mut self, ask: &Ask<'_>, growth: u64) {
-        if self.governor.repeats(ask.size, self.gauge.now.bytes) {
+    /// lets the request use a page that was thought too large for it, and returns true; or, if there
+    /// is none, raises the allowance to fit it.
+    pub(crate) fn relent_if_repeated(&mut self, ask: &Ask<'_>, growth: u64) -> bool {
+        if !self.governor.repeats(ask.size, self.gauge.now.bytes, self.reserves) {
+            return false;
+        }
+        let mut state = self.lanes[ask.lane].lock();
+        let opened = state.pools[ask.pool]
+            .pool
+            .as_sliced()
+            .is_some_and(|pool| pool.open_oversized(ask.size));
+        drop(state);
+        if !opened {
             self.grant(growth);
         }
+        opened
     }
 
     pub(super) fn grant(&mut self, growth: u64) {

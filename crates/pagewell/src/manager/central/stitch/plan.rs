@@ -43,9 +43,6 @@ impl<S: ComputeStorage> Arena<S> {
             self.holes.iter().filter_map(|hole| self.parts(*hole)).collect();
         // Small holes go first, so that the large ones are left for requests that need no stitch.
         parts.sort_by_key(|part| part.body);
-        if crate::knob("ORD", 0.0) > 0.0 {
-            parts.reverse();
-        }
         let longest = |parts: &[Parts], end: fn(&Parts) -> u64| {
             (0..parts.len()).filter(|&at| end(&parts[at]) > 0).max_by_key(|&at| end(&parts[at]))
         };
