@@ -16,7 +16,7 @@ use crate::storage::{ComputeStorage, StorageError};
 /// rest. So frames grow with the pool, to at most this fraction of it...
 const FRAMES_PER_POOL: u64 = 96;
 /// ...and up to this many granules.
-const MAX_GRANULES: u64 = 16;
+const MAX_GRANULES: u64 = 32;
 
 /// The frame size that suits `bytes` of memory.
 pub(super) fn frame_size(bytes: u64, granularity: u64) -> u64 {
