@@ -1,0 +1,88 @@
+//! The operations on the manager as a whole: trims, caps and its end.
+
+use pagewell::Error;
+
+use super::Model;
+use crate::Reach;
+use crate::failure::{Checked, ensure};
+use crate::sequence::Op;
+
+/// In an operation, the largest size stands for no cap at all.
+fn cap(op: &Op) -> Option<u64> {
+    Some(op.size).filter(|&size| size != u64::MAX)
+}
+
+impl Model {
+    pub(super) fn trim(&mut self) -> Checked {
+        let Some(memory) = &self.memory else { return Ok(()) };
+        if !self.tolerate(memory.trim())? || self.faulted() || self.recording.is_some() {
+            return Ok(());
+        }
+        let usage = memory.usage().total;
+        ensure!(usage.bytes_cached + usage.bytes_preallocated == 0, "a trim left pages: {usage:?}");
+        if self.graphs.is_empty() && self.encoders.iter().all(Option::is_none) {
+            ensure!(usage.bytes_pending == 0, "a trim left bytes waiting: {usage:?}");
+            let nothing_kept = self.allocations.is_empty() && self.locks.is_empty();
+            ensure!(!nothing_kept || self.storage.state().objects == 0, "a trim left {usage:?}");
+        }
+        Ok(())
+    }
+
+    pub(super) fn set_max_cached(&mut self, op: &Op) -> Checked {
+        let Some(memory) = &self.memory else { return Ok(()) };
+        self.max_cached = cap(op);
+        self.tolerate(memory.set_max_cached(cap(op))).map(drop)
+    }
+
+    pub(super) fn set_limit(&mut self, op: &Op) -> Checked {
+        let Some(memory) = &self.memory else { return Ok(()) };
+        self.limit = cap(op);
+        if self.tolerate(memory.set_limit(cap(op)))? && !self.faulted() && self.recording.is_none()
+        {
+            let usage = memory.usage().total;
+            let spare = usage.bytes_cached + usage.bytes_preallocated;
+            ensure!(
+                usage.bytes_reserved <= op.size || spare == 0,
+                "it is over the limit: {usage:?}"
+            );
+        }
+        Ok(())
+    }
+
+    /// Drops the manager. Handles, locks and graphs live on.
+    pub(super) fn close(&mut self) -> Checked {
+        self.storage.heal();
+        self.end_capture(true)?;
+        (0..2).try_for_each(|encoder| self.end_encoder(encoder, true))?;
+        self.audit(true)?;
+        self.memory = None;
+        Ok(())
+    }
+
+    /// Lets go of everything, with the device still at work.
+    pub(super) fn finish(mut self) -> Checked<Reach> {
+        (self.faults_before, self.may_wait) = (self.storage.faults(), true);
+        (self.reach.calls, self.reach.faults) = (self.storage.calls(), self.faults_before);
+        self.storage.heal();
+        self.audit(true)?;
+        self.end_capture(true)?;
+        (0..2).try_for_each(|encoder| self.end_encoder(encoder, true))?;
+        self.allocations.clear();
+        self.graphs.clear();
+        self.locks.clear();
+        // Half of all sequences leave the releasing to the manager's drop.
+        if let Some(memory) = self.memory.as_ref().filter(|_| self.reach.operations % 2 == 0) {
+            match memory.reserve(1) {
+                Ok(_) | Err(Error::TooLarge { .. }) => {}
+                Err(error) => return Err(error.into()),
+            }
+            self.trim()?;
+        }
+        self.memory = None;
+        self.absorb()?;
+        let stats = self.device.stats();
+        ensure!(stats.pages == 0 && stats.bytes_of_addresses == 0, "the device holds {stats:?}");
+        ensure!(self.page_ids.values().all(|(_, gone)| *gone), "a release was not announced");
+        Ok(self.reach)
+    }
+}

@@ -1,0 +1,111 @@
+//! What every `MemoryPool` must do.
+
+use std::sync::{Arc, Mutex};
+
+use pagewell::config::{ConfigError, Period, PoolOptions};
+use pagewell::storage::SimStorage;
+use pagewell::{MemoryConfiguration, MemoryManagement, MemoryPool, PoolConfiguration};
+
+use crate::bytes::mix;
+use crate::failure::{Checked, ensure};
+use crate::{Failure, FaultyStorage, Reach, Search};
+
+/// The conformance suite for a [`MemoryPool`], which it tests under a manager.
+///
+/// It checks that free bytes are never lost, and then runs a [`Search`] with the shadow model.
+///
+/// ```
+/// use pagewell::pool::{Block, MemoryPool, Need, Page};
+/// use pagewell_testkit::PoolSuite;
+///
+/// #[derive(Default)]
+/// struct FirstFit(Vec<Page>);
+///
+/// impl MemoryPool for FirstFit {
+///     // ...
+/// #   fn reserve(&mut self, size: u64) -> Option<Block> {
+/// #       let page = self.0.remove(self.0.iter().position(|page| page.size >= size)?);
+/// #       Some(Block::new(page.key, 0, page.size))
+/// #   }
+/// #   fn need(&self, size: u64) -> Need { Need::page(size) }
+/// #   fn free(&mut self, block: Block) { self.0.push(Page::new(block.page, block.size)) }
+/// #   fn add_page(&mut self, page: Page) { self.0.push(page) }
+/// #   fn remove_page(&mut self, page: Page) { self.0.retain(|free| free.key != page.key) }
+/// }
+///
+/// PoolSuite::new(|_options| Ok(FirstFit::default())).run()?;
+/// # Ok::<(), pagewell_testkit::Failure>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct PoolSuite {
+    config: MemoryConfiguration,
+    search: Search,
+}
+
+impl PoolSuite {
+    /// The suite for the pools that `make` returns, as it would be given to
+    /// [`register`](MemoryConfiguration::register). Where the limits say that pages are never
+    /// shared, a pool that shares them should return an error.
+    pub fn new<P: MemoryPool>(
+        make: impl Fn(&PoolOptions<'_>) -> Result<P, ConfigError> + Send + Sync + 'static,
+    ) -> Self {
+        let config = MemoryConfiguration::new().register("tested", make);
+        Self::of_config(config.pool(PoolConfiguration::custom("tested")))
+    }
+
+    /// The suite for the pools of a configuration or preset.
+    pub fn of_config(config: impl Into<MemoryConfiguration>) -> Self {
+        let config = config.into();
+        Self { search: Search::new().config(config.clone()), config }
+    }
+
+    /// See [`Search::seed`].
+    pub fn seed(self, seed: u64) -> Self {
+        Self { search: self.search.seed(seed), ..self }
+    }
+
+    /// See [`Search::sequences`].
+    pub fn sequences(self, sequences: u32) -> Self {
+        Self { search: self.search.sequences(sequences), ..self }
+    }
+
+    /// Runs the checks, up to the first that fails.
+    pub fn run(&self) -> Result<Reach, Failure> {
+        for size in [4096, 48 << 10, 1 << 20, 8 << 20] {
+            (0..3).try_for_each(|order| self.page_serves_again(size, order))?;
+        }
+        self.search.run()
+    }
+
+    /// A page that has been cut up and wholly freed must serve the request that it was made for.
+    /// A pool that loses a block or a merge fails this, though it never overlaps.
+    fn page_serves_again(&self, size: u64, order: u64) -> Checked {
+        let storage = FaultyStorage::new(SimStorage::new());
+        let config = self.config.clone().cleanup(Period::Never);
+        let memory = MemoryManagement::new(storage.clone(), config)?;
+        let released = Arc::new(Mutex::new(Vec::new()));
+        let observer = released.clone();
+        memory.on_release(move |page| observer.lock().expect("nothing panics under it").push(page));
+
+        let page = memory.reserve(size)?.bind().page_id();
+        let parts: Result<Vec<_>, _> = (0..4).map(|_| memory.reserve(size / 4)).collect();
+        let mut parts = parts?;
+        match order {
+            0 => {}
+            1 => parts.reverse(),
+            _ => parts.sort_by_key(|part| mix(part.id())),
+        }
+        drop(parts);
+
+        let kept = !released.lock().expect("nothing panics under it").contains(&page);
+        let (before, cached) = (storage.state().creations, memory.usage().total.bytes_cached);
+        let _again = memory.reserve(size)?;
+        ensure!(
+            !kept || cached < size || storage.state().creations == before,
+            "a wholly free page no longer serves the {size} bytes that it was made for: \
+             a block or a merge was lost"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! How much of the manager a run exercised.
+
+use std::fmt;
+use std::ops::AddAssign;
+
+use pagewell::Activity;
+
+use crate::bytes::mix;
+
+/// What one or more runs reached. A search that reaches no stitch proves nothing about stitches.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reach {
+    /// Sequences run.
+    pub sequences: u64,
+    /// Operations run.
+    pub operations: u64,
+    /// Allocations made.
+    pub allocations: u64,
+    /// Free ranges split.
+    pub splits: u64,
+    /// Free ranges merged.
+    pub merges: u64,
+    /// Pages that cleanup passes gave up.
+    pub sweeps: u64,
+    /// Refusals after which the manager gathered memory.
+    pub reclaims: u64,
+    /// Stitches mapped or reused.
+    pub stitches: u64,
+    /// Times that free pages moved between streams.
+    pub transfers: u64,
+    /// Allocations that compaction moved.
+    pub moves: u64,
+    /// Storage calls that could fail.
+    pub calls: u64,
+    /// Storage calls that were made to fail.
+    pub faults: u64,
+    /// A digest of where every allocation was placed.
+    pub placement: u64,
+}
+
+impl Reach {
+    pub(crate) fn note_activity(&mut self, activity: &Activity) {
+        (self.splits, self.merges) = (activity.splits, activity.merges);
+        (self.sweeps, self.reclaims) = (activity.pages_swept, activity.reclaims);
+        self.stitches = activity.stitches + activity.stitches_reused;
+        self.transfers = activity.transfers;
+    }
+
+    pub(crate) fn digest(&mut self, value: u64) {
+        self.placement = mix(self.placement ^ value);
+    }
+}
+
+impl AddAssign for Reach {
+    fn add_assign(&mut self, other: Self) {
+        self.sequences += other.sequences;
+        self.operations += other.operations;
+        self.allocations += other.allocations;
+        self.splits += other.splits;
+        self.merges += other.merges;
+        self.sweeps += other.sweeps;
+        self.reclaims += other.reclaims;
+        self.stitches += other.stitches;
+        self.transfers += other.transfers;
+        self.moves += other.moves;
+        self.calls += other.calls;
+        self.faults += other.faults;
+        self.digest(other.placement);
+    }
+}
+
+impl fmt::Display for Reach {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { sequences, operations, splits, merges, sweeps, reclaims, .. } = self;
+        let Self { stitches, transfers, moves, faults, .. } = self;
+        write!(
+            f,
+            "{operations} operations in {sequences} sequences: {splits} splits, {merges} merges, \
+             {sweeps} sweeps, {reclaims} reclaims, {stitches} stitches, {transfers} transfers, \
+             {moves} moves, {faults} faults"
+        )
+    }
+}

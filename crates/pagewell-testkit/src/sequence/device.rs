@@ -1,0 +1,42 @@
+//! The simulated devices that sequences run on.
+
+use pagewell::storage::{Limits, Sharing};
+
+const MIB: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Device {
+    pub(crate) name: &'static str,
+    pub(crate) limits: Limits,
+    /// The size that requests crowd around.
+    pub(super) unit: u64,
+}
+
+const fn device(name: &'static str, unit: u64, limits: Limits) -> Device {
+    Device { name, limits: limits.with_access(), unit }
+}
+
+const fn mapping(alignment: u64, largest_page: u64, capacity: u64, granularity: u64) -> Limits {
+    Limits::new(alignment, largest_page)
+        .with_capacity(capacity)
+        .with_mapping(granularity)
+        .with_copy()
+}
+
+pub(crate) const DEVICES: [Device; 6] = [
+    device("roomy", 2 * MIB, mapping(256, 1024 * MIB, 1024 * MIB, 2 * MIB)),
+    device("tight", 2 * MIB, mapping(512, 48 * MIB, 48 * MIB, 2 * MIB)),
+    // Requests are many granules long, so a virtual pool's frames come in several sizes.
+    device("fine", 32 << 10, mapping(16, MIB, 8 * MIB, 4096)),
+    device("plain", MIB, Limits::new(256, 24 * MIB).with_copy()),
+    device(
+        "restricted",
+        MIB,
+        Limits::new(256, 16 * MIB).with_sharing(Sharing::Restricted).with_copy(),
+    ),
+    device(
+        "unshared",
+        MIB,
+        Limits::new(4, 12 * MIB).with_sharing(Sharing::Never).with_capacity(40 * MIB),
+    ),
+];

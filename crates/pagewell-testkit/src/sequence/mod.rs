@@ -1,0 +1,167 @@
+//! A device, a configuration and operations: what the shadow model runs.
+
+mod decode;
+mod device;
+mod op;
+
+use std::fmt;
+use std::str::FromStr;
+
+use pagewell::storage::StorageError;
+use pagewell::{MemoryConfiguration, MemoryManagement};
+
+pub(crate) use self::decode::{HEADER, WORD};
+pub(crate) use self::device::{DEVICES, Device};
+pub(crate) use self::op::{Op, Verb};
+use crate::model::Model;
+use crate::{Failure, Fault, Reach};
+
+/// Operations on a manager over a simulated device, which run against the shadow model.
+///
+/// It is made from random bytes, by a [`Search`](crate::Search) or a fuzzer, or from text. It
+/// displays as that text, and a failure quotes it as Rust that can be pasted into a test. The
+/// project's docs/testing.md lists the operations.
+///
+/// ```
+/// use pagewell_testkit::Sequence;
+///
+/// let sequence: Sequence = r#"
+///     device tight
+///     config preset = "virtual"
+///     reserve size=30000000 stream=1
+///     use item=0 stream=2
+///     drop item=0
+///     reserve size=40000000
+/// "#
+/// .parse()?;
+/// assert_eq!(sequence.run()?.allocations, 2);
+/// # Ok::<(), pagewell_testkit::Failure>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Sequence {
+    pub(crate) device: Device,
+    pub(crate) config: MemoryConfiguration,
+    /// The counters are read only at the end. Reading them samples the streams, which could hide a
+    /// fault.
+    pub(crate) quiet: bool,
+    pub(crate) ops: Vec<Op>,
+}
+
+impl Sequence {
+    /// Makes a sequence from any bytes: sixteen choose the device and configuration, and each six
+    /// after them an operation.
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        Self::decode(bytes, &DEVICES)
+    }
+
+    pub(crate) fn decode(bytes: &[u8], devices: &[Device]) -> Self {
+        let (given, words) = bytes.split_at(bytes.len().min(HEADER));
+        let mut header = [0; HEADER];
+        header[..given.len()].copy_from_slice(given);
+        let (device, mix) = (devices[usize::from(header[0]) % devices.len()], header[1]);
+        let op = |word: &[u8; WORD]| decode::op(&device, decode::Mix(mix), *word);
+        let ops = words.as_chunks().0.iter().map(op).collect();
+        Self { device, config: decode::config(&device, &header[2..]), quiet: mix >= 128, ops }
+    }
+
+    /// Like [`from_bytes`](Self::from_bytes) with the configuration given, on one of the devices
+    /// that can serve it. It fails if none can.
+    pub fn from_bytes_with(bytes: &[u8], config: &MemoryConfiguration) -> Result<Self, Failure> {
+        Ok(Self::decode(bytes, &devices_for(config)?).with_config(config.clone()))
+    }
+
+    /// Replaces the configuration, as for one that registers a custom pool.
+    pub fn with_config(self, config: impl Into<MemoryConfiguration>) -> Self {
+        Self { config: config.into(), ..self }
+    }
+
+    /// Runs the operations, checking the contracts after each, and then lets go of everything and
+    /// checks that nothing is held.
+    pub fn run(&self) -> Result<Reach, Failure> {
+        self.run_under(None)
+    }
+
+    /// Runs the sequence with its first storage call failing, then with its second, and so on
+    /// through all of them. Each fails once and for good, as a lack of memory and as another error.
+    pub fn run_with_every_fault(&self) -> Result<Reach, Failure> {
+        let mut reach = self.run()?;
+        for calls in 0..reach.calls {
+            for kind in 0..4 {
+                reach += self.run_under(Some(fault(calls, kind)))?;
+            }
+        }
+        Ok(reach)
+    }
+
+    fn run_under(&self, fault: Option<Fault>) -> Result<Reach, Failure> {
+        Model::run(self, fault.clone()).map_err(|why| {
+            let (under, method) = match fault {
+                Some(fault) => (format!("\nunder {fault:?}"), "run_with_every_fault"),
+                None => (String::new(), "run"),
+            };
+            Failure::new(format_args!("{why}{under}\nto repeat it:\n{self:?}.{method}().unwrap();"))
+        })
+    }
+}
+
+/// Fails a call after `calls` others. The low bit of `kind` makes it last, and the next makes it a
+/// lack of memory.
+pub(crate) fn fault(calls: u64, kind: u64) -> Fault {
+    let fault = if kind & 1 == 0 { Fault::after(calls) } else { Fault::after(calls).for_good() };
+    if kind & 2 == 0 { fault } else { fault.error(StorageError::OutOfMemory) }
+}
+
+/// The devices on which a manager can be made from `config`.
+pub(crate) fn devices_for(config: &MemoryConfiguration) -> Result<Vec<Device>, Failure> {
+    let start = |device: &Device| {
+        let storage = pagewell::storage::SimStorage::with_limits(device.limits);
+        MemoryManagement::new(storage, config.clone()).map(drop)
+    };
+    let devices: Vec<Device> = DEVICES.into_iter().filter(|device| start(device).is_ok()).collect();
+    if devices.is_empty() {
+        start(&DEVICES[0])?;
+    }
+    Ok(devices)
+}
+
+impl fmt::Display for Sequence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "device {}", self.device.name)?;
+        for line in self.config.to_toml().lines().filter(|line| !line.is_empty()) {
+            writeln!(f, "config {line}")?;
+        }
+        if self.quiet {
+            writeln!(f, "quiet")?;
+        }
+        self.ops.iter().try_for_each(|op| writeln!(f, "{op}"))
+    }
+}
+
+/// Prints a Rust expression for the sequence.
+impl fmt::Debug for Sequence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "r#\"\n{self}\"#.parse::<pagewell_testkit::Sequence>().unwrap()")
+    }
+}
+
+impl FromStr for Sequence {
+    type Err = Failure;
+
+    fn from_str(text: &str) -> Result<Self, Failure> {
+        let (mut sequence, mut toml) = (Self::from_bytes(&[]), String::new());
+        for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
+            match line.split_once(' ').unwrap_or((line, "")) {
+                ("device", name) => {
+                    let device = DEVICES.into_iter().find(|device| device.name == name.trim());
+                    let unknown = || Failure::new(format_args!("there is no device {name:?}"));
+                    sequence.device = device.ok_or_else(unknown)?;
+                }
+                ("config", rest) => toml.extend([rest, "\n"]),
+                ("quiet", "") => sequence.quiet = true,
+                _ => sequence.ops.push(line.parse()?),
+            }
+        }
+        Ok(sequence.with_config(MemoryConfiguration::from_toml(&toml).map_err(Failure::new)?))
+    }
+}
