@@ -37,9 +37,9 @@ pub enum Error {
     /// A range does not lie within the allocation.
     #[non_exhaustive]
     OutOfBounds {
-        /// The first byte of the range.
+        /// The start of the range.
         start: u64,
-        /// One past its last byte.
+        /// Its end.
         end: u64,
         /// The length that it must lie within.
         len: u64,
@@ -56,6 +56,13 @@ pub enum Error {
     Config(ConfigError),
     /// The storage failed, or lacks an ability.
     Storage(StorageError),
+}
+
+impl Error {
+    /// An [`OutOfBounds`](Self::OutOfBounds) error, for a backend's own views.
+    pub fn out_of_bounds(start: u64, end: u64, len: u64) -> Self {
+        Self::OutOfBounds { start, end, len }
+    }
 }
 
 impl fmt::Display for Error {
@@ -75,7 +82,7 @@ impl fmt::Display for Error {
                 write!(f, "cannot bind at offset {offset}: it must be a multiple of {alignment}")
             }
             Self::OutOfBounds { start, end, len } => {
-                write!(f, "the range {start}..{end} does not lie within {len} bytes")
+                write!(f, "the range {start}..{end} does not lie within a length of {len}")
             }
             Self::UnknownStream => {
                 f.write_str("the stream was retired, or belongs to another manager")
