@@ -9,6 +9,7 @@ use std::string::String;
 
 use crate::request::Lifetime;
 use crate::storage::MemoryKind;
+use crate::sync::contain;
 
 /// Rows are written out once this many bytes of them have gathered.
 const BUFFER: usize = 16 << 10;
@@ -92,8 +93,11 @@ impl Recorder {
 
     pub(crate) fn flush(&mut self) {
         if self.failure.is_none() {
+            let write =
+                || self.sink.write_all(self.rows.as_bytes()).and_then(|()| self.sink.flush());
+            // Rows are written from drops, where a panic could abort the program.
             self.failure =
-                self.sink.write_all(self.rows.as_bytes()).and_then(|()| self.sink.flush()).err();
+                contain(write).unwrap_or_else(|| Err(io::Error::other("the sink panicked"))).err();
             if let Some(error) = &self.failure {
                 let _ = writeln!(io::stderr(), "pagewell: warning: recording stopped: {error}");
             }

@@ -7,8 +7,8 @@ use core::fmt;
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// The derived form is for formats that do not describe themselves.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// The derived form is for formats that do not describe themselves; `Level` reads it back.
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(remote = "Self")]
 pub(super) enum Value {
     Null,
@@ -21,7 +21,8 @@ pub(super) enum Value {
 }
 
 /// Keys and values, in the order written.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(transparent)]
 pub(super) struct Table(pub(super) Vec<(String, Value)>);
 
 impl Table {
@@ -88,7 +89,46 @@ impl<'de> Deserialize<'de> for Value {
         if deserializer.is_human_readable() {
             deserializer.deserialize_any(AnyValue)
         } else {
-            Self::deserialize(deserializer)
+            Level::<Level<Level<Level<Level<TooDeep>>>>>::deserialize(deserializer).map(Self::from)
+        }
+    }
+}
+
+/// One level of a `Value` in its derived form. Binary formats set no bound on nesting, so the type
+/// does: a configuration, its pools, a pool, its `cleanup`, and the period.
+#[derive(Deserialize)]
+#[serde(rename = "Value")]
+enum Level<T> {
+    Null,
+    Bool(bool),
+    Whole(u64),
+    Real(f64),
+    Text(String),
+    List(Vec<T>),
+    Table(Vec<(String, T)>),
+}
+
+#[derive(Deserialize)]
+enum TooDeep {}
+
+impl From<TooDeep> for Value {
+    fn from(never: TooDeep) -> Self {
+        match never {}
+    }
+}
+
+impl<T: Into<Value>> From<Level<T>> for Value {
+    fn from(level: Level<T>) -> Self {
+        match level {
+            Level::Null => Self::Null,
+            Level::Bool(value) => Self::Bool(value),
+            Level::Whole(value) => Self::Whole(value),
+            Level::Real(value) => Self::Real(value),
+            Level::Text(text) => Self::Text(text),
+            Level::List(items) => Self::List(items.into_iter().map(T::into).collect()),
+            Level::Table(entries) => Self::Table(Table(
+                entries.into_iter().map(|(key, value)| (key, value.into())).collect(),
+            )),
         }
     }
 }

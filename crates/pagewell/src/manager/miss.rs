@@ -73,9 +73,11 @@ impl<S: ComputeStorage> Locked<'_, S> {
         self.insist(ask.request, may_wait, |central, pressed| {
             if pressed {
                 central.overtake(ask.lane);
-                if let Outcome::Lacks(lacks) = central.serve(ask)?
-                    && let Some(slot) = central.borrow(ask, Urgency::Any, lacks)
-                {
+                let found = match central.serve(ask)? {
+                    Outcome::Served(slot) => Some(slot),
+                    Outcome::Lacks(lacks) => central.borrow(ask, Urgency::Any, lacks),
+                };
+                if let Some(slot) = found {
                     return Ok(slot);
                 }
             }

@@ -17,7 +17,7 @@ pub(crate) struct ExclusivePool {
 
 impl ExclusivePool {
     pub(crate) fn new(borrow: f64) -> Self {
-        Self { shelves: Shelves::new(false), borrow: Factor::new(borrow) }
+        Self { shelves: Shelves::new(None), borrow: Factor::new(borrow) }
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use super::{Block, MemoryPool, Need, Page};
+use super::{Block, DirectPool, MemoryPool, Need, Page};
 use crate::sync::contain;
 
 /// Catches the pool's panics and checks its blocks. After either failure the pool is called no
@@ -38,6 +38,13 @@ impl Guarded {
 
     fn ask<T>(&self, call: impl FnOnce(&dyn MemoryPool) -> T) -> Option<T> {
         self.failure.is_none().then(|| contain(|| call(&*self.pool))).flatten()
+    }
+}
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        let pool = core::mem::replace(&mut self.pool, Box::new(DirectPool::default()));
+        contain(|| drop(pool));
     }
 }
 

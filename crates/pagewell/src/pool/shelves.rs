@@ -28,25 +28,35 @@ pub(super) struct Shelves {
     /// If sizes must match exactly, they are listed here and not in `bins`: the newest free page of
     /// each size, and how many pages have it.
     exact: Option<HashMap<u64, (u32, u32)>>,
+    /// Smaller pages are in `bins` even so. They were cut short of the smallest class, to a size
+    /// that no request names.
+    exact_from: u64,
     /// Preallocated pages serve any request that fits, so a search goes on up to their size.
     preallocated: (u64, u32),
 }
 
 impl Shelves {
-    pub(super) fn new(exact: bool) -> Self {
+    pub(super) fn new(exact_from: Option<u64>) -> Self {
         Self {
             entries: alloc::vec![Entry::default()],
             bins: Bins::new(),
-            exact: exact.then(HashMap::new),
+            exact: exact_from.map(|_| HashMap::new()),
+            exact_from: exact_from.unwrap_or(0),
             preallocated: (0, 0),
         }
+    }
+
+    /// The exact lists, if pages of `size` are in them.
+    #[inline]
+    fn exact(&mut self, size: u64) -> Option<&mut HashMap<u64, (u32, u32)>> {
+        self.exact.as_mut().filter(|_| size >= self.exact_from)
     }
 
     pub(super) fn add(&mut self, page: Page) {
         while self.entries.len() < page.key as usize + 2 {
             push_snugly(&mut self.entries, Entry::default());
         }
-        if let Some(exact) = &mut self.exact {
+        if let Some(exact) = self.exact(page.size) {
             exact.entry(page.size).or_insert((NONE, 0)).1 += 1;
         }
         if page.preallocated {
@@ -57,7 +67,7 @@ impl Shelves {
 
     pub(super) fn remove(&mut self, page: Page) {
         self.unlink(page.key + 1);
-        if let Some(exact) = &mut self.exact {
+        if let Some(exact) = self.exact(page.size) {
             exact.entry(page.size).and_replace_entry_with(|_, (head, pages)| {
                 (pages > 1).then_some((head, pages - 1))
             });
@@ -71,7 +81,7 @@ impl Shelves {
     #[inline]
     pub(super) fn put(&mut self, key: u32, size: u64) {
         let entry = key + 1;
-        let older = match &mut self.exact {
+        let older = match self.exact(size) {
             None => self.bins.push(bin_of(size), entry),
             Some(exact) => {
                 exact.get_mut(&size).map_or(NONE, |list| core::mem::replace(&mut list.0, entry))
@@ -87,7 +97,7 @@ impl Shelves {
         self.entries[older as usize].newer = newer;
         if newer != NONE {
             self.entries[newer as usize].older = older;
-        } else if let Some(exact) = &mut self.exact {
+        } else if let Some(exact) = self.exact(size) {
             exact.entry(size).and_modify(|list| list.0 = older);
         } else {
             self.bins.pop(bin_of(size), older);
@@ -99,7 +109,7 @@ impl Shelves {
     #[inline]
     pub(super) fn take(&mut self, size: u64, largest: u64) -> Option<Block> {
         let fits = |entry: &u32| (size..=largest).contains(&self.entries[*entry as usize].size);
-        let quick = match &self.exact {
+        let quick = match self.exact.as_ref().filter(|_| size >= self.exact_from) {
             None => Some(self.bins.head(self.bins.first_from(bin_of(size))?)).filter(fits),
             Some(exact) => exact.get(&size).map(|list| list.0).filter(|&head| head != NONE),
         };
@@ -110,7 +120,7 @@ impl Shelves {
     fn search(&self, size: u64, largest: u64) -> Option<u32> {
         let allowed = size..=largest.max(self.preallocated.0);
         let fits = |entry: &u32| allowed.contains(&self.entries[*entry as usize].size);
-        if let Some(exact) = &self.exact {
+        if let Some(exact) = self.exact.as_ref().filter(|_| size >= self.exact_from) {
             return self.list(exact.get(&self.preallocated.0)?.0).next().filter(fits);
         }
         let bins = self.bins.occupied(bin_of(size)).take(2);

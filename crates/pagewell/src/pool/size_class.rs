@@ -46,7 +46,7 @@ impl SizeClassPool {
             Classes::PowerOfTwo => 1,
             Classes::Steps(steps) => steps.into(),
         };
-        let shelves = Shelves::new(steps == 0 && borrow <= 1.0);
+        let shelves = Shelves::new((steps == 0 && borrow <= 1.0).then_some(smallest));
         Self {
             shelves,
             oversize: DirectPool::default(),

@@ -46,7 +46,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         let (handle, strip) = if let Some(granularity) = limits.granularity {
             let mut central = self.shared().lock();
             central.check_stream(request.stream)?;
-            let (slot, key) = central.add_growable(&unscoped, granularity)?;
+            let (slot, key) = central.add_growable(&unscoped, granularity, limits.max_page_size)?;
             drop(central);
             (self.issue(slot), Some(key))
         } else if limits.can_copy {

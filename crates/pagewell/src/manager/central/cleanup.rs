@@ -68,8 +68,10 @@ impl<S: ComputeStorage> Central<S> {
         }
     }
 
-    /// Tells each lane when to come and see whether a pass is due.
+    /// Tells each lane when to come and see whether a pass is due. It samples first, because a
+    /// stale count of reserves would put the pass off.
     pub(super) fn deal_visits(&mut self) {
+        self.sample();
         let schedules = || self.specs.iter().map(|spec| &spec.schedule);
         let most = if self.lanes.len() > 1 { REPORT_EVERY } else { u64::MAX };
         let left = schedules()

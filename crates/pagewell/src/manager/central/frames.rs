@@ -24,6 +24,11 @@ pub(super) fn frame_size(bytes: u64, granularity: u64) -> u64 {
         .clamp(granularity, MAX_GRANULES * granularity)
 }
 
+/// The largest frame of at most `size` bytes that the storage can create.
+pub(super) fn fit_frame(size: u64, granularity: u64, max_page_size: u64) -> u64 {
+    (size.min(max_page_size).min(1 << 40) / granularity).max(1) * granularity
+}
+
 fn run(home: u64, size: u64) -> Page {
     Page { home, ..Page::new(0, size) }
 }
@@ -46,7 +51,7 @@ impl<S: ComputeStorage> Central<S> {
             Strategy::Virtual { page_size: Some(size) } => size,
             _ => frame_size(spec.reserved + bytes, granularity),
         };
-        (size.min(spec.limits.max_page_size).min(1 << 40) / granularity).max(1) * granularity
+        fit_frame(size, granularity, spec.limits.max_page_size)
     }
 
     /// Creates frames of `size` bytes for `pool`, the last perhaps smaller, that add up to `total`:

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use super::frames::frame_size;
+use super::frames::{fit_frame, frame_size};
 use super::retire::Item;
 use super::{Central, GROWABLE, Refusal};
 use crate::error::Error;
@@ -16,6 +16,7 @@ pub(super) struct Strip<S: ComputeStorage> {
     range: S::Page,
     kind: MemoryKind,
     granularity: u64,
+    max_page_size: u64,
     /// The size of the range.
     span: u64,
     /// Mapped from the start of the range, each with its size.
@@ -33,6 +34,7 @@ impl<S: ComputeStorage> Central<S> {
         &mut self,
         request: &Request<'_>,
         granularity: u64,
+        max_page_size: u64,
     ) -> Result<(SlotRef<S>, u32), Error> {
         let too_large = Error::TooLarge { requested: request.size, largest: 1 << 46 };
         let span = Some(request.size.max(1))
@@ -51,6 +53,7 @@ impl<S: ComputeStorage> Central<S> {
             range,
             kind: request.kind,
             granularity,
+            max_page_size,
             span,
             frames: Vec::new(),
             mapped: 0,
@@ -80,6 +83,7 @@ impl<S: ComputeStorage> Central<S> {
         if lacks > 0 {
             let strip = &self.growables[key];
             let size = frame_size(4 * len, strip.granularity);
+            let size = fit_frame(size, strip.granularity, strip.max_page_size);
             let total = if frugal {
                 lacks
             } else {

@@ -71,6 +71,8 @@ pub(crate) struct LaneState<S: ComputeStorage> {
     /// A cleanup pass may be due at this many reserves, or at this time.
     pub(crate) visit_at: u64,
     pub(crate) deadline: Option<Duration>,
+    /// The clock is next read at this many reserves.
+    clock_at: u64,
     /// This lane's share of `max_cached`.
     pub(crate) allowance: u64,
     pub(crate) recording: bool,
@@ -101,6 +103,7 @@ impl<S: ComputeStorage> Lane<S> {
             watched: false,
             visit_at: 0,
             deadline: None,
+            clock_at: 0,
             allowance: u64::MAX,
             recording: false,
             missing: 0,
@@ -294,6 +297,7 @@ impl<S: ComputeStorage> LaneState<S> {
         if self.reserves < self.careful_at {
             return false;
         }
+        self.clock_at = self.reserves + CLOCK_STRIDE;
         self.refresh();
         self.reserves >= self.visit_at || self.deadline.is_some_and(|deadline| now() >= deadline)
     }
@@ -312,7 +316,7 @@ impl<S: ComputeStorage> LaneState<S> {
     pub(crate) fn refresh(&mut self) {
         let always = self.recording || self.holds.capture.is_some();
         let locked = self.pools.iter().any(|instance| !instance.locks.is_empty());
-        let clock = self.deadline.map_or(u64::MAX, |_| self.reserves + CLOCK_STRIDE);
+        let clock = self.deadline.map_or(u64::MAX, |_| self.clock_at);
         self.careful_at = if always || locked { 0 } else { self.visit_at.min(clock) };
         let capped = self.allowance != u64::MAX
             || self.pools.iter().any(|instance| instance.allowance != u64::MAX);

@@ -46,7 +46,10 @@ impl Stitch {
                 end = (address + (to - from)).min(start + size);
                 pieces.push(Hole { node: hole.node, offset: from, size: end - address });
                 if end - start == size {
-                    return Some(start);
+                    // A stitch may start and end in one frame, whose bytes must not serve twice.
+                    let twice = matches!(pieces[..], [first, .., last]
+                        if first.offset < last.end() && last.offset < first.end());
+                    return (!twice).then_some(start);
                 }
             }
             if self.address + self.size
