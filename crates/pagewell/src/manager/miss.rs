@@ -198,6 +198,10 @@ impl<S: ComputeStorage> Locked<'_, S> {
                 2 if self.call_runtime(request, by_storage) => self.gather(may_wait)?,
                 _ => break,
             }
+            if by_storage {
+                // Adopted memory, and what the runtime caches for a page, go once the lock is dropped.
+                self.unlocked(|_| ());
+            }
         }
         Err(Error::OutOfMemory(Box::new(self.out_of_memory(
             request.size,

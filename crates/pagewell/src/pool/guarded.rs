@@ -12,8 +12,8 @@ use crate::sync::contain;
 /// more; the manager's own accounts still free its pages.
 pub(crate) struct Guarded {
     pool: Box<dyn MemoryPool>,
-    /// The size of each page by key; zero where there is none.
-    pages: Vec<u64>,
+    /// The size of each page by key, or zero where there is none, and its bytes in no block.
+    pages: Vec<(u64, u64)>,
     alignment: u64,
     /// The storage does not let allocations share a page.
     whole_pages: bool,
@@ -51,16 +51,19 @@ impl Drop for Guarded {
 impl MemoryPool for Guarded {
     fn reserve(&mut self, size: u64) -> Option<Block> {
         let block = self.call("reserve", |pool| pool.reserve(size))??;
-        let page = self.pages.get(block.page as usize).copied().unwrap_or(0);
+        let (page, free) = self.pages.get(block.page as usize).copied().unwrap_or_default();
         let inside = block.offset.checked_add(block.size).is_some_and(|end| end <= page);
         let aligned =
             if self.whole_pages { block.offset == 0 } else { block.offset % self.alignment == 0 };
-        if inside && aligned && block.size >= size {
+        let fault = if !inside || !aligned || block.size < size {
+            "is short, misaligned or outside its page"
+        } else if block.size > free {
+            "overlaps another: the page has fewer bytes left"
+        } else {
+            self.pages[block.page as usize].1 -= block.size;
             return Some(block);
-        }
-        self.failure = Some(format!(
-            "asked for {size} bytes, it gave {block:?}, which is short, misaligned or outside its page"
-        ));
+        };
+        self.failure = Some(format!("asked for {size} bytes, it gave {block:?}, which {fault}"));
         None
     }
 
@@ -69,17 +72,18 @@ impl MemoryPool for Guarded {
     }
 
     fn free(&mut self, block: Block) {
+        self.pages[block.page as usize].1 += block.size;
         self.call("free", |pool| pool.free(block));
     }
 
     fn add_page(&mut self, page: Page) {
-        self.pages.resize(self.pages.len().max(page.key as usize + 1), 0);
-        self.pages[page.key as usize] = page.size;
+        self.pages.resize(self.pages.len().max(page.key as usize + 1), (0, 0));
+        self.pages[page.key as usize] = (page.size, page.size);
         self.call("add_page", |pool| pool.add_page(page));
     }
 
     fn remove_page(&mut self, page: Page) {
-        self.pages[page.key as usize] = 0;
+        self.pages[page.key as usize] = (0, 0);
         self.call("remove_page", |pool| pool.remove_page(page));
     }
 

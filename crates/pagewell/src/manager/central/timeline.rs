@@ -100,7 +100,11 @@ impl<S: ComputeStorage> Central<S> {
             .stream
             .as_ref()
             .ok_or(StorageError::Unsupported("fences on a retired stream"))?;
-        let fence = Arc::new(self.storage.record_fence(stream)?);
+        let fence = self.storage.record_fence(stream);
+        if matches!(fence, Err(StorageError::DeviceLost(_))) {
+            timeline.done = timeline.done.max(tick);
+        }
+        let fence = Arc::new(fence?);
         timeline.fences.push_back((tick, fence.clone()));
         Ok((Point { tick, ..point }, fence))
     }

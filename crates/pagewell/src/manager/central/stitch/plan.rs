@@ -47,7 +47,11 @@ impl<S: ComputeStorage> Arena<S> {
             (0..parts.len()).filter(|&at| end(&parts[at]) > 0).max_by_key(|&at| end(&parts[at]))
         };
         let first = longest(&parts, |part| part.head).map(|at| parts.remove(at));
-        let last = longest(&parts, |part| part.tail).map(|at| parts.remove(at));
+        let mut last = longest(&parts, |part| part.tail).map(|at| parts.remove(at));
+        // New frames can join two holes into one, which must then give as much as the two did.
+        if let Some(first) = first.filter(|first| first.tail > last.map_or(0, |last| last.tail)) {
+            parts.extend(last.replace(Parts { head: first.head + first.body, body: 0, ..first }));
+        }
         let body = |part: &Parts, tail: u64| Hole {
             offset: part.hole.offset + part.head,
             size: part.body + tail,
