@@ -12,7 +12,7 @@ use crate::{Failure, FaultyStorage, Reach, Search};
 
 /// The conformance suite for a [`MemoryPool`], which it tests under a manager.
 ///
-/// It checks that free bytes are never lost, and then runs a [`Search`] with the shadow model.
+/// It runs a [`Search`] with the shadow model, and then checks that free bytes are never lost.
 ///
 /// ```
 /// use pagewell::pool::{Block, MemoryPool, Need, Page};
@@ -72,10 +72,11 @@ impl PoolSuite {
 
     /// Runs the checks, up to the first that fails.
     pub fn run(&self) -> Result<Reach, Failure> {
+        let reach = self.search.run()?;
         for size in [4096, 48 << 10, 1 << 20, 8 << 20] {
             (0..3).try_for_each(|order| self.page_serves_again(size, order))?;
         }
-        self.search.run()
+        Ok(reach)
     }
 
     /// A page that has been cut up and wholly freed must serve the request that it was made for.

@@ -1,0 +1,11 @@
+//! The core under the testkit, and the testkit against things that are broken on purpose.
+
+mod broken_pools;
+mod broken_storages;
+mod cases;
+#[path = "../../../pagewell/examples/custom_pool.rs"]
+mod custom_pool;
+mod faults;
+mod properties;
+mod regressions;
+mod storages;

@@ -1,0 +1,80 @@
+//! The contracts, under random sequences, on every pool.
+
+use pagewell::pool::Classes;
+use pagewell::{MemoryConfiguration, PoolConfiguration, Preset};
+use pagewell_testkit::{PoolSuite, Reach, Search, Sequence};
+
+use crate::custom_pool::{self, BumpPool};
+
+fn conforms(config: impl Into<MemoryConfiguration>) -> Reach {
+    let reach = PoolSuite::of_config(config).run().unwrap();
+    assert!(reach.reclaims > 0 && reach.faults > 0, "{reach}");
+    reach
+}
+
+#[test]
+fn the_virtual_preset_conforms() {
+    let reach = conforms(Preset::Virtual);
+    assert!(reach.stitches > 0 && reach.sweeps > 0 && reach.transfers > 0, "{reach}");
+}
+
+#[test]
+fn the_sliced_preset_conforms() {
+    let reach = conforms(Preset::Sliced);
+    assert!(reach.splits > 0 && reach.merges > 0 && reach.moves > 0, "{reach}");
+}
+
+#[test]
+fn the_exclusive_preset_conforms() {
+    assert!(conforms(Preset::Exclusive).sweeps > 0);
+}
+
+#[test]
+fn the_size_class_preset_conforms() {
+    assert!(conforms(Preset::SizeClass).sweeps > 0);
+}
+
+#[test]
+fn exact_size_classes_conform() {
+    let pool = PoolConfiguration::size_class().classes(Classes::Exact).borrow(1.0);
+    assert!(conforms(MemoryConfiguration::new().pool(pool.smallest(1 << 18))).sweeps > 0);
+}
+
+#[test]
+fn the_direct_preset_conforms() {
+    assert_eq!(conforms(Preset::Direct).transfers, 0);
+}
+
+#[test]
+fn the_example_pool_conforms_and_runs() {
+    assert!(PoolSuite::new(BumpPool::new).run().unwrap().transfers > 0);
+    custom_pool::main().unwrap();
+}
+
+#[test]
+fn random_configurations_keep_the_contracts() {
+    let reach = Search::new().sequences(256).run().unwrap();
+    let Reach { splits, merges, sweeps, reclaims, stitches, transfers, moves, .. } = reach;
+    assert!([splits, merges, sweeps, reclaims, stitches, transfers, moves].iter().all(|&n| n > 0));
+}
+
+#[test]
+fn a_seed_fixes_the_search() {
+    let search = |seed| Search::new().seed(seed).sequences(4).run().unwrap();
+    assert_eq!(search(1), search(1));
+    assert_ne!(search(1).placement, search(2).placement);
+}
+
+#[test]
+fn a_sequence_survives_being_printed() {
+    for seed in 1..40u32 {
+        let bytes: Vec<u8> =
+            (0..900).map(|at| ((seed * 977 + at).pow(2) / 7 % 257) as u8).collect();
+        let sequence = Sequence::from_bytes(&bytes);
+        let again: Sequence = sequence.to_string().parse().unwrap();
+        assert_eq!(again.run().unwrap(), sequence.run().unwrap());
+    }
+    for wrong in ["jump", "reserve size", "reserve item=1", "device none", "config limt = 1"] {
+        assert!(wrong.parse::<Sequence>().is_err(), "{wrong}");
+    }
+}

@@ -1,0 +1,108 @@
+//! Sequences that once failed.
+
+use pagewell_testkit::{Reach, Sequence};
+
+fn run(text: &str) -> Reach {
+    text.parse::<Sequence>().unwrap().run().unwrap()
+}
+
+#[test]
+fn a_request_that_its_second_attempt_serves_takes_one_block() {
+    let reach = run("
+        device tight
+        config preset = 'virtual'
+        reserve size=4194304
+        reserve size=4194304
+        reserve size=4194304
+        reserve size=4194304
+        drop item=0
+        drop item=1
+        step
+        fail item=0 kind=2
+        reserve size=8388608
+        drop item=2
+        reserve size=25165824
+        use item=2 stream=1
+        drop item=2
+        reserve size=25165824
+    ");
+    assert!(reach.allocations == 7 && reach.faults == 1, "{reach}");
+}
+
+#[test]
+fn a_stitch_that_starts_and_ends_in_one_frame_does_not_serve_its_bytes_twice() {
+    let reach = run("
+        device tight
+        config [[pool]]
+        config type = 'virtual'
+        reserve size=2883584
+        reserve size=524288
+        reserve size=2883584
+        drop item=0
+        drop item=1
+        reserve size=5767168
+        drop item=0
+        drop item=0
+        reserve size=8388608
+    ");
+    assert!(reach.stitches > 0);
+}
+
+#[test]
+fn adopted_memory_goes_back_to_the_device_before_a_request_fails() {
+    let reach = run("
+        device tight
+        config preset = 'sliced'
+        adopt size=1
+        drop
+        reserve size=50331648
+    ");
+    assert_eq!(reach.allocations, 2);
+}
+
+#[test]
+fn new_frames_that_join_two_holes_are_enough_for_the_stitch_that_asked_for_them() {
+    let reach = run("
+        device roomy
+        config preset = 'virtual'
+        reserve size=4456448 stream=2
+        reserve size=6553600
+        record item=56 scope=1
+        reserve size=8650752 stream=3 label=1
+        drop item=4
+        drop item=47
+        reserve size=5242880 stream=3
+        reserve size=1310720 stream=3
+        reserve size=6815744 stream=3
+        clone item=121
+        limit size=48234496
+        reserve size=1310720 stream=1
+        drop item=191
+        reserve size=10223616
+        drop item=183
+        reserve size=1310720
+        lock item=250
+        drop item=173
+        reserve size=5242880
+        record item=173 scope=1
+        drop item=92
+        reserve size=1310720 stream=3
+        drop
+        drop item=35
+        drop item=44
+        drop item=3
+        reserve size=10747904 stream=1
+        drop item=234
+        lock item=152
+        reserve size=1310720 scope=1
+        drop item=189
+        drop item=92
+        try-reserve size=4194304 scope=2
+        discard scope=1
+        drop item=228
+        reserve size=9961472 stream=2 label=2
+        reserve size=10485760 stream=3 align=512 label=1
+        reserve size=10485760 stream=3 label=1
+    ");
+    assert_eq!(reach.allocations, 17);
+}

@@ -1,0 +1,152 @@
+//! The runtime's own code, called by the manager.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use pagewell::pool::{Block, MemoryPool, Need, Page};
+use pagewell::{Error, MemoryConfiguration, PoolConfiguration, Preset};
+
+use crate::support::*;
+
+#[test]
+fn the_pressure_callback_can_make_room() {
+    for preset in PRESETS {
+        let (_device, memory) = sim(config(preset).limit(64 * MIB));
+        let spill = Mutex::new(Some(memory.reserve(48 * MIB).unwrap()));
+        let calls = Arc::new(Mutex::new(Vec::new()));
+        let seen = calls.clone();
+        memory.on_pressure(move |report| {
+            seen.lock().unwrap().push((report.requested, report.bytes_in_use));
+            spill.lock().unwrap().take();
+        });
+        let _first = memory.reserve(32 * MIB).unwrap();
+        assert!(matches!(memory.reserve(40 * MIB), Err(Error::OutOfMemory(_))));
+        assert_eq!(*calls.lock().unwrap(), [(32 * MIB, 48 * MIB), (40 * MIB, 32 * MIB)]);
+        assert_eq!(memory.usage().activity.reclaims, 2, "{preset}");
+    }
+}
+
+#[test]
+fn a_reserve_inside_the_pressure_callback_does_not_call_it_again() {
+    let (_device, memory) = sim(config(Preset::Sliced).limit(64 * MIB));
+    let _live = memory.reserve(48 * MIB).unwrap();
+    let (inner, calls) = (memory.clone(), Arc::new(AtomicU64::new(0)));
+    let counter = calls.clone();
+    memory.on_pressure(move |_| {
+        counter.fetch_add(1, Ordering::Relaxed);
+        assert!(inner.reserve(32 * MIB).is_err());
+    });
+    assert!(memory.reserve(32 * MIB).is_err());
+    assert_eq!(calls.load(Ordering::Relaxed), 1);
+    memory.on_pressure(|_| {});
+}
+
+#[test]
+fn every_released_page_is_announced_once_even_if_an_observer_panics() {
+    for preset in PRESETS {
+        let (_device, memory) = sim(preset);
+        let released = Arc::new(Mutex::new(Vec::new()));
+        let observer = released.clone();
+        memory.on_release(|_| panic!("an observer's own bug"));
+        memory.on_release(move |page| observer.lock().unwrap().push(page));
+        let mut used = Vec::new();
+        for _ in 0..3 {
+            used.push(place(&memory.reserve(8 * MIB).unwrap()).0);
+            memory.trim().unwrap();
+        }
+        assert_eq!(*released.lock().unwrap(), used, "{preset}");
+        assert!(used.is_sorted_by(|a, b| a.get() < b.get()), "{preset}");
+    }
+}
+
+#[test]
+fn a_panic_in_the_pressure_callback_leaves_the_manager_working() {
+    let (device, memory) = sim(config(Preset::Sliced).limit(64 * MIB));
+    memory.on_pressure(|_| panic!("the runtime's own bug"));
+    for _ in 0..2 {
+        let unwound =
+            catch_unwind(AssertUnwindSafe(|| (memory.reserve(48 * MIB), memory.reserve(32 * MIB))));
+        assert!(unwound.is_err());
+    }
+    assert!(memory.reserve(64 * MIB).is_ok());
+    drop(memory);
+    assert_eq!(device.held(), 0);
+}
+
+/// One allocation a page. It panics in the method that is named, once it has served two requests.
+struct Touchy {
+    free: Vec<Page>,
+    served: u32,
+    panics_in: &'static str,
+}
+
+impl Touchy {
+    fn enter(&self, method: &str) {
+        assert!(self.served < 2 || method != self.panics_in, "a pool's own bug");
+    }
+}
+
+impl MemoryPool for Touchy {
+    fn reserve(&mut self, size: u64) -> Option<Block> {
+        self.enter("reserve");
+        let page = self.free.remove(self.free.iter().position(|page| page.size >= size)?);
+        self.served += 1;
+        Some(Block::new(page.key, 0, page.size))
+    }
+
+    fn need(&self, size: u64) -> Need {
+        self.enter("need");
+        Need::page(size)
+    }
+
+    fn free(&mut self, block: Block) {
+        self.enter("free");
+        self.free.push(Page::new(block.page, block.size));
+    }
+
+    fn add_page(&mut self, page: Page) {
+        self.enter("add_page");
+        self.free.push(page);
+    }
+
+    fn remove_page(&mut self, page: Page) {
+        self.enter("remove_page");
+        self.free.retain(|free| free.key != page.key);
+    }
+
+    fn prepare(&mut self) {
+        self.enter("prepare");
+    }
+}
+
+impl Drop for Touchy {
+    fn drop(&mut self) {
+        self.enter("drop");
+    }
+}
+
+#[test]
+fn a_pool_that_panics_loses_nothing_and_aborts_nothing() {
+    for panics_in in ["reserve", "need", "free", "add_page", "remove_page", "prepare", "drop"] {
+        let config = MemoryConfiguration::new()
+            .register("touchy", move |_| Ok(Touchy { free: Vec::new(), served: 0, panics_in }))
+            .pool(PoolConfiguration::custom("touchy"));
+        let (device, memory) = sim(config);
+        let live = memory.reserve(MIB).unwrap();
+        device.fill(&live.bind(), 7);
+        drop(memory.reserve(MIB).unwrap());
+        memory.trim().unwrap();
+        match memory.reserve(MIB) {
+            Err(Error::PoolFailed(why)) => assert!(why.contains(panics_in), "{why}"),
+            outcome => assert!(outcome.is_ok() && ["need", "drop"].contains(&panics_in)),
+        }
+        assert!(device.holds(&live.bind(), 7));
+        let unwound = catch_unwind(AssertUnwindSafe(move || {
+            let _dropped_while_unwinding = (memory, live);
+            panic!("an unrelated bug");
+        }));
+        assert!(unwound.is_err());
+        assert_eq!(device.held(), 0, "{panics_in}");
+    }
+}

@@ -1,0 +1,184 @@
+//! Mark and sweep, its periods, and the caps on the cache.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use pagewell::config::Period;
+use pagewell::storage::SimStream;
+use pagewell::{MemoryConfiguration, Preset, Request};
+
+use crate::support::*;
+
+fn churn(memory: &Memory, reserves: u64) {
+    (0..reserves).for_each(|_| drop(memory.reserve(256).unwrap()));
+}
+
+fn passes(memory: &Memory) -> u64 {
+    memory.usage().activity.cleanup_passes
+}
+
+/// Sets a period of 30 seconds, on a clock that the test winds.
+fn timed(config: MemoryConfiguration) -> (MemoryConfiguration, impl Fn(u64)) {
+    let seconds = Arc::new(AtomicU64::new(0));
+    let hand = seconds.clone();
+    let config = config
+        .cleanup(Period::Time(Duration::from_secs(30)))
+        .clock(move || Duration::from_secs(seconds.load(Ordering::Relaxed)));
+    (config, move |now| hand.store(now, Ordering::Relaxed))
+}
+
+#[test]
+fn a_page_goes_at_the_second_pass_unless_it_was_used() {
+    for preset in POOLING {
+        let (device, memory) = sim(preset);
+        drop(reserve_many(&memory, 3, 8 * MIB));
+        memory.cleanup();
+        assert_eq!(device.held(), 24 * MIB, "{preset}");
+        drop(memory.reserve(8 * MIB));
+        memory.cleanup();
+        assert_eq!(device.held(), 8 * MIB, "{preset}");
+        memory.cleanup();
+        let activity = memory.usage().activity;
+        assert_eq!((device.held(), activity.cleanup_passes), (0, 3), "{preset}");
+        assert_eq!(activity.pages_swept, activity.pages_created, "{preset}");
+    }
+}
+
+#[test]
+fn a_sweep_never_waits_and_releases_only_after_the_device() {
+    for preset in POOLING {
+        let (device, memory) = sim(preset);
+        device.launch(SimStream::DEFAULT, &memory.reserve(8 * MIB).unwrap().bind());
+        (0..3).for_each(|_| memory.cleanup());
+        assert_eq!((device.held(), device.stats().host_waits), (8 * MIB, 0), "{preset}");
+        device.step();
+        memory.cleanup();
+        assert_eq!(device.held(), 0, "{preset}");
+    }
+}
+
+#[test]
+fn passes_come_every_so_many_reserves() {
+    let (_device, memory) = sim(config(Preset::Sliced).cleanup(Period::Reserves(100)));
+    churn(&memory, 100);
+    assert_eq!(passes(&memory), 0);
+    churn(&memory, 901);
+    assert_eq!(passes(&memory), 10);
+}
+
+#[test]
+fn passes_count_the_reserves_of_all_streams() {
+    let (_device, memory) = sim(config(Preset::Sliced).cleanup(Period::Reserves(20_000)));
+    let streams = streams::<3>(&memory);
+    for turn in 0..33_000 {
+        drop(memory.reserve_with(Request::new(256).on(streams[turn % 3].0)).unwrap());
+    }
+    assert_eq!(passes(&memory), 1);
+}
+
+#[test]
+fn streams_that_come_and_go_do_not_put_passes_off() {
+    let (_device, memory) = sim(config(Preset::Sliced).cleanup(Period::Reserves(1000)));
+    for _ in 0..100 {
+        memory.retire_stream(memory.register_stream(SimStream::new(1)).unwrap()).unwrap();
+        churn(&memory, 100);
+    }
+    assert_eq!(passes(&memory), 9);
+}
+
+#[test]
+fn a_pool_keeps_its_own_period() {
+    let (device, memory) = sim(toml(
+        "cleanup = { every = 10 }
+         pool = [{ type = 'exclusive', up_to = '1MiB', cleanup = { every = 'never' } }, { type = 'exclusive' }]",
+    ));
+    drop((memory.reserve(MIB), memory.reserve(8 * MIB), memory.reserve(256)));
+    churn(&memory, 50);
+    assert_eq!(device.held(), MIB + 256);
+}
+
+#[test]
+fn timed_passes_follow_the_clock() {
+    for preset in POOLING {
+        let (config, set_time) = timed(config(preset));
+        let (device, memory) = sim(config);
+        drop((memory.reserve(8 * MIB), memory.reserve(256)));
+        for (now, expected) in [(29, 0), (30, 1), (59, 1), (60, 2)] {
+            assert!(device.held() >= 8 * MIB, "{preset}");
+            set_time(now);
+            churn(&memory, 40);
+            assert_eq!(passes(&memory), expected, "{preset} at {now}");
+        }
+        assert!(device.held() < MIB, "{preset}");
+    }
+}
+
+#[test]
+fn locks_and_caps_do_not_put_timed_passes_off() {
+    let (config, set_time) = timed(config(Preset::Sliced));
+    let (_device, memory) = sim(config);
+    churn(&memory, 1);
+    set_time(30);
+    for _ in 0..40 {
+        let handle = memory.reserve(256).unwrap();
+        memory.lock().add(&handle).unwrap();
+        memory.set_max_cached(Some(GIB)).unwrap();
+    }
+    assert_eq!(passes(&memory), 1);
+}
+
+#[test]
+fn the_automatic_period_backs_off_when_what_it_released_is_wanted_again() {
+    let (device, memory) = sim(Preset::Exclusive);
+    let epoch = || {
+        drop((memory.reserve(64 * MIB), memory.reserve(256)));
+        churn(&memory, 70_000);
+    };
+    (0..2).for_each(|_| epoch());
+    let calls = device.stats().storage_calls;
+    assert_eq!(calls, 4);
+    (0..4).for_each(|_| epoch());
+    assert_eq!(device.stats().storage_calls, calls);
+}
+
+#[test]
+fn a_cap_of_zero_turns_reuse_off() {
+    for preset in POOLING {
+        let (device, memory) = sim(config(preset).max_cached(0));
+        for size in [256, 8 * MIB] {
+            drop(memory.reserve(size).unwrap());
+            assert_eq!(device.held(), 0, "{preset}");
+        }
+        memory.set_max_cached(None).unwrap();
+        drop(memory.reserve(8 * MIB).unwrap());
+        assert_eq!(device.held(), 8 * MIB, "{preset}");
+    }
+}
+
+#[test]
+fn the_cap_covers_all_streams() {
+    for preset in POOLING {
+        let (_device, memory) = sim(config(preset).max_cached(40 * MIB));
+        let streams = streams::<3>(&memory);
+        let on = |turn: usize| memory.reserve_with(Request::new(4 * MIB).on(streams[turn % 3].0));
+        for (freed, handle) in (1..).zip((0..30).map(on).collect::<Vec<_>>()) {
+            drop(handle);
+            assert_eq!(memory.usage().total.bytes_cached, (4 * freed).min(40) * MIB, "{preset}");
+        }
+    }
+}
+
+#[test]
+fn a_lowered_limit_takes_the_excess_from_the_cache_and_nothing_live() {
+    for preset in POOLING {
+        let (device, memory) = sim(preset);
+        let live = reserve_many(&memory, 10, 4 * MIB).split_off(6);
+        memory.set_limit(Some(32 * MIB)).unwrap();
+        assert_eq!(device.held(), 32 * MIB, "{preset}");
+        memory.set_limit(Some(8 * MIB)).unwrap();
+        assert_eq!((device.held(), memory.usage().limit), (16 * MIB, Some(8 * MIB)), "{preset}");
+        assert!(memory.reserve(4 * MIB).is_err(), "{preset}");
+        drop(live);
+    }
+}

@@ -1,0 +1,106 @@
+//! Buffers that grow and shrink, by mapping and by copying.
+
+use pagewell::storage::{HostStorage, Limits, SimStorage, SimStream, StorageError};
+use pagewell::{Error, MemoryManagement, Preset, Request, Scope};
+
+use crate::support::*;
+
+#[test]
+fn real_bytes_survive_every_resize() {
+    for granularity in [Some(64 * KIB), None] {
+        let storage = HostStorage::new().with_granularity(granularity);
+        let memory = MemoryManagement::new(storage.clone(), Preset::Auto).unwrap();
+        let mut buffer = memory.reserve_growable(Request::new(64 * MIB)).unwrap();
+        assert_eq!(buffer.grows_in_place(), granularity.is_some() && cfg!(target_os = "linux"));
+        assert!(buffer.is_empty());
+        let (bytes, start) = (pattern(1, 3 * MIB), buffer.bind().resource().as_ptr());
+        for len in [1, 70_000, MIB, MIB + 1, 100, 3 * MIB, 0, 5000] {
+            let kept = buffer.len().min(len) as usize;
+            buffer.resize(len).unwrap();
+            buffer.write(kept as u64, &bytes[kept..len as usize]).unwrap();
+            let mut found = vec![0; len as usize];
+            buffer.read(0, &mut found).unwrap();
+            assert!(found == bytes[..len as usize], "at {len}");
+            assert!(!buffer.grows_in_place() || buffer.bind().resource().as_ptr() == start);
+            assert!(matches!(buffer.write(len, &[0]), Err(Error::OutOfBounds { .. })));
+            assert!(matches!(buffer.read(len, &mut [0]), Err(Error::OutOfBounds { .. })));
+        }
+        drop((memory, buffer));
+        assert_eq!(storage.bytes_reserved(), 0);
+    }
+}
+
+#[test]
+fn a_mapped_buffer_pays_only_for_its_length() {
+    let (device, memory) = sim(config(Preset::Auto).limit(64 * MIB));
+    let mut buffer = memory.reserve_growable(Request::new(40 * GIB).label("kv")).unwrap();
+    assert_eq!((device.held(), buffer.max_len()), (0, 40 * GIB));
+    buffer.resize(9 * MIB).unwrap();
+    assert_eq!((device.held(), memory.live_by_label()[0].bytes_in_use), (10 * MIB, 9 * MIB));
+    assert!(matches!(buffer.resize(65 * MIB), Err(Error::OutOfMemory(_))));
+    assert!(matches!(buffer.resize(40 * GIB + 1), Err(Error::OutOfBounds { .. })));
+    assert_eq!((device.held(), buffer.len()), (10 * MIB, 9 * MIB));
+
+    device.launch(SimStream::DEFAULT, &buffer.bind());
+    buffer.resize(2 * MIB).unwrap();
+    assert_eq!((device.held(), memory.usage().total.bytes_pending), (10 * MIB, 8 * MIB));
+    device.step();
+    memory.cleanup();
+    assert_eq!(device.held(), 2 * MIB);
+}
+
+#[test]
+fn growing_takes_room_from_the_cache() {
+    let (device, memory) = sim(config(Preset::Sliced).limit(64 * MIB));
+    drop(memory.reserve(60 * MIB));
+    let mut buffer = memory.reserve_growable(Request::new(GIB)).unwrap();
+    buffer.resize(64 * MIB).unwrap();
+    assert_eq!(device.held(), 64 * MIB);
+}
+
+#[test]
+fn frames_are_never_larger_than_the_largest_page() {
+    let limits = Limits::new(256, 2 * MIB).with_mapping(2 * MIB);
+    let (device, memory) = sim_on(SimStorage::with_limits(limits), Preset::Auto);
+    let mut buffer = memory.reserve_growable(Request::new(GIB)).unwrap();
+    buffer.resize(GIB).unwrap();
+    assert_eq!(device.stats().pages, 512);
+}
+
+#[test]
+fn a_held_buffer_neither_shrinks_nor_moves() {
+    let copying = SimStorage::with_limits(Limits::new(256, GIB).with_copy());
+    for device in [SimStorage::new(), copying] {
+        let (_device, memory) = sim_on(device, Preset::Auto);
+        let mut buffer = memory.reserve_growable(Request::new(GIB)).unwrap();
+        buffer.resize(16 * MIB).unwrap();
+        let (binding, encoder) = (buffer.bind(), Scope::new());
+        assert!(matches!(buffer.resize(MIB), Err(Error::InvalidState(_))));
+        assert_eq!(buffer.resize(64 * MIB).is_ok(), buffer.grows_in_place());
+        buffer.use_in(&encoder).unwrap();
+        drop(binding);
+        assert!(matches!(buffer.resize(MIB), Err(Error::InvalidState(_))));
+        encoder.end();
+        buffer.resize(MIB).unwrap();
+    }
+}
+
+#[test]
+fn small_steps_copy_seldom() {
+    let copying = SimStorage::with_limits(Limits::new(256, GIB).with_copy());
+    let (_device, memory) = sim_on(copying, Preset::Auto);
+    let mut buffer = memory.reserve_growable(Request::new(GIB)).unwrap();
+    (1..=1000).for_each(|step| buffer.resize(step * 4096).unwrap());
+    assert!(memory.usage().total.returns < 25);
+    buffer.resize(4096).unwrap();
+    assert_eq!(memory.usage().total.bytes_in_use, 4096);
+}
+
+#[test]
+fn a_storage_that_neither_maps_nor_copies_says_so() {
+    let (_device, memory) = sim_on(SimStorage::with_limits(Limits::new(256, GIB)), Preset::Auto);
+    let outcomes = [memory.reserve_growable(Request::new(MIB)).err(), memory.compact(MIB).err()];
+    assert!(
+        outcomes.iter().all(|e| matches!(e, Some(Error::Storage(StorageError::Unsupported(_)))))
+    );
+}

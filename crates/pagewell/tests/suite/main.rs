@@ -1,0 +1,20 @@
+//! The core through its public API. It is one program, so that the generic code is compiled once.
+
+#![cfg(all(feature = "toml", not(loom)))]
+
+mod callbacks;
+mod cleanup;
+mod compaction;
+mod config;
+mod growable;
+mod handles;
+mod hits;
+mod in_flight;
+mod mapping;
+mod policies;
+mod recorder;
+mod reports;
+mod settling;
+mod streams;
+mod support;
+mod threads;

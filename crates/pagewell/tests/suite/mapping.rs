@@ -1,0 +1,106 @@
+//! The virtual pool: stitches, their cache, and real bytes through real remapping.
+
+use pagewell::storage::{Limits, SimStorage};
+use pagewell::{Handle, MemoryConfiguration, PoolConfiguration, Preset};
+
+use crate::support::*;
+
+/// Frees every other of `count` buffers.
+fn comb(memory: &Memory, count: usize, size: u64) -> Vec<Handle<SimStorage>> {
+    reserve_many(memory, count, size).into_iter().step_by(2).collect()
+}
+
+#[test]
+fn a_full_card_with_every_other_buffer_freed_serves_45_percent_of_itself() {
+    let (device, memory) = sim(Preset::Virtual);
+    let survivors = comb(&memory, 320, 256 * MIB);
+    survivors.iter().for_each(|handle| device.fill(&handle.bind(), handle.id()));
+    let large = memory.reserve(36 * GIB).unwrap();
+    device.fill(&large.bind(), large.id());
+    assert!(
+        survivors.iter().chain([&large]).all(|handle| device.holds(&handle.bind(), handle.id()))
+    );
+    assert_eq!(memory.usage().activity.pages_released, 0);
+}
+
+#[test]
+fn a_freed_stitch_serves_again_with_no_driver_call() {
+    let (device, memory) = sim(Preset::Virtual);
+    let _survivors = comb(&memory, 16, 4 * MIB);
+    drop(memory.reserve(32 * MIB).unwrap());
+    let calls = device.stats().storage_calls;
+    for size in [32 * MIB, 20 * MIB, 5 * MIB] {
+        drop(memory.reserve(size).unwrap());
+    }
+    let activity = memory.usage().activity;
+    assert_eq!((activity.stitches, activity.stitches_reused), (1, 3));
+    assert_eq!((device.stats().storage_calls, device.held()), (calls, 64 * MIB));
+    memory.trim().unwrap();
+    assert_eq!((device.held(), device.stats().mappings), (32 * MIB, 16));
+}
+
+#[test]
+fn a_stitch_creates_only_the_frames_that_are_missing() {
+    let (device, memory) = sim(Preset::Virtual);
+    let _survivors = comb(&memory, 7, 4 * MIB);
+    let _large = memory.reserve(20 * MIB).unwrap();
+    assert_eq!(device.held(), 36 * MIB);
+}
+
+#[test]
+fn a_stitch_starts_and_ends_in_frames_that_are_partly_used() {
+    let config = MemoryConfiguration::new().pool(PoolConfiguration::virtual_range());
+    let (device, memory) = sim(config);
+    let mut parts = Vec::from([1, 3, 2, 3, 1].map(|size| memory.reserve(size * MIB).unwrap()));
+    parts.retain(|part| part.len() != 3 * MIB);
+    parts.push(memory.reserve(6 * MIB).unwrap());
+    parts.iter().for_each(|part| device.fill(&part.bind(), part.id()));
+    assert!(parts.iter().all(|part| device.holds(&part.bind(), part.id())));
+    assert_eq!(device.held(), 10 * MIB);
+}
+
+#[test]
+fn the_cache_of_stitches_is_bounded_and_addresses_are_used_again() {
+    let limits = Limits::new(256, MIB).with_capacity(64 * MIB).with_mapping(4 * KIB);
+    let pool = PoolConfiguration::virtual_range().page_size(4 * KIB);
+    let (device, memory) =
+        sim_on(SimStorage::with_limits(limits), MemoryConfiguration::new().pool(pool));
+    let (mut live, mut random) = (reserve_many(&memory, 512, 4 * KIB), Random(2));
+    for _ in 0..2500 {
+        (0..3).for_each(|_| drop(random.take(&mut live)));
+        drop(memory.reserve(12 * KIB).unwrap());
+        live.extend(reserve_many(&memory, 3, 4 * KIB));
+    }
+    assert!(memory.usage().activity.stitches > 2000);
+    assert!(device.stats().mappings <= 512 + 1025 * 3);
+    assert_eq!(device.held(), 2 * MIB);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn real_bytes_survive_real_remapping() {
+    use pagewell::storage::HostStorage;
+
+    let storage = HostStorage::new().with_granularity(Some(16 * KIB));
+    let memory = pagewell::MemoryManagement::new(storage.clone(), Preset::Virtual).unwrap();
+    let (mut live, mut random) = (Vec::new(), Random(4));
+    for turn in 0..1500 {
+        let handle = memory.reserve(8 * KIB + random.below(120 * KIB)).unwrap();
+        memory.write(&handle, 0, &pattern(handle.id(), handle.len())).unwrap();
+        live.push(handle);
+        while live.len() as u64 > 6 + random.below(30) {
+            let handle = random.take(&mut live);
+            assert!(read_all(&memory, &handle) == pattern(handle.id(), handle.len()));
+        }
+        if turn % 100 == 0 {
+            memory.cleanup();
+        }
+    }
+    let activity = memory.usage().activity;
+    assert!(
+        activity.stitches > 20 && activity.stitches_reused > 0 && activity.pages_swept > 0,
+        "{activity:?}"
+    );
+    drop((live, memory));
+    assert_eq!(storage.bytes_reserved(), 0);
+}

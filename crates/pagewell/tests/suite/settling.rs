@@ -1,0 +1,82 @@
+//! The footprint follows demand, and a workload that repeats stops costing anything.
+
+use pagewell::{Preset, Request};
+
+use crate::support::*;
+
+/// Repeats one random step sixty times, and returns the storage calls and host waits of the last ten.
+fn cost_once_settled<const STREAMS: usize>(preset: Preset, seed: u64) -> (u64, u64) {
+    let (device, memory) = sim(preset);
+    let streams = streams::<STREAMS>(&memory);
+    let mut settled = device.stats();
+    for step in 0..60 {
+        let (mut random, mut live) = (Random(seed), Vec::new());
+        for _ in 0..120 {
+            let (own, queue) = streams[random.below(STREAMS as u64) as usize];
+            let (other, other_queue) = streams[random.below(STREAMS as u64) as usize];
+            let handle = memory.reserve_with(Request::new(random.size(26)).on(own)).unwrap();
+            device.launch(queue, &handle.bind());
+            if random.below(4) == 0 {
+                handle.use_on(other).unwrap();
+                order(&device, queue, other_queue);
+                device.launch(other_queue, &handle.bind());
+            }
+            live.push(handle);
+            while live.len() as u64 > 8 + random.below(40) {
+                drop(random.take(&mut live));
+            }
+        }
+        drop(live);
+        device.step();
+        if step == 49 {
+            settled = device.stats();
+        }
+    }
+    let last = device.stats();
+    (last.storage_calls - settled.storage_calls, last.host_waits - settled.host_waits)
+}
+
+fn unsettled<const STREAMS: usize>() -> Vec<(Preset, u64, (u64, u64))> {
+    let runs = POOLING.into_iter().flat_map(|preset| (0..8).map(move |seed| (preset, seed)));
+    runs.map(|(preset, seed)| (preset, seed, cost_once_settled::<STREAMS>(preset, seed)))
+        .filter(|(_, _, cost)| *cost != (0, 0))
+        .collect()
+}
+
+#[test]
+fn a_repeating_workload_settles_on_one_stream() {
+    assert_eq!(unsettled::<1>(), []);
+}
+
+#[test]
+fn a_repeating_workload_settles_on_three_streams() {
+    assert_eq!(unsettled::<3>(), []);
+}
+
+#[test]
+fn empty_pages_go_back_before_the_footprint_grows_far_past_the_live_peak() {
+    for preset in PRESETS {
+        let (device, memory) = sim(preset);
+        for size in (1..=60).map(|step| step * 7 * MIB) {
+            let handle = memory.reserve(size).unwrap();
+            device.launch(pagewell::storage::SimStream::DEFAULT, &handle.bind());
+            assert!(device.held() <= size * 3 / 2, "{preset}: {} for {size}", device.held());
+        }
+    }
+}
+
+#[test]
+fn small_programs_hold_little() {
+    for preset in PRESETS {
+        let (device, memory) = sim(preset);
+        let _handles = reserve_many(&memory, 10, KIB);
+        assert!(device.held() <= 64 * KIB, "{preset} holds {}", device.held());
+    }
+}
+
+#[test]
+fn a_sliced_pools_pages_grow_with_it() {
+    let (device, memory) = sim(Preset::Sliced);
+    let _handles = reserve_many(&memory, 2048, 4 * KIB);
+    assert_eq!((device.held(), device.stats().pages), (8 * MIB, 9));
+}

@@ -1,0 +1,87 @@
+//! Memory moving between streams, and streams coming and going.
+
+use pagewell::storage::SimStream;
+use pagewell::{Error, Request, StreamId};
+
+use crate::support::*;
+
+#[test]
+fn a_finished_streams_pages_serve_another() {
+    for preset in POOLING {
+        let (device, memory) = sim(preset);
+        let [(_, a), (second, b)] = streams(&memory);
+        device.launch(a, &memory.reserve(32 * MIB).unwrap().bind());
+        device.step();
+        device.launch(b, &memory.reserve_with(Request::new(32 * MIB).on(second)).unwrap().bind());
+        let activity = memory.usage().activity;
+        assert_eq!((activity.transfers, activity.device_waits, activity.host_waits), (1, 0, 0));
+        assert_eq!((device.held(), activity.pages_released), (32 * MIB, 0), "{preset}");
+    }
+}
+
+#[test]
+fn a_busy_streams_pages_serve_another_behind_a_wait_on_the_device() {
+    for preset in POOLING {
+        let (device, memory) = sim(preset);
+        let [(_, a), (second, b)] = streams(&memory);
+        device.launch(a, &memory.reserve(32 * MIB).unwrap().bind());
+        device.launch(b, &memory.reserve_with(Request::new(32 * MIB).on(second)).unwrap().bind());
+        let activity = memory.usage().activity;
+        assert_eq!((activity.transfers, activity.device_waits, activity.host_waits), (1, 1, 0));
+        assert_eq!(device.held(), 32 * MIB, "{preset}");
+    }
+}
+
+#[test]
+fn a_stream_takes_back_what_another_still_uses_behind_a_wait_on_the_device() {
+    for preset in POOLING {
+        let (device, memory) = sim(preset);
+        let [(_, a), (second, b)] = streams(&memory);
+        let shared = memory.reserve(32 * MIB).unwrap();
+        shared.use_on(second).unwrap();
+        device.launch(b, &shared.bind());
+        drop(shared);
+        assert_eq!(memory.usage().total.bytes_pending, 32 * MIB);
+        device.launch(a, &memory.reserve(32 * MIB).unwrap().bind());
+        let activity = memory.usage().activity;
+        assert_eq!((activity.device_waits, activity.host_waits), (1, 0), "{preset}");
+        assert_eq!(device.held(), 32 * MIB, "{preset}");
+    }
+}
+
+#[test]
+fn a_retired_stream_is_refused_and_its_number_comes_back_once_it_is_done() {
+    let (device, memory) = sim(pagewell::Preset::Sliced);
+    let old = memory.register_stream(SimStream::new(1)).unwrap();
+    let handle = memory.reserve_with(Request::new(MIB).on(old)).unwrap();
+    device.launch(SimStream::new(1), &handle.bind());
+    memory.retire_stream(old).unwrap();
+    assert_eq!(memory.retire_stream(old), Err(Error::UnknownStream));
+    assert_eq!(handle.use_on(old), Err(Error::UnknownStream));
+    assert!(matches!(memory.retire_stream(StreamId::DEFAULT), Err(Error::InvalidState(_))));
+
+    let register = |number| memory.register_stream(SimStream::new(number)).unwrap();
+    assert_eq!(register(2).index(), 2, "a handle is live");
+    drop(handle);
+    assert_eq!(register(3).index(), 3, "work is in flight");
+    device.step();
+    let new = register(4);
+    assert_eq!(new.index(), old.index());
+    assert!(memory.reserve_with(Request::new(MIB).on(new)).is_ok());
+    assert_eq!(memory.reserve_with(Request::new(MIB).on(old)).err(), Some(Error::UnknownStream));
+}
+
+#[test]
+fn a_device_that_is_far_behind_is_not_given_a_fence_for_every_free() {
+    let (device, memory) = sim(pagewell::Preset::Sliced);
+    let [_, (second, b)] = streams(&memory);
+    let handles = reserve_many(&memory, 1000, 4 * MIB);
+    for handle in handles {
+        handle.use_on(second).unwrap();
+        device.launch(b, &handle.bind());
+    }
+    assert_eq!(memory.usage().total.bytes_pending, 4000 * MIB);
+    memory.trim().unwrap();
+    assert_eq!(device.held(), 0);
+    assert!(device.stats().host_waits <= 2);
+}
