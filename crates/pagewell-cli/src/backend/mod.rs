@@ -1,5 +1,10 @@
 //! The devices that the program can replay on.
 
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(feature = "wgpu")]
+mod wgpu;
+
 use anyhow::Result;
 use clap::ValueEnum;
 use pagewell::storage::Limits;
@@ -54,9 +59,36 @@ impl Backend {
         Ok(match self {
             Self::Sim => Box::new(SimDevice::new()),
             Self::Host => Box::new(HostDevice::new()),
-            Self::Wgpu | Self::Cuda => {
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => Box::new(wgpu::WgpuDevice::open()?),
+            #[cfg(feature = "cuda")]
+            Self::Cuda => Box::new(cuda::CudaDevice::open()?),
+            #[cfg(not(all(feature = "wgpu", feature = "cuda")))]
+            _ => {
                 anyhow::bail!("this program was built without the {} backend", self.name())
             }
         })
+    }
+}
+
+#[cfg(all(test, any(feature = "wgpu", feature = "cuda")))]
+mod tests {
+    use pagewell::{MemoryManagement, Preset};
+    use pagewell_trace::{Counted, Device};
+
+    pub fn sees_one_changed_byte(device: &mut impl Device) {
+        let memory =
+            MemoryManagement::new(Counted::new(device.storage().unwrap()), Preset::Auto).unwrap();
+        let handle = memory.reserve(3_000_003).unwrap();
+        for (tag, at) in (0..).zip([0, 1_234_567, 3_000_002]) {
+            device.fill(0, &handle.bind(), tag).unwrap();
+            device.check(0, 0, &handle.bind(), tag).unwrap();
+            assert_eq!(device.failed_checks().unwrap(), tag);
+            let mut byte = [0];
+            memory.read(&handle, at, &mut byte).unwrap();
+            memory.write(&handle, at, &[!byte[0]]).unwrap();
+            device.check(0, 0, &handle.bind(), tag).unwrap();
+            assert_eq!(device.failed_checks().unwrap(), tag + 1);
+        }
     }
 }

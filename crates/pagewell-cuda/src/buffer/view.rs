@@ -1,0 +1,208 @@
+//! Views of part of a buffer.
+
+use std::fmt;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::{
+    CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs,
+    PushKernelArg, SyncOnDrop,
+};
+use pagewell::Error;
+
+use super::CudaBuffer;
+
+/// The elements that `range` names, within the `len` that start at `start`.
+fn resolve(
+    start: usize,
+    len: usize,
+    range: impl RangeBounds<usize>,
+) -> Result<Range<usize>, Error> {
+    let from = match range.start_bound() {
+        Bound::Included(&from) => from,
+        Bound::Excluded(&from) => from.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let to = match range.end_bound() {
+        Bound::Included(&to) => to.saturating_add(1),
+        Bound::Excluded(&to) => to,
+        Bound::Unbounded => len,
+    };
+    if from <= to && to <= len {
+        Ok(start + from..start + to)
+    } else {
+        Err(Error::out_of_bounds(from as u64, to as u64, len as u64))
+    }
+}
+
+fn address_of<T>(buffer: &CudaBuffer<T>, range: &Range<usize>) -> CUdeviceptr {
+    buffer.address + (range.start * size_of::<T>()) as u64
+}
+
+/// Some elements of a [`CudaBuffer`], for reading.
+pub struct BufferView<'a, T> {
+    buffer: &'a CudaBuffer<T>,
+    range: Range<usize>,
+    address: CUdeviceptr,
+    /// For a launch, if cudarc tracks the buffer.
+    tracked: OnceLock<CudaView<'a, T>>,
+}
+
+impl<'a, T> BufferView<'a, T> {
+    pub(super) fn new(
+        buffer: &'a CudaBuffer<T>,
+        start: usize,
+        len: usize,
+        range: impl RangeBounds<usize>,
+    ) -> Result<Self, Error> {
+        let range = resolve(start, len, range)?;
+        Ok(Self { buffer, address: address_of(buffer, &range), range, tracked: OnceLock::new() })
+    }
+
+    /// Its elements.
+    pub fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.range.is_empty()
+    }
+
+    /// A view of some of these elements.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self, Error> {
+        Self::new(self.buffer, self.range.start, self.len(), range)
+    }
+}
+
+/// Some elements of a [`CudaBuffer`], for writing.
+pub struct BufferViewMut<'a, T> {
+    /// `None` only once it has been turned into `tracked`, for a launch.
+    buffer: Option<&'a mut CudaBuffer<T>>,
+    tracked: Option<CudaViewMut<'a, T>>,
+    stream: Arc<CudaStream>,
+    range: Range<usize>,
+    address: CUdeviceptr,
+}
+
+impl<'a, T> BufferViewMut<'a, T> {
+    pub(super) fn new(
+        buffer: &'a mut CudaBuffer<T>,
+        range: impl RangeBounds<usize>,
+    ) -> Result<Self, Error> {
+        let range = resolve(0, buffer.len, range)?;
+        Ok(Self {
+            address: address_of(buffer, &range),
+            stream: buffer.stream().clone(),
+            buffer: Some(buffer),
+            tracked: None,
+            range,
+        })
+    }
+
+    /// Its elements.
+    pub fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.range.is_empty()
+    }
+}
+
+impl<T> fmt::Debug for BufferView<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BufferView").field("range", &self.range).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for BufferViewMut<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BufferViewMut").field("range", &self.range).finish_non_exhaustive()
+    }
+}
+
+impl<T> DeviceSlice<T> for BufferView<'_, T> {
+    fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    fn stream(&self) -> &Arc<CudaStream> {
+        self.buffer.stream()
+    }
+}
+
+impl<T> DeviceSlice<T> for BufferViewMut<'_, T> {
+    fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    fn stream(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+}
+
+impl<T> DevicePtr<T> for BufferView<'_, T> {
+    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        (self.address, self.buffer.device_ptr(stream).1)
+    }
+}
+
+impl<T> DevicePtr<T> for BufferViewMut<'_, T> {
+    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        let tracked = || self.tracked.as_ref().map(|view| view.device_ptr(stream).1);
+        (
+            self.address,
+            self.buffer
+                .as_ref()
+                .map(|buffer| buffer.device_ptr(stream).1)
+                .or_else(tracked)
+                .unwrap_or(SyncOnDrop::Sync(None)),
+        )
+    }
+}
+
+impl<T> DevicePtrMut<T> for BufferViewMut<'_, T> {
+    fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        let tracked = self.tracked.as_mut().map(|view| view.device_ptr_mut(stream).1);
+        (
+            self.address,
+            self.buffer
+                .as_mut()
+                .map(|buffer| buffer.device_ptr_mut(stream).1)
+                .or(tracked)
+                .unwrap_or(SyncOnDrop::Sync(None)),
+        )
+    }
+}
+
+// SAFETY: the argument is a pointer to the view's address, which outlives the launch.
+unsafe impl<'a, 'b: 'a, 'c: 'b, T> PushKernelArg<&'b BufferView<'c, T>> for LaunchArgs<'a> {
+    fn arg(&mut self, view: &'b BufferView<'c, T>) -> &mut Self {
+        view.buffer.touch();
+        match view.buffer.slice.get() {
+            Some(slice) => self.arg(view.tracked.get_or_init(|| slice.slice(view.range.clone()))),
+            None => self.arg(&view.address),
+        }
+    }
+}
+
+// SAFETY: as above.
+unsafe impl<'a, 'b: 'a, 'c: 'b, T> PushKernelArg<&'b mut BufferViewMut<'c, T>> for LaunchArgs<'a> {
+    fn arg(&mut self, view: &'b mut BufferViewMut<'c, T>) -> &mut Self {
+        view.buffer.iter().for_each(|buffer| buffer.touch());
+        if let Some(slice) = view
+            .buffer
+            .take_if(|buffer| buffer.slice.get().is_some())
+            .and_then(|buffer| buffer.slice.get_mut())
+        {
+            view.tracked = Some(slice.slice_mut(view.range.clone()));
+        }
+        match &mut view.tracked {
+            Some(tracked) => self.arg(tracked),
+            None => self.arg(&view.address),
+        }
+    }
+}

@@ -1,0 +1,399 @@
+//! Device memory, pinned memory and mapping, through the driver's own calls.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::{mem, ptr};
+
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUstream};
+use pagewell::storage::{CopyRange, Limits, StorageError};
+use pagewell::{ComputeStorage, Error, MemoryKind};
+
+use crate::driver::{Entered, call, enter, lift};
+use crate::fence::{CudaFence, Events};
+use crate::stream::{LEGACY, Stream};
+
+/// Page-locked host memory, cached for reading, for uploads and read-back. See [`Stream::host`].
+pub const PINNED: MemoryKind = MemoryKind::new(1);
+
+/// What `cuMemAlloc` gives, and what PyTorch's kernels and the CUDA libraries count on.
+const ALIGNMENT: u64 = 512;
+const MAX_PINNED: u64 = 1 << 40;
+
+/// One CUDA context. The default kind is device memory, which can be mapped where the device
+/// supports that; [`PINNED`] is the other kind. The default stream is the legacy one.
+#[derive(Clone, Debug)]
+pub struct CudaStorage {
+    events: Arc<Events>,
+    limits: Limits,
+    /// Frames can be registered with a network card, as NCCL does.
+    rdma: bool,
+}
+
+/// A page, frame or address range of [`CudaStorage`].
+#[derive(Debug)]
+pub struct CudaPage(Owned);
+
+#[derive(Debug)]
+enum Owned {
+    Memory(CudaResource),
+    Range(CudaResource),
+    Frame { handle: sys::CUmemGenericAllocationHandle, size: u64 },
+}
+
+/// The resource of [`CudaStorage`]: a base address.
+#[derive(Clone, Debug)]
+pub struct CudaResource {
+    address: u64,
+    size: u64,
+    /// Pinned memory lasts as long as any resource that names it, because the host could touch it.
+    pinned: Option<Arc<Pinned>>,
+}
+
+#[derive(Debug)]
+struct Pinned {
+    address: u64,
+    context: Arc<CudaContext>,
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if let Ok(_entered) = enter(&self.context) {
+            // SAFETY: it came from `cuMemHostAlloc`, and nothing names it any more.
+            let _ = unsafe {
+                sys::cuMemFreeHost(ptr::with_exposed_provenance_mut(self.address as usize))
+            };
+        }
+    }
+}
+
+impl CudaResource {
+    /// Names memory that something else allocated, for
+    /// [`adopt`](pagewell::MemoryManagement::adopt).
+    ///
+    /// # Safety
+    ///
+    /// The `size` bytes at `address` are valid in the storage's context for as long as the resource,
+    /// or a handle made from it, is used.
+    pub unsafe fn from_raw(address: u64, size: u64) -> Self {
+        Self { address, size, pinned: None }
+    }
+
+    /// The base, as a `CUdeviceptr`. Add a binding's offset to reach its bytes. Pinned memory has the
+    /// same address on the host.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    fn at(&self, offset: u64, len: u64) -> Result<u64, StorageError> {
+        let inside = offset.checked_add(len).is_some_and(|end| end <= self.size);
+        inside.then(|| self.address + offset).ok_or_else(|| {
+            StorageError::Failed(format!("{len} bytes at offset {offset} do not lie in the page"))
+        })
+    }
+}
+
+impl CudaStorage {
+    /// Uses a context of cudarc's.
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self, Error> {
+        let _entered = enter(context)?;
+        let has = |attribute| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a local. A driver that does not know the attribute leaves it.
+            let _ =
+                unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, context.cu_device()) };
+            value != 0
+        };
+        let mut capacity = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuDeviceTotalMem_v2(&mut capacity, context.cu_device())) }?;
+        let mut storage = Self {
+            events: Events::new(context.clone()),
+            limits: Limits::new(ALIGNMENT, capacity as u64)
+                .with_capacity(capacity as u64)
+                .with_copy()
+                .with_access(),
+            rdma: has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED),
+        };
+        if has(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED) {
+            let (mut granularity, least) =
+                (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+            // SAFETY: the pointers are to locals.
+            unsafe {
+                call!(cuMemGetAllocationGranularity(
+                    &mut granularity,
+                    &storage.frame_properties(),
+                    least
+                ))
+            }?;
+            storage.limits = storage.limits.with_mapping(granularity as u64);
+        }
+        Ok(storage)
+    }
+
+    /// Uses a context by its raw handle, as a runtime on another cudarc version has it. The context
+    /// stays the caller's.
+    ///
+    /// # Safety
+    ///
+    /// `context` is a `CUcontext` that outlives the storage, its manager and all their handles.
+    pub unsafe fn from_raw(context: *mut c_void) -> Result<Self, Error> {
+        let mut device = 0;
+        // SAFETY: the caller vouches for the context, and the pointers are to locals.
+        let borrowed = unsafe {
+            call!(cuCtxPushCurrent_v2(context.cast()))?;
+            let outcome = call!(cuCtxGetDevice(&mut device));
+            let borrowed = outcome.and_then(|()| {
+                lift(
+                    "wrapping the context",
+                    CudaContext::from_raw_context(device as usize, device, context.cast()),
+                )
+            });
+            let _ = sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+            borrowed?
+        };
+        // cudarc would destroy the context along with its last reference.
+        mem::forget(borrowed.clone());
+        Self::new(&borrowed)
+    }
+
+    /// The context.
+    pub fn context(&self) -> &Arc<CudaContext> {
+        &self.events.context
+    }
+
+    fn enter(&self) -> Result<Entered, StorageError> {
+        enter(self.context())
+    }
+
+    fn location(&self) -> sys::CUmemLocation {
+        let fields = [
+            sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32,
+            self.context().cu_device(),
+        ];
+        // SAFETY: in every CUDA version it is a type and then an id, although the fields' names differ.
+        unsafe { mem::transmute(fields) }
+    }
+
+    fn frame_properties(&self) -> sys::CUmemAllocationProp {
+        // SAFETY: zero is valid for every field.
+        let mut properties: sys::CUmemAllocationProp = unsafe { mem::zeroed() };
+        properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        properties.location = self.location();
+        properties.allocFlags.gpuDirectRDMACapable = self.rdma.into();
+        properties
+    }
+
+    /// Runs copies in order with `stream`. If it has no handle, or if `wait`, they are done on return.
+    fn on(
+        &self,
+        stream: &Stream,
+        wait: bool,
+        copies: impl FnOnce(CUstream) -> Result<(), StorageError>,
+    ) -> Result<(), StorageError> {
+        let _entered = self.enter()?;
+        let handle = stream.handle();
+        if handle.is_none() {
+            self.record_fence(stream)?.wait()?;
+        }
+        let queued = copies(handle.unwrap_or(LEGACY));
+        // SAFETY: a `Stream` keeps its handle valid.
+        queued.and(if wait || handle.is_none() {
+            unsafe { call!(cuStreamSynchronize(handle.unwrap_or(LEGACY))) }
+        } else {
+            Ok(())
+        })
+    }
+}
+
+fn range_of(page: &CudaPage) -> Result<&CudaResource, StorageError> {
+    if let Owned::Range(range) = &page.0 {
+        Ok(range)
+    } else {
+        Err(StorageError::Failed("not an address range".into()))
+    }
+}
+
+impl ComputeStorage for CudaStorage {
+    type Page = CudaPage;
+    type Resource = CudaResource;
+    type Stream = Stream;
+    type Fence = CudaFence;
+
+    fn limits(&self, kind: MemoryKind) -> Result<Limits, StorageError> {
+        match kind {
+            MemoryKind::DEFAULT => Ok(self.limits),
+            PINNED => Ok(Limits::new(ALIGNMENT, MAX_PINNED).with_copy().with_access()),
+            _ => Err(StorageError::Failed(format!(
+                "kind {} is neither device memory (0) nor pinned memory (1)",
+                kind.bits()
+            ))),
+        }
+    }
+
+    fn create(&self, kind: MemoryKind, size: u64) -> Result<CudaPage, StorageError> {
+        let _entered = self.limits(kind).and(self.enter())?;
+        let (mut address, mut host, mut pinned) = (0, ptr::null_mut(), None);
+        if kind == PINNED {
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(cuMemHostAlloc(&mut host, size as usize, 0)) }?;
+            address = host.expose_provenance() as u64;
+            pinned = Some(Arc::new(Pinned { address, context: self.context().clone() }));
+        } else {
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(cuMemAlloc_v2(&mut address, size as usize)) }?;
+        }
+        let page = CudaPage(Owned::Memory(CudaResource { address, size, pinned }));
+        if !address.is_multiple_of(ALIGNMENT) {
+            self.release(page);
+            return Err(StorageError::Failed(format!(
+                "the driver gave memory that is not aligned to {ALIGNMENT} bytes"
+            )));
+        }
+        Ok(page)
+    }
+
+    fn release(&self, page: CudaPage) {
+        // If this fails the context is gone, and its memory with it.
+        let Ok(_entered) = self.enter() else { return };
+        // SAFETY: the page owns what it names, and is consumed.
+        let _ = unsafe {
+            match page.0 {
+                Owned::Memory(CudaResource { pinned: Some(_), .. }) => return,
+                Owned::Memory(memory) => sys::cuMemFree_v2(memory.address),
+                Owned::Range(range) => sys::cuMemAddressFree(range.address, range.size as usize),
+                Owned::Frame { handle, .. } => sys::cuMemRelease(handle),
+            }
+        };
+    }
+
+    fn resolve(&self, page: &CudaPage) -> CudaResource {
+        match &page.0 {
+            Owned::Memory(resource) | Owned::Range(resource) => resource.clone(),
+            Owned::Frame { .. } => CudaResource { address: 0, size: 0, pinned: None },
+        }
+    }
+
+    fn default_stream(&self) -> Stream {
+        Stream::of(LEGACY, None)
+    }
+
+    fn record_fence(&self, stream: &Stream) -> Result<CudaFence, StorageError> {
+        self.events.record(stream)
+    }
+
+    fn poll_fence(&self, fence: &CudaFence) -> Result<bool, StorageError> {
+        fence.poll()
+    }
+
+    fn wait_fence(&self, fence: &CudaFence) -> Result<(), StorageError> {
+        fence.wait()
+    }
+
+    fn wait_on_device(&self, stream: &Stream, fence: &CudaFence) -> Result<(), StorageError> {
+        fence.wait_on(stream)
+    }
+
+    fn address(&self, resource: &CudaResource) -> u64 {
+        resource.address
+    }
+
+    fn write(
+        &self,
+        stream: &Stream,
+        to: &CudaResource,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), StorageError> {
+        let (to, from) =
+            (to.at(offset, data.len() as u64)?, data.as_ptr().expose_provenance() as u64);
+        // SAFETY: both ends were checked, and the wait ends the copy before `data` is given back.
+        self.on(stream, true, |stream| unsafe {
+            call!(cuMemcpyAsync(to, from, data.len(), stream))
+        })
+    }
+
+    fn read(
+        &self,
+        stream: &Stream,
+        from: &CudaResource,
+        offset: u64,
+        data: &mut [u8],
+    ) -> Result<(), StorageError> {
+        let (from, to) =
+            (from.at(offset, data.len() as u64)?, data.as_mut_ptr().expose_provenance() as u64);
+        // SAFETY: as in `write`.
+        self.on(stream, true, |stream| unsafe {
+            call!(cuMemcpyAsync(to, from, data.len(), stream))
+        })
+    }
+
+    fn copy(
+        &self,
+        stream: &Stream,
+        copies: &[CopyRange<CudaResource>],
+    ) -> Result<(), StorageError> {
+        self.on(stream, false, |stream| {
+            copies.iter().try_for_each(|copy| {
+                let (from, to) = (
+                    copy.from.at(copy.from_offset, copy.size)?,
+                    copy.to.at(copy.to_offset, copy.size)?,
+                );
+                // SAFETY: both ends were checked.
+                unsafe { call!(cuMemcpyAsync(to, from, copy.size as usize, stream)) }
+            })
+        })
+    }
+
+    fn reserve_range(&self, _: MemoryKind, size: u64) -> Result<CudaPage, StorageError> {
+        let (_entered, mut address) = (self.enter()?, 0);
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuMemAddressReserve(&mut address, size as usize, 0, 0, 0)) }?;
+        Ok(CudaPage(Owned::Range(CudaResource { address, size, pinned: None })))
+    }
+
+    fn create_frame(&self, _: MemoryKind, size: u64) -> Result<CudaPage, StorageError> {
+        let (_entered, mut handle) = (self.enter()?, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { call!(cuMemCreate(&mut handle, size as usize, &self.frame_properties(), 0)) }?;
+        Ok(CudaPage(Owned::Frame { handle, size }))
+    }
+
+    fn map(&self, range: &CudaPage, offset: u64, frames: &[&CudaPage]) -> Result<(), StorageError> {
+        let (_entered, range) = (self.enter()?, range_of(range)?);
+        let (start, mut mapped) = (range.at(offset, 0)?, 0);
+        let access = sys::CUmemAccessDesc {
+            location: self.location(),
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        let outcome = frames.iter().try_for_each(|frame| {
+            let Owned::Frame { handle, size } = frame.0 else {
+                return Err(StorageError::Failed("only frames can be mapped".into()));
+            };
+            // SAFETY: the addresses lie in our range, and the driver refuses any that are taken.
+            unsafe {
+                call!(cuMemMap(range.at(offset + mapped, size)?, size as usize, 0, handle, 0))
+            }
+            .map(|()| mapped += size)
+        });
+        // SAFETY: these addresses were mapped just now, and nothing uses them yet.
+        unsafe {
+            let outcome =
+                outcome.and_then(|()| call!(cuMemSetAccess(start, mapped as usize, &access, 1)));
+            if outcome.is_err() && mapped > 0 {
+                let _ = sys::cuMemUnmap(start, mapped as usize);
+            }
+            outcome
+        }
+    }
+
+    fn unmap(&self, range: &CudaPage, offset: u64, size: u64) -> Result<(), StorageError> {
+        let address = range_of(range)?.at(offset, size)?;
+        // SAFETY: the addresses lie in our range.
+        match self.enter().and_then(|_entered| unsafe { call!(cuMemUnmap(address, size as usize)) })
+        {
+            Err(StorageError::DeviceLost(_)) => Ok(()),
+            outcome => outcome,
+        }
+    }
+}

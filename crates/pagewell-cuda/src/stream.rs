@@ -1,0 +1,96 @@
+//! A CUDA stream, and how it can be reached from any thread at any later time.
+
+use std::ptr;
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::{self, CUstream};
+
+use crate::driver::stream_get_id;
+
+pub(crate) const LEGACY: CUstream = ptr::without_provenance_mut(1);
+pub(crate) const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
+
+/// A stream of [`CudaStorage`](crate::CudaStorage), for
+/// [`register_stream`](pagewell::MemoryManagement::register_stream). Make one from an
+/// `Arc<CudaStream>`, which it keeps alive, or from a raw handle.
+///
+/// The per-thread stream stands for that of the thread which makes the `Stream`.
+#[derive(Clone, Debug)]
+pub struct Stream(pub(crate) Kind);
+
+#[derive(Clone, Debug)]
+pub(crate) enum Kind {
+    /// The address of a handle that stays valid, and what keeps it so.
+    Handle(usize, #[expect(dead_code, reason = "held for its drop")] Option<Arc<CudaStream>>),
+    PerThread(ThreadId),
+    /// A stream that may have been destroyed, so that only its whole context can be fenced.
+    Transient,
+    /// The host itself, whose accesses are done when they return.
+    Host,
+}
+
+impl Stream {
+    /// A stream by its raw handle, as a runtime on another cudarc version has it.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a `CUstream` of the storage's context. It is not destroyed until it has been
+    /// retired, or the manager and all its handles have been dropped.
+    pub unsafe fn from_raw(stream: *mut std::ffi::c_void) -> Self {
+        Self::of(stream.cast(), None)
+    }
+
+    /// Stands for one stream that may be destroyed at any time. Its memory reaches other streams
+    /// only after all the work of the context, so this is safe but shares less readily.
+    pub fn transient() -> Self {
+        Self(Kind::Transient)
+    }
+
+    /// The host, as a stream. Reserve [`PINNED`](crate::PINNED) memory on it and call
+    /// [`use_on`](pagewell::Handle::use_on) for each stream that copies to or from it: then the host
+    /// may touch a new allocation at once.
+    pub fn host() -> Self {
+        Self(Kind::Host)
+    }
+
+    /// A number that the driver never gives to another stream, although it reuses handles. `None`
+    /// before CUDA 12, or if the driver refuses.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live `CUstream`, and is not being captured.
+    pub unsafe fn unique_id(stream: *mut std::ffi::c_void) -> Option<u64> {
+        let mut id = 0u64;
+        // SAFETY: the caller vouches for the stream, and the pointer is to a local.
+        (unsafe { stream_get_id()?(stream, (&raw mut id).cast()) } == sys::CUresult::CUDA_SUCCESS)
+            .then_some(id)
+    }
+
+    pub(crate) fn of(handle: CUstream, owner: Option<Arc<CudaStream>>) -> Self {
+        Self(if handle == PER_THREAD {
+            Kind::PerThread(thread::current().id())
+        } else {
+            Kind::Handle(handle.expose_provenance(), owner)
+        })
+    }
+
+    /// A handle through which this thread can order work with the stream's. Another thread's
+    /// per-thread stream is reached through the legacy stream, with which it synchronises.
+    pub(crate) fn handle(&self) -> Option<CUstream> {
+        match self.0 {
+            Kind::Handle(address, _) => Some(ptr::with_exposed_provenance_mut(address)),
+            Kind::PerThread(owner) => {
+                Some(if owner == thread::current().id() { PER_THREAD } else { LEGACY })
+            }
+            Kind::Transient | Kind::Host => None,
+        }
+    }
+}
+
+impl From<Arc<CudaStream>> for Stream {
+    fn from(stream: Arc<CudaStream>) -> Self {
+        Self::of(stream.cu_stream(), Some(stream))
+    }
+}

@@ -1,0 +1,53 @@
+//! The wgpu backend of [`pagewell`].
+//!
+//! You keep your own encoders, `submit` and `poll`. Each encoder gets an [`EncoderScope`], through
+//! which memory is bound, so that nothing it uses is reused behind its back.
+//!
+//! ```no_run
+//! use pagewell::{MemoryConfiguration, MemoryManagement};
+//! use pagewell_wgpu::{EncoderScope, WgpuStorage, wgpu};
+//!
+//! # fn run(device: wgpu::Device, queue: wgpu::Queue) -> Result<(), pagewell::Error> {
+//! let memory = MemoryManagement::new(WgpuStorage::new(&device, &queue), MemoryConfiguration::new())?;
+//! let input = memory.reserve(4096)?;
+//! memory.write(&input, 0, &[7; 4096])?;
+//!
+//! let encoder = device.create_command_encoder(&Default::default());
+//! let scope = EncoderScope::new(&encoder);
+//! let binding = scope.bind(&input)?;
+//! let entry = wgpu::BindGroupEntry { binding: 0, resource: binding.resource() };
+//! // ... record a dispatch ...
+//! drop(input); // safe: it is held for the encoder
+//! queue.submit([encoder.finish()]);
+//! scope.submitted();
+//! # Ok(()) }
+//! ```
+//!
+//! # What `queue.write_buffer` may write
+//!
+//! `queue.write_buffer` overtakes every command that is recorded but not yet submitted.
+//!
+//! | memory | may it be written that way? |
+//! |---|---|
+//! | from [`MemoryManagement::reserve`](pagewell::MemoryManagement::reserve), until it is bound for an encoder | yes |
+//! | bound for an encoder that is not yet submitted | no: use [`Staging::upload`] |
+//! | from [`EncoderScope::reserve`], until that encoder is submitted | no: use [`Staging::upload`] |
+//!
+//! [`Handle::is_in_open_scope`](pagewell::Handle::is_in_open_scope) is true in the last two cases,
+//! and [`MemoryManagement::write`](pagewell::MemoryManagement::write) refuses them.
+
+mod scope;
+mod staging;
+mod storage;
+mod transfer;
+
+pub use scope::{EncoderScope, WgpuBinding};
+pub use staging::{ReadBack, Staging};
+pub use storage::{WgpuFence, WgpuStorage, kind};
+/// The wgpu that this crate is built on.
+pub use wgpu;
+
+/// A manager on wgpu.
+pub type WgpuMemory = pagewell::MemoryManagement<WgpuStorage>;
+/// An allocation on wgpu.
+pub type WgpuHandle = pagewell::Handle<WgpuStorage>;

@@ -1,0 +1,293 @@
+//! Pooled buffers for uploads and read-back.
+
+mod lease;
+mod read_back;
+
+use std::future::poll_fn;
+use std::task::Poll;
+
+use pagewell::pool::Classes;
+use pagewell::{Error, MemoryConfiguration, MemoryKind, MemoryUsage, PoolConfiguration, Request};
+use wgpu::{BufferUsages, CommandEncoder};
+
+use self::lease::{Lease, Returns};
+pub use self::read_back::ReadBack;
+use crate::transfer::{WORD, words};
+use crate::{EncoderScope, WgpuHandle, WgpuMemory, WgpuStorage, kind};
+
+const UPLOAD: MemoryKind = kind(BufferUsages::MAP_WRITE.union(BufferUsages::COPY_SRC));
+const DOWNLOAD: MemoryKind = kind(BufferUsages::MAP_READ.union(BufferUsages::COPY_DST));
+/// The largest piece that a transfer is cut into.
+const PIECE: u64 = 16 << 20;
+
+/// Moves bytes to and from the GPU through pooled staging buffers, of which it never holds more
+/// than its limit. That limit is apart from the device memory's.
+///
+/// | | in an encoder of yours | blocking | async |
+/// |---|---|---|---|
+/// | to the GPU | [`upload`](Self::upload) | [`write`](Self::write) | [`write_async`](Self::write_async) |
+/// | from it | [`read_back`](Self::read_back) | [`read`](Self::read) | [`read_async`](Self::read_async) |
+///
+/// The blocking and async calls submit copies of their own, piece by piece, so they take data of any
+/// size. On native, the async ones make progress only while something polls the device.
+///
+/// An upload must start at a multiple of four bytes, and end at one or at the allocation's end.
+#[derive(Clone, Debug)]
+pub struct Staging {
+    memory: WgpuMemory,
+    returns: Returns,
+    piece: u64,
+}
+
+impl Staging {
+    /// Makes an empty pool that will hold at most `limit` bytes.
+    pub fn new(storage: &WgpuStorage, limit: u64) -> Result<Self, Error> {
+        let pool =
+            PoolConfiguration::size_class().classes(Classes::Steps(4)).smallest(limit.min(256));
+        // Reuse matters more here than a lean footprint, and the limit bounds that.
+        let config = MemoryConfiguration::new().limit(limit).pool(pool.headroom(4.0));
+        let memory = WgpuMemory::new(storage.clone(), config)?;
+        let piece =
+            1 << (limit / 4).min(memory.largest_request(UPLOAD)?).clamp(WORD, PIECE).ilog2();
+        Ok(Self { memory, returns: Returns::default(), piece })
+    }
+
+    /// The counters of the staging memory.
+    pub fn usage(&self) -> MemoryUsage {
+        self.memory.usage()
+    }
+
+    /// Releases the staging buffers that are not in use.
+    pub fn trim(&self) -> Result<(), Error> {
+        self.memory.trim()
+    }
+
+    fn storage(&self) -> &WgpuStorage {
+        self.memory.storage()
+    }
+
+    /// Records an upload of `data` to `offset` of `target`, in order with the other commands of
+    /// `encoder`, whose scope is `scope`.
+    ///
+    /// The staging memory is in use until the encoder's work is done. If unsubmitted encoders have
+    /// used up the limit, it fails with `OutOfMemory` and records nothing: submit them first.
+    pub fn upload(
+        &self,
+        encoder: &mut CommandEncoder,
+        scope: &EncoderScope,
+        target: &WgpuHandle,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), Error> {
+        check_upload(target, offset, data)?;
+        let leases =
+            data.chunks(self.piece as usize).map(|piece| self.lease(UPLOAD, piece.len() as u64));
+        let leases = leases.collect::<Result<Vec<_>, _>>()?;
+        let binding = scope.bind(target)?;
+        for ((offset, piece), lease) in self.pieces(binding.offset() + offset, data).zip(leases) {
+            self.record_upload(encoder, lease, binding.buffer(), offset, piece)?;
+        }
+        Ok(())
+    }
+
+    /// Uploads `data` to `offset` of `target`, after all that has been submitted. It blocks only
+    /// while the staging memory is full.
+    pub fn write(&self, target: &WgpuHandle, offset: u64, data: &[u8]) -> Result<(), Error> {
+        check_upload(target, offset, data)?;
+        check_submitted(target)?;
+        self.pieces(offset, data).try_for_each(|(offset, piece)| {
+            self.submit_upload(self.lease(UPLOAD, piece.len() as u64)?, target, offset, piece)
+        })
+    }
+
+    /// Like [`write`](Self::write), and awaits room where that would block.
+    pub async fn write_async(
+        &self,
+        target: &WgpuHandle,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), Error> {
+        check_upload(target, offset, data)?;
+        check_submitted(target)?;
+        for (offset, piece) in self.pieces(offset, data) {
+            self.submit_upload(
+                self.lease_async(UPLOAD, piece.len() as u64).await?,
+                target,
+                offset,
+                piece,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Records a copy of `len` bytes at `offset` of `source`, in order with the other commands of
+    /// `encoder`, whose scope is `scope`. They must fit in the limit.
+    pub fn read_back(
+        &self,
+        encoder: &mut CommandEncoder,
+        scope: &EncoderScope,
+        source: &WgpuHandle,
+        offset: u64,
+        len: u64,
+    ) -> Result<ReadBack, Error> {
+        source.slice(offset..offset.saturating_add(len))?;
+        let lease = self.lease(DOWNLOAD, words(offset, len).1)?;
+        let binding = scope.bind(source)?;
+        Ok(self.record_download(encoder, lease, binding.buffer(), binding.offset() + offset, len))
+    }
+
+    /// Fills `data` from `offset` of `source`, after all that has been submitted.
+    pub fn read(&self, source: &WgpuHandle, offset: u64, data: &mut [u8]) -> Result<(), Error> {
+        source.slice(offset..offset.saturating_add(data.len() as u64))?;
+        check_submitted(source)?;
+        for (at, piece) in (0..).zip(data.chunks_mut(self.piece as usize)) {
+            let (offset, len) = (offset + at * self.piece, piece.len() as u64);
+            let lease = self.lease(DOWNLOAD, words(offset, len).1)?;
+            self.submit_download(lease, source, offset, len)?
+                .wait_with(|bytes| piece.copy_from_slice(bytes))?;
+        }
+        Ok(())
+    }
+
+    /// Like [`read`](Self::read), and never blocks.
+    pub async fn read_async(
+        &self,
+        source: &WgpuHandle,
+        offset: u64,
+        data: &mut [u8],
+    ) -> Result<(), Error> {
+        source.slice(offset..offset.saturating_add(data.len() as u64))?;
+        check_submitted(source)?;
+        for (at, piece) in (0..).zip(data.chunks_mut(self.piece as usize)) {
+            let (offset, len) = (offset + at * self.piece, piece.len() as u64);
+            let lease = self.lease_async(DOWNLOAD, words(offset, len).1).await?;
+            piece.copy_from_slice(&self.submit_download(lease, source, offset, len)?.await?);
+        }
+        Ok(())
+    }
+
+    fn pieces<'a>(
+        &self,
+        offset: u64,
+        data: &'a [u8],
+    ) -> impl Iterator<Item = (u64, &'a [u8])> + use<'a> {
+        (offset..).step_by(self.piece as usize).zip(data.chunks(self.piece as usize))
+    }
+
+    fn request(kind: MemoryKind, size: u64) -> Request<'static> {
+        let label = if kind == UPLOAD {
+            "staged uploads, until their encoders are submitted and done"
+        } else {
+            "read-backs, until they are read"
+        };
+        Request::new(size).kind(kind).label(label)
+    }
+
+    fn lease(&self, kind: MemoryKind, size: u64) -> Result<Lease, Error> {
+        let reserve = || self.memory.reserve_with(Self::request(kind, size));
+        // Buffers come back in callbacks, which run once their work is done.
+        let handle = match reserve() {
+            Err(Error::OutOfMemory(_)) if self.storage().wait().is_ok() => reserve(),
+            outcome => outcome,
+        };
+        Ok(Lease::new(handle?, &self.returns))
+    }
+
+    async fn lease_async(&self, kind: MemoryKind, size: u64) -> Result<Lease, Error> {
+        let attempt = |context: &mut std::task::Context<'_>| {
+            self.returns.wake_on_next(context.waker());
+            match self.memory.try_reserve(Self::request(kind, size)) {
+                Err(Error::OutOfMemory(report)) if report.bytes_pending > 0 => {
+                    let waker = context.waker().clone();
+                    self.storage().queue().on_submitted_work_done(move || waker.wake());
+                    Poll::Pending
+                }
+                Err(Error::OutOfMemory(report)) if report.number_allocs > 0 => Poll::Pending,
+                outcome => Poll::Ready(outcome),
+            }
+        };
+        Ok(Lease::new(poll_fn(attempt).await?, &self.returns))
+    }
+
+    fn record_upload(
+        &self,
+        encoder: &mut CommandEncoder,
+        lease: Lease,
+        to: &wgpu::Buffer,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), Error> {
+        let size = (data.len() as u64).next_multiple_of(WORD);
+        let mut view = lease
+            .buffer
+            .get_mapped_range_mut(..size)
+            .map_err(|error| self.storage().explain(error))?;
+        view.slice(..data.len()).copy_from_slice(data);
+        view.slice(data.len()..).fill(0);
+        drop(view);
+        lease.buffer.unmap();
+        encoder.copy_buffer_to_buffer(&lease.buffer, 0, to, offset, size);
+        lease.return_after(encoder);
+        Ok(())
+    }
+
+    fn submit_upload(
+        &self,
+        lease: Lease,
+        target: &WgpuHandle,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), Error> {
+        let binding = target.bind();
+        self.storage().submit(|encoder| {
+            self.record_upload(encoder, lease, binding.resource(), binding.offset() + offset, data)
+        })?
+    }
+
+    fn record_download(
+        &self,
+        encoder: &mut CommandEncoder,
+        lease: Lease,
+        from: &wgpu::Buffer,
+        offset: u64,
+        len: u64,
+    ) -> ReadBack {
+        let (start, size) = words(offset, len);
+        encoder.copy_buffer_to_buffer(from, start, &lease.buffer, 0, size);
+        let skip = (offset - start) as usize;
+        ReadBack::after(encoder, self.storage(), lease, skip..skip + len as usize)
+    }
+
+    fn submit_download(
+        &self,
+        lease: Lease,
+        source: &WgpuHandle,
+        offset: u64,
+        len: u64,
+    ) -> Result<ReadBack, Error> {
+        let binding = source.bind();
+        Ok(self.storage().submit(|encoder| {
+            self.record_download(encoder, lease, binding.resource(), binding.offset() + offset, len)
+        })?)
+    }
+}
+
+fn check_upload(target: &WgpuHandle, offset: u64, data: &[u8]) -> Result<(), Error> {
+    let end = offset.saturating_add(data.len() as u64);
+    target.slice(offset..end)?;
+    if !offset.is_multiple_of(WORD) || !(end.is_multiple_of(WORD) || end == target.len()) {
+        return Err(Error::InvalidState(
+            "an upload must start at a multiple of 4 bytes, and end at one or at the end of the allocation",
+        ));
+    }
+    Ok(())
+}
+
+fn check_submitted(handle: &WgpuHandle) -> Result<(), Error> {
+    if handle.is_in_open_scope() {
+        return Err(Error::InvalidState(
+            "an encoder that uses this memory is not known to be submitted; record the transfer in that encoder, or call `submitted` on its scope",
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,92 @@
+//! The storage's own reads, writes and copies, at any byte offset.
+
+use pagewell::storage::{CopyRange, StorageError};
+use wgpu::{Buffer, BufferUsages};
+
+use crate::WgpuStorage;
+
+/// wgpu copies whole words.
+pub(crate) const WORD: u64 = wgpu::COPY_BUFFER_ALIGNMENT;
+
+/// The start and length of the whole words that cover a range.
+pub(crate) fn words(offset: u64, len: u64) -> (u64, u64) {
+    (offset / WORD * WORD, (offset % WORD + len).next_multiple_of(WORD))
+}
+
+impl WgpuStorage {
+    /// Records commands in an encoder of our own, and submits it.
+    pub(crate) fn submit<T>(
+        &self,
+        record: impl FnOnce(&mut wgpu::CommandEncoder) -> T,
+    ) -> Result<T, StorageError> {
+        let mut encoder = self
+            .device()
+            .create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some("pagewell") });
+        let value = record(&mut encoder);
+        let commands = self.catch(|| encoder.finish())?;
+        self.catch(|| self.queue().submit([commands]))?
+            .map(|_| value)
+            .ok_or_else(|| self.explain("the queue refused the commands"))
+    }
+
+    pub(crate) fn write_bytes(
+        &self,
+        to: &Buffer,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), StorageError> {
+        let (start, len) = words(offset, data.len() as u64);
+        if data.is_empty() {
+            return Ok(());
+        }
+        if len == data.len() as u64 {
+            self.check_alive()?;
+            return self.catch(|| self.queue().write_buffer(to, offset, data));
+        }
+        // The bytes that share a word with either end must be kept.
+        let mut whole = vec![0; len as usize];
+        self.read_bytes(to, start, &mut whole[..WORD as usize])?;
+        self.read_bytes(to, start + len - WORD, &mut whole[(len - WORD) as usize..])?;
+        whole[(offset - start) as usize..][..data.len()].copy_from_slice(data);
+        self.write_bytes(to, start, &whole)
+    }
+
+    pub(crate) fn read_bytes(
+        &self,
+        from: &Buffer,
+        offset: u64,
+        data: &mut [u8],
+    ) -> Result<(), StorageError> {
+        if data.is_empty() {
+            return Ok(());
+        }
+        let (start, len) = words(offset, data.len() as u64);
+        let staging = self.buffer(BufferUsages::MAP_READ | BufferUsages::COPY_DST, len)?;
+        self.submit(|encoder| {
+            encoder.copy_buffer_to_buffer(from, start, &staging, 0, len);
+            encoder.map_buffer_on_submit(&staging, wgpu::MapMode::Read, .., drop);
+        })?;
+        self.wait()?;
+        let mapped = staging.get_mapped_range(..).map_err(|error| self.explain(error))?;
+        data.copy_from_slice(&mapped[(offset - start) as usize..][..data.len()]);
+        Ok(())
+    }
+
+    pub(crate) fn copy_ranges(&self, copies: &[CopyRange<Buffer>]) -> Result<(), StorageError> {
+        // wgpu refuses a copy within one buffer, so that goes by way of another.
+        let within = copies.iter().filter(|copy| copy.from == copy.to).map(|copy| copy.size).max();
+        let relay = within
+            .map(|size| self.buffer(BufferUsages::COPY_SRC | BufferUsages::COPY_DST, size))
+            .transpose()?;
+        self.submit(|encoder| {
+            for CopyRange { from, from_offset, to, to_offset, size, .. } in copies {
+                if let Some(relay) = relay.as_ref().filter(|_| from == to) {
+                    encoder.copy_buffer_to_buffer(from, *from_offset, relay, 0, *size);
+                    encoder.copy_buffer_to_buffer(relay, 0, to, *to_offset, *size);
+                } else {
+                    encoder.copy_buffer_to_buffer(from, *from_offset, to, *to_offset, *size);
+                }
+            }
+        })
+    }
+}
