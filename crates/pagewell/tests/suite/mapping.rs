@@ -93,12 +93,12 @@ fn real_bytes_survive_real_remapping() {
             assert!(read_all(&memory, &handle) == pattern(handle.id(), handle.len()));
         }
         if turn % 100 == 0 {
-            memory.cleanup();
+            memory.trim().unwrap();
         }
     }
     let activity = memory.usage().activity;
     assert!(
-        activity.stitches > 20 && activity.stitches_reused > 0 && activity.pages_swept > 0,
+        activity.stitches > 20 && activity.pages_released > 0,
         "{activity:?}"
     );
     drop((live, memory));
