@@ -1,0 +1,55 @@
+"""Builds the C library with cargo, and PyTorch's shim with the C++ compiler, into the wheel."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from setuptools import Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_py import build_py
+
+HERE = Path(__file__).resolve().parent
+
+
+def build_library() -> Path:
+    if shutil.which("cargo") is None:
+        raise SystemExit("building pagewell needs Rust: cargo is not on the PATH")
+    command = ["cargo", "build", "--release", "--message-format=json-render-diagnostics"]
+    output = subprocess.run(command, cwd=HERE, check=True, stdout=subprocess.PIPE).stdout
+    files = (name for line in output.splitlines() for name in json.loads(line).get("filenames", []))
+    return Path(next(name for name in files if name.endswith("libpagewell_ffi.so")))
+
+
+class BuildWithLibraries(build_py):
+    def run(self) -> None:
+        super().run()
+        package = HERE / "python" if self.editable_mode else Path(self.build_lib)
+        package /= "pagewell"
+        shutil.copy(build_library(), package)
+        compiler = shlex.split(os.environ.get("CXX", "c++"))
+        flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-s"]
+        source = [f"-I{HERE / 'include'}", str(HERE / "shim" / "torch_shim.cpp")]
+        link = [f"-L{package}", "-lpagewell_ffi", "-Wl,-rpath,$ORIGIN"]
+        output = ["-o", str(package / "libpagewell_torch.so")]
+        subprocess.run([*compiler, *flags, *source, *link, *output], check=True)
+
+
+class WheelForAnyPython(bdist_wheel):
+    """The libraries are loaded with ctypes, so only the platform matters."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return ("py3", "none", super().get_tag()[2])
+
+
+class NativeDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
+
+
+setup(
+    distclass=NativeDistribution,
+    cmdclass={"build_py": BuildWithLibraries, "bdist_wheel": WheelForAnyPython},
+)

@@ -1,0 +1,158 @@
+//! Memory, streams and graphs.
+
+use std::ffi::{c_char, c_void};
+use std::ptr;
+
+use pagewell::{Error, Request};
+
+use super::{store, text, with};
+use crate::cuda::Raw;
+use crate::failure::Status;
+use crate::manager::{Backend, Manager};
+
+const NO_GRAPHS: Error = Error::InvalidState("host memory has no graphs");
+
+fn raw(stream: *mut c_void) -> Raw {
+    Raw(stream.expose_provenance())
+}
+
+/// Allocates `size` bytes for work on `stream`. The memory never moves, and is aligned to 512 bytes on
+/// CUDA and 256 on the host. Even for a size of zero, the pointer is unique and not null.
+///
+/// During a graph capture the stream must be registered. The memory is then untouched until the graph
+/// and its executables have been destroyed, even if it is freed before.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagewell_alloc(
+    manager: *mut Manager,
+    size: usize,
+    stream: *mut c_void,
+    out: *mut *mut c_void,
+) -> Status {
+    // SAFETY: see the module.
+    unsafe { pagewell_alloc_with(manager, size, 1, ptr::null(), stream, out) }
+}
+
+/// Like `pagewell_alloc`, with an alignment that is a power of two, and a label or null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagewell_alloc_with(
+    manager: *mut Manager,
+    size: usize,
+    align: usize,
+    label: *const c_char,
+    stream: *mut c_void,
+    out: *mut *mut c_void,
+) -> Status {
+    // SAFETY: see the module.
+    unsafe {
+        with(manager, |manager| {
+            let request = Request::new(size as u64).align(align as u64);
+            let request = text(label)?.map_or(request, |label| request.label(label));
+            let address = || match &manager.backend {
+                Backend::Host(host) => host.alloc(request, ()),
+                Backend::Cuda(cuda) => cuda.alloc(request, raw(stream)),
+            };
+            store(out, || Ok(ptr::with_exposed_provenance_mut(address()? as usize)))
+        })
+    }
+}
+
+/// Frees an allocation, after the work that its streams have been given so far. Null is ignored. Any
+/// other pointer that is not live is an error, and changes nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagewell_free(manager: *mut Manager, pointer: *mut c_void) -> Status {
+    let free = |manager: &Manager| match &manager.backend {
+        _ if pointer.is_null() => Ok(()),
+        Backend::Host(host) => host.remove(pointer.addr() as u64).map(drop),
+        Backend::Cuda(cuda) => cuda.free(pointer.addr() as u64),
+    };
+    // SAFETY: see the module.
+    unsafe { with(manager, free) }
+}
+
+/// Returns 1 if `pointer` is the start of a live allocation of the manager, and otherwise 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagewell_owns(manager: *mut Manager, pointer: *mut c_void) -> i32 {
+    // SAFETY: see the module.
+    let owns = unsafe { manager.as_ref() }.is_some_and(|manager| match &manager.backend {
+        Backend::Host(host) => host.contains(pointer.addr() as u64),
+        Backend::Cuda(cuda) => cuda.contains(pointer.addr() as u64),
+    });
+    owns.into()
+}
+
+/// Says that work on another stream uses an allocation, so that after its free it is not reused until
+/// that work is done. It orders nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagewell_use_on_stream(
+    manager: *mut Manager,
+    pointer: *mut c_void,
+    stream: *mut c_void,
+) -> Status {
+    // SAFETY: see the module.
+    unsafe {
+        with(manager, |manager| match &manager.backend {
+            Backend::Host(host) => host.with(pointer.addr() as u64, |_, ()| Ok(())),
+            Backend::Cuda(cuda) => cuda.use_on(pointer.addr() as u64, raw(stream)),
+        })
+    }
+}
+
+/// Promises that `stream` will not be destroyed until it has been retired as often as it was
+/// registered, or the manager has been destroyed.
+///
+/// This is optional outside graph captures. A stream that is not registered may be destroyed at any
+/// time, but its memory reaches other streams only after all the work of the device.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagewell_register_stream(
+    manager: *mut Manager,
+    stream: *mut c_void,
+) -> Status {
+    // SAFETY: see the module; the caller makes the promise.
+    unsafe {
+        with(manager, |manager| manager.as_cuda().map_or(Ok(()), |cuda| cuda.register(raw(stream))))
+    }
+}
+
+/// Ends a registration. After the last, the stream may be destroyed, and must get no more work on the
+/// allocations that it has used. It fails during a graph capture.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagewell_retire_stream(
+    manager: *mut Manager,
+    stream: *mut c_void,
+) -> Status {
+    // SAFETY: see the module.
+    unsafe {
+        with(manager, |manager| manager.as_cuda().map_or(Ok(()), |cuda| cuda.retire(raw(stream))))
+    }
+}
+
+/// Announces graph captures, which is optional. Until `pagewell_end_capture_group`, the manager
+/// touches no fence and releases nothing; the memory of the captures that begin meanwhile is kept at
+/// least until `pagewell_release_capture_group`. Use it where one graph reads what another freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagewell_begin_capture_group(
+    manager: *mut Manager,
+    out: *mut u64,
+) -> Status {
+    // SAFETY: see the module.
+    unsafe {
+        with(manager, |manager| store(out, || manager.as_cuda().ok_or(NO_GRAPHS)?.begin_group()))
+    }
+}
+
+/// Says that the captures of a group have ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagewell_end_capture_group(manager: *mut Manager, group: u64) -> Status {
+    // SAFETY: see the module.
+    unsafe { with(manager, |manager| manager.as_cuda().ok_or(NO_GRAPHS)?.end_group(group, false)) }
+}
+
+/// Ends a group, and lets each of its graphs' memory go once that graph has been destroyed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagewell_release_capture_group(
+    manager: *mut Manager,
+    group: u64,
+) -> Status {
+    // SAFETY: see the module.
+    unsafe { with(manager, |manager| manager.as_cuda().ok_or(NO_GRAPHS)?.end_group(group, true)) }
+}

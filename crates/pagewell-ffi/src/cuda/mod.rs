@@ -1,0 +1,156 @@
+//! A CUDA manager for callers that pass raw streams, and may capture them at any time.
+
+mod graphs;
+mod probe;
+mod streams;
+
+use std::sync::Arc;
+
+use pagewell::{Error, MemoryConfiguration, MemoryManagement, Request, StreamId};
+use pagewell_cuda::CudaStorage;
+
+use self::graphs::Graphs;
+pub(crate) use self::streams::Raw;
+use self::streams::{Known, Streams};
+use crate::failure::{PAGEWELL_OUT_OF_MEMORY, Result};
+use crate::pointers::Pointers;
+
+/// The streams of an allocation, other than the legacy one.
+struct Users {
+    home: Option<Arc<Known>>,
+    others: Vec<Arc<Known>>,
+}
+
+pub(crate) struct Cuda {
+    pointers: Pointers<CudaStorage, Users>,
+    streams: Streams,
+    graphs: Graphs,
+}
+
+fn id_of(stream: Option<&Arc<Known>>) -> StreamId {
+    stream.map_or(StreamId::DEFAULT, |known| known.id)
+}
+
+impl Cuda {
+    pub(crate) fn new(ordinal: usize, config: MemoryConfiguration) -> Result<Self> {
+        let memory =
+            MemoryManagement::new(CudaStorage::new(&pagewell_cuda::context(ordinal)?)?, config)?;
+        Ok(Self {
+            pointers: Pointers::new(memory),
+            streams: Streams::default(),
+            graphs: Graphs::default(),
+        })
+    }
+
+    /// The manager, once it has been told of the captures and graphs that have ended.
+    pub(crate) fn memory(&self) -> &MemoryManagement<CudaStorage> {
+        self.graphs.update(&self.streams, true);
+        &self.pointers.memory
+    }
+
+    /// Finds a stream, and notices a capture on it.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    unsafe fn enter(&self, stream: Raw) -> Result<Option<Arc<Known>>> {
+        self.graphs.update(&self.streams, false);
+        if stream.is_legacy() {
+            return Ok(None);
+        }
+        let memory = &self.pointers.memory;
+        // SAFETY: the stream is live, and a capture cannot end while its own stream is in this call.
+        unsafe {
+            match (self.streams.registered(stream), probe::capturing(stream)?) {
+                (Some(known), None) => Ok(Some(known)),
+                (Some(known), Some(seen)) => self.graphs.join(memory, &known, seen).map(|()| Some(known)),
+                (None, None) => self.streams.unregistered(memory, stream).map(Some),
+                (None, Some(_)) => Err(Error::InvalidState("only a stream that has been passed to `pagewell_register_stream` can allocate during a graph capture").into()),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub(crate) unsafe fn alloc(&self, request: Request<'_>, stream: Raw) -> Result<u64> {
+        // SAFETY: the caller's promise is the same.
+        let home = unsafe { self.enter(stream) }?;
+        let alloc = || {
+            self.pointers.alloc(
+                request.on(id_of(home.as_ref())),
+                Users { home: home.clone(), others: Vec::new() },
+            )
+        };
+        match alloc() {
+            Err(failure)
+                if failure.0 == PAGEWELL_OUT_OF_MEMORY
+                    && self.graphs.update(&self.streams, true) =>
+            {
+                alloc()
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub(crate) fn contains(&self, address: u64) -> bool {
+        self.pointers.contains(address)
+    }
+
+    pub(crate) fn free(&self, address: u64) -> Result<()> {
+        let (handle, users) = self.pointers.remove(address)?;
+        self.graphs.update(&self.streams, false);
+        // This may be the first call since one of its streams began a capture.
+        for known in users.home.iter().chain(&users.others) {
+            // SAFETY: a stream is live while it is registered.
+            if let Some(Ok(Some(seen))) =
+                self.streams.while_registered(known, |stream| unsafe { probe::capturing(stream) })
+            {
+                // SAFETY: the capture was in progress just now. If this fails it is invalid, and has no graph.
+                let _ = unsafe { self.graphs.join(&self.pointers.memory, known, seen) };
+                let _ = handle.use_on(known.id);
+            }
+        }
+        // Before `users`, so that its streams are not retired first.
+        drop(handle);
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub(crate) unsafe fn use_on(&self, address: u64, stream: Raw) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        let known = unsafe { self.enter(stream) }?;
+        self.pointers.with(address, |handle, users| {
+            handle.use_on(id_of(known.as_ref()))?;
+            let new = known.filter(|known| {
+                !users.home.iter().chain(&users.others).any(|user| user.id == known.id)
+            });
+            users.others.extend(new);
+            Ok(())
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `stream` stays live until it has been retired as often as it was registered.
+    pub(crate) unsafe fn register(&self, stream: Raw) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.streams.register(self.memory(), stream) }
+    }
+
+    pub(crate) fn retire(&self, stream: Raw) -> Result<()> {
+        self.streams.retire(self.memory(), stream)
+    }
+
+    pub(crate) fn begin_group(&self) -> Result<u64> {
+        self.graphs.begin_group(self.memory())
+    }
+
+    pub(crate) fn end_group(&self, group: u64, release: bool) -> Result<()> {
+        self.graphs.end_group(group, release)?;
+        self.graphs.update(&self.streams, true);
+        Ok(())
+    }
+}

@@ -1,0 +1,163 @@
+//! Turns the raw streams of C callers into the manager's.
+//!
+//! A registered stream is known by its handle, and is fenced directly. Any other may be destroyed
+//! behind our back and its handle used again, so it is known by the driver's id for it, and is fenced
+//! only through its context.
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::thread::{self, ThreadId};
+
+use pagewell::{Error, MemoryManagement, StreamId};
+use pagewell_cuda::{CudaStorage, Stream};
+
+use crate::failure::{Failure, Result};
+
+/// Above this many streams, those that no allocation refers to are retired.
+const CROWD: usize = 64;
+
+/// A stream as C passes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Raw(pub(crate) usize);
+
+impl Raw {
+    const PER_THREAD: Self = Self(2);
+
+    pub(super) fn is_legacy(self) -> bool {
+        self.0 <= 1
+    }
+
+    pub(super) fn pointer(self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Key {
+    Registered(Raw),
+    PerThread(ThreadId),
+    Transient(u64),
+}
+
+/// Each allocation has a clone for each stream that uses it.
+#[derive(Debug)]
+pub(super) struct Known {
+    pub(super) id: StreamId,
+    key: Key,
+}
+
+/// With the number of times that each was registered.
+type Table = HashMap<Key, (Arc<Known>, u64)>;
+
+#[derive(Debug, Default)]
+pub(super) struct Streams(RwLock<Table>);
+
+impl Streams {
+    fn read(&self) -> RwLockReadGuard<'_, Table> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, Table> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn registered(&self, stream: Raw) -> Option<Arc<Known>> {
+        self.read().get(&Key::Registered(stream)).map(|(known, _)| known.clone())
+    }
+
+    /// Calls `call` with the handle of a stream that is still registered, which stays so meanwhile.
+    pub(super) fn while_registered<T>(
+        &self,
+        known: &Known,
+        call: impl FnOnce(Raw) -> T,
+    ) -> Option<T> {
+        let (Key::Registered(stream), table) = (known.key, self.read()) else { return None };
+        table.get(&known.key).filter(|(current, _)| current.id == known.id).map(|_| call(stream))
+    }
+
+    /// Finds or adds a stream that is neither registered nor the legacy one.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live, and is not being captured.
+    pub(super) unsafe fn unregistered(
+        &self,
+        memory: &MemoryManagement<CudaStorage>,
+        stream: Raw,
+    ) -> Result<Arc<Known>> {
+        let (key, reachable) = if stream == Raw::PER_THREAD {
+            // SAFETY: the per-thread handle is always valid.
+            (Key::PerThread(thread::current().id()), unsafe { Stream::from_raw(stream.pointer()) })
+        } else {
+            let unnamed = || {
+                Failure::argument(
+                    "the driver cannot name this stream; pass it to `pagewell_register_stream` first",
+                )
+            };
+            // SAFETY: the caller's promise is the same.
+            (
+                Key::Transient(unsafe { Stream::unique_id(stream.pointer()) }.ok_or_else(unnamed)?),
+                Stream::transient(),
+            )
+        };
+        if let Some((known, _)) = self.read().get(&key) {
+            return Ok(known.clone());
+        }
+        let mut table = self.write();
+        if table.len() >= CROWD {
+            let unused = |known: &Arc<Known>| {
+                !matches!(known.key, Key::Registered(_)) && Arc::strong_count(known) == 1
+            };
+            table
+                .retain(|_, (known, _)| !(unused(known) && memory.retire_stream(known.id).is_ok()));
+        }
+        Ok(Self::add(&mut table, memory, key, reachable)?.0.clone())
+    }
+
+    fn add<'a>(
+        table: &'a mut Table,
+        memory: &MemoryManagement<CudaStorage>,
+        key: Key,
+        stream: Stream,
+    ) -> Result<&'a mut (Arc<Known>, u64)> {
+        Ok(match table.entry(key) {
+            std::collections::hash_map::Entry::Occupied(entry) => entry.into_mut(),
+            std::collections::hash_map::Entry::Vacant(entry) => {
+                entry.insert((Arc::new(Known { id: memory.register_stream(stream)?, key }), 0))
+            }
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `stream` stays live until it has been retired as often as it was registered.
+    pub(super) unsafe fn register(
+        &self,
+        memory: &MemoryManagement<CudaStorage>,
+        stream: Raw,
+    ) -> Result<()> {
+        if !stream.is_legacy() && stream != Raw::PER_THREAD {
+            // SAFETY: the caller's promise is the same.
+            Self::add(&mut self.write(), memory, Key::Registered(stream), unsafe {
+                Stream::from_raw(stream.pointer())
+            })?
+            .1 += 1;
+        }
+        Ok(())
+    }
+
+    pub(super) fn retire(&self, memory: &MemoryManagement<CudaStorage>, stream: Raw) -> Result<()> {
+        let (key, mut table) = (Key::Registered(stream), self.write());
+        match table.get_mut(&key) {
+            Some((_, count)) if *count > 1 => *count -= 1,
+            Some((known, _)) => {
+                memory.retire_stream(known.id)?;
+                table.remove(&key);
+            }
+            None if stream.is_legacy() || stream == Raw::PER_THREAD => {}
+            None => return Err(Error::UnknownStream.into()),
+        }
+        Ok(())
+    }
+}

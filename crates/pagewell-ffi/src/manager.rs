@@ -1,0 +1,97 @@
+//! A manager of either backend, and the shared one of each device.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use pagewell::storage::HostStorage;
+use pagewell::{Error, MemoryConfiguration, MemoryManagement};
+
+use crate::cuda::Cuda;
+use crate::failure::{Failure, Result};
+use crate::pointers::{Pointers, lock};
+
+/// A memory manager.
+pub struct Manager {
+    pub(crate) backend: Backend,
+    pub(crate) shared: bool,
+}
+
+pub(crate) enum Backend {
+    Host(Box<Pointers<HostStorage, ()>>),
+    Cuda(Box<Cuda>),
+}
+
+/// Evaluates an expression with the `MemoryManagement` of either backend, brought up to date.
+macro_rules! with_memory {
+    ($manager:expr, $memory:ident => $body:expr) => {
+        match &$manager.backend {
+            $crate::manager::Backend::Host(host) => {
+                let $memory = &host.memory;
+                $body
+            }
+            $crate::manager::Backend::Cuda(cuda) => {
+                let $memory = cuda.memory();
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_memory;
+
+struct Shared {
+    config: Option<MemoryConfiguration>,
+    managers: BTreeMap<i32, &'static Manager>,
+}
+
+static SHARED: Mutex<Shared> = Mutex::new(Shared { config: None, managers: BTreeMap::new() });
+
+/// The configuration in `toml` or, with none, the one that the environment gives.
+pub(crate) fn configuration(toml: Option<&str>) -> Result<MemoryConfiguration> {
+    Ok(toml.map_or_else(MemoryConfiguration::from_env, MemoryConfiguration::from_toml)?)
+}
+
+impl Manager {
+    pub(crate) fn host(config: MemoryConfiguration) -> Result<Self> {
+        let memory = MemoryManagement::new(HostStorage::new(), config)?;
+        Ok(Self { backend: Backend::Host(Box::new(Pointers::new(memory))), shared: false })
+    }
+
+    pub(crate) fn cuda(device: i32, config: MemoryConfiguration) -> Result<Self> {
+        let ordinal = device
+            .try_into()
+            .map_err(|_| Failure::argument(format!("{device} is not a device ordinal")))?;
+        Ok(Self { backend: Backend::Cuda(Box::new(Cuda::new(ordinal, config)?)), shared: false })
+    }
+
+    /// It is never dropped: at exit the driver may already be gone.
+    pub(crate) fn shared(device: i32) -> Result<&'static Self> {
+        let mut shared = lock(&SHARED);
+        if let Some(manager) = shared.managers.get(&device) {
+            return Ok(manager);
+        }
+        let config = shared.config.clone().map_or_else(|| configuration(None), Ok)?;
+        let manager = Box::leak(Box::new(Self { shared: true, ..Self::cuda(device, config)? }));
+        shared.managers.insert(device, manager);
+        Ok(manager)
+    }
+
+    pub(crate) fn shared_devices() -> Vec<i32> {
+        lock(&SHARED).managers.keys().copied().collect()
+    }
+
+    pub(crate) fn configure_shared(config: MemoryConfiguration) -> Result<()> {
+        let mut shared = lock(&SHARED);
+        if !shared.managers.is_empty() {
+            return Err(Error::InvalidState(
+                "it is too late to configure the shared pools: one is already in use",
+            )
+            .into());
+        }
+        shared.config = Some(config);
+        Ok(())
+    }
+
+    pub(crate) fn as_cuda(&self) -> Option<&Cuda> {
+        if let Backend::Cuda(cuda) = &self.backend { Some(cuda) } else { None }
+    }
+}

@@ -1,0 +1,70 @@
+//! Finds the handle behind a raw address.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use pagewell::{ComputeStorage, Handle, MemoryManagement, Request};
+
+use crate::failure::{Failure, PAGEWELL_UNKNOWN_POINTER, Result};
+
+const SHARDS: usize = 16;
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An allocation, and what its backend keeps with it.
+type Entry<S, T> = (Handle<S>, T);
+
+/// The live allocations of a manager, by address.
+pub(crate) struct Pointers<S: ComputeStorage, T> {
+    shards: [Mutex<HashMap<u64, Entry<S, T>>>; SHARDS],
+    pub(crate) memory: MemoryManagement<S>,
+}
+
+fn unknown(address: u64) -> Failure {
+    Failure(
+        PAGEWELL_UNKNOWN_POINTER,
+        format!(
+            "{address:#x} is not a live allocation of this manager: it was freed already, or never came from here"
+        ),
+    )
+}
+
+impl<S: ComputeStorage, T> Pointers<S, T> {
+    pub(crate) fn new(memory: MemoryManagement<S>) -> Self {
+        Self { shards: Default::default(), memory }
+    }
+
+    fn shard(&self, address: u64) -> MutexGuard<'_, HashMap<u64, Entry<S, T>>> {
+        lock(&self.shards[(address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % SHARDS])
+    }
+
+    /// Reserves memory that never moves, and returns its address.
+    pub(crate) fn alloc(&self, request: Request<'_>, extra: T) -> Result<u64> {
+        let handle = self.memory.reserve_with(request)?;
+        let (resource, offset) = handle.export();
+        let address = self.memory.storage().address(&resource) + offset;
+        self.shard(address).insert(address, (handle, extra));
+        Ok(address)
+    }
+
+    pub(crate) fn contains(&self, address: u64) -> bool {
+        self.shard(address).contains_key(&address)
+    }
+
+    /// Takes an allocation out, for the caller to drop.
+    pub(crate) fn remove(&self, address: u64) -> Result<Entry<S, T>> {
+        self.shard(address).remove(&address).ok_or_else(|| unknown(address))
+    }
+
+    pub(crate) fn with(
+        &self,
+        address: u64,
+        call: impl FnOnce(&Handle<S>, &mut T) -> Result<()>,
+    ) -> Result<()> {
+        self.shard(address)
+            .get_mut(&address)
+            .map_or_else(|| Err(unknown(address)), |(handle, extra)| call(handle, extra))
+    }
+}

@@ -1,0 +1,37 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import pagewell
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a script in a new process, since an allocator can be installed only once."""
+
+    def run(script, *options, env=None, status=0):
+        (tmp_path / "script.py").write_text(textwrap.dedent(script))
+        done = subprocess.run(
+            [sys.executable, *options, "script.py", "--flag", "x"],
+            cwd=tmp_path,
+            env={**os.environ, **(env or {})},
+            capture_output=True,
+            text=True,
+            timeout=240,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    try:
+        pagewell.usage(0)
+    except pagewell.PagewellError as error:
+        assert "PAGEWELL_REQUIRE_GPU" not in os.environ, error
+        pytest.skip("needs an NVIDIA GPU")

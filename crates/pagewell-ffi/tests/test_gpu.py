@@ -1,0 +1,205 @@
+"""PyTorch and CuPy on a GPU."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+SETUP = """
+import gc, time, pagewell, pytest, torch
+pagewell.torch.install()
+MIB = 1 << 20
+def full(mib, value): return torch.full((mib * MIB,), value, dtype=torch.uint8, device="cuda")
+def holds(tensor, value): return bool((tensor == value).all())
+"""
+
+
+@pytest.fixture
+def on_torch(python):
+    return lambda script: python(SETUP + textwrap.dedent(script))
+
+
+def test_record_stream_protects_a_slow_reader_and_its_absence_shows(on_torch):
+    on_torch("""
+        def race(side, protected):
+            old, seen = full(8, 7), full(8, 0)
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(200_000_000)
+                seen.copy_(old)
+            if protected:
+                old.record_stream(side)
+            del old
+            new = full(8, 9)
+            torch.cuda.synchronize()
+            return holds(seen, 7)
+        assert race(torch.cuda.Stream(), True)
+        assert not race(torch.cuda.Stream(), False)
+        import cupy
+        for _ in range(80):
+            foreign = cupy.cuda.Stream(non_blocking=True)
+            with torch.cuda.stream(torch.cuda.ExternalStream(foreign.ptr)):
+                full(4, 1)
+        assert race(torch.cuda.ExternalStream(foreign.ptr), True)
+        del foreign
+        torch.cuda.empty_cache()
+        assert pagewell.usage().bytes_reserved == 0
+    """)
+
+
+def test_statistics_the_fraction_and_running_out(on_torch):
+    on_torch("""
+        kept, empty = full(100, 1), torch.empty(0, device="cuda")
+        full(300, 2)
+        assert torch.cuda.memory_allocated() == torch.accelerator.memory_allocated() == 100 * MIB
+        assert torch.cuda.max_memory_allocated() == 400 * MIB <= torch.cuda.memory_reserved()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        assert torch.cuda.max_memory_reserved() < 110 * MIB
+        assert "virtual" in torch.cuda.memory_summary()
+        torch.cuda.set_per_process_memory_fraction(500 * MIB / pagewell.usage().capacity)
+        assert 0 < torch.cuda.get_per_process_memory_fraction() < 0.5
+        with pytest.raises(RuntimeError, match="(?s)^CUDA out of memory.*100.00 MiB live.*help"):
+            full(450, 3)
+        with pytest.raises(RuntimeError, match="^CUDA out of memory.*never fit"):
+            full(1 << 20, 3)
+        assert holds(kept, 1) and holds(full(100, 3), 3)
+        with pytest.raises(pagewell.PagewellError, match="too late"):
+            pagewell.torch.install("sliced")
+    """)
+
+
+def test_graphs_keep_their_memory_until_they_are_released(on_torch):
+    on_torch("""
+        static, first, second = full(16, 1), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(first):
+            middle = (static + 1) * 2 + 1
+        with torch.cuda.graph(second, pool=first.pool()):
+            output = middle + 10
+            del middle
+        bystanders = [full(16, 9) for _ in range(8)]
+        torch.cuda.empty_cache()
+        static.fill_(2)
+        first.replay()
+        del first
+        bystanders += [full(16, 9) for _ in range(8)]
+        second.replay()
+        assert holds(output, 17) and all(holds(each, 9) for each in bystanders)
+        assert pagewell.usage().bytes_pending >= 32 * MIB
+        del second, output, static, bystanders
+        torch.cuda.synchronize()
+        time.sleep(0.5)
+        torch.cuda.empty_cache()
+        assert pagewell.usage().bytes_pending == 0 and pagewell.usage().bytes_reserved < 4 * MIB
+
+        model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU()).cuda()
+        batch = torch.randn(32, 64, device="cuda", requires_grad=True)
+        wanted = torch.autograd.grad(model(batch).sum(), batch)[0]
+        graphed = torch.cuda.make_graphed_callables(model, (torch.zeros_like(batch).requires_grad_(),))
+        assert torch.equal(torch.autograd.grad(graphed(batch).sum(), batch)[0], wanted)
+    """)
+
+
+def test_what_no_outside_allocator_can_do_raises(on_torch):
+    on_torch("""
+        convolution, images = torch.nn.Conv2d(3, 8, 3).cuda(), torch.ones(1, 3, 8, 8, device="cuda")
+        torch.backends.cudnn.benchmark = True
+        for call in [
+            lambda: convolution(images),
+            torch.cuda.memory_snapshot,
+            torch.cuda.memory._record_memory_history,
+            torch.cuda.reset_accumulated_memory_stats,
+            images.untyped_storage()._share_cuda_,
+        ]:
+            with pytest.raises(RuntimeError):
+                call()
+    """)
+
+
+def test_installing_too_late_says_so(python):
+    script = "import torch, pagewell; torch.ones(1, device='cuda'); pagewell.torch.install()"
+    assert "too late" in python(script, status=1)
+
+
+def test_the_launcher_gives_both_libraries_one_pool_and_budget(python, tmp_path):
+    script = """
+        import cupy, torch, pagewell, pytest
+        tensor = torch.ones(60 << 20, dtype=torch.uint8, device="cuda")
+        array = cupy.ones(20 << 20, dtype="uint8")
+        assert pagewell.usage().bytes_in_use == 80 << 20
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="under a limit of 100") as info:
+            cupy.ones(60 << 20, dtype="uint8")
+        assert isinstance(info.value, pagewell.OutOfMemoryError)
+        del tensor
+        assert cupy.ones(60 << 20, dtype="uint8").min() == 1
+        assert pagewell.snapshot()["usage"]["limit"] == 100 << 20
+    """
+    (tmp_path / "c.toml").write_text('limit = "100MiB"\nrecord = "trace.csv"')
+    python(script, "-m", "pagewell", "--config", "c.toml")
+    assert (tmp_path / "trace.csv").read_text().count(f",{60 << 20},") == 2
+
+
+def test_cupy_streams_graphs_and_recording(python, tmp_path):
+    python("""
+        import time, cupy, pagewell
+        pagewell.cupy.install({"limit": "64MiB"})
+        slow = cupy.RawKernel('''extern "C" __global__ void slow(int* out, int value) {
+            for (long long start = clock64(); clock64() - start < 20000000;) {}
+            out[0] = value; }''', "slow")
+        for _ in range(20):
+            with cupy.cuda.Stream(non_blocking=True):
+                slow((1,), (1,), (cupy.empty(12 << 20, "int32"), cupy.int32(7)))
+            new = cupy.full(12 << 20, 9, "int32")
+            cupy.cuda.runtime.deviceSynchronize()
+            assert new[0] == 9
+            del new
+        assert len(pagewell.cupy._streams._kept) <= 2
+
+        side, old = cupy.cuda.Stream(non_blocking=True), cupy.empty(1 << 20, "int32")
+        slow((1,), (1,), (old, cupy.int32(7)), stream=side)
+        pagewell.cupy.record_stream(old, side)
+        del old
+        new = cupy.full(1 << 20, 9, "int32")
+        side.synchronize()
+        assert new[0] == 9
+
+        with side:
+            output = (new + 1) * 2
+            side.begin_capture()
+            output = (new + 1) * 2
+            graph = side.end_capture()
+            bystanders = [cupy.full(1 << 20, 5, "int32") for _ in range(4)]
+            pagewell.trim()
+            graph.launch()
+            side.synchronize()
+            assert output.min() == 20 and all(each.max() == 5 for each in bystanders)
+        assert pagewell.usage().bytes_pending == 4 << 20
+        del graph
+        time.sleep(0.5)
+        pagewell.trim()
+        assert pagewell.usage().bytes_pending == 0
+
+        pagewell.set_limit("50%")
+        pagewell.set_max_cached(0)
+        pagewell.start_recording("trace.csv")
+        cupy.empty(123_456_789, "uint8")
+        pagewell.record_step()
+        pagewell.stop_recording()
+        assert pagewell.usage().bytes_cached == 0 and pagewell.usage().limit > 1 << 30
+    """)
+    rows = (tmp_path / "trace.csv").read_text().splitlines()
+    assert [row.split(",")[0] for row in rows[-3:]] == ["alloc", "free", "step"]
+
+
+@pytest.mark.parametrize(("backend", "ranks"), [("nccl", 1), ("gloo", 2)])
+def test_distributed_data_parallel(backend, ranks):
+    example = Path(__file__).parents[1] / "examples" / "ddp.py"
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={29700 + ranks}"]
+    done = subprocess.run([*command, example, backend], capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count(f"{backend} rank") == ranks

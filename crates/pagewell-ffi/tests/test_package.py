@@ -1,0 +1,74 @@
+"""What holds with no GPU, PyTorch or CuPy."""
+
+import dataclasses
+import re
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+import pagewell
+from pagewell._config import to_toml
+
+HEADER = Path(__file__).parents[1] / "include" / "pagewell.h"
+
+
+def test_the_package_and_its_library_have_one_version():
+    assert pagewell.__version__ == version("pagewell")
+
+
+def test_usage_has_the_fields_of_the_c_struct():
+    struct = re.search(r"struct pagewell_usage \{(.*?)\}", HEADER.read_text(), re.S)[1]
+    names = [field.name for field in dataclasses.fields(pagewell.Usage)]
+    assert re.findall(r"uint64_t (\w+);", struct) == names
+
+
+@pytest.mark.parametrize(("module", "name"), [("torch", "PyTorch"), ("cupy", "CuPy")])
+def test_a_missing_library_is_named(monkeypatch, module, name):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(pagewell.PagewellError, match=f"{name} cannot be imported"):
+        getattr(pagewell, module).install()
+
+
+def test_a_missing_driver_or_device_is_named():
+    with pytest.raises(pagewell.PagewellError, match="no CUDA driver|device 9999"):
+        pagewell.usage(9999)
+    with pytest.raises(pagewell.ConfigError, match="not a device ordinal"):
+        pagewell.trim(2**32)
+
+
+@pytest.mark.parametrize("size", [-1, "1,5GiB", "many", "120%", "x%", 1.5, "1\0"])
+def test_a_wrong_size_is_refused(size):
+    with pytest.raises(pagewell.ConfigError):
+        pagewell.set_limit(size)
+
+
+def test_a_config_is_a_preset_text_a_file_or_a_mapping(tmp_path):
+    path = tmp_path / "a=b"
+    path.write_text('limit = "1G"', encoding="utf-16")
+    assert to_toml("sliced") == 'preset = "sliced"'
+    assert to_toml('limit = "1G"') == to_toml(path) == to_toml(str(path)) == 'limit = "1G"'
+    mapping = {"limit": 5, "record": None, "pool": [{"type": 'a"b'}]}
+    assert to_toml(mapping) == '"limit" = 5\n"pool" = [{"type" = "a\\"b"}]'
+    for wrong in [7, "missing.toml", {"limit": object()}]:
+        with pytest.raises(pagewell.ConfigError):
+            to_toml(wrong)
+
+
+def test_the_launcher_runs_a_script_as_python_would(python):
+    script = "import sys; print(__name__, sys.argv, 'torch' in sys.modules); sys.exit(3)"
+    assert python(script, "-m", "pagewell", status=3) == python(script, status=3)
+
+
+def test_the_launcher_reports_a_wrong_config_before_the_script_runs(python):
+    output = python("print('ran')", "-m", "pagewell", "--config", "slicd", status=2)
+    assert "did you mean `sliced`" in output and "ran" not in output
+    output = python("", "-m", "pagewell", env={"PAGEWELL_PRESET": "x"}, status=2)
+    assert "PAGEWELL_PRESET" in output
+
+
+def test_the_launcher_installs_at_import_and_never_falls_back_silently(python, tmp_path):
+    (tmp_path / "torch.py").write_text("class version: cuda = None")
+    output = python("print('before', flush=True); import torch", "-m", "pagewell", status=1)
+    assert "before" in output and "built without CUDA" in output

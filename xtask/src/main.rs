@@ -1,0 +1,45 @@
+//! The project's chores.
+
+mod api;
+mod gpu;
+mod header;
+mod package;
+mod python;
+mod setup;
+mod shell;
+mod test;
+
+use anyhow::{Result, bail};
+
+use crate::shell::{Run, cargo};
+
+const HELP: &str = "\
+cargo xtask VERB
+
+  test [STAGE...]   install what is missing, and run every check; stages: lint rust c python models api
+  fuzz [SECONDS]    run each fuzz target
+  bench [OPTIONS]   replay the bundled traces beside the peers; see `cargo xtask bench --help`
+  gpu FOLDER        put all that runs on a GPU in a folder, for a machine with no Rust
+  header            write the C header
+  api               record the public API, once an addition has been reviewed
+  package           package the crates and the wheel, and use them from outside the checkout";
+
+fn main() -> Result<()> {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let (verb, rest) = args.split_first().map_or(("--help", &[][..]), |(verb, rest)| (verb, rest));
+    match (verb, rest) {
+        ("test", _) => test::run(rest),
+        ("bench", _) => cargo("run --release --manifest-path crates/pagewell-bench/Cargo.toml --")
+            .args(rest)
+            .run(),
+        ("gpu", [folder]) => gpu::assemble(folder.as_ref()),
+        ("header", []) => header::write(),
+        ("api", []) => api::record(),
+        ("package", []) => package::run(),
+        ("--help" | "-h" | "help", _) => {
+            println!("{HELP}");
+            Ok(())
+        }
+        _ => bail!("unknown verb or arguments\n\n{HELP}"),
+    }
+}

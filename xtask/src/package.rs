@@ -1,0 +1,110 @@
+//! Uses the release as its users will, from outside the checkout. It works on what is committed.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{Run, cargo, command, root, target};
+use crate::{python, setup};
+
+const LIBRARIES: [&str; 6] = [
+    "pagewell",
+    "pagewell-cuda",
+    "pagewell-ffi",
+    "pagewell-testkit",
+    "pagewell-trace",
+    "pagewell-wgpu",
+];
+
+const NEWCOMER: &str = r#"
+use pagewell::{MemoryConfiguration, MemoryManagement};
+use pagewell_wgpu::{WgpuStorage, wgpu};
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let adapter = pollster::block_on(wgpu::Instance::default().request_adapter(&Default::default()))?;
+    let (device, queue) = pollster::block_on(adapter.request_device(&Default::default()))?;
+    let memory = MemoryManagement::new(WgpuStorage::new(&device, &queue), MemoryConfiguration::new())?;
+    let (buffer, mut bytes) = (memory.reserve(4)?, [0; 4]);
+    memory.write(&buffer, 0, b"well")?;
+    memory.read(&buffer, 0, &mut bytes)?;
+    assert_eq!(&bytes, b"well");
+    Ok(())
+}
+"#;
+
+pub fn run() -> Result<()> {
+    setup::adapter_and_browser()?;
+    let outside = tempfile::tempdir()?;
+    let (outside, url) = (outside.path(), format!("file://{}", root().display()));
+    let cargo_outside = |words: &str| {
+        let mut command = cargo(words);
+        command
+            .current_dir(outside)
+            .env("CARGO_TARGET_DIR", target().join("outside"))
+            .env_remove("CUDARC_CUDA_VERSION");
+        command
+    };
+
+    // Unoptimised builds, so that the three uses below share their dependencies.
+    cargo_outside("install --debug --root from-git pagewell-cli --git").arg(&url).run()?;
+    replays(&outside.join("from-git"))?;
+
+    cargo("package --workspace --exclude xtask --exclude pagewell-docs").run()?;
+    let version = cargo("pkgid pagewell")
+        .read()?
+        .trim()
+        .rsplit(['#', '@'])
+        .next()
+        .unwrap_or_default()
+        .to_string();
+    let mut install =
+        cargo_outside(&format!("install --debug --root from-crates --path pagewell-cli-{version}"));
+    for name in LIBRARIES.into_iter().chain(["pagewell-cli"]) {
+        command("tar", "-xzf")
+            .arg(target().join(format!("package/{name}-{version}.crate")))
+            .arg("-C")
+            .arg(outside)
+            .run()?;
+        install.arg("--config").arg(format!(
+            "patch.crates-io.{name}.path={:?}",
+            outside.join(format!("{name}-{version}"))
+        ));
+    }
+    install.run()?;
+    replays(&outside.join("from-crates"))?;
+
+    cargo_outside("new -q --vcs none newcomer").run()?;
+    cargo_outside("add -q --manifest-path newcomer/Cargo.toml pagewell pagewell-wgpu --git")
+        .arg(&url)
+        .run()?;
+    cargo_outside("add -q --manifest-path newcomer/Cargo.toml pollster").run()?;
+    fs::write(outside.join("newcomer/src/main.rs"), NEWCOMER)?;
+    cargo_outside("run --manifest-path newcomer/Cargo.toml").run()?;
+
+    let python = python::environment(&outside.join("venv"))?;
+    command(&python, "-m pip install -q")
+        .arg(python::wheel(&python, &outside.join("wheel"))?)
+        .run()?;
+    let imported = command(&python, "-c")
+        .arg("import pagewell; print(pagewell.__version__)")
+        .current_dir(outside)
+        .read()?;
+    ensure!(
+        imported.trim() == version,
+        "the wheel has version {imported:?}, and the crates {version}"
+    );
+    println!("pagewell {version} installs and runs from git, from its crates and from its wheel");
+    Ok(())
+}
+
+fn replays(installed: &Path) -> Result<()> {
+    let lines = command(installed.join("bin/pagewell"), "replay --preset auto --json")
+        .current_dir(installed)
+        .read()?;
+    ensure!(
+        lines.matches("\"failed_allocs\":0,").count() == 8,
+        "it did not replay the eight bundled traces:\n{lines}"
+    );
+    Ok(())
+}

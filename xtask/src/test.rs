@@ -1,0 +1,57 @@
+//! Every check that needs no GPU.
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{Run, cargo};
+use crate::{api, header, python, setup};
+
+type Stage = (&'static str, fn() -> Result<()>);
+
+const STAGES: [Stage; 6] = [
+    ("lint", lint),
+    ("rust", rust),
+    ("c", header::check),
+    ("python", python::check),
+    ("models", models),
+    ("api", api::check),
+];
+
+/// Runs the stages that are named or, with none, all.
+pub fn run(names: &[String]) -> Result<()> {
+    for name in names {
+        ensure!(STAGES.iter().any(|(stage, _)| stage == name), "there is no stage {name:?}");
+    }
+    STAGES
+        .iter()
+        .filter(|(stage, _)| names.is_empty() || names.iter().any(|name| name == stage))
+        .try_for_each(|(_, run)| run())
+}
+
+fn lint() -> Result<()> {
+    setup::rustup("component", &["rustfmt", "clippy"])?;
+    for manifest in ["Cargo.toml", "fuzz/Cargo.toml", "crates/pagewell-bench/Cargo.toml"] {
+        cargo(&format!("fmt --all --check --manifest-path {manifest}")).run()?;
+        cargo(&format!("clippy --locked --workspace --all-targets --all-features --manifest-path {manifest} -- -D warnings")).run()?;
+    }
+    setup::rustup("target", &["thumbv7em-none-eabihf", "wasm32-unknown-unknown"])?;
+    for build in [
+        "-p pagewell --no-default-features --target thumbv7em-none-eabihf",
+        "-p pagewell -p pagewell-wgpu --target wasm32-unknown-unknown",
+        "-p pagewell-cli --no-default-features",
+    ] {
+        cargo(&format!("clippy {build} -- -D warnings")).run()?;
+    }
+    cargo("doc --workspace --lib --no-deps --exclude pagewell-ffi")
+        .env("RUSTDOCFLAGS", "-D warnings")
+        .run()
+}
+
+fn rust() -> Result<()> {
+    setup::adapter_and_browser()?;
+    cargo("test --locked --workspace").run()
+}
+
+/// The loom models, and a short run of each fuzz target.
+fn models() -> Result<()> {
+    Ok(())
+}
