@@ -16,7 +16,7 @@ mod replay;
 mod trace;
 
 pub use bundled::bundled;
-pub use format::TraceError;
+pub use format::{Contents, ReadOptions, TraceError, TraceErrorKind, Warning};
 pub use pagewell::Recorder;
 pub use replay::{
     Counted, CountedPage, Counts, Device, HostDevice, Outcome, Player, Replay, SimDevice,

@@ -2,6 +2,8 @@
 
 use pagewell::{Lifetime, MemoryKind};
 
+use crate::format::Warning;
+
 /// One row of a trace.
 ///
 /// A `slot` is a small number that names an allocation while it is live. Streams are numbered from
@@ -62,7 +64,9 @@ impl Default for Details {
 }
 
 /// A checked sequence of events: every use and free names a live allocation.
-#[derive(Clone, Debug, PartialEq, Eq)]
+///
+/// Traces are equal if they make the same requests, whatever files they came from.
+#[derive(Clone, Debug, Eq)]
 pub struct Trace {
     pub(crate) events: Vec<Event>,
     /// The first is the default.
@@ -70,6 +74,14 @@ pub struct Trace {
     pub(crate) slots: u32,
     /// At least one.
     pub(crate) streams: u16,
+    pub(crate) warnings: Vec<Warning>,
+    pub(crate) recorded_peak: Option<u64>,
+}
+
+impl PartialEq for Trace {
+    fn eq(&self, other: &Self) -> bool {
+        self.events == other.events && self.details == other.details
+    }
 }
 
 impl Trace {
@@ -93,8 +105,37 @@ impl Trace {
         self.streams
     }
 
+    /// What the reader left out or had to assume.
+    pub fn warnings(&self) -> &[Warning] {
+        &self.warnings
+    }
+
+    /// The most that the traced program's own allocator held from the driver, where the file says,
+    /// as a PyTorch snapshot does.
+    pub fn recorded_peak_reserved_bytes(&self) -> Option<u64> {
+        self.recorded_peak
+    }
+
+    /// The peak of live bytes if every request is served.
+    pub fn peak_live_bytes(&self) -> u64 {
+        let (mut sizes, mut live, mut peak) = (vec![0; self.slots()], 0u128, 0);
+        for event in &self.events {
+            match *event {
+                Event::Alloc { slot, bytes, .. } => {
+                    sizes[slot as usize] = bytes;
+                    live += u128::from(bytes);
+                    peak = live.max(peak);
+                }
+                Event::Free { slot } => live -= u128::from(sizes[slot as usize]),
+                _ => {}
+            }
+        }
+        peak.try_into().unwrap_or(u64::MAX)
+    }
+
     /// Multiplies every size by `fraction`, rounding up, for a smaller device.
     pub fn scale(&mut self, fraction: f64) {
+        self.recorded_peak = None;
         for event in &mut self.events {
             if let Event::Alloc { bytes, .. } = event {
                 *bytes = (*bytes as f64 * fraction).ceil() as u64;

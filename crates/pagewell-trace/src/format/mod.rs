@@ -1,58 +1,142 @@
-//! Trace files.
+//! Trace files: tells the formats apart by content, and hands each to its reader.
+//!
+//! `source` turns a file into bytes, `rows` and `header` turn text into cells, and each format's
+//! module turns those into calls on the one `builder`, which checks what all formats share.
 
-use std::collections::HashMap;
-use std::io::Read;
+mod builder;
+mod error;
+mod header;
+mod limits;
+mod minimalloc;
+mod native;
+mod number;
+mod pickle;
+mod pytorch;
+mod rmm;
+mod rows;
+mod source;
+mod write;
 
-use crate::trace::{Details, Event, Trace};
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::path::Path;
 
-/// Why a file is not a trace.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct TraceError(String);
+use pagewell::snapshot::Snapshot;
+
+pub use self::error::{TraceError, TraceErrorKind, Warning};
+use self::header::Layout;
+use self::rows::Rows;
+use self::source::Source;
+use crate::trace::Trace;
+
+/// What a file turned out to hold.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Contents {
+    /// A trace, in any of the formats.
+    Trace(Trace),
+    /// A manager's snapshot, saved as JSON.
+    Snapshot(Box<Snapshot>),
+}
+
+/// How to read a file.
+///
+/// ```
+/// use pagewell_trace::ReadOptions;
+///
+/// let trace = ReadOptions::new().read("id,lower,upper,size\na,0,2,512\nb,1,3,64\n".as_bytes())?;
+/// assert_eq!(trace.peak_live_bytes(), 576);
+/// # Ok::<(), pagewell_trace::TraceError>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ReadOptions {
+    device: Option<u32>,
+}
+
+impl ReadOptions {
+    /// The options of [`Trace::read`].
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Picks a device of a PyTorch snapshot. It is needed only where several were at work.
+    pub fn device(mut self, device: u32) -> Self {
+        self.device = Some(device);
+        self
+    }
+
+    /// Reads a trace, as [`Trace::read`] does.
+    pub fn read(&self, input: impl Read) -> Result<Trace, TraceError> {
+        match self.read_any(input)? {
+            Contents::Trace(trace) => Ok(trace),
+            Contents::Snapshot(_) => Err(TraceError::new(
+                TraceErrorKind::UnknownFormat,
+                "this is a snapshot of one moment, not a trace",
+            )),
+        }
+    }
+
+    /// Reads a trace or a snapshot.
+    pub fn read_any(&self, mut input: impl Read) -> Result<Contents, TraceError> {
+        self.read_source(Source::open(&mut input)?)
+    }
+
+    /// Reads the trace or snapshot at `path`. A file that is too large is refused unread.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<Contents, TraceError> {
+        let file = File::open(path)?;
+        limits::check_file_size(file.metadata()?.len())?;
+        self.read_any(file)
+    }
+
+    fn read_source(&self, mut source: Source<'_>) -> Result<Contents, TraceError> {
+        if matches!(source.peek()?, [0x80, 2..=9, ..]) {
+            return pytorch::read(source, self.device).map(Contents::Trace);
+        }
+        let mut text = source.into_text()?;
+        if let [b'{', rest @ ..] = text.peek()?.trim_ascii_start()
+            && matches!(rest.trim_ascii_start(), [] | [b'"' | b'}', ..])
+        {
+            return read_snapshot(text).map(Contents::Snapshot);
+        }
+        let mut rows = Rows::new(text);
+        let mut trace = match header::find(&mut rows)? {
+            Layout::Native(columns) => native::read(&mut rows, columns),
+            Layout::Rmm(columns) => rmm::read(&mut rows, columns),
+            Layout::Minimalloc(columns) => minimalloc::read(&mut rows, columns),
+        }?;
+        trace.warnings.extend(rows.warning);
+        if self.device.is_some() {
+            let cause = "the choice of a device is ignored: only PyTorch snapshots hold several";
+            trace.warnings.push(Warning::new(None, cause));
+        }
+        Ok(Contents::Trace(trace))
+    }
+}
+
+fn read_snapshot(text: Source<'_>) -> Result<Box<Snapshot>, TraceError> {
+    let mut json = BufReader::new(text.take(limits::JSON_BYTES));
+    serde_json::from_reader(&mut json).map_err(|error| {
+        let (kind, line) = match error.classify() {
+            serde_json::error::Category::Io => return std::io::Error::from(error).into(),
+            _ if json.get_ref().limit() == 0 => {
+                return TraceError::limit("a JSON snapshot may have at most 1 GiB");
+            }
+            serde_json::error::Category::Eof => (TraceErrorKind::Damaged, error.line()),
+            _ => (TraceErrorKind::Invalid, error.line()),
+        };
+        let cause = error.to_string();
+        let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
+        let cause: String = cause.chars().take(200).collect();
+        TraceError::new(kind, format_args!("this JSON is not a pagewell snapshot: {cause}"))
+            .at(line as u64)
+    })
+}
 
 impl Trace {
-    /// Reads a trace, plain or gzip.
-    pub fn read(mut input: impl Read) -> Result<Self, TraceError> {
-        let fail = |error: std::io::Error| TraceError(error.to_string());
-        let (mut bytes, mut text) = (Vec::new(), String::new());
-        input.read_to_end(&mut bytes).map_err(fail)?;
-        match bytes[..] {
-            [0x1f, 0x8b, ..] => {
-                flate2::read::MultiGzDecoder::new(&bytes[..]).read_to_string(&mut text)
-            }
-            _ => (&bytes[..]).read_to_string(&mut text),
-        }
-        .map_err(fail)?;
-        let mut trace =
-            Self { events: Vec::new(), details: vec![Details::default()], slots: 0, streams: 1 };
-        let (mut live, mut spare) = (HashMap::new(), Vec::new());
-        for (at, line) in text.lines().enumerate().skip(1) {
-            let mut event = || {
-                let [op, id, bytes, stream] = line.split(',').collect::<Vec<_>>()[..] else {
-                    return None;
-                };
-                let stream = stream.parse::<u16>().unwrap_or(0);
-                trace.streams = trace.streams.max(stream.checked_add(1)?);
-                Some(match op {
-                    "alloc" => {
-                        let slot = spare.pop().unwrap_or(trace.slots);
-                        trace.slots = trace.slots.max(slot + 1);
-                        live.insert(id, slot);
-                        Event::Alloc { slot, bytes: bytes.parse().ok()?, stream, details: 0 }
-                    }
-                    "use" => Event::Use { slot: *live.get(id)?, stream },
-                    "free" => {
-                        Event::Free { slot: live.remove(id).inspect(|&slot| spare.push(slot))? }
-                    }
-                    "step" => Event::Step,
-                    "trim" => Event::Trim,
-                    _ => return None,
-                })
-            };
-            let event =
-                event().ok_or_else(|| TraceError(format!("line {}: not a valid row", at + 1)))?;
-            trace.events.push(event);
-        }
-        Ok(trace)
+    /// Reads pagewell's CSV, a PyTorch memory snapshot, an RMM log or a minimalloc file, plain or
+    /// gzip. The format is told by content, and nothing in a pickle is ever run.
+    pub fn read(input: impl Read) -> Result<Self, TraceError> {
+        ReadOptions::new().read(input)
     }
 }

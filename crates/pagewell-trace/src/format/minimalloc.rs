@@ -1,0 +1,70 @@
+//! Reads minimalloc's buffers, each of which lives from `lower` up to but not including `upper`.
+
+use super::builder::{Builder, Id};
+use super::header::Names;
+use super::rows::{Column, Rows};
+use super::{TraceError, limits, number};
+use crate::trace::{Details, Trace};
+
+pub(super) const NAMES: Names<5> =
+    Names { all: ["id", "lower", "upper", "size", "alignment"], required: 4 };
+
+struct Buffer {
+    id: Id,
+    bytes: u64,
+    align: u64,
+    line: u64,
+}
+
+/// At one time, frees come first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Edge {
+    End,
+    Start,
+}
+
+fn parse_time(text: &[u8]) -> Result<i64, &'static str> {
+    number::signed(text)?.try_into().map_err(|_| "does not fit in 64 bits")
+}
+
+pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 5]) -> Result<Trace, TraceError> {
+    let [id, lower, upper, size, alignment] = columns;
+    let mut builder = Builder::new(id.name);
+    let (mut buffers, mut edges) = (Vec::new(), Vec::new());
+    rows.for_each(|row| {
+        let (start, end) = (row.required(lower, parse_time)?, row.required(upper, parse_time)?);
+        let buffer = Buffer {
+            id: row.required(id, Id::parse)?,
+            bytes: row.required(size, number::size)?,
+            align: row.optional(alignment, number::alignment)?.unwrap_or(1),
+            line: row.line,
+        };
+        if end < start {
+            let cause = format_args!("the buffer ends at {end}, before it starts at {start}");
+            return Err(TraceError::invalid(cause).key(upper.name));
+        }
+        if edges.len() >= limits::EVENTS {
+            return Err(TraceError::limit("a trace may have at most 250 million events"));
+        }
+        if end == start {
+            builder.warn(Some(row.line), "buffers that end when they start are left out");
+        } else {
+            let index = buffers.len() as u32;
+            edges.extend([(start, Edge::Start, index), (end, Edge::End, index)]);
+            buffers.push(buffer);
+        }
+        Ok(())
+    })?;
+    edges.sort_unstable();
+    for (_, edge, index) in edges {
+        let Buffer { ref id, bytes, align, line } = buffers[index as usize];
+        match edge {
+            Edge::Start => builder
+                .details(Details { align, ..Details::default() })
+                .and_then(|details| builder.alloc(id.clone(), bytes, 0, details)),
+            Edge::End => builder.free(id),
+        }
+        .map_err(|error| error.at(line))?;
+    }
+    Ok(builder.finish())
+}

@@ -1,0 +1,54 @@
+//! Reads the log of RMM's logging resource adaptor.
+
+use super::builder::{Builder, Id};
+use super::header::Names;
+use super::rows::{Column, Rows};
+use super::{TraceError, number};
+use crate::trace::Trace;
+
+pub(super) const NAMES: Names<4> =
+    Names { all: ["Action", "Pointer", "Size", "Stream"], required: 3 };
+
+#[derive(Clone, Copy)]
+enum Action {
+    Allocate,
+    Free,
+    Failure,
+}
+
+fn parse_action(text: &[u8]) -> Result<Action, &'static str> {
+    const ACTIONS: [(&[u8], Action); 3] = [
+        (b"allocate", Action::Allocate),
+        (b"free", Action::Free),
+        (b"allocate failure", Action::Failure),
+    ];
+    let known = ACTIONS.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+    known.map(|(_, action)| *action).ok_or("is not allocate, free or allocate failure")
+}
+
+pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 4]) -> Result<Trace, TraceError> {
+    let [action, pointer, size, stream] = columns;
+    let mut builder = Builder::new(pointer.name);
+    rows.for_each(|row| {
+        let action = row.required(action, parse_action)?;
+        let address = || row.required(pointer, number::hexadecimal).map(Id::Address);
+        let stream = row.optional(stream, number::hexadecimal)?.unwrap_or(0);
+        match action {
+            Action::Allocate => {
+                let id = address()?;
+                builder.alloc(id.clone(), row.required(size, number::size)?, stream, 0)?;
+                // Requests for no bytes all get the null pointer, so their frees cannot be matched.
+                if id == Id::Address(0) { builder.free(&id) } else { Ok(()) }
+            }
+            Action::Free => match address()? {
+                Id::Address(0) => Ok(()),
+                id => builder.free_on(&id, stream),
+            },
+            Action::Failure => {
+                builder.warn(Some(row.line), "requests that failed in the log are left out");
+                Ok(())
+            }
+        }
+    })?;
+    Ok(builder.finish())
+}
