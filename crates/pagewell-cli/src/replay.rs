@@ -4,18 +4,19 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use indicatif::{ProgressBar, ProgressStyle};
-use pagewell::{ByteSize, Error, MemoryConfiguration, Preset};
+use anyhow::Result;
+use pagewell::{Error, MemoryConfiguration, Preset};
 use pagewell_trace::{Outcome, Replay};
 use serde::Serialize;
 
-use crate::backend::Backend;
-use crate::{input, table};
+use crate::input::{self, Input};
+use crate::table;
+use crate::target::Target;
+use crate::terminal::{plain, progress_bar};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Trace files; with none, the bundled traces
+    /// Traces in any format, names of bundled ones, or - for standard input; with none, all bundled ones
     #[arg(value_name = "TRACE")]
     traces: Vec<PathBuf>,
     /// auto, virtual, sliced, exclusive, size-class or direct; with none, all that the backend can serve
@@ -24,66 +25,16 @@ pub struct Args {
     /// A configuration in TOML
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The device to replay on
-    #[arg(long, value_enum, default_value_t)]
-    backend: Backend,
-    /// The most memory to hold, such as 6GiB or 80%
-    #[arg(long, value_name = "SIZE")]
-    limit: Option<Limit>,
-    /// Multiply every size by this, for a small device
-    #[arg(long, value_name = "FRACTION", value_parser = fraction)]
-    scale: Option<f64>,
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    input: Input,
     /// Fill every allocation of the first pass, and check it before its free
     #[arg(long)]
     verify: bool,
     /// Print one JSON object a line, for each trace and preset
     #[arg(long)]
     json: bool,
-}
-
-/// The value of `--limit`.
-#[derive(Clone, Copy, Debug)]
-pub enum Limit {
-    Bytes(u64),
-    Percent(f64),
-}
-
-impl std::str::FromStr for Limit {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        Ok(match text.trim().strip_suffix('%') {
-            Some(percent) => {
-                Self::Percent(percent.trim().parse().context("the percentage is not a number")?)
-            }
-            None => Self::Bytes(text.parse::<ByteSize>()?.0),
-        })
-    }
-}
-
-impl Limit {
-    pub fn apply(limit: Option<Self>, config: MemoryConfiguration) -> MemoryConfiguration {
-        match limit {
-            Some(Self::Bytes(bytes)) => config.limit(bytes),
-            Some(Self::Percent(percent)) => config.limit_percent(percent),
-            None => config,
-        }
-    }
-}
-
-fn fraction(text: &str) -> Result<f64, &'static str> {
-    let value = match text.split_once('/') {
-        Some((top, bottom)) => top
-            .trim()
-            .parse::<f64>()
-            .ok()
-            .zip(bottom.trim().parse::<f64>().ok())
-            .map(|(top, bottom)| top / bottom),
-        None => text.trim().parse().ok(),
-    };
-    value
-        .filter(|value| value.is_finite() && *value > 0.0)
-        .ok_or("expected a number above zero, such as 0.01 or 1/64")
 }
 
 /// One trace under one strategy: a line of `--json`.
@@ -94,13 +45,7 @@ pub struct Row<'a> {
     backend: &'a str,
     #[serde(flatten)]
     pub outcome: Outcome,
-}
-
-/// A bar on standard error, if that is a terminal.
-pub fn progress_bar(len: usize) -> ProgressBar {
-    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {wide_msg}")
-        .unwrap_or_else(|_| ProgressStyle::default_bar());
-    ProgressBar::new(len as u64).with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
+    pub recorded_peak_reserved_bytes: Option<u64>,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
@@ -108,17 +53,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Some(path) => error.context(format!("{path:?}")),
         None => error,
     };
-    let file = args
-        .config
-        .as_ref()
-        .map(MemoryConfiguration::from_file)
-        .transpose()
-        .map_err(|error| in_config(error.into()))?;
-    let mut traces = input::load(&args.traces)?;
-    if let Some(fraction) = args.scale {
-        traces.iter_mut().for_each(|(_, trace)| trace.scale(fraction));
-    }
-    let mut device = args.backend.open()?;
+    let file = input::config(args.config.as_deref())?;
+    let traces = args.input.traces(&args.traces)?;
+    let mut device = args.target.backend.open()?;
     let limits = device.limits()?;
     let strategies: Vec<(&str, MemoryConfiguration)> = match (file, args.preset) {
         (Some(config), _) => vec![("config", config)],
@@ -134,12 +71,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let (mut rows, mut failed) = (Vec::new(), false);
     for (name, trace) in &traces {
         for (preset, config) in &strategies {
-            let title = format!("{} with {preset}", table::plain(name));
+            let title = format!("{} with {preset}", plain(name));
             bar.set_message(title.clone());
-            let outcome = match device.replay(
-                Replay::new(trace).verify(args.verify),
-                Limit::apply(args.limit, config.clone()),
-            ) {
+            let outcome = match device
+                .replay(Replay::new(trace).verify(args.verify), args.target.limited(config.clone()))
+            {
                 Ok(outcome) => outcome,
                 Err(Error::Config(error)) => return Err(in_config(error.into())),
                 Err(error) => {
@@ -147,7 +83,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
                     return Ok(ExitCode::FAILURE);
                 }
             };
-            let row = Row { trace: name, preset, backend: args.backend.name(), outcome };
+            let row = Row {
+                trace: name,
+                preset,
+                backend: args.target.backend.name(),
+                outcome,
+                recorded_peak_reserved_bytes: trace.recorded_peak_reserved_bytes(),
+            };
             failed |= bar.suspend(|| announce(&title, &row, args.json))?;
             rows.push(row);
             bar.inc(1);

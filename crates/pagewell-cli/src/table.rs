@@ -5,16 +5,10 @@ use std::fmt::Write;
 use pagewell::ByteSize;
 
 use crate::replay::Row;
-
-/// A user's text, with anything that a terminal would act on spelled out.
-pub fn plain(text: &str) -> String {
-    text.chars()
-        .flat_map(|c| if "'\"\\".contains(c) { vec![c] } else { c.escape_debug().collect() })
-        .collect()
-}
+use crate::terminal::{percent, plain};
 
 /// Lays out cells in columns: the first `left` flush left, the others flush right.
-fn columns(rows: &[Vec<String>], left: usize) -> String {
+pub fn columns(rows: &[Vec<String>], left: usize) -> String {
     let width = |column: usize| {
         rows.iter()
             .filter_map(|row| row.get(column))
@@ -45,8 +39,20 @@ fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     (values.map(f64::ln).sum::<f64>() / count).exp()
 }
 
-fn percent(part: u64, whole: u64) -> String {
-    format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
+/// Compares the leanest of one trace's rows with what the traced program held, if its file says.
+fn saving(rows: &[Row<'_>]) -> Option<String> {
+    let served = rows.iter().filter(|row| row.outcome.failed_allocs == 0);
+    let best = served.min_by_key(|row| row.outcome.peak_reserved_bytes)?;
+    let (theirs, ours) = (best.recorded_peak_reserved_bytes?, best.outcome.peak_reserved_bytes);
+    Some(format!(
+        "{}: PyTorch reserved {} at its peak; {} needs {} ({}) {}.\n",
+        plain(best.trace),
+        ByteSize(theirs),
+        best.preset,
+        ByteSize(theirs.abs_diff(ours)),
+        percent(theirs.abs_diff(ours), theirs),
+        if ours > theirs { "more" } else { "less" },
+    ))
 }
 
 /// `rows` has `strategies` rows for each trace.
@@ -100,6 +106,9 @@ pub fn render(rows: &[Row<'_>], strategies: usize, verified: bool) -> String {
         text = format!("{text}\n{}", columns(&summary, 1));
     }
     text += "\nefficiency: live peak / reserved peak.  calls: storage calls / allocations.\n";
+    for rows in rows.chunks(strategies) {
+        text += &saving(rows).unwrap_or_default();
+    }
     if verified && rows.iter().all(|row| row.outcome.failed_checks == 0) {
         text += "Every allocation kept its bytes.\n";
     }

@@ -192,6 +192,13 @@ impl<'a, D: Device> Player<'a, D> {
         Ok(())
     }
 
+    /// Plays the rest of the trace, and returns the figures of the whole pass.
+    pub fn finish(mut self) -> Result<Outcome, Error> {
+        let whole = self.position == 0;
+        let outcome = self.finish_first_pass()?;
+        Ok(Outcome { cold_ms: outcome.cold_ms.filter(|_| whole), ..outcome })
+    }
+
     /// Plays the rest of the first pass, checks what is still live, and returns its figures.
     pub(super) fn finish_first_pass(&mut self) -> Result<Outcome, Error> {
         let start = Instant::now();

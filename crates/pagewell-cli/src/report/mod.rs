@@ -1,0 +1,118 @@
+//! `pagewell report`: gathers a bounded summary of a trace or snapshot, and puts it in one page.
+
+mod labels;
+mod map;
+mod page;
+mod profile;
+mod run;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use pagewell::snapshot::Snapshot;
+use pagewell::{MemoryConfiguration, Preset};
+use pagewell_trace::{Contents, Trace};
+use serde::Serialize;
+
+use self::labels::Labels;
+use self::map::Moment;
+use self::profile::Profile;
+use self::run::Run;
+use crate::input::{self, Input};
+use crate::output::Output;
+use crate::target::Target;
+use crate::terminal::progress_bar;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A trace in any format, a pagewell snapshot, the name of a bundled trace, or - for standard input
+    trace: PathBuf,
+    /// The page to write, or - for standard output
+    #[arg(short, long, value_name = "FILE.html")]
+    output: PathBuf,
+    /// Show this preset alone; with none, all that the backend can serve
+    #[arg(long, value_name = "NAME")]
+    preset: Option<Preset>,
+    /// A configuration in TOML, to show beside the presets
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    input: Input,
+}
+
+/// All that the page's script is given.
+#[derive(Debug, Serialize)]
+struct Report {
+    name: String,
+    warnings: Vec<String>,
+    labels: Labels,
+    /// For a trace.
+    profile: Option<Profile>,
+    runs: Vec<Run>,
+    /// For a snapshot.
+    snapshot: Option<Moment>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let output = Output::new(Some(&args.output), args.config.iter().chain([&args.trace]))?;
+    let config = input::config(args.config.as_deref())?;
+    let name = input::name(&args.trace);
+    let report = match args.input.contents(&args.trace)? {
+        Contents::Trace(trace) => of_trace(name, &trace, config, args)?,
+        Contents::Snapshot(snapshot) => of_snapshot(name, &snapshot),
+        _ => bail!("{:?}: this kind of file has no report", args.trace),
+    };
+    output.write(|file| page::write(&report, file))?;
+    let mut status = ExitCode::SUCCESS;
+    for run in report.runs.iter().filter(|run| run.failed_allocs > 0) {
+        writeln!(io::stderr(), "{}: {} requests failed", run.name, run.failed_allocs)?;
+        status = ExitCode::FAILURE;
+    }
+    Ok(status)
+}
+
+fn of_trace(
+    name: String,
+    trace: &Trace,
+    config: Option<MemoryConfiguration>,
+    args: &Args,
+) -> Result<Report> {
+    let limits = args.target.limits()?;
+    let auto = Preset::Auto.resolve(&limits);
+    let mut presets = match args.preset {
+        Some(preset) => vec![preset.resolve(&limits)],
+        None => Preset::ALL.to_vec(),
+    };
+    if args.preset.is_none() {
+        presets.retain(|preset| *preset != Preset::Auto && preset.is_supported(&limits));
+        presets.sort_by_key(|&preset| preset != auto);
+    }
+    let title = |preset: Preset| {
+        if preset == auto { format!("{preset} (auto)") } else { preset.to_string() }
+    };
+    let strategies: Vec<(String, MemoryConfiguration)> =
+        (config.map(|config| ("config".into(), config)).into_iter())
+            .chain(presets.into_iter().map(|preset| (title(preset), preset.into())))
+            .collect();
+
+    let (profile, labels) = Profile::of(trace);
+    let bar = progress_bar(strategies.len());
+    let mut runs = Vec::new();
+    for (name, config) in strategies {
+        bar.set_message(name.clone());
+        runs.push(Run::of(name, trace, limits, args.target.limited(config), &profile, &labels)?);
+        bar.inc(1);
+    }
+    let warnings = trace.warnings().iter().map(ToString::to_string).collect();
+    Ok(Report { name, warnings, labels, profile: Some(profile), runs, snapshot: None })
+}
+
+fn of_snapshot(name: String, snapshot: &Snapshot) -> Report {
+    let labels = Labels::of_snapshot(snapshot);
+    let snapshot = Some(Moment::of(snapshot, 0, &labels));
+    Report { name, warnings: Vec::new(), labels, profile: None, runs: Vec::new(), snapshot }
+}

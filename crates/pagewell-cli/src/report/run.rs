@@ -1,0 +1,69 @@
+//! One strategy's replay, as the page shows it.
+
+use pagewell::storage::Limits;
+use pagewell::{Error, MemoryConfiguration};
+use pagewell_trace::{Player, SimDevice, Trace};
+use serde::Serialize;
+
+use super::labels::Labels;
+use super::map::Moment;
+use super::profile::{Profile, sample};
+
+#[derive(Debug, Serialize)]
+pub struct Run {
+    pub name: String,
+    reserved: Vec<u64>,
+    peak_live: u64,
+    peak_reserved: u64,
+    storage_calls: u64,
+    host_waits: u64,
+    pub failed_allocs: u64,
+    first_failure: Option<String>,
+    /// At the peak of live bytes, and at the fullest moment of the peak of reserved bytes.
+    moments: [Moment; 2],
+}
+
+impl Run {
+    pub fn of(
+        name: String,
+        trace: &Trace,
+        limits: Limits,
+        config: MemoryConfiguration,
+        profile: &Profile,
+        labels: &Labels,
+    ) -> Result<Self, Error> {
+        let mut device = SimDevice::with_limits(limits);
+        let mut player = Player::new(trace, &mut device, config.clone())?;
+        let (mut reserved, mut fullest, mut fullest_at) = (Vec::new(), (0, 0), 0);
+        for at in 0..trace.events().len() {
+            player.play_to(at + 1)?;
+            let now = (player.memory().storage().counts().reserved_bytes, player.live_bytes());
+            sample(&mut reserved, profile.stride, at, now.0);
+            if now > fullest {
+                (fullest, fullest_at) = (now, at + 1);
+            }
+        }
+        let outcome = player.finish()?;
+
+        // Placement is repeatable, so a second replay can stop where the first found its peak.
+        let mut player = Player::new(trace, &mut device, config)?;
+        let mut moment =
+            |at| player.play_to(at).map(|()| Moment::of(&player.memory().snapshot(), at, labels));
+        let mut moments =
+            [moment(profile.peak_at.min(fullest_at))?, moment(profile.peak_at.max(fullest_at))?];
+        if fullest_at < profile.peak_at {
+            moments.reverse();
+        }
+        Ok(Self {
+            name,
+            reserved,
+            peak_live: outcome.peak_live_bytes,
+            peak_reserved: outcome.peak_reserved_bytes,
+            storage_calls: outcome.storage_calls,
+            host_waits: outcome.host_waits,
+            failed_allocs: outcome.failed_allocs,
+            first_failure: outcome.first_failure.map(|error| error.to_string()),
+            moments,
+        })
+    }
+}

@@ -1,0 +1,69 @@
+//! The device that a command is about, and the budget on it.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use pagewell::storage::{Limits, Sharing};
+use pagewell::{ByteSize, MemoryConfiguration};
+
+use crate::backend::Backend;
+
+#[derive(Debug, clap::Args)]
+pub struct Target {
+    /// The device; `report` and `tune` simulate one with its limits
+    #[arg(long, value_enum, default_value_t)]
+    pub backend: Backend,
+    /// The most memory to hold, such as 6GiB or 80%
+    #[arg(long, value_name = "SIZE")]
+    limit: Option<Limit>,
+}
+
+impl Target {
+    /// Applies `--limit`.
+    pub fn limited(&self, config: MemoryConfiguration) -> MemoryConfiguration {
+        match self.limit {
+            Some(Limit::Bytes(bytes)) => config.limit(bytes),
+            Some(Limit::Percent(percent)) => config.limit_percent(percent),
+            None => config,
+        }
+    }
+
+    /// The limits for a simulation: the device's own or, where this machine has none, those that
+    /// its kind usually has, with no bound on size.
+    pub fn limits(&self) -> Result<Limits> {
+        let error = match self.backend.open() {
+            Ok(mut device) => return Ok(device.limits()?),
+            Err(error) => error,
+        };
+        let usual = Limits::new(256, 1 << 40).with_copy().with_access();
+        let usual = match self.backend {
+            Backend::Cuda => usual.with_mapping(2 << 20),
+            Backend::Wgpu => usual.with_sharing(Sharing::Restricted),
+            _ => return Err(error),
+        };
+        let name = self.backend.name();
+        writeln!(io::stderr(), "note: simulating a usual {name} device, because {error:#}")?;
+        Ok(usual)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Limit {
+    Bytes(u64),
+    Percent(f64),
+}
+
+impl std::str::FromStr for Limit {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(match text.trim().strip_suffix('%') {
+            Some(percent) => Self::Percent(
+                (percent.trim().parse().ok())
+                    .filter(|percent| (0.0..=100.0).contains(percent))
+                    .context("a percentage must be from 0% to 100%")?,
+            ),
+            None => Self::Bytes(text.parse::<ByteSize>()?.0),
+        })
+    }
+}

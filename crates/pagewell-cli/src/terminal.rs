@@ -1,0 +1,21 @@
+//! What all commands show on a terminal in the same way.
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// A user's text, with anything that a terminal would act on spelled out.
+pub fn plain(text: &str) -> String {
+    text.chars()
+        .flat_map(|c| if "'\"\\".contains(c) { vec![c] } else { c.escape_debug().collect() })
+        .collect()
+}
+
+/// A bar on standard error, if that is a terminal.
+pub fn progress_bar(len: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {wide_msg}")
+        .unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(len as u64).with_style(style).with_finish(ProgressFinish::AndClear)
+}
+
+pub fn percent(part: u64, whole: u64) -> String {
+    format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
