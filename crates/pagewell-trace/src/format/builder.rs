@@ -172,6 +172,9 @@ impl Builder {
     }
 
     pub(super) fn finish(mut self) -> Trace {
+        if self.trace.events.is_empty() {
+            self.warn(None, "the trace has no events");
+        }
         self.trace.events.shrink_to_fit();
         self.trace
     }

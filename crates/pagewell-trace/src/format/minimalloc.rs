@@ -55,6 +55,7 @@ pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 5]) -> Result<Trace, T
         }
         Ok(())
     })?;
+    refuse_totals(&buffers).map_err(|error| error.key(id.name))?;
     edges.sort_unstable();
     for (_, edge, index) in edges {
         let Buffer { ref id, bytes, align, line } = buffers[index as usize];
@@ -67,4 +68,20 @@ pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 5]) -> Result<Trace, T
         .map_err(|error| error.at(line))?;
     }
     Ok(builder.finish())
+}
+
+/// A spreadsheet's row of totals has the form of a buffer, and would double the peak.
+fn refuse_totals(buffers: &[Buffer]) -> Result<(), TraceError> {
+    let Some((Buffer { id: Id::Text(name), bytes, line, .. }, others)) = buffers.split_last()
+    else {
+        return Ok(());
+    };
+    let name = name.to_ascii_lowercase();
+    let sum: u128 = others.iter().map(|buffer| u128::from(buffer.bytes)).sum();
+    if (name.starts_with(b"total") || name.starts_with(b"sum")) && sum == u128::from(*bytes) {
+        return Err(
+            TraceError::invalid("this is a row of totals, not a buffer; remove it").at(*line)
+        );
+    }
+    Ok(())
 }

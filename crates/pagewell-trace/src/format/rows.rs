@@ -189,7 +189,7 @@ impl<'a> Rows<'a> {
     ) -> Result<(), TraceError> {
         let mut row = Row::default();
         while self.next_line()? {
-            if self.line.starts_with(b"#") && self.is_comment() {
+            if self.is_comment() {
                 continue;
             }
             row.line = self.number;
@@ -204,8 +204,22 @@ impl<'a> Rows<'a> {
 
     /// A first cell may start with `#` too, so a line with a cell for each column is data.
     fn is_comment(&self) -> bool {
-        let cells = self.line.split(|&byte| byte == self.delimiter).count();
-        cells < self.header.cells.len() || self.line.starts_with(b"# ")
+        match self.line[..] {
+            [b'#', b' ', ..] | [b'`', b'`', b'`', ..] => true,
+            [b'#', ..] => !self.fills_a_row(&self.line),
+            _ => false,
+        }
+    }
+
+    fn fills_a_row(&self, line: &[u8]) -> bool {
+        line.split(|&byte| byte == self.delimiter).count() >= self.header.cells.len()
+    }
+
+    /// A cut inside a label leaves its quote open, but so does a stray quote, which swallows the
+    /// rows below it.
+    fn has_swallowed_rows(&self, row: &Row) -> bool {
+        let lines = row.text[row.start..].split(|byte| matches!(byte, b'\n' | b'\r'));
+        lines.skip(1).any(|line| self.fills_a_row(line) || (row.terminated && !line.is_empty()))
     }
 
     /// Reads the row that starts with the present line.
@@ -228,10 +242,7 @@ impl<'a> Rows<'a> {
     fn holds_data(&mut self, row: &Row) -> Result<bool, TraceError> {
         let width = self.header.cells.len();
         let short = row.cells.len() < width;
-        // A cut inside a label leaves its quote open, but so does a stray quote that has swallowed
-        // the rows below it.
-        let is_row = |line: &[u8]| line.split(|&byte| byte == self.delimiter).count() >= width;
-        if row.in_quotes && row.text[row.start..].split(|&byte| byte == b'\n').skip(1).any(is_row) {
+        if row.in_quotes && self.has_swallowed_rows(row) {
             return Err(TraceError::new(TraceErrorKind::Damaged, "a quote is never closed"));
         }
         if !row.in_quotes && row.cells().all(<[u8]>::is_empty) {
