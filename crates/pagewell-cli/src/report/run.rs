@@ -19,7 +19,7 @@ pub struct Run {
     host_waits: u64,
     pub failed_allocs: u64,
     first_failure: Option<String>,
-    /// At the peak of live bytes, and at the fullest moment of the peak of reserved bytes.
+    /// At the peak of live bytes, and after the event that leaves the most reserved.
     moments: [Moment; 2],
 }
 
@@ -35,10 +35,19 @@ impl Run {
         let mut device = SimDevice::with_limits(limits);
         let mut player = Player::new(trace, &mut device, config.clone())?;
         let (mut reserved, mut fullest, mut fullest_at) = (Vec::new(), (0, 0), 0);
+        let mut peak = 0;
         for at in 0..trace.events().len() {
             player.play_to(at + 1)?;
-            let now = (player.memory().storage().counts().reserved_bytes, player.live_bytes());
-            sample(&mut reserved, profile.stride, at, now.0);
+            let counts = player.memory().storage().counts();
+            // One request may reach a new peak, and then release pages.
+            let rose = std::mem::replace(&mut peak, counts.peak_reserved_bytes) < peak;
+            sample(
+                &mut reserved,
+                profile.stride,
+                at,
+                if rose { peak } else { counts.reserved_bytes },
+            );
+            let now = (counts.reserved_bytes, player.live_bytes());
             if now > fullest {
                 (fullest, fullest_at) = (now, at + 1);
             }

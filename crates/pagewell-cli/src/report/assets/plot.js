@@ -56,9 +56,6 @@ class Plot {
     });
   }
 
-  get width() { return Math.max(1, this.canvas.clientWidth - this.margins.left - this.margins.right); }
-  get height() { return Math.max(1, this.canvas.clientHeight - this.margins.top - this.margins.bottom); }
-
   point(event) {
     const box = this.canvas.getBoundingClientRect();
     return [
@@ -68,12 +65,14 @@ class Plot {
   }
 
   draw() {
-    const { canvas } = this;
+    const { canvas, margins } = this;
+    this.width = Math.max(1, canvas.clientWidth - margins.left - margins.right);
+    this.height = Math.max(1, canvas.clientHeight - margins.top - margins.bottom);
     canvas.width = canvas.clientWidth * devicePixelRatio;
     canvas.height = canvas.clientHeight * devicePixelRatio;
     const context = canvas.getContext("2d");
     context.scale(devicePixelRatio, devicePixelRatio);
-    context.translate(this.margins.left, this.margins.top);
+    context.translate(margins.left, margins.top);
     context.font = "11px system-ui, sans-serif";
     this.paint(context);
   }
