@@ -3,14 +3,28 @@
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
+use pagewell::ByteSize;
 use pagewell::snapshot::Snapshot;
 use serde::Serialize;
 
-/// Smaller labels share one entry.
+/// Smaller groups share two entries, which come last: those with a label, and those with none.
 const MAX_LABELS: usize = 500;
 const MAX_CHARS: usize = 200;
 
-/// What carries one label.
+/// Allocations with no label are told apart by their size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Group<'a> {
+    Label(&'a str),
+    Size(u64),
+}
+
+impl<'a> Group<'a> {
+    pub fn of(label: &'a Option<String>, bytes: u64) -> Self {
+        label.as_deref().map_or(Self::Size(bytes), Self::Label)
+    }
+}
+
+/// What is in one group.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Tally {
     /// Live at the peak.
@@ -37,40 +51,54 @@ struct Entry {
 }
 
 /// Largest first.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 #[serde(transparent)]
 pub struct Labels {
     entries: Vec<Entry>,
-    /// By label; the empty text is no label.
     #[serde(skip)]
-    positions: HashMap<String, usize>,
+    by_label: HashMap<String, usize>,
+    #[serde(skip)]
+    by_size: HashMap<u64, usize>,
 }
 
 impl Labels {
-    pub fn new(tallies: HashMap<&str, Tally>) -> Self {
+    pub fn new(tallies: HashMap<Group<'_>, Tally>) -> Self {
         let mut tallies: Vec<_> = tallies.into_iter().collect();
-        tallies
-            .sort_unstable_by_key(|&(text, tally)| (Reverse((tally.bytes, tally.turnover)), text));
-        let mut labels = Self { entries: Vec::new(), positions: HashMap::new() };
-        let mut rest = Tally::default();
-        for (at, (label, tally)) in tallies.into_iter().enumerate() {
-            if at >= MAX_LABELS {
-                rest.add(tally.bytes, tally.count);
-                continue;
-            }
-            let named = !label.is_empty();
-            let text = if named { clip(label) } else { "no label".into() };
-            labels.entries.push(Entry { text, named, tally });
-            labels.positions.insert(label.into(), at);
+        tallies.sort_unstable_by_key(|&(group, tally)| {
+            (Reverse((tally.bytes, tally.turnover)), group)
+        });
+        let rest = tallies.split_off(tallies.len().min(MAX_LABELS));
+        let mut labels = Self::default();
+        for (at, (group, tally)) in tallies.into_iter().enumerate() {
+            labels.entries.push(match group {
+                Group::Label(label) => {
+                    labels.by_label.insert(label.into(), at);
+                    Entry { text: clip(label), named: true, tally }
+                }
+                Group::Size(size) => {
+                    labels.by_size.insert(size, at);
+                    Entry {
+                        text: format!("no label, {} each", ByteSize(size)),
+                        named: false,
+                        tally,
+                    }
+                }
+            });
         }
-        labels.entries.push(Entry { text: "other labels".into(), named: false, tally: rest });
+        for text in ["other labels", "no label, other sizes"] {
+            labels.entries.push(Entry { text: text.into(), named: false, tally: Tally::default() });
+        }
+        for (group, tally) in rest {
+            let at = labels.position(group);
+            labels.entries[at].tally.add(tally.bytes, tally.count);
+        }
         labels
     }
 
     pub fn of_snapshot(snapshot: &Snapshot) -> Self {
-        let (mut tallies, mut seen) = (HashMap::<&str, Tally>::new(), HashSet::new());
+        let (mut tallies, mut seen) = (HashMap::<_, Tally>::new(), HashSet::new());
         for block in snapshot.pages.iter().flat_map(|page| &page.blocks) {
-            let tally = tallies.entry(block.label.as_deref().unwrap_or("")).or_default();
+            let tally = tallies.entry(Group::of(&block.label, block.requested)).or_default();
             // The pieces of a stitched allocation share its id.
             if !block.pending && seen.insert(block.id) {
                 tally.add(block.requested, 1);
@@ -79,8 +107,13 @@ impl Labels {
         Self::new(tallies)
     }
 
-    pub fn position(&self, label: Option<&str>) -> usize {
-        self.positions.get(label.unwrap_or("")).copied().unwrap_or(self.entries.len() - 1)
+    pub fn position(&self, group: Group<'_>) -> usize {
+        match group {
+            Group::Label(label) => {
+                self.by_label.get(label).copied().unwrap_or(self.entries.len() - 2)
+            }
+            Group::Size(size) => self.by_size.get(&size).copied().unwrap_or(self.entries.len() - 1),
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use pagewell::snapshot::{PageSnapshot, Snapshot};
 use pagewell::{ByteSize, Lifetime, MemoryKind, PoolUsage, Usage};
 use serde::Serialize;
 
-use super::labels::{Labels, clip};
+use super::labels::{Group, Labels, clip};
 
 /// Neighbours that are each under this share of the map are merged, which leaves at most about
 /// twice as many cells.
@@ -163,7 +163,7 @@ impl Map {
                 split = only(LIVE, wanted.min(block.size));
                 split[PADDING] = block.size - split[LIVE];
             }
-            let label = labels.position(block.label.as_deref());
+            let label = labels.position(Group::of(&block.label, block.requested));
             self.add(Cell { allocations: 1, label, largest: block.size, ..cell(split) });
         }
         if page.size > end {

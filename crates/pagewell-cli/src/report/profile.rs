@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use pagewell_trace::{Event, Trace};
 use serde::Serialize;
 
-use super::labels::{Labels, Tally};
+use super::labels::{Group, Labels, Tally};
 
 /// Points on the time axis. A longer trace has several events in each, and shows their highest.
 const MAX_SAMPLES: usize = 1 << 15;
@@ -112,10 +112,11 @@ impl Profile {
 }
 
 fn labels(trace: &Trace, peak_at: usize) -> Labels {
-    let mut tallies: HashMap<&str, Tally> = HashMap::new();
-    let label = |details| trace.details(details).label.as_deref().unwrap_or("");
+    let mut tallies: HashMap<Group<'_>, Tally> = HashMap::new();
     each_allocation(trace, |allocation, freed| {
-        let tally = tallies.entry(label(allocation.details)).or_default();
+        let tally = tallies
+            .entry(Group::of(&trace.details(allocation.details).label, allocation.bytes))
+            .or_default();
         tally.turnover = tally.turnover.saturating_add(allocation.bytes);
         if allocation.born < peak_at && freed.is_none_or(|freed| freed >= peak_at) {
             tally.add(allocation.bytes, 1);
@@ -136,7 +137,7 @@ fn dots(trace: &Trace, labels: &Labels) -> Vec<Dot> {
     };
     let (mut grid, mut per_doubling) = (BTreeMap::new(), 64.0);
     each_allocation(trace, |Allocation { bytes, born, details }, freed| {
-        let label = labels.position(trace.details(details).label.as_deref());
+        let label = labels.position(Group::of(&trace.details(details).label, bytes));
         let dot = Dot(bytes, freed.unwrap_or(events) - born, label, 1, freed.is_none());
         add(&mut grid, dot, per_doubling);
         if grid.len() > MAX_DOTS {

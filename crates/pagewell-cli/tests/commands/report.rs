@@ -21,7 +21,8 @@ fn the_page_agrees_with_replay_and_its_parts_add_up() {
     let rows = folder.ok("replay t.csv --json").json();
     let peak = rows[0]["peak_live_bytes"].as_u64();
     assert_eq!(numbers(&report["profile"]["live"]).max(), peak);
-    assert_eq!(report["labels"][0]["bytes"].as_u64(), peak);
+    let labels = report["labels"].as_array().unwrap();
+    assert_eq!(labels.iter().map(|label| label["bytes"].as_u64()).sum::<Option<u64>>(), peak);
     let dots = report["profile"]["dots"].as_array().unwrap();
     assert_eq!(rows[0]["allocs"], dots.iter().map(|dot| dot[3].as_u64().unwrap()).sum::<u64>());
 
@@ -51,7 +52,7 @@ fn many_allocations_and_labels_make_a_bounded_page() {
     let report = data(&folder.ok("report t.csv --preset sliced -o -").stdout);
     assert!(report["runs"][0]["moments"][0]["cells"].as_array().unwrap().len() < 9000);
     let labels = report["labels"].as_array().unwrap();
-    assert_eq!((labels.len(), &labels[500]["count"]), (501, &json!(29_500)));
+    assert_eq!((labels.len(), &labels[500]["count"]), (502, &json!(29_500)));
 }
 
 #[test]

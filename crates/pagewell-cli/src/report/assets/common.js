@@ -4,9 +4,10 @@
 const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("data").textContent);
 const PARTS = ["live", "padding", "holes", "cached", "pending"];
-const RUN_COLOURS = ["#0f9d76", "#e8790c", "#d6409f", "#8a63d2", "#8792a6", "#b39700"];
+const RUN_COLOURS = { virtual: "#0f9d76", sliced: "#e8790c", exclusive: "#d6409f", "size-class": "#8a63d2", direct: "#8792a680" };
 
 const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+const colourOf = (run) => RUN_COLOURS[run.name.split(" ")[0]] ?? "#b39700";
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const count = (value) => Math.round(value).toLocaleString("en-US");

@@ -2,7 +2,7 @@
 
 class Lifetimes extends Plot {
   constructor(canvas, dots) {
-    super(canvas, { left: 80, right: 24, top: 8, bottom: 22 });
+    super(canvas, { left: 80, right: 36, top: 8, bottom: 22 });
     this.dots = dots.map(([size, life, label, number, kept]) => ({
       size, life, label, number, kept, x: Math.log10(life), y: Math.log2(Math.max(size, 1)),
     }));

@@ -51,7 +51,7 @@ function showLabels() {
   ]), { onpointerenter: highlight(label.at), onpointerleave: highlight(null) }));
   byId("labels").replaceChildren(tableRow("th", ["label or call site", "", "live", "share", "count"]), ...rows);
   if (!live.some((label) => label.named)) {
-    byId("labels-hint").textContent = "Nothing here has a label. Request::label gives one, and so do the stacks of a PyTorch snapshot.";
+    byId("labels-hint").textContent = "Nothing has a label, so allocations are grouped by size. Request::label gives one, and so do the stacks of a PyTorch snapshot.";
   }
 }
 
@@ -107,8 +107,8 @@ function showTrace(profile, runs) {
     const [run, moment] = [runs[picked], runs[picked].moments[when]];
     byId("moments").replaceChildren(...MOMENTS.map((name, at) => chip(`at the ${name}`, at === when, () => pick(picked, at))));
     byId("runs").replaceChildren(...runs.map(({ name }, at) => chip(name, at === picked, () => pick(at, when))));
-    const rows = showWaste("strategy", ["efficiency", "calls", "waits", "failed"], runs.map((run, at) => ({
-      name: keyed(RUN_COLOURS[at], run.name),
+    const rows = showWaste("strategy", ["efficiency", "calls", "waits", "failed"], runs.map((run) => ({
+      name: keyed(colourOf(run), run.name),
       split: run.moments[when].split,
       cells: [efficiency(run), percent(run.storage_calls, profile.allocs), count(run.host_waits), count(run.failed_allocs)],
     })));

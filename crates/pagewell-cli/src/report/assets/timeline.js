@@ -2,10 +2,10 @@
 
 class Timeline extends Plot {
   constructor(canvas, profile, runs) {
-    super(canvas, { left: 80, right: 24, top: 8, bottom: 22 });
+    super(canvas, { left: 80, right: 36, top: 8, bottom: 22 });
     this.profile = profile;
     this.time = new Range(0, profile.events, Math.min(profile.events || 1, 8 * profile.stride));
-    this.lines = runs.map((run, at) => ({ name: run.name, samples: run.reserved, colour: RUN_COLOURS[at], shown: true }));
+    this.lines = runs.map((run) => ({ name: run.name, samples: run.reserved, colour: colourOf(run), shown: true }));
     this.marker = null;
   }
 
