@@ -69,7 +69,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     output.write(|file| page::write(&report, file))?;
     let mut status = ExitCode::SUCCESS;
     for run in report.runs.iter().filter(|run| run.failed_allocs > 0) {
-        writeln!(io::stderr(), "{}: {} requests failed", run.name, run.failed_allocs)?;
+        writeln!(io::stderr(), "{}: failed requests: {}", run.name, run.failed_allocs)?;
         status = ExitCode::FAILURE;
     }
     Ok(status)

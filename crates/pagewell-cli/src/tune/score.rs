@@ -4,9 +4,11 @@ use pagewell::storage::Limits;
 use pagewell::{Error, MemoryConfiguration};
 use pagewell_trace::{Outcome, Replay, SimDevice, Trace};
 
-/// The share of memory that one driver call or wait for each allocation is worth: ten more calls in
-/// a hundred allocations must save two percent.
+/// The share of memory that one driver call for each allocation is worth: ten more calls in a
+/// hundred allocations must save two percent.
 const PRICE_OF_CALLS: f64 = 0.2;
+/// A wait lets the device's queue run dry, which a call does not.
+const CALLS_PER_WAIT: u64 = 10;
 
 #[derive(Clone, Debug)]
 pub struct Score {
@@ -63,7 +65,7 @@ impl Goal {
     /// Lower is better: refused requests, then calls over the budget, then memory over the goal,
     /// then memory and calls together.
     pub fn rank(&self, score: &Score) -> (u64, u64, f64, f64) {
-        let slow = score.calls() + score.total(|outcome| outcome.host_waits);
+        let slow = score.calls() + CALLS_PER_WAIT * score.total(|outcome| outcome.host_waits);
         (
             score.failed(),
             score.calls().saturating_sub(self.max_calls),

@@ -46,7 +46,7 @@ pub fn render(
         columns(&rows, 2)
     );
     if let Some(error) = after.outcomes.iter().find_map(|outcome| outcome.first_failure.as_ref()) {
-        text += &format!("Even so, {} requests fail; the first: {error}\n", after.failed());
+        text += &format!("Failed requests: {}; the first: {error}\n", after.failed());
     }
     text
 }

@@ -22,7 +22,7 @@ fn view(folder: &Folder, input: &str) -> Option<Value> {
     let Some(program) = programs.find(|program| program.is_file()) else {
         assert!(env::var("CI").as_deref() != Ok("true"), "CI needs chromium on PATH");
         // Not `eprintln!`, which the test harness would hide.
-        writeln!(io::stderr(), "skipped: chromium is not on PATH").unwrap();
+        io::stderr().write_all(b"skipped: chromium is not on PATH\n").unwrap();
         return None;
     };
     let file = folder.path("probed.html");

@@ -59,7 +59,7 @@ fn many_allocations_and_labels_make_a_bounded_page() {
 fn a_configuration_is_shown_and_failures_give_status_1() {
     let folder = Folder::new().with("c.toml", "preset = \"exclusive\"\nlimit = \"3MiB\"\n");
     let ran = folder.run("report small.csv --config c.toml --preset sliced -o r.html");
-    assert_eq!((ran.status, &*ran.stderr), (1, "config: 1 requests failed\n"));
+    assert_eq!((ran.status, &*ran.stderr), (1, "config: failed requests: 1\n"));
     let runs = &data(&folder.read("r.html"))["runs"];
     assert!(runs[0]["first_failure"].as_str().unwrap().starts_with("out of memory"));
     assert!(runs[1]["name"] == "sliced" && runs[1]["failed_allocs"] == 0);

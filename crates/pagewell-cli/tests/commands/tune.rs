@@ -61,5 +61,5 @@ fn calls_can_be_capped_and_the_search_repeats() {
 #[test]
 fn a_limit_below_the_live_peak_gives_status_1() {
     let ran = Folder::new().run("tune small.csv --limit 1MiB");
-    assert!(ran.status == 1 && ran.stderr.contains("1 requests fail"), "{ran:?}");
+    assert!(ran.status == 1 && ran.stderr.contains("Failed requests: 1;"), "{ran:?}");
 }
