@@ -73,9 +73,11 @@ impl<S: ComputeStorage> Locked<'_, S> {
         self.insist(ask.request, may_wait, |central, pressed| {
             if pressed {
                 central.overtake(ask.lane);
-                if let Outcome::Lacks(lacks) = central.serve(ask)?
-                    && let Some(slot) = central.borrow(ask, Urgency::Any, lacks)
-                {
+                let found = match central.serve(ask)? {
+                    Outcome::Served(slot) => Some(slot),
+                    Outcome::Lacks(lacks) => central.borrow(ask, Urgency::Any, lacks),
+                };
+                if let Some(slot) = found {
                     return Ok(slot);
                 }
             }
@@ -195,6 +197,10 @@ impl<S: ComputeStorage> Locked<'_, S> {
                 1 => self.gather(may_wait)?,
                 2 if self.call_runtime(request, by_storage) => self.gather(may_wait)?,
                 _ => break,
+            }
+            if by_storage {
+                // Adopted memory, and what the runtime caches for a page, go once the lock is dropped.
+                self.unlocked(|_| ());
             }
         }
         Err(Error::OutOfMemory(Box::new(self.out_of_memory(
