@@ -4,6 +4,7 @@
 #[macro_use]
 mod gpu;
 mod buffers;
+mod conformance;
 mod graphs;
 mod memory;
 mod streams;
