@@ -17,6 +17,9 @@ use crate::error::Error;
 use crate::request::Request;
 use crate::storage::ComputeStorage;
 
+/// How often a request gathers again because other threads have undone its gathering.
+const MAX_REPEATS: u32 = 256;
+
 /// Counts a thread that is serving a miss on a lane.
 struct Missing<'a, S: ComputeStorage>(&'a Lane<S>);
 
@@ -182,32 +185,60 @@ impl<S: ComputeStorage> Locked<'_, S> {
         may_wait: bool,
         mut attempt: impl FnMut(&mut Central<S>, bool) -> Result<T, Refusal>,
     ) -> Result<T, Error> {
-        let mut by_storage = false;
-        for round in 0..4 {
-            match attempt(self, round > 0) {
+        let (mut round, mut repeats, mut gathered_at) = (0, 0, None);
+        let by_storage = loop {
+            let by_storage = match attempt(self, round > 0) {
                 Ok(value) => return Ok(value),
                 Err(Refusal::Fatal(error)) => return Err(error),
-                Err(refusal) => by_storage = matches!(refusal, Refusal::Storage),
-            }
+                Err(refusal) => matches!(refusal, Refusal::Storage),
+            };
             event!("reclaim: round {round} for a request of {}", request.size);
             self.activity.reclaims += u64::from(round == 0);
+            // Gathering drops the lock, so other threads may have taken the room and cached it.
+            let repeat = repeats < MAX_REPEATS
+                && gathered_at.is_some_and(|then| then != self.traffic())
+                && self.would_fit_once_gathered(request);
             match round {
                 0 if may_wait => self.drain()?,
                 0 => self.progress(),
-                1 => self.gather(may_wait)?,
-                2 if self.call_runtime(request, by_storage) => self.gather(may_wait)?,
-                _ => break,
+                _ if round == 1
+                    || repeat
+                    || round == 2 && self.call_runtime(request, by_storage) =>
+                {
+                    gathered_at = Some(self.traffic());
+                    self.gather(may_wait)?;
+                }
+                _ => break by_storage,
             }
+            (round, repeats) = if repeat { (round, repeats + 1) } else { (round + 1, repeats) };
             if by_storage {
                 // Adopted memory, and what the runtime caches for a page, go once the lock is dropped.
                 self.unlocked(|_| ());
             }
-        }
+        };
         Err(Error::OutOfMemory(Box::new(self.out_of_memory(
             request.size,
             request.kind,
             by_storage,
         ))))
+    }
+
+    /// Changes with every reserve and every free.
+    fn traffic(&self) -> (u64, u64) {
+        self.lanes.iter().fold((0, 0), |(reserves, live), lane| {
+            let state = lane.lock();
+            (reserves + state.reserves, live + state.gauge.now.count)
+        })
+    }
+
+    /// Whether some memory is cached or in flight, and the request fits beside the rest.
+    fn would_fit_once_gathered(&mut self, request: &Request<'_>) -> bool {
+        let report = self.out_of_memory(request.size, request.kind, false);
+        let loose = report.bytes_cached + report.bytes_pending;
+        let ceiling = report.limit.into_iter().chain(report.capacity).fold(u64::MAX, u64::min);
+        self.captures == 0
+            && loose > 0
+            && report.bytes_reserved.saturating_sub(loose) + request.size <= ceiling
     }
 
     /// Gives up all that is cached.

@@ -97,10 +97,7 @@ fn real_bytes_survive_real_remapping() {
         }
     }
     let activity = memory.usage().activity;
-    assert!(
-        activity.stitches > 20 && activity.pages_released > 0,
-        "{activity:?}"
-    );
+    assert!(activity.stitches > 20 && activity.pages_released > 0, "{activity:?}");
     drop((live, memory));
     assert_eq!(storage.bytes_reserved(), 0);
 }

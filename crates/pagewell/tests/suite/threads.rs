@@ -100,3 +100,25 @@ fn eight_threads_never_reuse_or_release_under_work_in_flight() {
         assert_eq!(device.held(), 0, "{preset}");
     }
 }
+
+#[test]
+fn what_other_threads_cache_meanwhile_does_not_fail_a_request_that_fits() {
+    for preset in PRESETS {
+        // Each thread holds one allocation, which takes at most 36 MiB under any preset.
+        let (device, memory) = sim(config(preset).limit(4 * 36 * MIB));
+        // Gives the other threads a turn whenever the manager drops its lock.
+        memory.on_release(|_| std::thread::yield_now());
+        let streams = streams::<4>(&memory);
+        let work = |thread: usize| {
+            let ((own, queue), mut random) = (streams[thread], Random(thread as u64));
+            for turn in 0..300 {
+                let request = Request::new(16 * MIB + random.below(16 * MIB)).on(own);
+                let kind = pagewell::MemoryKind::new(turn % 8);
+                device.launch(queue, &memory.reserve_with(request.kind(kind)).unwrap().bind());
+            }
+        };
+        std::thread::scope(|scope| {
+            (0..4).for_each(|thread| drop(scope.spawn(move || work(thread))))
+        });
+    }
+}
