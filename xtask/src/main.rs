@@ -1,6 +1,7 @@
 //! The project's chores.
 
 mod api;
+mod fuzz;
 mod gpu;
 mod header;
 mod package;
@@ -29,6 +30,7 @@ fn main() -> Result<()> {
     let (verb, rest) = args.split_first().map_or(("--help", &[][..]), |(verb, rest)| (verb, rest));
     match (verb, rest) {
         ("test", _) => test::run(rest),
+        ("fuzz", _) => fuzz::run(rest),
         ("bench", _) => cargo("run --release --manifest-path crates/pagewell-bench/Cargo.toml --")
             .args(rest)
             .run(),
