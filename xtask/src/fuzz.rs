@@ -1,6 +1,7 @@
 //! Runs the fuzz targets, on a stable toolchain.
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
@@ -31,11 +32,29 @@ pub fn run(args: &[String]) -> Result<()> {
         let (corpus, seeds) = (format!("fuzz/corpus/{target}"), format!("fuzz/seeds/{target}"));
         fs::create_dir_all(root().join(&corpus))?;
         let seeds = if root().join(&seeds).exists() { &seeds } else { "" };
+        if seeds.is_empty() {
+            sow(&root().join(&corpus), longest)?;
+        }
         cargo(&format!(
             "fuzz run {BUILD} {target} {corpus} {seeds} -- -max_total_time={seconds} \
              -max_len={longest} -len_control=0 -timeout=60 -verbosity=0 -print_final_stats=1"
         ))
         .run()?;
+    }
+    Ok(())
+}
+
+/// Starts a corpus of sequences with random bytes. From nothing, the fuzzer takes minutes to make
+/// one that is long enough to stitch or sweep.
+fn sow(corpus: &Path, len: u32) -> Result<()> {
+    let mut state = 1u64;
+    let mut byte = || {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (state >> 56) as u8
+    };
+    for number in 0..64 {
+        let bytes: Vec<u8> = (0..len).map(|_| byte()).collect();
+        fs::write(corpus.join(format!("random-{number}")), bytes)?;
     }
     Ok(())
 }

@@ -23,7 +23,7 @@ impl Model {
                 let start = op.size % (handle.len() + 1);
                 let slice = handle.slice(start..)?;
                 let whole = span_of(&handle.bind());
-                match (slice.bind(), start % self.limits.alignment == 0) {
+                match (slice.bind(), start.is_multiple_of(self.limits.alignment)) {
                     (Ok(part), true) => ensure!(
                         (part.offset(), part.size()) == (whole.start + start, handle.len() - start),
                         "the slice at {start} of {whole:?} binds as {part:?}"

@@ -71,7 +71,9 @@ impl Model {
         self.graphs.clear();
         self.locks.clear();
         // Half of all sequences leave the releasing to the manager's drop.
-        if let Some(memory) = self.memory.as_ref().filter(|_| self.reach.operations % 2 == 0) {
+        if let Some(memory) =
+            self.memory.as_ref().filter(|_| self.reach.operations.is_multiple_of(2))
+        {
             match memory.reserve(1) {
                 Ok(_) | Err(Error::TooLarge { .. }) => {}
                 Err(error) => return Err(error.into()),

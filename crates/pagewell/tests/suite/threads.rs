@@ -20,7 +20,7 @@ fn eight_threads_keep_their_bytes() {
         let memory = MemoryManagement::new(storage.clone(), config).unwrap();
         let (passed_round, checked) = (Mutex::new(Vec::new()), AtomicU64::new(0));
         let work = |thread: u64| {
-            let own = if thread % 4 == 0 {
+            let own = if thread.is_multiple_of(4) {
                 StreamId::DEFAULT
             } else {
                 memory.register_stream(()).unwrap()
