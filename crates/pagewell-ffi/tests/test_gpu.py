@@ -195,6 +195,15 @@ def test_cupy_streams_graphs_and_recording(python, tmp_path):
     assert [row.split(",")[0] for row in rows[-3:]] == ["alloc", "free", "step"]
 
 
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_snippets_of_the_docs_run(python, page):
+    text = (Path(__file__).parents[3] / page).read_text()
+    snippets = [part.split("```")[0] for part in text.split("```python\n")[1:]]
+    assert snippets
+    for snippet in snippets:
+        python(snippet)
+
+
 @pytest.mark.parametrize(("backend", "ranks"), [("nccl", 1), ("gloo", 2)])
 def test_distributed_data_parallel(backend, ranks):
     example = Path(__file__).parents[1] / "examples" / "ddp.py"

@@ -1,0 +1,83 @@
+// peer_replay torch|async|raw TRACE...: replay traces through an installed CUDA allocator.
+// Prints for each: peak reserved bytes, cold ms, warm ns per event, the 99.9th percentile in ns
+// with the clock's own cost, and driver calls. What an allocator does not report is zero.
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <cuda_runtime.h>
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+#include <vector>
+namespace cca = c10::cuda::CUDACachingAllocator;
+struct Event { bool alloc; unsigned id, stream; size_t bytes; };
+static void ok(cudaError_t e) { if (e) { fprintf(stderr, "%s\n", cudaGetErrorString(e)); exit(1); } }
+int main(int argc, char** argv) {
+  std::string mode = argv[1];
+  bool torch = mode.rfind("torch", 0) == 0, async = mode == "async";
+  ok(cudaFree(0));
+  if (torch) cca::init(1);
+  cudaStream_t streams[8];
+  for (auto& s : streams) ok(cudaStreamCreate(&s));
+  for (int f = 2; f < argc; f++) {
+    std::vector<Event> events; std::vector<Event> allocs; char line[200];
+    FILE* in = fopen(argv[f], "r");
+    while (fgets(line, sizeof line, in)) {
+      Event e{};
+      if (sscanf(line, "alloc,%u,%zu,%u", &e.id, &e.bytes, &e.stream) == 3) {
+        e.alloc = true; allocs.push_back(e); events.push_back(e);
+      } else if (sscanf(line, "free,%u", &e.id) == 1) {
+        e = allocs[e.id]; e.alloc = false; events.push_back(e);
+      }
+    }
+    cudaMemPool_t pool; cudaMemPoolProps props{}; uint64_t keep = UINT64_MAX, reserved = 0;
+    props.allocType = cudaMemAllocationTypePinned; props.location = {cudaMemLocationTypeDevice, 0};
+    ok(cudaMemPoolCreate(&pool, &props));
+    ok(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep));
+    if (torch) { cca::resetPeakStats(0); cca::resetAccumulatedStats(0); }
+    std::vector<void*> ptr(allocs.size());
+    auto release = [&](const Event& e) {
+      if (torch) cca::raw_delete(ptr[e.id]);
+      else if (async) ok(cudaFreeAsync(ptr[e.id], streams[e.stream]));
+      else ok(cudaFree(ptr[e.id]));
+      ptr[e.id] = nullptr;
+    };
+    auto play = [&](const Event& e) {
+      if (!e.alloc) release(e);
+      else if (torch) ptr[e.id] = cca::raw_alloc_with_stream(e.bytes, streams[e.stream]);
+      else if (async) ok(cudaMallocFromPoolAsync(&ptr[e.id], e.bytes, pool, streams[e.stream]));
+      else ok(cudaMalloc(&ptr[e.id], e.bytes));
+    };
+    auto clear = [&] {
+      for (auto& e : allocs) if (ptr[e.id]) release(e);
+      ok(cudaDeviceSynchronize());
+    };
+    auto since = [](auto start) { return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count(); };
+    double cold = 0, warm = 1e30;
+    long calls = 0;
+    for (int pass = 0; pass < (mode == "raw" ? 1 : 6); pass++) {
+      auto t0 = std::chrono::steady_clock::now();
+      for (auto& e : events) play(e);
+      double ns = since(t0);
+      warm = std::min(warm, ns / events.size());
+      if (pass == 0) {
+        cold = ns / 1e6;
+        if (torch) {
+          auto stats = cca::getDeviceStats(0);
+          reserved = stats.reserved_bytes[0].peak;
+          calls = stats.num_device_alloc + stats.num_device_free;
+        } else if (async) ok(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemHigh, &reserved));
+      }
+      clear();
+    }
+    std::vector<double> times;
+    times.reserve(events.size());
+    for (auto& e : events) { auto t0 = std::chrono::steady_clock::now(); play(e); times.push_back(since(t0)); }
+    std::sort(times.begin(), times.end());
+    clear();
+    if (torch) cca::emptyCache();
+    ok(cudaMemPoolDestroy(pool));
+    printf("%lu %.2f %.1f %.0f %ld\n", reserved, cold, warm, times[times.size() * 999 / 1000], calls);
+    fflush(stdout);
+  }
+}

@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# Runs what needs a GPU, from the root of a checkout. `cargo xtask gpu FOLDER` puts this script and
+# the programs in FOLDER. It needs CUDA 13, compute-sanitizer, Vulkan, PyTorch, CuPy and pytest.
+#
+#   FOLDER/run [tests] [sanitizer] [replay] [python] [bench] [workloads]
+set -uo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export PAGEWELL_REQUIRE_GPU=1 PYTHONUNBUFFERED=1 PYTHONPATH=$scratch
+failed=0
+
+run() {
+  local start=$SECONDS
+  echo "\$ ${*//$here\//}"
+  "$@" || { echo "FAILED: $*"; failed=1; }
+  echo "($((SECONDS - start)) s)"
+}
+
+wheel() { python3 -m pip install -q --no-index --no-deps --upgrade --target "$scratch" "$here"/pagewell-*.whl; }
+
+[ $# -gt 0 ] || set -- tests sanitizer replay python bench workloads
+for part in "$@"; do
+  case $part in
+    tests)
+      run "$here/test_cuda" --nocapture --test-threads 1
+      run "$here/test_pagewell" sees_one_changed_byte
+      run "$here/test_wgpu" --include-ignored --nocapture --test-threads 1
+      run "$here/train_cuda"
+      run "$here/train_wgpu"
+      run "$here/staging_speed"
+      ;;
+    sanitizer)
+      # It changes the timing that the `unprotected` races need, and the driver's free memory.
+      sanitize=(compute-sanitizer --error-exitcode 1 --print-limit 10)
+      run "${sanitize[@]}" "$here/test_cuda" -q --test-threads 1 --skip unprotected --skip whole_card
+      run "${sanitize[@]}" "$here/train_cuda"
+      ;;
+    replay)
+      for preset in virtual sliced exclusive size-class direct; do
+        run "$here/pagewell" replay --backend cuda --verify --preset $preset
+      done
+      run "$here/pagewell" replay --backend wgpu --verify --preset auto
+      ;;
+    python) wheel && run python3 -m pytest -q -p no:cacheprovider crates/pagewell-ffi/tests ;;
+    bench) run "$here/pagewell-bench" --chart docs/images/benchmark.svg ;;
+    workloads) wheel && run python3 crates/pagewell-ffi/bench/compare.py ;;
+    *) echo "there is no part $part"; exit 2 ;;
+  esac
+done
+exit $failed
