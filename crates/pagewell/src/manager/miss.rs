@@ -45,6 +45,7 @@ impl<S: ComputeStorage> Shared<S> {
             let mut central = self.lock();
             central.progress();
             central.run_passes(false);
+            central.restore_caps();
             drop(central);
             state = lane.lock();
         }

@@ -153,6 +153,13 @@ impl<S: ComputeStorage> Locked<'_, S> {
         outcome
     }
 
+    /// Drains. That frees blocks, which may empty pages, so the caps are restored even if it fails.
+    pub(super) fn drain_within_caps(&mut self) -> Result<(), StorageError> {
+        let drained = self.drain();
+        self.restore_caps();
+        drained
+    }
+
     /// Releases all that can be released, waiting for the device as needed.
     pub(super) fn trim(&mut self) -> Result<(), StorageError> {
         self.take_failure();

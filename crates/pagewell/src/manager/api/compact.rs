@@ -35,6 +35,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         let (before, instances) = {
             let mut central = self.shared().lock();
             central.progress();
+            central.restore_caps();
             (central.reserved, central.compactable())
         };
         for (lane, pool) in instances {
@@ -59,7 +60,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
                 (idle.lane, idle.pool) == (lane, pool) && !idle.preallocated
             });
             central.give_up(empty);
-            central.drain()?;
+            central.drain_within_caps()?;
         }
         done.bytes_released = before.saturating_sub(self.shared().lock().reserved);
         Ok(done)

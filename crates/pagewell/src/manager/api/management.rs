@@ -193,7 +193,9 @@ impl<S: ComputeStorage> MemoryManagement<S> {
             return Ok(());
         }
         central.forget_demand();
-        Ok(central.trim()?)
+        let trimmed = central.trim();
+        central.restore_caps();
+        Ok(trimmed?)
     }
 
     /// Changes the cap on cached bytes. Any excess is released, oldest first, waiting for submitted
@@ -205,8 +207,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         central.set_max_cached(bytes);
         central.enforce_caps();
         if central.leaving > leaving {
-            central.drain()?;
-            central.restore_caps();
+            central.drain_within_caps()?;
         }
         Ok(())
     }
@@ -219,11 +220,11 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         central.progress();
         let over = |reserved: u64| reserved.saturating_sub(bytes.unwrap_or(u64::MAX));
         if over(central.reserved) > 0 {
-            central.drain()?;
+            central.drain_within_caps()?;
             let excess = over(central.reserved);
             let pages = central.oldest_idle(excess, |_| true);
             central.give_up(pages);
-            central.drain()?;
+            central.drain_within_caps()?;
         }
         central.restore_caps();
         Ok(())

@@ -116,7 +116,7 @@ impl<S: ComputeStorage> Central<S> {
             let now = self.point(lane);
             self.passed(now);
         }
-        self.service();
+        self.tend();
         self.captures += 1;
     }
 
