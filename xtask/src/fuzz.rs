@@ -10,6 +10,8 @@ use crate::shell::{Run, cargo, root};
 /// Each target, and its longest input.
 const TARGETS: [(&str, u32); 4] =
     [("pools", 1500), ("manager", 1500), ("config", 1024), ("trace", 4096)];
+/// The targets whose inputs are sequences of operations.
+const SEQUENCES: [&str; 2] = ["pools", "manager"];
 /// Sanitizers need a nightly compiler. Overflow checks and the shadow model do not.
 const BUILD: &str = "--sanitizer none --codegen-units 16";
 
@@ -32,7 +34,7 @@ pub fn run(args: &[String]) -> Result<()> {
         let (corpus, seeds) = (format!("fuzz/corpus/{target}"), format!("fuzz/seeds/{target}"));
         fs::create_dir_all(root().join(&corpus))?;
         let seeds = if root().join(&seeds).exists() { &seeds } else { "" };
-        if seeds.is_empty() {
+        if SEQUENCES.contains(&target) {
             sow(&root().join(&corpus), longest)?;
         }
         cargo(&format!(

@@ -106,3 +106,28 @@ fn new_frames_that_join_two_holes_are_enough_for_the_stitch_that_asked_for_them(
     ");
     assert_eq!(reach.allocations, 17);
 }
+
+#[test]
+fn every_call_that_finds_finished_work_restores_the_cap() {
+    for call in ["compact size=0", "capture", "reserve size=1 stream=2", "cleanup"] {
+        let reach = run(&format!(
+            "
+            device roomy
+            config pool = [{{ type = 'exclusive', up_to = 256 }}, {{ type = 'exclusive' }}]
+            config cleanup = {{ every = 3 }}
+            cap size=6000000
+            reserve size=4194304
+            reserve size=4194304
+            reserve size=1 stream=2
+            use item=0 stream=1
+            use item=1 stream=1
+            drop
+            drop
+            drop
+            step
+            {call}
+        "
+        ));
+        assert!(reach.allocations >= 3);
+    }
+}

@@ -163,3 +163,24 @@ fn files_are_read_as_editors_save_them() {
     assert!(load(&[0xff]).unwrap_err().cause.contains("UTF-8"));
     assert!(load(&vec![b' '; 2 << 20]).unwrap_err().cause.contains("1 MiB"));
 }
+
+#[test]
+fn the_environment_overrides_the_code() {
+    const INSIDE: &str = "PAGEWELL_TEST_CHILD";
+    if std::env::var_os(INSIDE).is_some() {
+        let config = config(Preset::Sliced).limit(MIB).with_env().unwrap();
+        let usage = sim(config).1.usage();
+        return assert_eq!((usage.limit, &*usage.pools[0].name), (Some(GIB), "direct"));
+    }
+    // Other tests run on other threads, so the variables are set in a process of their own.
+    let directory = tempfile::tempdir().unwrap();
+    let [file, trace] = ["memory.toml", "trace.csv"].map(|name| directory.path().join(name));
+    std::fs::write(&file, "limit = '1GiB'\npreset = 'exclusive'").unwrap();
+    let child = std::process::Command::new(std::env::current_exe().unwrap())
+        .arg("the_environment_overrides_the_code")
+        .envs([(INSIDE, "1"), ("PAGEWELL_PRESET", "direct")])
+        .envs([("PAGEWELL_CONFIG", &file), ("PAGEWELL_RECORD", &trace)])
+        .output()
+        .unwrap();
+    assert!(child.status.success() && trace.exists(), "{child:?}");
+}
