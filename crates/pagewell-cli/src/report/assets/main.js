@@ -1,6 +1,7 @@
 // Fills in the figures and tables, and ties the controls to the charts.
 
 const MOMENTS = ["live peak", "reserved peak"];
+const LABEL_ROWS = 60;
 const map = new PageMap(byId("map"));
 const plots = [map];
 
@@ -43,14 +44,17 @@ function showMap(moment, when) {
 
 function showLabels() {
   const live = report.labels.map((label, at) => ({ ...label, at })).filter((label) => label.count);
-  const [total, largest] = [sum(live.map((label) => label.bytes)), Math.max(...live.map((label) => label.bytes))];
+  const add = (labels, key) => sum(labels.map((label) => label[key]));
+  const rest = live.splice(LABEL_ROWS);
+  if (rest.length) live.push({ text: "all the rest", bytes: add(rest, "bytes"), count: add(rest, "count"), at: null });
+  const [total, largest] = [add(live, "bytes"), Math.max(...live.map((label) => label.bytes))];
   const highlight = (at) => () => { map.highlight = at; map.draw(); };
   const rows = live.map((label) => Object.assign(tableRow("td", [
     element("span", { className: label.named ? "" : "unnamed" }, label.text),
     bar([["var(--live)", label.bytes]], largest), bytes(label.bytes), percent(label.bytes, total), count(label.count),
   ]), { onpointerenter: highlight(label.at), onpointerleave: highlight(null) }));
   byId("labels").replaceChildren(tableRow("th", ["label or call site", "", "live", "share", "count"]), ...rows);
-  if (!live.some((label) => label.named)) {
+  if (!report.labels.some((label) => label.named)) {
     byId("labels-hint").textContent = "Nothing has a label, so allocations are grouped by size. Request::label gives one, and so do the stacks of a PyTorch snapshot.";
   }
 }
@@ -92,7 +96,8 @@ function showTraceFigures(profile, [first]) {
 
 function showTrace(profile, runs) {
   const timeline = new Timeline(byId("timeline"), profile, runs);
-  plots.push(timeline, new Lifetimes(byId("lifetimes"), profile.dots));
+  const lifetimes = new Lifetimes(byId("lifetimes"), profile.dots);
+  plots.push(timeline, lifetimes);
   byId("about").textContent =
     [plural(profile.events, "event"), plural(profile.allocs, "allocation"), plural(profile.streams, "stream")].join(" · ");
   byId("dot-kinds").append(keyed("var(--live)", "freed"), keyed("var(--holes)", "never freed"));
@@ -119,6 +124,7 @@ function showTrace(profile, runs) {
     timeline.draw();
   };
   pick(0, 0);
+  lifetimes.draw();
 }
 
 document.title = `${report.name} · pagewell report`;
@@ -130,7 +136,6 @@ if (report.snapshot) showSnapshot(report.snapshot);
 else showTrace(report.profile, report.runs);
 
 const drawAll = () => plots.forEach((plot) => plot.draw());
-drawAll();
 addEventListener("resize", drawAll);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
 document.body.dataset.drawnMs = Math.round(performance.now());
