@@ -55,9 +55,10 @@ def test_statistics_the_fraction_and_running_out(on_torch):
     on_torch("""
         kept, empty = full(100, 1), torch.empty(0, device="cuda")
         full(300, 2)
-        assert torch.cuda.memory_allocated() == torch.accelerator.memory_allocated() == 100 * MIB
+        assert torch.cuda.memory_allocated() == 100 * MIB
+        assert torch.accelerator.memory_allocated() == 100 * MIB
         assert torch.cuda.max_memory_allocated() == 400 * MIB <= torch.cuda.memory_reserved()
-        torch.cuda.empty_cache()
+        torch.accelerator.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         assert torch.cuda.max_memory_reserved() < 110 * MIB
         assert "virtual" in torch.cuda.memory_summary()
@@ -168,7 +169,7 @@ def test_cupy_streams_graphs_and_recording(python, tmp_path):
         assert new[0] == 9
 
         with side:
-            output = (new + 1) * 2
+            (new + 1) * 2  # compiles the kernels, which a capture would forbid
             side.begin_capture()
             output = (new + 1) * 2
             graph = side.end_capture()

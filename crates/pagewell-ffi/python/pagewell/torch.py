@@ -91,6 +91,9 @@ def _answer_statistics(torch: Any) -> None:
         "_cuda_memoryStats": _statistics,
         "_cuda_resetPeakMemoryStats": _pool.reset_peaks,
         "_cuda_getMemoryFraction": fraction,
+        # `torch.accelerator` would ask PyTorch's own allocator, and silently report nothing.
+        "_accelerator_isAllocatorInitialized": torch.cuda.is_initialized,
+        "_accelerator_emptyCache": torch.cuda.empty_cache,
         "_accelerator_getDeviceStats": _statistics,
         "_accelerator_resetPeakStats": _pool.reset_peaks,
     }
