@@ -182,3 +182,37 @@ fn a_lowered_limit_takes_the_excess_from_the_cache_and_nothing_live() {
         drop(live);
     }
 }
+
+#[test]
+fn a_page_that_cannot_be_cached_goes_at_the_drop_or_with_its_lock() {
+    let (device, memory) = sim(Preset::Direct);
+    drop(memory.reserve(MIB));
+    assert_eq!(device.held(), 0);
+    let mut lock = memory.lock();
+    lock.add(&memory.reserve(MIB).unwrap()).unwrap();
+    assert_eq!(device.held(), MIB);
+    drop(lock);
+    assert_eq!(device.held(), 0);
+}
+
+#[test]
+fn a_locked_page_is_not_marked() {
+    let (device, memory) = sim(Preset::Exclusive);
+    let mut lock = memory.lock();
+    lock.add(&memory.reserve(MIB).unwrap()).unwrap();
+    memory.cleanup();
+    drop(lock);
+    memory.cleanup();
+    assert_eq!(device.held(), MIB);
+}
+
+#[test]
+fn a_virtual_pool_gives_up_its_oldest_frames_first() {
+    let (_device, memory) = sim(Preset::Virtual);
+    let mut handles = reserve_many(&memory, 4, 4 * MIB);
+    handles.remove(0);
+    drop(handles);
+    memory.set_max_cached(Some(12 * MIB)).unwrap();
+    let runs: Vec<_> = memory.snapshot().pages.iter().map(|run| (run.offset, run.size)).collect();
+    assert_eq!(runs, [(4 * MIB, 12 * MIB)]);
+}

@@ -74,3 +74,13 @@ fn a_lone_survivor_moves_to_a_smaller_page() {
     assert_eq!(memory.compact(u64::MAX).unwrap().bytes_released, 60 * MIB);
     assert!(device.holds(&small.bind(), 7));
 }
+
+#[test]
+fn a_half_empty_page_is_replaced_unless_pages_have_a_fixed_size() {
+    for (page_size, released) in [("", 32 * MIB), ("page_size = '64MiB'", 0)] {
+        let (_device, memory) = sim(toml(&format!("[[pool]]\ntype = 'sliced'\n{page_size}")));
+        drop(memory.reserve(64 * MIB));
+        let _half = memory.reserve(32 * MIB).unwrap();
+        assert_eq!(memory.compact(u64::MAX).unwrap().bytes_released, released);
+    }
+}

@@ -35,6 +35,8 @@ fn a_mapped_buffer_pays_only_for_its_length() {
     let (device, memory) = sim(config(Preset::Auto).limit(64 * MIB));
     let mut buffer = memory.reserve_growable(Request::new(40 * GIB).label("kv")).unwrap();
     assert_eq!((device.held(), buffer.max_len()), (0, 40 * GIB));
+    let endless = memory.reserve_growable(Request::new(u64::MAX));
+    assert!(matches!(endless, Err(Error::TooLarge { largest, .. }) if largest == 1 << 46));
     buffer.resize(9 * MIB).unwrap();
     assert_eq!((device.held(), memory.live_by_label()[0].bytes_in_use), (10 * MIB, 9 * MIB));
     assert!(matches!(buffer.resize(65 * MIB), Err(Error::OutOfMemory(_))));

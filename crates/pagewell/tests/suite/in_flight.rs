@@ -185,3 +185,12 @@ fn try_reserve_fails_where_reserve_waits() {
         assert_eq!((device.stats().host_waits, memory.usage().activity.host_waits), (1, 1));
     }
 }
+
+#[test]
+fn a_capture_keeps_the_cache_since_nothing_could_be_released() {
+    let (_device, memory) = sim(Preset::Exclusive);
+    drop(memory.reserve(60 * MIB));
+    let _capture = memory.begin_capture(&[StreamId::DEFAULT]).unwrap();
+    let _larger = memory.reserve(70 * MIB).unwrap();
+    assert_eq!(memory.usage().total.bytes_cached, 60 * MIB);
+}

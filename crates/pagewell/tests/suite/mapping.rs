@@ -101,3 +101,18 @@ fn real_bytes_survive_real_remapping() {
     drop((live, memory));
     assert_eq!(storage.bytes_reserved(), 0);
 }
+
+#[test]
+fn a_virtual_pool_reports_its_holes_splits_and_merges() {
+    let (_device, memory) = sim(config(Preset::Virtual).limit(4 * MIB));
+    let _live = memory.reserve(3 * MIB).unwrap();
+    let Err(pagewell::Error::OutOfMemory(report)) = memory.reserve(2 * MIB) else { panic!() };
+    assert_eq!(report.largest_free_range, MIB);
+
+    let (_device, memory) = sim(Preset::Virtual);
+    drop(memory.reserve(8 * MIB));
+    let before = memory.usage().activity;
+    drop(reserve_many(&memory, 4, 2 * MIB));
+    let after = memory.usage().activity;
+    assert_eq!((after.splits - before.splits, after.merges - before.merges), (3, 3));
+}

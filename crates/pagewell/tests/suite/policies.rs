@@ -158,3 +158,30 @@ fn a_page_that_the_limit_cut_short_of_its_class_still_serves() {
     assert!(memory.reserve(256).is_ok());
     assert!(device.held() <= 2048);
 }
+
+#[test]
+fn a_sliced_request_opens_no_empty_page_that_is_far_too_large() {
+    let (_device, memory) = sim(toml("[[pool]]\ntype = 'sliced'\nheadroom = 99"));
+    let large = place(&memory.reserve(64 * MIB).unwrap());
+    assert_ne!(place(&memory.reserve(8 * MIB).unwrap()), large);
+    assert_eq!(place(&memory.reserve(32 * MIB).unwrap()), large);
+}
+
+#[test]
+fn any_size_may_use_a_large_page_only_while_a_preallocated_one_is_left() {
+    let (_device, memory) = sim(toml(
+        "pool = [{ type = 'exclusive', up_to = '16MiB', preallocate = '32MiB', headroom = 99 }, { type = 'direct' }]",
+    ));
+    let kept = memory.reserve(KIB).unwrap();
+    memory.trim().unwrap();
+    drop(kept);
+    assert_eq!(taken(&memory, KIB), 16 * MIB);
+    memory.trim().unwrap();
+    assert_eq!([16 * MIB, KIB].map(|size| taken(&memory, size)), [16 * MIB, KIB]);
+}
+
+#[test]
+fn the_whole_device_can_be_preallocated() {
+    let (device, _memory) = sim(toml("[[pool]]\ntype = 'sliced'\npreallocate = '100%'"));
+    assert_eq!(device.held(), 80 * GIB);
+}

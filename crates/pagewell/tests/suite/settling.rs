@@ -57,6 +57,8 @@ fn a_repeating_workload_settles_on_three_streams() {
 fn empty_pages_go_back_before_the_footprint_grows_far_past_the_live_peak() {
     for preset in PRESETS {
         let (device, memory) = sim(preset);
+        // A long past does not make a new size count as repeating.
+        (0..1000).for_each(|_| drop(memory.reserve(1)));
         for size in (1..=60).map(|step| step * 7 * MIB) {
             let handle = memory.reserve(size).unwrap();
             device.launch(pagewell::storage::SimStream::DEFAULT, &handle.bind());
@@ -79,4 +81,13 @@ fn a_sliced_pools_pages_grow_with_it() {
     let (device, memory) = sim(Preset::Sliced);
     let _handles = reserve_many(&memory, 2048, 4 * KIB);
     assert_eq!((device.held(), device.stats().pages), (8 * MIB, 9));
+}
+
+#[test]
+fn a_trifle_is_not_worth_a_wait() {
+    let (device, memory) = sim(toml("[[pool]]\ntype = 'exclusive'\nheadroom = 1"));
+    let _padded = memory.reserve(GIB + 1).unwrap();
+    device.launch(pagewell::storage::SimStream::DEFAULT, &memory.reserve(MIB).unwrap().bind());
+    let _next = memory.reserve(64 * MIB).unwrap();
+    assert_eq!((device.stats().host_waits, memory.usage().total.bytes_cached), (0, MIB));
 }

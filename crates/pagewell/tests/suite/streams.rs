@@ -85,3 +85,34 @@ fn a_device_that_is_far_behind_is_not_given_a_fence_for_every_free() {
     assert_eq!(device.held(), 0);
     assert!(device.stats().host_waits <= 2);
 }
+
+#[test]
+fn a_stream_waits_for_no_more_lenders_than_it_needs() {
+    for preset in POOLING {
+        let (device, memory) = sim(preset);
+        let streams = streams::<3>(&memory);
+        let on = |(id, queue)| {
+            let handle = memory.reserve_with(Request::new(32 * MIB).on(id)).unwrap();
+            device.launch(queue, &handle.bind());
+            handle
+        };
+        drop((on(streams[0]), on(streams[1])));
+        drop(on(streams[2]));
+        assert_eq!(memory.usage().activity.device_waits, 1, "{preset}");
+    }
+}
+
+#[test]
+fn streams_that_take_short_turns_get_memory_of_their_own() {
+    for preset in POOLING {
+        let (device, memory) = sim(preset);
+        let streams = streams::<2>(&memory);
+        let turns = || {
+            for turn in 0..500 {
+                drop(memory.reserve_with(Request::new(8 * MIB).on(streams[turn % 2].0)).unwrap());
+            }
+            device.stats().fence_calls
+        };
+        assert_eq!(turns(), turns(), "{preset}");
+    }
+}
