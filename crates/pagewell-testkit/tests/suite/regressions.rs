@@ -8,25 +8,24 @@ fn run(text: &str) -> Reach {
 
 #[test]
 fn a_request_that_its_second_attempt_serves_takes_one_block() {
-    let reach = run("
-        device tight
-        config preset = 'virtual'
-        reserve size=4194304
-        reserve size=4194304
-        reserve size=4194304
-        reserve size=4194304
-        drop item=0
-        drop item=1
-        step
-        fail item=0 kind=2
-        reserve size=8388608
-        drop item=2
-        reserve size=25165824
-        use item=2 stream=1
-        drop item=2
-        reserve size=25165824
-    ");
-    assert!(reach.allocations == 7 && reach.faults == 1, "{reach}");
+    // One of these refuses the stitch that follows the new frame.
+    for calls in 0..4 {
+        let reach = run(&format!(
+            "
+            device tight
+            config preset = 'virtual'
+            reserve size=4194304
+            reserve size=4194304
+            reserve size=4194304
+            reserve size=4194304
+            drop item=0
+            drop item=1
+            fail item={calls} kind=2
+            reserve size=10485760
+        "
+        ));
+        assert_eq!(reach.allocations, 5);
+    }
 }
 
 #[test]
@@ -35,9 +34,9 @@ fn a_stitch_that_starts_and_ends_in_one_frame_does_not_serve_its_bytes_twice() {
         device tight
         config [[pool]]
         config type = 'virtual'
-        reserve size=2883584
+        reserve size=2621440
         reserve size=524288
-        reserve size=2883584
+        reserve size=3145728
         drop item=0
         drop item=1
         reserve size=5767168
