@@ -120,20 +120,11 @@ impl WgpuStorage {
         }
     }
 
-    /// A lost device reports no errors, but the buffers that it makes are invalid.
+    /// A lost device reports no errors, and makes invalid buffers that look like any others.
     pub(crate) fn check_alive(&self) -> Result<(), StorageError> {
-        let descriptor = wgpu::BufferDescriptor {
-            label: None,
-            size: 4,
-            usage: BufferUsages::MAP_WRITE,
-            mapped_at_creation: true,
-        };
-        if self.lost.get().is_none()
-            && self
-                .catch(|| self.device.create_buffer(&descriptor).get_mapped_range_mut(..).is_err())
-                == Ok(true)
-        {
-            let _ = self.lost.set("it makes only invalid buffers".into());
+        #[cfg(not(target_family = "wasm"))]
+        if self.device.as_core().is_some_and(|device| !device.is_valid()) {
+            let _ = self.lost.set("it was destroyed, or its driver failed".into());
         }
         self.lost.get().map_or(Ok(()), |why| Err(StorageError::DeviceLost(why.clone())))
     }

@@ -4,6 +4,7 @@ mod lease;
 mod read_back;
 
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::Poll;
 
 use pagewell::pool::Classes;
@@ -31,12 +32,27 @@ const PIECE: u64 = 16 << 20;
 /// The blocking and async calls submit copies of their own, piece by piece, so they take data of any
 /// size. On native, the async ones make progress only while something polls the device.
 ///
-/// An upload must start at a multiple of four bytes, and end at one or at the allocation's end.
+/// An upload must start at a multiple of four bytes, and end at one or at the allocation's end. On
+/// native, the drop of the last clone waits for the transfers that have been submitted.
 #[derive(Clone, Debug)]
 pub struct Staging {
     memory: WgpuMemory,
     returns: Returns,
     piece: u64,
+    _settle: Arc<SettleOnDrop>,
+}
+
+/// Buffers in flight are held by callbacks that the device holds, and they hold the device. Unless
+/// those run, none of it is ever freed.
+#[derive(Debug)]
+struct SettleOnDrop(WgpuMemory);
+
+impl Drop for SettleOnDrop {
+    fn drop(&mut self) {
+        if self.0.usage().total.number_allocs > 0 {
+            let _ = self.0.storage().wait();
+        }
+    }
 }
 
 impl Staging {
@@ -49,7 +65,8 @@ impl Staging {
         let memory = WgpuMemory::new(storage.clone(), config)?;
         let piece =
             1 << (limit / 4).min(memory.largest_request(UPLOAD)?).clamp(WORD, PIECE).ilog2();
-        Ok(Self { memory, returns: Returns::default(), piece })
+        let _settle = Arc::new(SettleOnDrop(memory.clone()));
+        Ok(Self { memory, returns: Returns::default(), piece, _settle })
     }
 
     /// The counters of the staging memory.

@@ -1,6 +1,6 @@
 //! A device, and the few commands that the tests record.
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use pagewell::{MemoryConfiguration, Preset};
 use pagewell_wgpu::{EncoderScope, Staging, WgpuHandle, WgpuMemory, WgpuStorage, wgpu};
@@ -12,6 +12,9 @@ pub const PRESETS: [Preset; 5] =
 static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(wgpu::Instance::default);
 
 pub fn storage() -> WgpuStorage {
+    // One at a time, since drivers are not all ready for many devices to be opened at once.
+    static OPENING: Mutex<()> = Mutex::new(());
+    let _turn = OPENING.lock();
     let adapter = pollster::block_on(INSTANCE.request_adapter(&Default::default()))
         .expect("an adapter; on Debian, install mesa-vulkan-drivers");
     let (device, queue) = pollster::block_on(adapter.request_device(&Default::default())).unwrap();
