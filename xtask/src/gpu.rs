@@ -15,8 +15,7 @@ pub fn assemble(folder: &Path) -> Result<()> {
     let packages = "-p pagewell-cli -p pagewell-cuda -p pagewell-wgpu --bins --examples --test cuda --test wgpu";
     let builds = [
         format!("build --release {packages}"),
-        "build --release --manifest-path crates/pagewell-bench/Cargo.toml"
-            .into(),
+        "build --release --manifest-path crates/pagewell-bench/Cargo.toml".into(),
     ];
     for build in builds {
         for line in

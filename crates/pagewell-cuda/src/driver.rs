@@ -24,9 +24,14 @@ pub fn context(ordinal: usize) -> Result<Arc<CudaContext>, pagewell::Error> {
     library().ok_or_else(|| {
         StorageError::Failed("no CUDA driver is installed: libcuda could not be loaded".into())
     })?;
-    let count = CudaContext::device_count().map_err(|error| StorageError::Failed(format!("no CUDA driver could be started: {:?}", error.0)))?;
+    let count = CudaContext::device_count().map_err(|error| {
+        StorageError::Failed(format!("no CUDA driver could be started: {:?}", error.0))
+    })?;
     if ordinal >= count as usize {
-        return Err(StorageError::Failed(format!("there is no CUDA device {ordinal}: the machine has {count}")).into());
+        return Err(StorageError::Failed(format!(
+            "there is no CUDA device {ordinal}: the machine has {count}"
+        ))
+        .into());
     }
     let mut previous = ptr::null_mut();
     // SAFETY: the pointer is to a local.

@@ -43,7 +43,9 @@ mod tests {
 
     /// The parts of every page between `start` and the next `end`.
     fn between(start: &'static str, end: &'static str) -> Vec<(&'static str, &'static str)> {
-        let parts = |&(path, text): &(&'static str, &'static str)| text.split(start).skip(1).filter_map(move |rest| Some((path, rest.split_once(end)?.0)));
+        let parts = |&(path, text): &(&'static str, &'static str)| {
+            text.split(start).skip(1).filter_map(move |rest| Some((path, rest.split_once(end)?.0)))
+        };
         let found: Vec<_> = PAGES.iter().flat_map(parts).collect();
         assert!(!found.is_empty(), "no page has {start:?}");
         found
@@ -51,23 +53,31 @@ mod tests {
 
     #[test]
     fn every_page_is_listed_here_and_in_the_readme() {
-        let names = std::fs::read_dir(in_checkout("docs")).unwrap().map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
+        let names = std::fs::read_dir(in_checkout("docs"))
+            .unwrap()
+            .map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
         for page in names.filter(|name| name.ends_with(".md")) {
-            assert!(PAGES.iter().any(|(path, _)| *path == page) && PAGES[0].1.contains(&page), "{page}");
+            assert!(
+                PAGES.iter().any(|(path, _)| *path == page) && PAGES[0].1.contains(&page),
+                "{page}"
+            );
         }
     }
 
     #[test]
     fn every_toml_snippet_makes_a_manager() {
         for (path, toml) in between("```toml\n", "```") {
-            let config = MemoryConfiguration::from_toml(toml).unwrap_or_else(|error| panic!("{path}: {error}"));
-            MemoryManagement::new(SimStorage::new(), config).unwrap_or_else(|error| panic!("{path}: {error}"));
+            let config = MemoryConfiguration::from_toml(toml)
+                .unwrap_or_else(|error| panic!("{path}: {error}"));
+            MemoryManagement::new(SimStorage::new(), config)
+                .unwrap_or_else(|error| panic!("{path}: {error}"));
         }
     }
 
     #[test]
     fn every_link_leads_to_a_file() {
-        for (path, link) in between("](", ")").into_iter().filter(|(_, link)| !link.contains("://")) {
+        for (path, link) in between("](", ")").into_iter().filter(|(_, link)| !link.contains("://"))
+        {
             let target = in_checkout(path).with_file_name(link.split('#').next().unwrap());
             assert!(target.exists(), "{path}: {link}");
         }
@@ -75,8 +85,11 @@ mod tests {
 
     #[test]
     fn the_sample_error_is_what_the_manager_says() {
-        let memory = MemoryManagement::new(SimStorage::new(), MemoryConfiguration::new().limit(64 << 20)).unwrap();
-        let _weights = memory.reserve_with(pagewell::Request::new(40 << 20).label("weights")).unwrap();
+        let memory =
+            MemoryManagement::new(SimStorage::new(), MemoryConfiguration::new().limit(64 << 20))
+                .unwrap();
+        let _weights =
+            memory.reserve_with(pagewell::Request::new(40 << 20).label("weights")).unwrap();
         let error = memory.reserve(40 << 20).unwrap_err().to_string();
         assert!(between("```text\n", "\n```").contains(&("docs/runtimes.md", &error)), "{error}");
     }

@@ -127,6 +127,8 @@ pub struct OutOfMemory {
     pub bytes_reserved: u64,
     /// Bytes that live allocations asked for.
     pub bytes_in_use: u64,
+    /// Bytes that they take beyond that.
+    pub bytes_padding: u64,
     /// Live allocations.
     pub number_allocs: u64,
     /// Bytes of wholly free pages that could not be given up.
@@ -155,6 +157,8 @@ impl OutOfMemory {
             "freed memory is still held: submit or drop open encoders, release graphs, or use a call that may wait"
         } else if self.refused_by_storage && fits(after_growth) {
             "the rest of the device is taken outside this manager: look for other allocators and processes"
+        } else if self.bytes_padding > self.bytes_reserved.saturating_sub(self.bytes_in_use) / 2 {
+            "the live allocations take more than they asked for: lower the pool's `borrow`, or use finer classes or a `sliced` pool"
         } else {
             "the free memory is in pieces: call `compact()`, or use the `virtual` preset"
         }

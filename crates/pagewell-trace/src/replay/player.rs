@@ -125,11 +125,11 @@ impl<'a, D: Device> Player<'a, D> {
     fn play(&mut self, event: &Event) -> Result<(), Error> {
         match *event {
             Event::Alloc { slot, bytes, stream, details } => {
-                let request = Request::new(bytes).on(self.work_on(stream));
+                let stream = self.work_on(stream);
                 let reserved = if details == 0 {
-                    self.memory.reserve_with(request)
+                    self.memory.reserve_with(Request::new(bytes).on(stream))
                 } else {
-                    self.reserve_detailed(request, details)
+                    self.reserve_detailed(Request::new(bytes).on(stream), details)
                 };
                 match reserved {
                     Ok(handle) => self.handles[slot as usize] = Some(handle),

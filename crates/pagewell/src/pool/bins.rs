@@ -16,14 +16,14 @@ const WORDS: usize = BINS / 64;
 pub(super) const NONE: u32 = 0;
 
 /// The bin that holds `size`. A later bin holds only larger sizes.
-#[inline]
+#[inline(always)]
 pub(super) fn bin_of(size: u64) -> usize {
     let shift = (size | 1 << STEP_BITS).ilog2() - STEP_BITS;
     ((shift << STEP_BITS) as usize + (size >> shift) as usize) % BINS
 }
 
 /// Rounds up to one of `steps` evenly spaced sizes in each doubling.
-#[inline]
+#[inline(always)]
 pub(super) fn round_to_step(size: u64, steps: u64) -> u64 {
     let base = 1 << size.max(1).ilog2();
     let step = (base / steps).max(1);
@@ -42,13 +42,13 @@ impl Bins {
         Box::new(Self { summary: 0, words: [0; WORDS], heads: [NONE; BINS] })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn head(&self, bin: usize) -> u32 {
         self.heads[bin % BINS]
     }
 
     /// Makes `entry` the head of `bin`, and returns the one before.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, bin: usize, entry: u32) -> u32 {
         let bin = bin % BINS;
         self.words[bin / 64] |= 1 << (bin % 64);
@@ -57,7 +57,7 @@ impl Bins {
     }
 
     /// Drops the head of `bin` in favour of `next`, which may be `NONE`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&mut self, bin: usize, next: u32) {
         let bin = bin % BINS;
         self.heads[bin] = next;
@@ -67,7 +67,7 @@ impl Bins {
     }
 
     /// The first occupied bin from `bin` on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn first_from(&self, bin: usize) -> Option<usize> {
         let word = bin / 64 % WORDS;
         let here = self.words[word] & (u64::MAX << (bin % 64));

@@ -20,14 +20,14 @@ impl ExclusivePool {
         Self { shelves: Shelves::new(None), borrow: Factor::new(borrow) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn largest_page_for(&self, size: u64) -> u64 {
         self.borrow.times(size).max(size + size / STEPS)
     }
 }
 
 impl MemoryPool for ExclusivePool {
-    #[inline]
+    #[inline(always)]
     fn reserve(&mut self, size: u64) -> Option<Block> {
         self.shelves.take(size, self.largest_page_for(size))
     }
@@ -36,7 +36,7 @@ impl MemoryPool for ExclusivePool {
         Need::page(round_to_step(size, STEPS)).or_up_to(self.largest_page_for(size))
     }
 
-    #[inline]
+    #[inline(always)]
     fn free(&mut self, block: Block) {
         self.shelves.put(block.page, block.size);
     }

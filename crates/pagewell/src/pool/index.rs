@@ -77,7 +77,7 @@ impl RangeIndex {
         Self { nodes: alloc::vec![BLANK], spare: NONE, bins: Bins::new(), pages: 0, splits: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     fn node(&mut self, node: u32) -> &mut Node {
         &mut self.nodes[node as usize]
     }
@@ -92,20 +92,20 @@ impl RangeIndex {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn recycle(&mut self, node: u32) {
         self.node(node).older = self.spare;
         self.spare = node;
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_spare(&mut self) -> u32 {
         let node = self.spare;
         self.spare = self.node(node).older;
         node
     }
 
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, node: u32, size: u64) {
         let bin = bin_of(size);
         let older = self.bins.push(bin, node);
@@ -114,7 +114,7 @@ impl RangeIndex {
         self.node(older).newer = node;
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlink(&mut self, hole: &Node) {
         self.node(hole.older).newer = hole.newer;
         if hole.newer == NONE {
@@ -143,7 +143,7 @@ impl RangeIndex {
 
     /// A hole of at least `size` bytes, from the lowest bin that has one. It fails only if there is
     /// no such hole, or no spare node.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, size: u64) -> Option<u32> {
         if self.spare == NONE {
             return None;
@@ -167,14 +167,14 @@ impl RangeIndex {
     }
 
     /// The page of a hole, and its size if it is the whole page.
-    #[inline]
+    #[inline(always)]
     pub(super) fn whole_page(&self, node: u32) -> Option<(u32, u64)> {
         let node = &self.nodes[node as usize];
         (node.before | node.after == NONE).then_some((node.page, node.size))
     }
 
     /// Uses the first `size` bytes of a hole. There must be a spare node.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self, node: u32, size: u64) -> Block {
         let hole = *self.node(node);
         self.unlink(&hole);
@@ -187,7 +187,7 @@ impl RangeIndex {
     }
 
     /// Cuts `node`, which was `whole`, after `size` bytes. Returns the upper part, marked used.
-    #[inline]
+    #[inline(always)]
     fn split(&mut self, node: u32, whole: &Node, size: u64) -> u32 {
         let rest = self.take_spare();
         *self.node(rest) = Node {
@@ -236,7 +236,7 @@ impl RangeIndex {
     }
 
     /// Frees a used node, and merges it with the holes beside it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn free(&mut self, mut node: u32) {
         let Node { mut size, before, mut after, .. } = *self.node(node);
         if self.node(after).bin != USED {

@@ -47,7 +47,7 @@ impl Shelves {
     }
 
     /// The exact lists, if pages of `size` are in them.
-    #[inline]
+    #[inline(always)]
     fn exact(&mut self, size: u64) -> Option<&mut HashMap<u64, (u32, u32)>> {
         self.exact.as_mut().filter(|_| size >= self.exact_from)
     }
@@ -78,7 +78,7 @@ impl Shelves {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn put(&mut self, key: u32, size: u64) {
         let entry = key + 1;
         let older = match self.exact(size) {
@@ -91,7 +91,7 @@ impl Shelves {
         self.entries[older as usize].newer = entry;
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlink(&mut self, entry: u32) -> u64 {
         let Entry { size, newer, older } = self.entries[entry as usize];
         self.entries[older as usize].newer = newer;
@@ -106,7 +106,7 @@ impl Shelves {
     }
 
     /// Takes a page of `size..=largest` bytes, from the lowest bin that has one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self, size: u64, largest: u64) -> Option<Block> {
         let fits = |entry: &u32| (size..=largest).contains(&self.entries[*entry as usize].size);
         let quick = match self.exact.as_ref().filter(|_| size >= self.exact_from) {
@@ -163,7 +163,7 @@ impl Factor {
         Self((factor * 16.0) as u64)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn times(self, size: u64) -> u64 {
         (size.saturating_mul(self.0) / 16).max(size)
     }

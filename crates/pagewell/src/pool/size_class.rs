@@ -80,7 +80,7 @@ impl SizeClassPool {
 }
 
 impl MemoryPool for SizeClassPool {
-    #[inline]
+    #[inline(always)]
     fn reserve(&mut self, size: u64) -> Option<Block> {
         // Pages have class sizes, so the smallest that fits is in the lowest class that can serve.
         let floor = size.max(self.smallest);
@@ -97,7 +97,7 @@ impl MemoryPool for SizeClassPool {
         Need::page(class).or_up_to(self.borrow.times(size).max(class))
     }
 
-    #[inline]
+    #[inline(always)]
     fn free(&mut self, block: Block) {
         if block.size <= self.largest {
             self.shelves.put(block.page, block.size);

@@ -56,7 +56,7 @@ impl SlicedPool {
         self.fixed
     }
 
-    #[inline]
+    #[inline(always)]
     fn largest_page_for(&self, size: u64) -> u64 {
         size.max(self.shared_page).saturating_mul(MAX_OVERSIZE_HALVES) / 2
     }
@@ -78,7 +78,7 @@ impl SlicedPool {
         page.map(|(page, _)| self.pages[page as usize].open = true).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     fn admits(&self, hole: u32, size: u64) -> bool {
         self.index.whole_page(hole).is_none_or(|(page, bytes)| {
             bytes <= self.largest_page_for(size) || self.pages[page as usize].open
@@ -98,7 +98,7 @@ impl SlicedPool {
 }
 
 impl MemoryPool for SlicedPool {
-    #[inline]
+    #[inline(always)]
     fn reserve(&mut self, size: u64) -> Option<Block> {
         let mut hole = self.index.find(size)?;
         if !self.admits(hole, size) {
@@ -118,7 +118,7 @@ impl MemoryPool for SlicedPool {
         Need::page(page).or_up_to(self.largest_page_for(size))
     }
 
-    #[inline]
+    #[inline(always)]
     fn free(&mut self, block: Block) {
         self.index.free(block.token);
     }

@@ -43,6 +43,9 @@ pub(crate) struct VirtualPool {
     granule_bits: u32,
     /// The time of the latest free or arrival of frames. Work before it may touch any hole.
     pub(crate) now: u64,
+    /// Another stream has taken the free frames, so the next request misses and looks for them.
+    /// Placing it among the leftovers would give a new layout, and new stitches, on every turn.
+    pub(crate) lent: bool,
 }
 
 impl VirtualPool {
@@ -58,6 +61,7 @@ impl VirtualPool {
             wear: Vec::new(),
             granule_bits: granularity.ilog2(),
             now: 0,
+            lent: false,
         }
     }
 
@@ -126,7 +130,7 @@ impl VirtualPool {
         self.index.splits_and_merges()
     }
 
-    #[inline]
+    #[inline(always)]
     fn free_home(&mut self, node: u32, offset: u64, size: u64) {
         let wear = &mut self.wear[(offset >> self.granule_bits) as usize];
         *wear = Wear { end: wear.end.max(offset + size), tick: self.now };
@@ -146,9 +150,9 @@ impl VirtualPool {
 
 /// Here a "page" is a run of frames at its home.
 impl MemoryPool for VirtualPool {
-    #[inline]
+    #[inline(always)]
     fn reserve(&mut self, size: u64) -> Option<Block> {
-        let hole = self.index.find(size)?;
+        let hole = self.index.find(size).filter(|_| !self.lent)?;
         Some(self.index.take(hole, size))
     }
 
@@ -156,7 +160,7 @@ impl MemoryPool for VirtualPool {
         Need::page(size)
     }
 
-    #[inline]
+    #[inline(always)]
     fn free(&mut self, block: Block) {
         if block.token & STITCHED == 0 {
             self.free_home(block.token, block.offset, block.size);

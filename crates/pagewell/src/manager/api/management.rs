@@ -60,19 +60,25 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     }
 
     /// Reserves memory. On a miss it may wait for work that has been submitted.
-    #[inline]
+    #[inline(always)]
     pub fn reserve_with(&self, request: Request<'_>) -> Result<Handle<S>, Error> {
-        self.hit(&request)
-            .map_or_else(|| self.reserve_slowly(&request, true), |slot| Ok(Handle::new(slot)))
+        self.serve(request, true)
     }
 
     /// Like [`reserve_with`](Self::reserve_with), but never waits for the device: it grows or
     /// fails instead.
     #[inline]
     pub fn try_reserve<'a>(&self, request: impl Into<Request<'a>>) -> Result<Handle<S>, Error> {
-        let request = request.into();
-        self.hit(&request)
-            .map_or_else(|| self.reserve_slowly(&request, false), |slot| Ok(Handle::new(slot)))
+        self.serve(request.into(), false)
+    }
+
+    #[inline(always)]
+    fn serve(&self, request: Request<'_>, may_wait: bool) -> Result<Handle<S>, Error> {
+        match self.hit(&request) {
+            Some(slot) => Ok(Handle::new(slot)),
+            // A copy made here lets a hit keep the request in registers.
+            None => self.reserve_slowly(&Request { size: request.size, ..request }, may_wait),
+        }
     }
 
     #[inline(always)]
@@ -88,6 +94,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         lane.lock().hit(request)
     }
 
+    #[cold]
     #[inline(never)]
     fn reserve_slowly(&self, request: &Request<'_>, may_wait: bool) -> Result<Handle<S>, Error> {
         self.shared().reserve_slowly(request, may_wait).map(|slot| self.issue(slot))

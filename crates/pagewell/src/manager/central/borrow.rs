@@ -43,6 +43,9 @@ impl<S: ComputeStorage> Central<S> {
         urgency: Urgency,
         mut lacks: u64,
     ) -> Option<SlotRef<S>> {
+        if let Some(range) = self.lanes[ask.lane].lock().pools[ask.pool].pool.as_virtual() {
+            range.lent = false;
+        }
         let need = self.need(ask);
         let is_virtual = self.specs[ask.pool].is_virtual();
         let mut offers: Vec<Offer> = (0..self.lanes.len())

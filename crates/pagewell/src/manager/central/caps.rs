@@ -14,6 +14,10 @@ impl<S: ComputeStorage> Central<S> {
         self.deal_allowances();
     }
 
+    pub(super) fn is_capped(&self) -> bool {
+        self.max_cached.is_some() || self.plans.iter().any(|plan| plan.max_parked.is_some())
+    }
+
     /// Finishes what no longer waits, and restores the caps.
     pub(crate) fn tend(&mut self) {
         self.service();

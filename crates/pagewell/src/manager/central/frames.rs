@@ -220,6 +220,7 @@ impl<S: ComputeStorage> Central<S> {
         if range.now > covered {
             return 0;
         }
+        range.lent = true;
         let (mut runs, mut moved) = (Vec::new(), 0);
         for run in arena.free_runs(range).collect::<Vec<_>>() {
             let (home, end) = arena.extent(&run);

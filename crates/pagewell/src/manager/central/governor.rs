@@ -17,7 +17,7 @@ const MEMORY: usize = 1 << 14;
 /// step also repeat, but are soon over, and it is cheaper to pay for them than to grow for good.
 const PATIENCE: u64 = 256;
 /// A footprint this small is never worth a wait.
-const FLOOR: u64 = 1 << 20;
+const FLOOR: u64 = 8 << 20;
 
 #[derive(Debug, Default)]
 pub(super) struct Governor {

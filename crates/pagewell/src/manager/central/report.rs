@@ -164,6 +164,7 @@ impl<S: ComputeStorage> Central<S> {
             refused_by_storage,
             bytes_reserved: usage.bytes_reserved,
             bytes_in_use: usage.bytes_in_use,
+            bytes_padding: usage.bytes_padding,
             number_allocs: usage.number_allocs,
             bytes_cached: usage.bytes_cached + usage.bytes_preallocated,
             bytes_pending: usage.bytes_pending,

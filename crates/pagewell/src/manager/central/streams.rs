@@ -36,7 +36,9 @@ impl<S: ComputeStorage> Central<S> {
         state.serial = Some(serial);
         self.timelines[lane].begin(stream, state.tick);
         drop(state);
-        self.deal_allowances();
+        if self.is_capped() {
+            self.deal_allowances();
+        }
         self.deal_visits();
         Ok(StreamId { lane: lane as u32, serial })
     }
