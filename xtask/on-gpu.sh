@@ -2,7 +2,7 @@
 # Runs what needs a GPU, from the root of a checkout. `cargo xtask gpu FOLDER` puts this script and
 # the programs in FOLDER. It needs CUDA 13, compute-sanitizer, Vulkan, PyTorch, CuPy and pytest.
 #
-#   FOLDER/run [tests] [sanitizer] [replay] [python] [bench] [workloads]
+#   FOLDER/run [tests] [sanitizer] [replay] [direct] [python] [bench] [workloads]
 set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 scratch=$(mktemp -d)
@@ -19,7 +19,7 @@ run() {
 
 wheel() { python3 -m pip install -q --no-index --no-deps --upgrade --target "$scratch" "$here"/pagewell-*.whl; }
 
-[ $# -gt 0 ] || set -- tests sanitizer replay python bench workloads
+[ $# -gt 0 ] || set -- tests sanitizer replay direct python bench workloads
 for part in "$@"; do
   case $part in
     tests)
@@ -37,11 +37,12 @@ for part in "$@"; do
       run "${sanitize[@]}" "$here/train_cuda"
       ;;
     replay)
-      for preset in virtual sliced exclusive size-class direct; do
+      for preset in virtual sliced exclusive size-class; do
         run "$here/pagewell" replay --backend cuda --verify --preset $preset
       done
       run "$here/pagewell" replay --backend wgpu --verify --preset auto
       ;;
+    direct) run "$here/pagewell" replay --backend cuda --verify --preset direct ;;
     python) wheel && run python3 -m pytest -q -p no:cacheprovider crates/pagewell-ffi/tests ;;
     bench) run "$here/pagewell-bench" --chart docs/images/benchmark.svg ;;
     workloads) wheel && run python3 crates/pagewell-ffi/bench/compare.py ;;

@@ -9,24 +9,37 @@ use serde_json::Value;
 use crate::python;
 use crate::shell::{Run, cargo, root, target};
 
+const PROGRAMS: [&str; 8] = [
+    "pagewell",
+    "pagewell-bench",
+    "staging_speed",
+    "test_cuda",
+    "test_pagewell",
+    "test_wgpu",
+    "train_cuda",
+    "train_wgpu",
+];
+
 pub fn assemble(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)?;
     let folder = folder.canonicalize()?;
-    let packages = "-p pagewell-cli -p pagewell-cuda -p pagewell-wgpu --bins --examples --test cuda --test wgpu";
+    let packages = "-p pagewell-cli -p pagewell-cuda -p pagewell-wgpu --bins --examples --tests";
     let builds = [
         format!("build --release {packages}"),
         "build --release --manifest-path crates/pagewell-bench/Cargo.toml".into(),
     ];
     for build in builds {
-        for line in
-            cargo(&format!("{build} --message-format=json-render-diagnostics")).read()?.lines()
-        {
+        let mut build = cargo(&format!("{build} --message-format=json-render-diagnostics"));
+        for line in build.env("CARGO_PROFILE_RELEASE_LTO", "off").read()?.lines() {
             let message: Value = serde_json::from_str(line)?;
             if let (Some(path), Some(name)) =
                 (message["executable"].as_str(), message["target"]["name"].as_str())
             {
                 let prefix = if message["profile"]["test"] == true { "test_" } else { "" };
-                fs::copy(path, folder.join(format!("{prefix}{name}")))?;
+                let name = format!("{prefix}{name}");
+                if PROGRAMS.contains(&&*name) {
+                    fs::copy(path, folder.join(name))?;
+                }
             }
         }
     }

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, cargo};
-use crate::{api, header, python, setup};
+use crate::shell::{Run, cargo, target};
+use crate::{api, fuzz, header, python, setup};
 
 type Stage = (&'static str, fn() -> Result<()>);
 
@@ -53,5 +53,8 @@ fn rust() -> Result<()> {
 
 /// The loom models, and a short run of each fuzz target.
 fn models() -> Result<()> {
-    Ok(())
+    let mut loom = cargo("test -p pagewell --test loom --target-dir");
+    loom.arg(target().join("loom")).env("RUSTFLAGS", "--cfg loom").run()?;
+    setup::compilers()?;
+    fuzz::run(&[])
 }

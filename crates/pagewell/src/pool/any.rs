@@ -29,8 +29,7 @@ macro_rules! each {
 impl AnyPool {
     #[inline(always)]
     pub(crate) fn reserve(&mut self, size: u64) -> Option<Block> {
-        // Field by field, so that the block stays in registers: a wide copy of narrow stores stalls.
-        each!(self, pool => pool.reserve(size).map(|b| Block::new(b.page, b.offset, b.size).with_token(b.token)))
+        each!(self, pool => pool.reserve(size))
     }
 
     /// Frees a block at time `tick`.
