@@ -100,7 +100,8 @@ def test_graphs_keep_their_memory_until_they_are_released(on_torch):
         model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU()).cuda()
         batch = torch.randn(32, 64, device="cuda", requires_grad=True)
         wanted = torch.autograd.grad(model(batch).sum(), batch)[0]
-        graphed = torch.cuda.make_graphed_callables(model, (torch.zeros_like(batch).requires_grad_(),))
+        sample = torch.zeros_like(batch).requires_grad_()
+        graphed = torch.cuda.make_graphed_callables(model, (sample,))
         assert torch.equal(torch.autograd.grad(graphed(batch).sum(), batch)[0], wanted)
     """)
 
