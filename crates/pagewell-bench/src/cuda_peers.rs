@@ -31,29 +31,44 @@ fn csv(trace: &Trace, most: usize) -> (String, u64, u64) {
 }
 
 pub fn run(traces: &[(String, Trace)], rows: &mut Vec<Row>) -> Result<()> {
-    ensure!(traces.iter().all(|(_, trace)| trace.streams() <= 8), "they take at most eight streams");
+    ensure!(
+        traces.iter().all(|(_, trace)| trace.streams() <= 8),
+        "they take at most eight streams"
+    );
     let folder = tempfile::tempdir()?;
     let folder = folder.path();
     fs::write(folder.join("peer_replay.cpp"), include_str!("../peers/peer_replay.cpp"))?;
-    let built = Command::new("bash").args(["-c", include_str!("../peers/build.sh")]).current_dir(folder).status()?;
+    let built = Command::new("bash")
+        .args(["-c", include_str!("../peers/build.sh")])
+        .current_dir(folder)
+        .status()?;
     ensure!(built.success(), "they need nvcc, g++ and PyTorch");
 
-    let peers = [(ASYNC, "async", ""), (TORCH, "torch", ""), ("PyTorch expandable segments", "torch", "expandable_segments:True"), ("cudaMalloc", "raw", "")];
+    let peers = [
+        (ASYNC, "async", ""),
+        (TORCH, "torch", ""),
+        ("PyTorch expandable segments", "torch", "expandable_segments:True"),
+        ("cudaMalloc", "raw", ""),
+    ];
     for (name, mode, settings) in peers {
         let mut command = Command::new(folder.join("peer_replay"));
         command.arg(mode).env("PYTORCH_CUDA_ALLOC_CONF", settings).current_dir(folder);
         let mut facts = Vec::new();
         for (at, (_, trace)) in traces.iter().enumerate() {
-            let (text, peak, allocs) = csv(trace, if mode == "raw" { RAW_EVENTS } else { usize::MAX });
+            let (text, peak, allocs) =
+                csv(trace, if mode == "raw" { RAW_EVENTS } else { usize::MAX });
             fs::write(folder.join(at.to_string()), text)?;
             command.arg(at.to_string());
             facts.push((peak, allocs));
         }
         let output = command.output()?;
         ensure!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stderr));
-        for (at, (line, (peak, allocs))) in String::from_utf8(output.stdout)?.lines().zip(facts).enumerate() {
+        for (at, (line, (peak, allocs))) in
+            String::from_utf8(output.stdout)?.lines().zip(facts).enumerate()
+        {
             let numbers: Vec<f64> = line.split(' ').map(str::parse).collect::<Result<_, _>>()?;
-            let [reserved, cold_ms, ns_per_event, tail_ns, calls] = numbers.try_into().ok().context("five numbers")?;
+            let [reserved, cold_ms, ns_per_event, tail_ns, calls] =
+                numbers.try_into().ok().context("five numbers")?;
             let figures = Figures {
                 efficiency: (reserved > 0.0).then_some(peak as f64 / reserved),
                 calls: (calls > 0.0).then_some((calls as u64, allocs)),

@@ -53,16 +53,26 @@ impl<S: Subject> Replay<'_, S> {
     #[inline(always)]
     fn play(&mut self, event: &Event) {
         match *event {
-            Event::Alloc { slot, bytes, stream, .. } => self.live[slot as usize] = Some(self.subject.alloc(bytes, stream)),
-            Event::Free { slot, .. } => self.live[slot as usize].take().into_iter().for_each(|allocation| self.subject.free(allocation)),
-            Event::Use { slot, stream, .. } => self.live[slot as usize].iter().for_each(|allocation| self.subject.use_on(allocation, stream)),
+            Event::Alloc { slot, bytes, stream, .. } => {
+                self.live[slot as usize] = Some(self.subject.alloc(bytes, stream))
+            }
+            Event::Free { slot, .. } => self.live[slot as usize]
+                .take()
+                .into_iter()
+                .for_each(|allocation| self.subject.free(allocation)),
+            Event::Use { slot, stream, .. } => self.live[slot as usize]
+                .iter()
+                .for_each(|allocation| self.subject.use_on(allocation, stream)),
             _ => {}
         }
     }
 
     /// Returns the time and the number of the events that `play` was given.
     fn pass(&mut self, mut play: impl FnMut(&mut Self, &Event)) -> (Duration, usize) {
-        self.live.iter_mut().filter_map(Option::take).for_each(|allocation| self.subject.free(allocation));
+        self.live
+            .iter_mut()
+            .filter_map(Option::take)
+            .for_each(|allocation| self.subject.free(allocation));
         let (mut time, mut count) = (Duration::ZERO, 0);
         for at in 0..self.steps.len() {
             if time > PATIENCE {
@@ -79,7 +89,10 @@ impl<S: Subject> Replay<'_, S> {
 
 /// The median time between two readings of the clock, in nanoseconds.
 pub fn clock_cost() -> f64 {
-    percentile(&mut (0..10_001).map(|_| Instant::now().elapsed().as_nanos() as f64).collect::<Vec<_>>(), 0.5)
+    percentile(
+        &mut (0..10_001).map(|_| Instant::now().elapsed().as_nanos() as f64).collect::<Vec<_>>(),
+        0.5,
+    )
 }
 
 pub fn percentile(values: &mut [f64], share: f64) -> f64 {
@@ -88,10 +101,16 @@ pub fn percentile(values: &mut [f64], share: f64) -> f64 {
 
 pub fn measure<S: Subject>(trace: &Trace, subject: S) -> Figures {
     let streams_of = |events: &[Event]| {
-        let works = |number| events.iter().any(|event| matches!(*event, Event::Alloc { stream, .. } | Event::Use { stream, .. } if stream == number));
+        let works = |number| {
+            events.iter().any(|event| matches!(*event, Event::Alloc { stream, .. } | Event::Use { stream, .. } if stream == number))
+        };
         (0..trace.streams()).filter(|&number| works(number)).collect()
     };
-    let steps: Vec<_> = trace.events().split(|event| *event == Event::Step).map(|events| (events, streams_of(events))).collect();
+    let steps: Vec<_> = trace
+        .events()
+        .split(|event| *event == Event::Step)
+        .map(|events| (events, streams_of(events)))
+        .collect();
     let events: usize = steps.iter().map(|(events, _)| events.len()).sum();
     let mut replay = Replay { steps, live: (0..trace.slots()).map(|_| None).collect(), subject };
 
@@ -101,7 +120,9 @@ pub fn measure<S: Subject>(trace: &Trace, subject: S) -> Figures {
         match *event {
             Event::Alloc { slot, bytes, .. } => {
                 (sizes[slot as usize], live, allocs) = (bytes, live + bytes, allocs + 1);
-                replay.live[slot as usize].iter().for_each(|allocation| replay.subject.observe(allocation, live > peak));
+                replay.live[slot as usize]
+                    .iter()
+                    .for_each(|allocation| replay.subject.observe(allocation, live > peak));
                 peak = peak.max(live);
             }
             Event::Free { slot, .. } => live -= sizes[slot as usize],
@@ -111,7 +132,9 @@ pub fn measure<S: Subject>(trace: &Trace, subject: S) -> Figures {
     let ((reserved, calls), whole) = (replay.subject.accounts(), played == events);
 
     let passes = if cold > PATIENCE / 3 { 1 } else { WARM_PASSES };
-    let warm = (0..passes).map(|_| replay.pass(Replay::play)).map(|(time, count)| time.as_nanos() as f64 / count as f64);
+    let warm = (0..passes)
+        .map(|_| replay.pass(Replay::play))
+        .map(|(time, count)| time.as_nanos() as f64 / count as f64);
     let ns_per_event = warm.fold(f64::INFINITY, f64::min);
     let mut times = Vec::with_capacity(events);
     replay.pass(|replay, event| {

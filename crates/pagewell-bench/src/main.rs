@@ -42,19 +42,31 @@ fn main() -> Result<()> {
         traces.push((path.display().to_string(), Trace::read(std::fs::File::open(path)?)?));
     }
     if traces.is_empty() {
-        traces = pagewell_trace::bundled().map(|(name, file)| Ok((name.to_string(), Trace::read(file)?))).collect::<Result<_>>()?;
+        traces = pagewell_trace::bundled()
+            .map(|(name, file)| Ok((name.to_string(), Trace::read(file)?)))
+            .collect::<Result<_>>()?;
     }
 
     let mut rows = Vec::new();
     for round in 0..args.rounds.max(1) {
         for (at, (_, trace)) in traces.iter().enumerate() {
             for &preset in Preset::ALL {
-                Row::note(&mut rows, &format!("pagewell {preset}"), at, measure(trace, Pagewell::simulated(trace, preset)?));
+                Row::note(
+                    &mut rows,
+                    &format!("pagewell {preset}"),
+                    at,
+                    measure(trace, Pagewell::simulated(trace, preset)?),
+                );
             }
             Row::note(&mut rows, report::OFFSET, at, measure(trace, Offset::new(trace.slots())));
             if !args.quick && round < 2 {
                 Row::note(&mut rows, report::CUBECL, at, measure(trace, Cubecl::new(trace, false)));
-                Row::note(&mut rows, "cubecl exclusive pages", at, measure(trace, Cubecl::new(trace, true)));
+                Row::note(
+                    &mut rows,
+                    "cubecl exclusive pages",
+                    at,
+                    measure(trace, Cubecl::new(trace, true)),
+                );
             }
         }
     }
@@ -62,7 +74,12 @@ fn main() -> Result<()> {
         match PlainWgpu::open() {
             Ok((name, device)) => {
                 for (at, (_, trace)) in traces.iter().enumerate() {
-                    Row::note(&mut rows, &format!("wgpu buffers on {name}"), at, measure(trace, PlainWgpu::new(&device)));
+                    Row::note(
+                        &mut rows,
+                        &format!("wgpu buffers on {name}"),
+                        at,
+                        measure(trace, PlainWgpu::new(&device)),
+                    );
                 }
             }
             Err(error) => println!("skipped plain wgpu buffers: {error}"),
@@ -71,7 +88,12 @@ fn main() -> Result<()> {
             Ok(context) => {
                 println!("GPU: {}", context.name()?);
                 for (at, (_, trace)) in traces.iter().enumerate() {
-                    Row::note(&mut rows, report::ON_CUDA, at, measure(trace, Pagewell::on_cuda(trace, &context)?));
+                    Row::note(
+                        &mut rows,
+                        report::ON_CUDA,
+                        at,
+                        measure(trace, Pagewell::on_cuda(trace, &context)?),
+                    );
                 }
                 if let Err(error) = cuda_peers::run(&traces, &mut rows) {
                     println!("skipped the CUDA peers: {error:#}");

@@ -42,7 +42,8 @@ static ALLOCATOR: CountingHeap = CountingHeap;
 /// Pairs of an index below `count` and a size from 256 bytes to 128 KiB, the same on every run.
 fn random(count: usize, mut state: u64) -> impl Iterator<Item = (usize, u64)> {
     std::iter::repeat_with(move || {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        state =
+            state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         ((state >> 40) as usize % count, (256 + (state >> 20) % 256) << ((state >> 32) % 9))
     })
 }
@@ -78,9 +79,11 @@ struct Churn<S: Subject> {
 impl<S: Subject> Churn<S> {
     /// Keeps `live` allocations, with holes among them, and replaces random ones of the first `active`.
     fn new(mut subject: S, live: usize, active: usize) -> Self {
-        let mut all: Vec<_> = random(1, 1).take(live).map(|(_, size)| Some(subject.alloc(size, 0))).collect();
+        let mut all: Vec<_> =
+            random(1, 1).take(live).map(|(_, size)| Some(subject.alloc(size, 0))).collect();
         all.shrink_to_fit();
-        let mut churn = Self { live: all, plan: random(active, 3).take(OPERATIONS).collect(), subject };
+        let mut churn =
+            Self { live: all, plan: random(active, 3).take(OPERATIONS).collect(), subject };
         random(live, 2).take(live).for_each(|step| churn.replace(step));
         churn
     }
@@ -100,13 +103,21 @@ impl<S: Subject> Churn<S> {
 }
 
 fn scaling<S: Subject>(make: impl Fn() -> Result<S>) -> Result<String> {
-    let mut churns = [Churn::new(make()?, 100, 100), Churn::new(make()?, MANY, 100), Churn::new(make()?, MANY, MANY)];
+    let mut churns = [
+        Churn::new(make()?, 100, 100),
+        Churn::new(make()?, MANY, 100),
+        Churn::new(make()?, MANY, MANY),
+    ];
     let mut best = [f64::INFINITY; 3];
     for _ in 0..7 {
         best.iter_mut().zip(&mut churns).for_each(|(best, churn)| *best = best.min(churn.time()));
     }
     let [few, many, scattered] = best;
-    Ok(format!("{few:.0} | {many:.0} ({:.2}) | {scattered:.0} ({:.2})", many / few, scattered / few))
+    Ok(format!(
+        "{few:.0} | {many:.0} ({:.2}) | {scattered:.0} ({:.2})",
+        many / few,
+        scattered / few
+    ))
 }
 
 /// The median and the 99.9th percentile of single reserves, cleanup passes among them.
@@ -141,7 +152,9 @@ fn host_bytes(preset: Preset) -> Result<f64> {
 /// Drops and reserves a microsecond, over all threads, each on its own stream of one manager.
 fn throughput(preset: Preset, threads: u16) -> Result<f64> {
     let (memory, barrier) = (Ours::new(preset)?.0, Barrier::new(threads.into()));
-    let streams = (1..=threads).map(|number| memory.register_stream(SimStream::new(number))).collect::<Result<Vec<_>, _>>()?;
+    let streams = (1..=threads)
+        .map(|number| memory.register_stream(SimStream::new(number)))
+        .collect::<Result<Vec<_>, _>>()?;
     let work = |stream| {
         let mut churn = Churn::new(Ours(memory.clone(), stream), 1000, 1000);
         let round = |_| {
@@ -154,22 +167,34 @@ fn throughput(preset: Preset, threads: u16) -> Result<f64> {
         (0..7).map(round).collect::<Vec<_>>()
     };
     let rounds: Vec<Vec<f64>> = std::thread::scope(|scope| {
-        let workers: Vec<_> = streams.into_iter().map(|stream| scope.spawn(move || work(stream))).collect();
+        let workers: Vec<_> =
+            streams.into_iter().map(|stream| scope.spawn(move || work(stream))).collect();
         workers.into_iter().map(|worker| worker.join().expect("no thread panics")).collect()
     });
     let slowest = |round: usize| rounds.iter().map(|times| times[round]).fold(0.0, f64::max);
-    Ok(f64::from(threads) * OPERATIONS as f64 / (0..7).map(slowest).fold(f64::INFINITY, f64::min) / 1e6)
+    Ok(f64::from(threads) * OPERATIONS as f64
+        / (0..7).map(slowest).fold(f64::INFINITY, f64::min)
+        / 1e6)
 }
 
 pub fn print() -> Result<()> {
-    println!("\n| ns for a drop and a reserve | 100 live | 100,000 live, 100 replaced | 100,000 live, all replaced |\n|---|---|---|---|");
+    println!(
+        "\n| ns for a drop and a reserve | 100 live | 100,000 live, 100 replaced | 100,000 live, all replaced |\n|---|---|---|---|"
+    );
     for preset in PRESETS {
         println!("| pagewell {preset} | {} |", scaling(|| Ours::new(preset))?);
     }
     println!("| offset-allocator | {} |", scaling(|| Ok(Offset::new(MANY)))?);
-    println!("\n| preset | a reserve in ns: median, 99.9th percentile | host bytes an allocation | 8 threads over 1 |\n|---|---|---|---|");
+    println!(
+        "\n| preset | a reserve in ns: median, 99.9th percentile | host bytes an allocation | 8 threads over 1 |\n|---|---|---|---|"
+    );
     for preset in PRESETS {
-        println!("| {preset} | {} | {:.0} | {:.1} |", tail(preset)?, host_bytes(preset)?, throughput(preset, 8)? / throughput(preset, 1)?);
+        println!(
+            "| {preset} | {} | {:.0} | {:.1} |",
+            tail(preset)?,
+            host_bytes(preset)?,
+            throughput(preset, 8)? / throughput(preset, 1)?
+        );
     }
     println!("\ncores: {}", std::thread::available_parallelism()?);
     Ok(())

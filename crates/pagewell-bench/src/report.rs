@@ -28,7 +28,10 @@ impl Row {
             return rows.push(Self { name: name.into(), figures: vec![new] });
         };
         match row.figures.get_mut(trace) {
-            Some(old) => (old.ns_per_event, old.tail_ns) = (old.ns_per_event.min(new.ns_per_event), old.tail_ns.min(new.tail_ns)),
+            Some(old) => {
+                (old.ns_per_event, old.tail_ns) =
+                    (old.ns_per_event.min(new.ns_per_event), old.tail_ns.min(new.tail_ns))
+            }
             None => row.figures.push(new),
         }
     }
@@ -60,10 +63,17 @@ fn cell(value: Option<f64>, decimals: usize) -> String {
 }
 
 pub fn print(traces: &[(String, Trace)], rows: &[Row]) {
-    println!("\n| allocator | efficiency | worst trace | ns an event | 99.9th percentile, ns | driver calls, % | cold ms |\n|---|---|---|---|---|---|---|");
+    println!(
+        "\n| allocator | efficiency | worst trace | ns an event | 99.9th percentile, ns | driver calls, % | cold ms |\n|---|---|---|---|---|---|---|"
+    );
     for row in rows {
-        let worst = row.all(|figures| figures.efficiency).map(|values| values.into_iter().fold(f64::INFINITY, f64::min));
-        let share = |calls: Vec<(u64, u64)>| 100.0 * calls.iter().map(|pair| pair.0).sum::<u64>() as f64 / calls.iter().map(|pair| pair.1).sum::<u64>() as f64;
+        let worst = row
+            .all(|figures| figures.efficiency)
+            .map(|values| values.into_iter().fold(f64::INFINITY, f64::min));
+        let share = |calls: Vec<(u64, u64)>| {
+            100.0 * calls.iter().map(|pair| pair.0).sum::<u64>() as f64
+                / calls.iter().map(|pair| pair.1).sum::<u64>() as f64
+        };
         let cells = [
             cell(row.efficiency(), 3),
             cell(worst, 3),
@@ -76,20 +86,46 @@ pub fn print(traces: &[(String, Trace)], rows: &[Row]) {
     }
 
     let find = |name: &str| rows.iter().find(|row| row.name == name);
-    let shown: Vec<&Row> = ["pagewell auto", OFFSET, CUBECL, ON_CUDA, ASYNC, TORCH].into_iter().filter_map(find).collect();
-    println!("\n| efficiency; ns an event | {} |\n|---|{}", shown.iter().map(|row| &*row.name).collect::<Vec<_>>().join(" | "), "---|".repeat(shown.len()));
+    let shown: Vec<&Row> = ["pagewell auto", OFFSET, CUBECL, ON_CUDA, ASYNC, TORCH]
+        .into_iter()
+        .filter_map(find)
+        .collect();
+    println!(
+        "\n| efficiency; ns an event | {} |\n|---|{}",
+        shown.iter().map(|row| &*row.name).collect::<Vec<_>>().join(" | "),
+        "---|".repeat(shown.len())
+    );
     for (at, (name, _)) in traces.iter().enumerate() {
-        let pair = |row: &&Row| format!("{}; {:.0}", cell(row.figures[at].efficiency, 3), row.figures[at].ns_per_event);
-        println!("| {} | {} |", name.escape_debug(), shown.iter().map(pair).collect::<Vec<_>>().join(" | "));
+        let pair = |row: &&Row| {
+            format!("{}; {:.0}", cell(row.figures[at].efficiency, 3), row.figures[at].ns_per_event)
+        };
+        println!(
+            "| {} | {} |",
+            name.escape_debug(),
+            shown.iter().map(pair).collect::<Vec<_>>().join(" | ")
+        );
     }
 
     println!();
-    let pooling = Preset::ALL.iter().filter(|&&preset| preset != Preset::Direct).map(|preset| (format!("pagewell {preset}"), OFFSET));
-    let others = [(CUBECL, "pagewell auto"), (ASYNC, ON_CUDA), (TORCH, ON_CUDA)].map(|(slower, faster)| (slower.to_string(), faster));
-    for (top, bottom) in pooling.chain(others).filter_map(|(top, bottom)| find(&top).zip(find(bottom))) {
-        println!("time an event, {} over {}: {:.2}", top.name, bottom.name, top.ns_per_event() / bottom.ns_per_event());
+    let pooling = Preset::ALL
+        .iter()
+        .filter(|&&preset| preset != Preset::Direct)
+        .map(|preset| (format!("pagewell {preset}"), OFFSET));
+    let others = [(CUBECL, "pagewell auto"), (ASYNC, ON_CUDA), (TORCH, ON_CUDA)]
+        .map(|(slower, faster)| (slower.to_string(), faster));
+    for (top, bottom) in
+        pooling.chain(others).filter_map(|(top, bottom)| find(&top).zip(find(bottom)))
+    {
+        println!(
+            "time an event, {} over {}: {:.2}",
+            top.name,
+            bottom.name,
+            top.ns_per_event() / bottom.ns_per_event()
+        );
     }
-    if let Some((ours, theirs)) = find(ON_CUDA).and_then(Row::cold_ms).zip(find(ASYNC).and_then(Row::cold_ms)) {
+    if let Some((ours, theirs)) =
+        find(ON_CUDA).and_then(Row::cold_ms).zip(find(ASYNC).and_then(Row::cold_ms))
+    {
         println!("cold time, {ON_CUDA} over {ASYNC}: {:.2}", ours / theirs);
     }
 }

@@ -197,8 +197,8 @@ impl CudaStorage {
             self.record_fence(stream)?.wait()?;
         }
         let queued = copies(handle.unwrap_or(LEGACY));
-        // SAFETY: a `Stream` keeps its handle valid.
         queued.and(if wait || handle.is_none() {
+            // SAFETY: a `Stream` keeps its handle valid.
             unsafe { call!(cuStreamSynchronize(handle.unwrap_or(LEGACY))) }
         } else {
             Ok(())

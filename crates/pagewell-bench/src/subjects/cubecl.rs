@@ -7,7 +7,10 @@ use std::sync::{Arc, Mutex};
 
 use cubecl_ir::MemoryDeviceProperties;
 use cubecl_server::memory_management::relocation::{CopyQueue, StorageCopy};
-use cubecl_server::memory_management::{ErrorGraph, ManagedMemoryHandle, MemoryConfiguration, MemoryManagement, MemoryManagementOptions, PageUpdate};
+use cubecl_server::memory_management::{
+    ErrorGraph, ManagedMemoryHandle, MemoryConfiguration, MemoryManagement,
+    MemoryManagementOptions, PageUpdate,
+};
 use cubecl_server::server::{IoError, ServerError};
 use cubecl_server::storage::{ComputeStorage, StorageHandle, StorageId, StorageUtilization};
 use pagewell_trace::Trace;
@@ -89,12 +92,29 @@ pub struct Cubecl {
 
 impl Cubecl {
     pub fn new(trace: &Trace, exclusive: bool) -> Self {
-        let (storage, properties) = (Counting::default(), MemoryDeviceProperties::new(CAPACITY / 4, 256).with_max_memory(CAPACITY));
+        let (storage, properties) = (
+            Counting::default(),
+            MemoryDeviceProperties::new(CAPACITY / 4, 256).with_max_memory(CAPACITY),
+        );
         let manager = |_| {
-            let config = if exclusive { MemoryConfiguration::ExclusivePages } else { MemoryConfiguration::default() };
-            MemoryManagement::from_configuration(storage.clone(), &properties, config, Arc::default(), MemoryManagementOptions::new("bench"))
+            let config = if exclusive {
+                MemoryConfiguration::ExclusivePages
+            } else {
+                MemoryConfiguration::default()
+            };
+            MemoryManagement::from_configuration(
+                storage.clone(),
+                &properties,
+                config,
+                Arc::default(),
+                MemoryManagementOptions::new("bench"),
+            )
         };
-        Self { managers: (0..trace.streams()).map(manager).collect(), storage, failures: ErrorGraph::default() }
+        Self {
+            managers: (0..trace.streams()).map(manager).collect(),
+            storage,
+            failures: ErrorGraph::default(),
+        }
     }
 }
 
@@ -106,7 +126,9 @@ impl Subject for Cubecl {
         if let Some(reason) = manager.relocation_need().reason(|| self.storage.bytes_allocated()) {
             manager.relocate(&mut FreeCopies, reason, &mut self.failures);
         }
-        manager.reserve(bytes, PageUpdate::Allow, &mut self.failures).expect("cubecl serves the trace")
+        manager
+            .reserve(bytes, PageUpdate::Allow, &mut self.failures)
+            .expect("cubecl serves the trace")
     }
 
     fn accounts(&mut self) -> (Option<u64>, Option<u64>) {

@@ -15,7 +15,10 @@ pub struct Offset {
 
 impl Offset {
     pub fn new(most_live: usize) -> Self {
-        Self { allocator: Allocator::with_max_allocs(1 << 31, 2 * most_live as u32 + 16), highest: 0 }
+        Self {
+            allocator: Allocator::with_max_allocs(1 << 31, 2 * most_live as u32 + 16),
+            highest: 0,
+        }
     }
 }
 
@@ -33,7 +36,9 @@ impl Subject for Offset {
     }
 
     fn observe(&mut self, allocation: &Allocation<u32>, _: bool) {
-        self.highest = self.highest.max(UNIT * u64::from(allocation.offset + self.allocator.allocation_size(*allocation)));
+        self.highest = self
+            .highest
+            .max(UNIT * u64::from(allocation.offset + self.allocator.allocation_size(*allocation)));
     }
 
     fn accounts(&mut self) -> (Option<u64>, Option<u64>) {

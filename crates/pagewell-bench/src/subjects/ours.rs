@@ -20,9 +20,16 @@ pub struct Pagewell<S: ComputeStorage> {
 }
 
 impl<S: ComputeStorage> Pagewell<S> {
-    fn new(trace: &Trace, storage: S, preset: Preset, stream: impl Fn(u16) -> Result<S::Stream>, step: Step) -> Result<Self> {
+    fn new(
+        trace: &Trace,
+        storage: S,
+        preset: Preset,
+        stream: impl Fn(u16) -> Result<S::Stream>,
+        step: Step,
+    ) -> Result<Self> {
         let memory = MemoryManagement::new(Counted::new(storage), preset)?;
-        let others = (1..trace.streams()).map(|number| Ok(memory.register_stream(stream(number)?)?));
+        let others =
+            (1..trace.streams()).map(|number| Ok(memory.register_stream(stream(number)?)?));
         let streams = [Ok(StreamId::DEFAULT)].into_iter().chain(others).collect::<Result<_>>()?;
         Ok(Self { memory, streams, step })
     }
@@ -30,7 +37,10 @@ impl<S: ComputeStorage> Pagewell<S> {
 
 impl Pagewell<SimStorage> {
     pub fn simulated(trace: &Trace, preset: Preset) -> Result<Self> {
-        let (storage, device) = { let storage = SimStorage::new(); (storage.clone(), storage) };
+        let (storage, device) = {
+            let storage = SimStorage::new();
+            (storage.clone(), storage)
+        };
         let step = move |next: &[u16]| {
             device.step();
             next.iter().for_each(|&stream| device.keep_busy(SimStream::new(stream)));
@@ -42,7 +52,13 @@ impl Pagewell<SimStorage> {
 impl Pagewell<CudaStorage> {
     /// The GPU is idle, as it is for the CUDA peers.
     pub fn on_cuda(trace: &Trace, context: &Arc<CudaContext>) -> Result<Self> {
-        Self::new(trace, CudaStorage::new(context)?, Preset::Auto, |_| Ok(context.new_stream()?.into()), Box::new(|_| {}))
+        Self::new(
+            trace,
+            CudaStorage::new(context)?,
+            Preset::Auto,
+            |_| Ok(context.new_stream()?.into()),
+            Box::new(|_| {}),
+        )
     }
 }
 
@@ -51,7 +67,9 @@ impl<S: ComputeStorage> Subject for Pagewell<S> {
 
     #[inline]
     fn alloc(&mut self, bytes: u64, stream: u16) -> Self::Allocation {
-        self.memory.reserve_with(Request::new(bytes).on(self.streams[usize::from(stream)])).expect("pagewell serves the trace")
+        self.memory
+            .reserve_with(Request::new(bytes).on(self.streams[usize::from(stream)]))
+            .expect("pagewell serves the trace")
     }
 
     fn use_on(&mut self, handle: &Self::Allocation, stream: u16) {

@@ -14,10 +14,21 @@ pub struct PlainWgpu {
 
 impl PlainWgpu {
     pub fn open() -> Result<(String, wgpu::Device)> {
-        let options = wgpu::RequestAdapterOptions { power_preference: wgpu::PowerPreference::HighPerformance, ..Default::default() };
+        let options = wgpu::RequestAdapterOptions {
+            power_preference: wgpu::PowerPreference::HighPerformance,
+            ..Default::default()
+        };
         let adapter = pollster::block_on(wgpu::Instance::default().request_adapter(&options))?;
-        let descriptor = wgpu::DeviceDescriptor { required_limits: adapter.limits(), ..Default::default() };
-        let name = adapter.get_info().name.split(' ').take(2).filter(|word| !word.starts_with('(')).collect::<Vec<_>>().join(" ");
+        let descriptor =
+            wgpu::DeviceDescriptor { required_limits: adapter.limits(), ..Default::default() };
+        let name = adapter
+            .get_info()
+            .name
+            .split(' ')
+            .take(2)
+            .filter(|word| !word.starts_with('('))
+            .collect::<Vec<_>>()
+            .join(" ");
         Ok((name, pollster::block_on(adapter.request_device(&descriptor))?.0))
     }
 
@@ -30,13 +41,22 @@ impl Subject for PlainWgpu {
     type Allocation = wgpu::Buffer;
 
     fn alloc(&mut self, size: u64, _: u16) -> wgpu::Buffer {
-        let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
-        self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
+        let usage = wgpu::BufferUsages::STORAGE
+            | wgpu::BufferUsages::COPY_SRC
+            | wgpu::BufferUsages::COPY_DST;
+        self.device.create_buffer(&wgpu::BufferDescriptor {
+            label: None,
+            size,
+            usage,
+            mapped_at_creation: false,
+        })
     }
 
     fn observe(&mut self, _: &wgpu::Buffer, new_live_peak: bool) {
         if new_live_peak {
-            self.peak = self.peak.max(self.device.generate_allocator_report().map(|report| report.total_reserved_bytes));
+            self.peak = self.peak.max(
+                self.device.generate_allocator_report().map(|report| report.total_reserved_bytes),
+            );
         }
     }
 

@@ -19,9 +19,8 @@ use crate::manager::Manager;
 /// `manager` is null or valid.
 unsafe fn with(manager: *const Manager, body: impl FnOnce(&Manager) -> Result<()>) -> Status {
     // SAFETY: the caller's promise is the same.
-    barrier(|| {
-        body(unsafe { manager.as_ref() }.ok_or_else(|| Failure::argument("the manager is null"))?)
-    })
+    let manager = unsafe { manager.as_ref() };
+    barrier(|| body(manager.ok_or_else(|| Failure::argument("the manager is null"))?))
 }
 
 /// Stores a result, which is made only if there is somewhere to store it.

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use pagewell::{Capture, GraphMemory, MemoryManagement};
 use pagewell_cuda::CudaStorage;
 
-use super::probe::{Capturing, capturing};
+use super::probe::Capturing;
 use super::streams::{Known, Streams};
 use crate::failure::{Failure, Result};
 use crate::pointers::lock;
@@ -95,16 +95,11 @@ impl Graphs {
             return false;
         }
         let state = &mut *lock(&self.state);
-        // SAFETY: a stream is live while it is registered.
-        let still_in = |known: &Arc<Known>, id| {
-            streams.while_registered(known, |stream| {
-                unsafe { capturing(stream) }
-                    .is_ok_and(|seen| seen.is_some_and(|seen| seen.id == id))
-            })
-        };
-        let over = state.open.extract_if(.., |open| {
-            !open.streams.iter().any(|known| still_in(known, open.id) == Some(true))
-        });
+        let still_in =
+            |known: &Arc<Known>, id| streams.capture_of(known).is_some_and(|seen| seen.id == id);
+        let over = state
+            .open
+            .extract_if(.., |open| !open.streams.iter().any(|known| still_in(known, open.id)));
         state.finished.extend(over.map(|open| (open.life, open.capture.finish())));
         let before = state.finished.len();
         state.calls = (state.calls + 1) % CHECK_EVERY;

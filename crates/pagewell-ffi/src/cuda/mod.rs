@@ -102,10 +102,7 @@ impl Cuda {
         self.graphs.update(&self.streams, false);
         // This may be the first call since one of its streams began a capture.
         for known in users.home.iter().chain(&users.others) {
-            // SAFETY: a stream is live while it is registered.
-            if let Some(Ok(Some(seen))) =
-                self.streams.while_registered(known, |stream| unsafe { probe::capturing(stream) })
-            {
+            if let Some(seen) = self.streams.capture_of(known) {
                 // SAFETY: the capture was in progress just now. If this fails it is invalid, and has no graph.
                 let _ = unsafe { self.graphs.join(&self.pointers.memory, known, seen) };
                 let _ = handle.use_on(known.id);

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use pagewell::storage::StorageError;
 use pagewell_cuda::cudarc::driver::sys::{self, CUgraph, CUresult};
 
-use super::streams::Raw;
+use super::Raw;
 
 type CaptureInfo = unsafe extern "C" fn(
     *mut c_void,

@@ -12,6 +12,7 @@ use std::thread::{self, ThreadId};
 use pagewell::{Error, MemoryManagement, StreamId};
 use pagewell_cuda::{CudaStorage, Stream};
 
+use super::probe::{Capturing, capturing};
 use crate::failure::{Failure, Result};
 
 /// Above this many streams, those that no allocation refers to are retired.
@@ -66,14 +67,12 @@ impl Streams {
         self.read().get(&Key::Registered(stream)).map(|(known, _)| known.clone())
     }
 
-    /// Calls `call` with the handle of a stream that is still registered, which stays so meanwhile.
-    pub(super) fn while_registered<T>(
-        &self,
-        known: &Known,
-        call: impl FnOnce(Raw) -> T,
-    ) -> Option<T> {
+    /// The capture that a stream is in, if the stream is still registered.
+    pub(super) fn capture_of(&self, known: &Known) -> Option<Capturing> {
         let (Key::Registered(stream), table) = (known.key, self.read()) else { return None };
-        table.get(&known.key).filter(|(current, _)| current.id == known.id).map(|_| call(stream))
+        table.get(&known.key).filter(|(current, _)| current.id == known.id)?;
+        // SAFETY: a stream is live while it is registered, and the lock keeps it so.
+        unsafe { capturing(stream) }.ok()?
     }
 
     /// Finds or adds a stream that is neither registered nor the legacy one.

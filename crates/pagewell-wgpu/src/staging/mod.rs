@@ -65,6 +65,7 @@ impl Staging {
         let memory = WgpuMemory::new(storage.clone(), config)?;
         let piece =
             1 << (limit / 4).min(memory.largest_request(UPLOAD)?).clamp(WORD, PIECE).ilog2();
+        #[cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
         let _settle = Arc::new(SettleOnDrop(memory.clone()));
         Ok(Self { memory, returns: Returns::default(), piece, _settle })
     }
