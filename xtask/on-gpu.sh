@@ -13,7 +13,7 @@ failed=0
 run() {
   local start=$SECONDS
   echo "\$ ${*//$here\//}"
-  "$@" || { echo "FAILED: $*"; failed=1; }
+  timeout -s KILL 600 "$@" || { echo "FAILED: $*"; failed=1; }
   echo "($((SECONDS - start)) s)"
 }
 
@@ -24,6 +24,7 @@ for part in "$@"; do
   case $part in
     tests)
       run "$here/test_cuda" --nocapture --test-threads 1
+      run "$here/test_thread_exit"
       run "$here/test_pagewell" sees_one_changed_byte
       run "$here/test_wgpu" --include-ignored --nocapture --test-threads 1
       run "$here/train_cuda"
@@ -34,6 +35,7 @@ for part in "$@"; do
       # It changes the timing that the `unprotected` races need, and the driver's free memory.
       sanitize=(compute-sanitizer --error-exitcode 1 --print-limit 10)
       run "${sanitize[@]}" "$here/test_cuda" -q --test-threads 1 --skip unprotected --skip whole_card
+      run "${sanitize[@]}" "$here/test_thread_exit"
       run "${sanitize[@]}" "$here/train_cuda"
       ;;
     replay)

@@ -9,12 +9,13 @@ use serde_json::Value;
 use crate::python;
 use crate::shell::{Run, cargo, root, target};
 
-const PROGRAMS: [&str; 8] = [
+const PROGRAMS: [&str; 9] = [
     "pagewell",
     "pagewell-bench",
     "staging_speed",
     "test_cuda",
     "test_pagewell",
+    "test_thread_exit",
     "test_wgpu",
     "train_cuda",
     "train_wgpu",

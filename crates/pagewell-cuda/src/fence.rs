@@ -104,8 +104,10 @@ impl Events {
                 ));
             }
             // A new event on an idle stream takes some microseconds to pass, and its memory is
-            // wanted now.
-            if sys::cuStreamQuery(handle) == CUresult::CUDA_SUCCESS {
+            // wanted now. The legacy stream may be idle while a stream that it stands for is not.
+            if !matches!(stream.0, Kind::PerThread(_))
+                && sys::cuStreamQuery(handle) == CUresult::CUDA_SUCCESS
+            {
                 return Ok(CudaFence(None));
             }
             let (fence, event) = self.take()?;

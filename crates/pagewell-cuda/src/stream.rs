@@ -77,11 +77,13 @@ impl Stream {
     }
 
     /// A handle through which this thread can order work with the stream's. Another thread's
-    /// per-thread stream has none, and ends with that thread, so it counts as transient.
+    /// per-thread stream is reached through the legacy stream, with which it synchronises.
     pub(crate) fn handle(&self) -> Option<CUstream> {
         match self.0 {
             Kind::Handle(address, _) => Some(ptr::with_exposed_provenance_mut(address)),
-            Kind::PerThread(owner) => (owner == thread::current().id()).then_some(PER_THREAD),
+            Kind::PerThread(owner) => {
+                Some(if owner == thread::current().id() { PER_THREAD } else { LEGACY })
+            }
             Kind::Transient | Kind::Host => None,
         }
     }

@@ -124,14 +124,14 @@ impl<T> CudaBuffer<T> {
 
     /// Makes `stream` wait for the buffer's own.
     fn join_home(&self, stream: &CudaStream) -> Result<(), Error> {
-        // Another thread's per-thread stream can be reached only through its context.
-        let reachable = self.pooled.as_ref().is_none_or(|pooled| pooled.home.is(self.stream()));
-        let ordered = if reachable {
-            stream.join(self.stream())
-        } else {
-            self.stream().context().synchronize()
-        };
-        Ok(lift("ordering two streams", ordered)?)
+        // Another thread's per-thread stream is reached through the legacy stream.
+        let legacy = self.stream().context().default_stream();
+        let home = self
+            .pooled
+            .as_ref()
+            .filter(|pooled| pooled.home.is(self.stream()))
+            .map_or(&legacy, |_| self.stream());
+        Ok(lift("ordering two streams", stream.join(home))?)
     }
 
     /// Notes a use on the buffer's own stream, which may be capturing a graph.

@@ -5,7 +5,7 @@ use pagewell::{ComputeStorage, MemoryConfiguration, Preset, Request};
 use pagewell_cuda::cudarc::driver::result;
 use pagewell_cuda::{CudaStorage, Stream};
 
-use crate::gpu::{Gpu, MIB, address, launch};
+use crate::gpu::{Gpu, MIB, address};
 
 const SIZE: u64 = 8 * MIB;
 const DELAY: u32 = 60;
@@ -103,33 +103,6 @@ fn memory_moves_unprotected() {
         7,
         DELAY
     )));
-}
-
-#[test]
-fn another_threads_per_thread_stream_is_fenced_even_after_the_thread_has_ended() {
-    let gpu = gpu!();
-    for &preset in Preset::ALL {
-        let (memory, second) =
-            (gpu.memory(MemoryConfiguration::from(preset).limit(SIZE)), gpu.stream());
-        let (context, kernel, on_second) = (
-            gpu.context.clone(),
-            gpu.kernel.clone(),
-            memory.register_stream(second.clone().into()).unwrap(),
-        );
-        let work = || {
-            let stream = context.per_thread_stream();
-            let old = memory
-                .reserve_with(
-                    Request::new(SIZE).on(memory.register_stream(stream.clone().into()).unwrap()),
-                )
-                .unwrap();
-            launch(&kernel, &stream, (address(&old), 0), SIZE, 7, DELAY);
-        };
-        std::thread::scope(|scope| scope.spawn(work).join().unwrap());
-        let new = memory.reserve_with(Request::new(SIZE).on(on_second)).unwrap();
-        gpu.fill(&second, address(&new), SIZE, 9, 0);
-        assert!(gpu.holds(&memory, &new, 9), "{preset}");
-    }
 }
 
 #[test]

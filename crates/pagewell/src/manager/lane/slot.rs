@@ -43,8 +43,6 @@ pub(crate) struct SlotData {
     pub(crate) align_bits: u8,
 }
 
-/// One cache line.
-#[repr(align(64))]
 struct Slot<S: ComputeStorage> {
     lane: NonNull<Lane<S>>,
     /// While the slot is spare: the address of the next spare one.
