@@ -43,10 +43,10 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         Central::<S>::check_alignment(&request)?;
         let limits = Central::limits_of(self.storage(), request.kind)?;
         let unscoped = Request { scope: None, ..request };
-        let (handle, strip) = if let Some(granularity) = limits.granularity {
+        let (handle, strip) = if limits.granularity.is_some() {
             let mut central = self.shared().lock();
             central.check_stream(request.stream)?;
-            let (slot, key) = central.add_growable(&unscoped, granularity, limits.max_page_size)?;
+            let (slot, key) = central.add_growable(&unscoped, &limits)?;
             drop(central);
             (self.issue(slot), Some(key))
         } else if limits.can_copy {

@@ -3,6 +3,7 @@
 use alloc::vec::Vec;
 
 use super::arena::{Arena, Frame};
+use super::frame_sizes::{FrameSizes, Growth};
 use super::idle::Idle;
 use super::retire::Item;
 use super::timeline::Point;
@@ -11,23 +12,6 @@ use crate::config::Strategy;
 use crate::manager::lane::{Ask, Backing, Instance, PageEntry};
 use crate::pool::Page;
 use crate::storage::{ComputeStorage, StorageError};
-
-/// A driver call costs the same for a frame of any size, and a frame that is partly used wastes the
-/// rest. So frames grow with the pool, to at most this fraction of it...
-const FRAMES_PER_POOL: u64 = 96;
-/// ...and up to this many granules.
-const MAX_GRANULES: u64 = 32;
-
-/// The frame size that suits `bytes` of memory.
-pub(super) fn frame_size(bytes: u64, granularity: u64) -> u64 {
-    (1u64 << (bytes / FRAMES_PER_POOL).max(1).ilog2())
-        .clamp(granularity, MAX_GRANULES * granularity)
-}
-
-/// The largest frame of at most `size` bytes that the storage can create.
-pub(super) fn fit_frame(size: u64, granularity: u64, max_page_size: u64) -> u64 {
-    (size.min(max_page_size).min(1 << 40) / granularity).max(1) * granularity
-}
 
 fn run(home: u64, size: u64) -> Page {
     Page { home, ..Page::new(0, size) }
@@ -39,19 +23,14 @@ fn take_run<S: ComputeStorage>(instance: &mut Instance<S>, home: u64, size: u64)
 }
 
 impl<S: ComputeStorage> Central<S> {
-    pub(super) fn granularity(&self, pool: usize) -> u64 {
-        let limits = &self.specs[pool].limits;
-        limits.granularity.unwrap_or(limits.alignment)
-    }
-
-    /// The size of the frames that `pool` would grow by, to gain `bytes`.
-    pub(super) fn next_frame_size(&self, pool: usize, bytes: u64) -> u64 {
-        let (spec, granularity) = (&self.specs[pool], self.granularity(pool));
-        let size = match spec.strategy {
-            Strategy::Virtual { page_size: Some(size) } => size,
-            _ => frame_size(spec.reserved + bytes, granularity),
-        };
-        fit_frame(size, granularity, spec.limits.max_page_size)
+    /// How `pool` would grow, to gain `bytes`.
+    pub(super) fn growth(&self, pool: usize, bytes: u64) -> Growth {
+        let spec = &self.specs[pool];
+        let sizes = FrameSizes::of(&spec.limits);
+        match spec.strategy {
+            Strategy::Virtual { page_size: Some(size) } => sizes.fixed(size),
+            _ => sizes.for_pool(spec.reserved + bytes),
+        }
     }
 
     /// Creates frames of `size` bytes for `pool`, the last perhaps smaller, that add up to `total`:
@@ -98,10 +77,10 @@ impl<S: ComputeStorage> Central<S> {
         frugal: bool,
         preallocated: bool,
     ) -> Result<(), Refusal> {
-        let size = self.next_frame_size(pool, bytes);
-        let total = bytes.next_multiple_of(if frugal { self.granularity(pool) } else { size });
-        event!("miss: {total} bytes of frames of {size}");
-        let frames = self.create_frames(pool, self.specs[pool].kind, total, size)?;
+        let growth = self.growth(pool, bytes);
+        let total = growth.total(bytes, frugal);
+        event!("miss: {total} bytes of frames of {}", growth.frame);
+        let frames = self.create_frames(pool, self.specs[pool].kind, total, growth.frame)?;
         let mut frames = frames.into_iter().peekable();
         let mut outcome = self.open_arena(pool);
         while outcome.is_ok() && frames.peek().is_some() {

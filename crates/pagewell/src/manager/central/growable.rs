@@ -2,21 +2,20 @@
 
 use alloc::vec::Vec;
 
-use super::frames::{fit_frame, frame_size};
+use super::frame_sizes::FrameSizes;
 use super::retire::Item;
 use super::{Central, GROWABLE, Refusal};
 use crate::error::Error;
 use crate::manager::lane::slot::SlotRef;
 use crate::manager::lane::{Backing, PageEntry};
 use crate::request::Request;
-use crate::storage::{ComputeStorage, MemoryKind, PageId, StorageError};
+use crate::storage::{ComputeStorage, Limits, MemoryKind, PageId, StorageError};
 
 pub(super) struct Strip<S: ComputeStorage> {
     id: PageId,
     range: S::Page,
     kind: MemoryKind,
-    granularity: u64,
-    max_page_size: u64,
+    sizes: FrameSizes,
     /// The size of the range.
     span: u64,
     /// Mapped from the start of the range, each with its size.
@@ -33,14 +32,14 @@ impl<S: ComputeStorage> Central<S> {
     pub(crate) fn add_growable(
         &mut self,
         request: &Request<'_>,
-        granularity: u64,
-        max_page_size: u64,
+        limits: &Limits,
     ) -> Result<(SlotRef<S>, u32), Error> {
+        let sizes = FrameSizes::of(limits);
         let too_large = Error::TooLarge { requested: request.size, largest: 1 << 46 };
         let span = Some(request.size.max(1))
             .filter(|&size| size <= 1 << 46)
             .ok_or(too_large)?
-            .next_multiple_of(granularity);
+            .next_multiple_of(sizes.granule);
         let range = self.storage.reserve_range(request.kind, span)?;
         let resource = self.storage.resolve(&range);
         if self.storage.address(&resource) % request.align != 0 {
@@ -52,8 +51,7 @@ impl<S: ComputeStorage> Central<S> {
             id,
             range,
             kind: request.kind,
-            granularity,
-            max_page_size,
+            sizes,
             span,
             frames: Vec::new(),
             mapped: 0,
@@ -68,7 +66,7 @@ impl<S: ComputeStorage> Central<S> {
     /// The bytes that a buffer must gain to hold `len`, at the least.
     pub(crate) fn growable_lacks(&self, key: u32, len: u64) -> u64 {
         let strip = &self.growables[key];
-        len.saturating_sub(strip.mapped).next_multiple_of(strip.granularity)
+        len.saturating_sub(strip.mapped).next_multiple_of(strip.sizes.granule)
     }
 
     /// Maps what `len` needs, and lets go of what it does not.
@@ -82,14 +80,9 @@ impl<S: ComputeStorage> Central<S> {
         let lacks = self.growable_lacks(key, len);
         if lacks > 0 {
             let strip = &self.growables[key];
-            let size = frame_size(4 * len, strip.granularity);
-            let size = fit_frame(size, strip.granularity, strip.max_page_size);
-            let total = if frugal {
-                lacks
-            } else {
-                lacks.next_multiple_of(size).min(strip.span - strip.mapped)
-            };
-            let frames = self.create_frames(GROWABLE, strip.kind, total, size)?;
+            let growth = strip.sizes.for_buffer(len);
+            let total = growth.total(lacks, frugal).min(strip.span - strip.mapped);
+            let frames = self.create_frames(GROWABLE, strip.kind, total, growth.frame)?;
             let strip = &mut self.growables[key];
             if let Err(error) = self.storage.map(
                 &strip.range,

@@ -7,6 +7,7 @@ mod borrow;
 mod caps;
 mod cleanup;
 mod compact;
+mod frame_sizes;
 mod frames;
 mod governor;
 mod growable;

@@ -20,7 +20,7 @@ impl<S: ComputeStorage> Central<S> {
     /// Serves a request from a stitch that is still mapped or from a new one, or says how many
     /// bytes of frames the lane lacks.
     pub(super) fn stitch(&mut self, ask: &Ask<'_>) -> Result<Outcome<S>, Refusal> {
-        let frame = self.next_frame_size(ask.pool, ask.size);
+        let growth = self.growth(ask.pool, ask.size);
         // Never the id of a stitch that an earlier arena left waiting to be unmapped.
         let id = self.activity.stitches;
         let (room, lane) = (self.room(), &self.lanes[ask.lane]);
@@ -41,12 +41,11 @@ impl<S: ComputeStorage> Central<S> {
             return Ok(Outcome::Served(state.finish(ask, block, true)));
         }
         if let Err(missing) = arena.plan(ask.size) {
-            // If a plain hole costs no more frames than a stitch would, there is no need for one.
-            let as_cheap =
-                |plain: &u64| plain.div_ceil(frame) <= missing.div_ceil(frame) && *plain <= room;
-            return Ok(Outcome::Lacks(
-                arena.plain_growth(ask.size, frame).filter(as_cheap).unwrap_or(missing),
-            ));
+            // A stitch maps all of the request, so a plain hole is worth up to half a frame more.
+            let worth = growth.total(missing, false) + growth.frame / 2;
+            let cheap = |plain: &u64| growth.total(*plain, false) <= worth && *plain <= room;
+            let plain = arena.plain_growth(ask.size, growth.step);
+            return Ok(Outcome::Lacks(plain.filter(cheap).unwrap_or(missing)));
         }
         let frames_of = |piece: &Hole| arena.touching(piece.offset, piece.end());
         let runs: Vec<_> = arena

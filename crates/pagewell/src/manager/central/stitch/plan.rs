@@ -76,12 +76,12 @@ impl<S: ComputeStorage> Arena<S> {
         Err(missing)
     }
 
-    /// The bytes of new frames of `frame` bytes that would make a plain hole of `size`, if the
+    /// The bytes of new frames, in steps of `step`, that would make a plain hole of `size`, if the
     /// lowest vacant homes have room for them.
-    pub(super) fn plain_growth(&self, size: u64, frame: u64) -> Option<u64> {
-        let (start, end) = self.homes.first_fit(frame)?;
+    pub(super) fn plain_growth(&self, size: u64, step: u64) -> Option<u64> {
+        let (start, end) = self.homes.first_fit(step)?;
         let beside = self.holes.iter().find(|hole| hole.end() == start).map_or(0, |hole| hole.size);
         Some(size.saturating_sub(beside).max(1))
-            .filter(|growth| growth.next_multiple_of(frame) <= end - start)
+            .filter(|growth| growth.next_multiple_of(step) <= end - start)
     }
 }
