@@ -32,7 +32,7 @@ class BuildWithLibraries(build_py):
         compiler = shlex.split(os.environ.get("CXX", "c++"))
         flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-s"]
         source = [f"-I{HERE / 'include'}", str(HERE / "shim" / "torch_shim.cpp")]
-        link = [f"-L{package}", "-lpagewell_ffi", "-Wl,-rpath,$ORIGIN"]
+        link = [f"-L{package}", "-lpagewell_ffi", "-ldl", "-Wl,-rpath,$ORIGIN"]
         output = ["-o", str(package / "libpagewell_torch.so")]
         subprocess.run([*compiler, *flags, *source, *link, *output], check=True)
 

@@ -15,6 +15,8 @@
 #include <utility>
 #include <vector>
 
+#include "out_of_memory.h"
+
 namespace {
 
 // The layout of PyTorch's `MempoolId_t`.
@@ -42,10 +44,12 @@ State &state() {
 
 void check(pagewell_status status) {
   if (status == PAGEWELL_OK) return;
-  // Libraries that retry with a smaller batch look for these words.
-  bool full = status == PAGEWELL_OUT_OF_MEMORY || status == PAGEWELL_TOO_LARGE;
-  throw std::runtime_error(std::string(full ? "CUDA out of memory. pagewell: " : "pagewell: ") +
-                           pagewell_last_error());
+  std::string message = std::string("pagewell: ") + pagewell_last_error();
+  if (status == PAGEWELL_OUT_OF_MEMORY || status == PAGEWELL_TOO_LARGE) {
+    // Libraries that retry with a smaller batch look for these words.
+    throw_out_of_memory("CUDA out of memory. " + message);
+  }
+  throw std::runtime_error(message);
 }
 
 // For the hooks that are called from destructors.

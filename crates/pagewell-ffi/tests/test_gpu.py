@@ -64,9 +64,10 @@ def test_statistics_the_fraction_and_running_out(on_torch):
         assert "virtual" in torch.cuda.memory_summary()
         torch.cuda.set_per_process_memory_fraction(500 * MIB / pagewell.usage().capacity)
         assert 0 < torch.cuda.get_per_process_memory_fraction() < 0.5
-        with pytest.raises(RuntimeError, match="(?s)^CUDA out of memory.*100.00 MiB live.*help"):
+        explained = "(?s)^CUDA out of memory.*100.00 MiB live.*help"
+        with pytest.raises(torch.OutOfMemoryError, match=explained):
             full(450, 3)
-        with pytest.raises(RuntimeError, match="^CUDA out of memory.*never fit"):
+        with pytest.raises(torch.OutOfMemoryError, match="^CUDA out of memory.*never fit"):
             full(1 << 20, 3)
         assert holds(kept, 1) and holds(full(100, 3), 3)
         with pytest.raises(pagewell.PagewellError, match="too late"):
@@ -103,6 +104,16 @@ def test_graphs_keep_their_memory_until_they_are_released(on_torch):
         sample = torch.zeros_like(batch).requires_grad_()
         graphed = torch.cuda.make_graphed_callables(model, (sample,))
         assert torch.equal(torch.autograd.grad(graphed(batch).sum(), batch)[0], wanted)
+    """)
+
+
+def test_a_compiled_model_gives_what_the_plain_one_does(on_torch):
+    on_torch("""
+        def gated(x, w): return (torch.sigmoid(x @ w) * x).sum(0)
+        x, w = torch.randn(2048, 512, device="cuda"), torch.randn(512, 512, device="cuda")
+        before = pagewell.usage()
+        torch.testing.assert_close(torch.compile(gated)(x, w), gated(x, w), rtol=1e-3, atol=1e-3)
+        assert pagewell.usage().hits > before.hits
     """)
 
 

@@ -27,7 +27,7 @@ _installed: list[object] = []
 def install(config: Config = None) -> None:
     """Makes pagewell PyTorch's CUDA allocator, for good. Call it before anything uses CUDA.
 
-    Running out of memory then raises a ``RuntimeError`` that starts with "CUDA out of memory".
+    Running out of memory then raises ``torch.OutOfMemoryError``, with pagewell's explanation.
     """
     try:
         torch = importlib.import_module("torch")
