@@ -58,21 +58,24 @@ pub fn run() -> Result<()> {
         .next()
         .unwrap_or_default()
         .to_string();
-    let mut install =
-        cargo_outside(&format!("install --debug --root from-crates --path pagewell-cli-{version}"));
+    let mut patches = Vec::new();
     for name in LIBRARIES.into_iter().chain(["pagewell-cli"]) {
-        command("tar", "-xzf")
-            .arg(target().join(format!("package/{name}-{version}.crate")))
-            .arg("-C")
-            .arg(outside)
-            .run()?;
-        install.arg("--config").arg(format!(
-            "patch.crates-io.{name}.path={:?}",
-            outside.join(format!("{name}-{version}"))
-        ));
+        let (archive, folder) =
+            (format!("package/{name}-{version}.crate"), outside.join(format!("{name}-{version}")));
+        command("tar", "-xzf").arg(target().join(archive)).arg("-C").arg(outside).run()?;
+        ensure!(folder.join("LICENSE-MIT").is_file(), "{name} is packaged without its licence");
+        patches.extend(["--config".into(), format!("patch.crates-io.{name}.path={folder:?}")]);
     }
-    install.run()?;
+    cargo_outside(&format!("install --debug --root from-crates --path pagewell-cli-{version}"))
+        .args(&patches)
+        .run()?;
     replays(&outside.join("from-crates"))?;
+    for name in ["pagewell", "pagewell-testkit", "pagewell-trace"] {
+        let manifest = format!("{name}-{version}/Cargo.toml");
+        cargo_outside(&format!("test -q --tests --manifest-path {manifest}"))
+            .args(&patches)
+            .run()?;
+    }
 
     cargo_outside("new -q --vcs none newcomer").run()?;
     cargo_outside("add -q --manifest-path newcomer/Cargo.toml pagewell pagewell-wgpu --git")
