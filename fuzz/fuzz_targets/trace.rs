@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         Ok(trace) if trace.events().len() <= MOST_REPLAYED => {
             let outcome = Replay::new(&trace)
                 .timed_passes(0)
-                .run(&mut SimDevice::new(), Preset::Sliced.into());
+                .run(&mut SimDevice::new(), Preset::Sliced);
             let outcome = outcome.unwrap();
             assert!(outcome.peak_live_bytes <= outcome.peak_reserved_bytes);
         }

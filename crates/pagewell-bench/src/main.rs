@@ -48,7 +48,7 @@ fn main() -> Result<()> {
     }
 
     let mut rows = Vec::new();
-    for round in 0..args.rounds.max(1) {
+    for _ in 0..args.rounds.max(1) {
         for (at, (_, trace)) in traces.iter().enumerate() {
             for &preset in Preset::ALL {
                 Row::note(
@@ -59,7 +59,7 @@ fn main() -> Result<()> {
                 );
             }
             Row::note(&mut rows, report::OFFSET, at, measure(trace, Offset::new(trace.slots())));
-            if !args.quick && round < 2 {
+            if !args.quick {
                 Row::note(&mut rows, report::CUBECL, at, measure(trace, Cubecl::new(trace, false)));
                 Row::note(
                     &mut rows,

@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::hint::black_box;
-use std::sync::Barrier;
+use std::sync::{Arc, Barrier};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -62,6 +62,22 @@ impl Subject for Ours {
     #[inline]
     fn alloc(&mut self, bytes: u64, _: u16) -> Self::Allocation {
         self.0.reserve_with(Request::new(bytes).on(self.1)).expect("the device has room")
+    }
+
+    fn accounts(&mut self) -> (Option<u64>, Option<u64>) {
+        (None, None)
+    }
+}
+
+/// No allocator at all: a shared record of one cache line on the heap, as any counted handle needs.
+struct BareHandles;
+
+impl Subject for BareHandles {
+    type Allocation = Arc<[u64; 5]>;
+
+    #[inline]
+    fn alloc(&mut self, bytes: u64, _: u16) -> Self::Allocation {
+        Arc::new([bytes; 5])
     }
 
     fn accounts(&mut self) -> (Option<u64>, Option<u64>) {
@@ -185,6 +201,7 @@ pub fn print() -> Result<()> {
         println!("| pagewell {preset} | {} |", scaling(|| Ours::new(preset))?);
     }
     println!("| offset-allocator | {} |", scaling(|| Ok(Offset::new(MANY)))?);
+    println!("| a bare `Arc`, with no allocator | {} |", scaling(|| Ok(BareHandles))?);
     println!(
         "\n| preset | a reserve in ns: median, 99.9th percentile | host bytes an allocation | 8 threads over 1 |\n|---|---|---|---|"
     );

@@ -7,10 +7,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use pagewell::{Error, MemoryConfiguration, Preset};
 use pagewell_trace::{Outcome, Replay};
-use serde::Serialize;
 
 use crate::input::{self, Input};
-use crate::table;
+use crate::table::{self, Row};
 use crate::target::Target;
 use crate::terminal::{plain, progress_bar};
 
@@ -35,17 +34,6 @@ pub struct Args {
     /// Print one JSON object a line, for each trace and preset
     #[arg(long)]
     json: bool,
-}
-
-/// One trace under one strategy: a line of `--json`.
-#[derive(Debug, Serialize)]
-pub struct Row<'a> {
-    pub trace: &'a str,
-    pub preset: &'a str,
-    backend: &'a str,
-    #[serde(flatten)]
-    pub outcome: Outcome,
-    pub recorded_peak_reserved_bytes: Option<u64>,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
@@ -73,9 +61,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         for (preset, config) in &strategies {
             let title = format!("{} with {preset}", plain(name));
             bar.set_message(title.clone());
-            let outcome = match device
-                .replay(Replay::new(trace).verify(args.verify), args.target.limited(config.clone()))
-            {
+            let outcome = match device.replay(
+                &Replay::new(trace).verify(args.verify),
+                args.target.limited(config.clone()),
+            ) {
                 Ok(outcome) => outcome,
                 Err(Error::Config(error)) => return Err(in_config(error.into())),
                 Err(error) => {

@@ -1,37 +1,20 @@
-//! The results of `pagewell replay`, for people.
-
-use std::fmt::Write;
+//! The results of `pagewell replay`: its rows, and their table for people.
 
 use pagewell::ByteSize;
+use pagewell_trace::Outcome;
+use serde::Serialize;
 
-use crate::replay::Row;
-use crate::terminal::{percent, plain};
+use crate::terminal::{columns, percent, plain};
 
-/// Lays out cells in columns: the first `left` flush left, the others flush right.
-pub fn columns(rows: &[Vec<String>], left: usize) -> String {
-    let width = |column: usize| {
-        rows.iter()
-            .filter_map(|row| row.get(column))
-            .map(|cell| cell.chars().count())
-            .max()
-            .unwrap_or(0)
-    };
-    let mut text = String::new();
-    for row in rows {
-        let cell = |(at, cell): (usize, &String)| {
-            if at < left {
-                format!("{cell:<0$}", width(at))
-            } else {
-                format!("{cell:>0$}", width(at))
-            }
-        };
-        let _ = writeln!(
-            text,
-            "{}",
-            row.iter().enumerate().map(cell).collect::<Vec<_>>().join("  ").trim_end()
-        );
-    }
-    text
+/// One trace under one strategy: a line of `--json`.
+#[derive(Debug, Serialize)]
+pub struct Row<'a> {
+    pub trace: &'a str,
+    pub preset: &'a str,
+    pub backend: &'a str,
+    #[serde(flatten)]
+    pub outcome: Outcome,
+    pub recorded_peak_reserved_bytes: Option<u64>,
 }
 
 fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {

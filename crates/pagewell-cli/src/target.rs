@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use pagewell::storage::{Limits, Sharing};
-use pagewell::{ByteSize, MemoryConfiguration};
+use pagewell::{ByteSize, MemoryConfiguration, Preset};
 
 use crate::backend::Backend;
 
@@ -44,6 +44,15 @@ impl Target {
         let name = self.backend.name();
         writeln!(io::stderr(), "note: simulating a usual {name} device, because {error:#}")?;
         Ok(usual)
+    }
+}
+
+/// The preset that was asked for, or all that the storage can serve.
+pub fn presets(asked: Option<Preset>, limits: &Limits) -> Vec<Preset> {
+    let served = |preset: &Preset| *preset != Preset::Auto && preset.is_supported(limits);
+    match asked {
+        Some(preset) => vec![preset.resolve(limits)],
+        None => Preset::ALL.iter().copied().filter(served).collect(),
     }
 }
 

@@ -1,5 +1,7 @@
 //! What all commands show on a terminal in the same way.
 
+use std::fmt::Write;
+
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// A user's text, with anything that a terminal would act on spelled out.
@@ -18,4 +20,31 @@ pub fn progress_bar(len: usize) -> ProgressBar {
 
 pub fn percent(part: u64, whole: u64) -> String {
     format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
+
+/// Lays out cells in columns: the first `left` flush left, the others flush right.
+pub fn columns(rows: &[Vec<String>], left: usize) -> String {
+    let width = |column: usize| {
+        rows.iter()
+            .filter_map(|row| row.get(column))
+            .map(|cell| cell.chars().count())
+            .max()
+            .unwrap_or(0)
+    };
+    let mut text = String::new();
+    for row in rows {
+        let cell = |(at, cell): (usize, &String)| {
+            if at < left {
+                format!("{cell:<0$}", width(at))
+            } else {
+                format!("{cell:>0$}", width(at))
+            }
+        };
+        let _ = writeln!(
+            text,
+            "{}",
+            row.iter().enumerate().map(cell).collect::<Vec<_>>().join("  ").trim_end()
+        );
+    }
+    text
 }

@@ -1,6 +1,5 @@
 //! Reaching the driver with no panic, and without disturbing the caller's thread.
 
-use std::ffi::c_void;
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
@@ -46,24 +45,13 @@ pub fn context(ordinal: usize) -> Result<Arc<CudaContext>, pagewell::Error> {
     Ok(context)
 }
 
-/// A function that not every driver, or build of cudarc, has. It takes a handle and a pointer.
-type Optional = unsafe extern "C" fn(*mut c_void, *mut c_void) -> CUresult;
+type RecordEvent = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> CUresult;
 
-fn optional(name: &[u8]) -> Option<Optional> {
-    // SAFETY: both functions that are looked up take two pointers, and the library is never unloaded.
-    unsafe { library()?.get::<Optional>(name) }.ok().map(|symbol| *symbol)
-}
-
-/// `cuCtxRecordEvent`, from CUDA 12.5 on.
-pub(crate) fn ctx_record_event() -> Option<Optional> {
-    static FUNCTION: OnceLock<Option<Optional>> = OnceLock::new();
-    *FUNCTION.get_or_init(|| optional(b"cuCtxRecordEvent\0"))
-}
-
-/// `cuStreamGetId`, from CUDA 12.0 on.
-pub(crate) fn stream_get_id() -> Option<Optional> {
-    static FUNCTION: OnceLock<Option<Optional>> = OnceLock::new();
-    *FUNCTION.get_or_init(|| optional(b"cuStreamGetId\0"))
+/// `cuCtxRecordEvent`, which drivers and builds of cudarc have only from CUDA 12.5 on.
+pub(crate) fn ctx_record_event() -> Option<RecordEvent> {
+    static FUNCTION: OnceLock<Option<RecordEvent>> = OnceLock::new();
+    // SAFETY: that is its signature, and the library is never unloaded.
+    *FUNCTION.get_or_init(|| Some(*unsafe { library()?.get(b"cuCtxRecordEvent\0") }.ok()?))
 }
 
 pub(crate) fn check(call: &str, result: CUresult) -> Result<(), StorageError> {

@@ -122,8 +122,7 @@ impl Events {
                 return call!(cuCtxSynchronize()).map(|()| CudaFence(None));
             };
             let (fence, event) = self.take()?;
-            check("cuCtxRecordEvent", record(self.context.cu_ctx().cast(), event.cast()))
-                .map(|()| fence)
+            check("cuCtxRecordEvent", record(self.context.cu_ctx(), event)).map(|()| fence)
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Graph capture, with the memory that the graph uses.
 
+use std::cell::RefCell;
 use std::fmt;
+use std::marker::PhantomData;
 
 use cudarc::driver::{CudaGraph, result, sys};
 use pagewell::storage::StorageError;
@@ -10,17 +12,32 @@ use crate::driver::lift;
 use crate::{CudaStorage, PoolStream};
 
 /// A stream capture in progress. Buffers can be made and dropped in it. Dropping it ends the
-/// capture and throws the graph away.
+/// capture and throws the graph away. It stays on the thread that began it, as the driver requires.
+///
+/// ```no_run
+/// # let context = pagewell_cuda::context(0)?;
+/// # let on = pagewell_cuda::CudaPool::shared(&context)?.on(&context.new_stream()?)?;
+/// let mut output = on.alloc_zeros::<f32>(1024)?;
+/// let capture = on.begin_capture()?;
+/// on.stream().memcpy_dtod(&on.alloc_zeros::<f32>(1024)?, &mut output)?;
+/// let graph = capture.finish()?; // the temporary stays untouched until this is dropped
+/// // SAFETY: the graph uses only pooled device memory.
+/// unsafe { graph.launch() }?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
-#[must_use]
+#[must_use = "dropping it ends the capture"]
 pub struct GraphCapture {
     stream: PoolStream,
+    included: RefCell<Vec<PoolStream>>,
     /// `None` once it has ended.
     capture: Option<Capture<CudaStorage>>,
+    this_thread: PhantomData<*const ()>,
 }
 
 /// A captured graph. Every pooled buffer that it uses stays untouched until it is dropped, even one
 /// that was dropped before.
+#[must_use]
 pub struct PooledGraph {
     graph: CudaGraph,
     _memory: GraphMemory<CudaStorage>,
@@ -31,28 +48,34 @@ impl PoolStream {
     /// Begins capturing this stream, which is not the default one, in thread-local mode.
     pub fn begin_capture(&self) -> Result<GraphCapture, Error> {
         let capture = self.pool().memory().begin_capture(&[self.id()])?;
-        lift(
-            "cuStreamBeginCapture",
-            self.stream()
-                .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL),
-        )?;
-        Ok(GraphCapture { stream: self.clone(), capture: Some(capture) })
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        lift("cuStreamBeginCapture", self.stream().begin_capture(mode))?;
+        self.set_capture_origin(Some(self));
+        Ok(GraphCapture {
+            stream: self.clone(),
+            included: RefCell::default(),
+            capture: Some(capture),
+            this_thread: PhantomData,
+        })
     }
 }
 
 impl GraphCapture {
     /// Says that another stream joins the capture, before it does so by waiting for this one.
     pub fn include(&self, other: &PoolStream) -> Result<(), Error> {
-        self.capture.as_ref().map_or(Ok(()), |capture| capture.include(other.id()))
+        self.capture.as_ref().map_or(Ok(()), |capture| capture.include(other.id()))?;
+        other.set_capture_origin(Some(&self.stream));
+        self.included.borrow_mut().push(other.clone());
+        Ok(())
     }
 
-    /// Ends the capture, and instantiates the graph.
+    /// Ends the capture, and instantiates the graph. If that fails, the capture has ended too.
     pub fn finish(mut self) -> Result<PooledGraph, Error> {
-        let capture = self.capture.take();
         let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        // cudarc may return a deferred error without ending the capture, which the drop then does.
         let graph = lift("cuStreamEndCapture", self.stream.stream().end_capture(flags))?;
         let (graph, capture) = graph
-            .zip(capture)
+            .zip(self.capture.take())
             .ok_or_else(|| StorageError::Failed("the capture gave no graph".into()))?;
         Ok(PooledGraph { graph, _memory: capture.finish(), _stream: self.stream.clone() })
     }
@@ -60,19 +83,29 @@ impl GraphCapture {
 
 impl Drop for GraphCapture {
     fn drop(&mut self) {
-        if self.capture.is_some() {
+        if let Some(_until_it_has_ended) = self.capture.take() {
             // SAFETY: the stream is alive, and the graph, if there is one, is ours.
             let _ = unsafe {
                 result::stream::end_capture(self.stream.stream().cu_stream())
                     .map(|graph| result::graph::destroy(graph))
             };
         }
+        for stream in self.included.get_mut().iter().chain([&self.stream]) {
+            stream.set_capture_origin(None);
+        }
+        self.stream.pool().retire(None);
     }
 }
 
 impl PooledGraph {
-    /// Launches the graph on the stream that it was captured on.
-    pub fn launch(&self) -> Result<(), Error> {
+    /// Launches the graph on the stream that it was captured on. It waits for no other stream.
+    ///
+    /// # Safety
+    ///
+    /// A launch borrows nothing, so the caller sees to this: all memory that the graph uses and the
+    /// pool did not give is still alive, and no slice of a [`PinnedBuffer`](crate::PinnedBuffer) that
+    /// it uses is borrowed.
+    pub unsafe fn launch(&self) -> Result<(), Error> {
         Ok(lift("cuGraphLaunch", self.graph.launch())?)
     }
 

@@ -1,18 +1,29 @@
 //! Pooled page-locked host memory.
 
 use std::marker::PhantomData;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::{fmt, ptr, slice};
 
-use cudarc::driver::{CudaStream, HostSlice, SyncOnDrop};
+use cudarc::driver::{CudaStream, DeviceRepr, HostSlice, SyncOnDrop, ValidAsZeroBits};
 use pagewell::{ComputeStorage, Error, Handle};
 
-use crate::{CudaPool, CudaStorage, PoolStream, Stream};
+use crate::pool::{lock, request_for};
+use crate::{CudaPool, CudaStorage, PINNED, PoolStream, Stream};
 
 /// Pinned host memory for `len` elements of `T`, for copies that overlap with the host's work.
 ///
 /// It may be dropped while a copy is in flight. A copy on a stream that the pool does not know is
-/// waited for at once.
+/// waited for at once. Give a copy the buffer itself: one that is given a slice of it goes unseen.
+///
+/// ```no_run
+/// # let context = pagewell_cuda::context(0)?;
+/// # let pool = pagewell_cuda::CudaPool::shared(&context)?;
+/// let on = pool.on(&context.new_stream()?)?;
+/// let mut result = pool.pinned_zeros::<f32>(3)?;
+/// on.stream().memcpy_dtoh(&on.alloc_from(&[1.0, 2.0, 3.0])?, &mut result)?; // returns at once
+/// assert_eq!(result.as_slice()?, [1.0, 2.0, 3.0]); // waits for the copy
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct PinnedBuffer<T> {
     handle: Handle<CudaStorage>,
     pool: CudaPool,
@@ -23,28 +34,46 @@ pub struct PinnedBuffer<T> {
     element: PhantomData<T>,
 }
 
+impl CudaPool {
+    /// Makes `len` zeroed elements of pinned host memory.
+    pub fn pinned_zeros<T: DeviceRepr + ValidAsZeroBits>(
+        &self,
+        len: usize,
+    ) -> Result<PinnedBuffer<T>, Error> {
+        // SAFETY: every element is written, and zero is valid for `T`.
+        unsafe { PinnedBuffer::new(self, len, |elements: *mut T| elements.write_bytes(0, len)) }
+    }
+
+    /// Makes a copy of `data` in pinned host memory.
+    pub fn pinned_from<T: DeviceRepr + Copy>(&self, data: &[T]) -> Result<PinnedBuffer<T>, Error> {
+        // SAFETY: every element is written, from memory that the new allocation cannot overlap.
+        unsafe {
+            PinnedBuffer::new(self, data.len(), |elements: *mut T| {
+                elements.copy_from_nonoverlapping(data.as_ptr(), data.len())
+            })
+        }
+    }
+}
+
 impl<T> PinnedBuffer<T> {
     /// # Safety
     ///
-    /// `handle` is pinned memory that no work uses, aligned and long enough for `len` elements, and
-    /// `fill` initialises them.
-    pub(crate) unsafe fn new(
-        pool: CudaPool,
-        handle: Handle<CudaStorage>,
-        len: usize,
-        fill: impl FnOnce(*mut T),
-    ) -> Self {
+    /// `fill` initialises all `len` elements.
+    unsafe fn new(pool: &CudaPool, len: usize, fill: impl FnOnce(*mut T)) -> Result<Self, Error> {
+        // On the host's own stream, no work uses new memory.
+        let request = request_for::<T>(len).kind(PINNED).on(pool.host_stream()?);
+        let handle = pool.memory().reserve_with(request)?;
         let (resource, offset) = handle.export();
         let buffer = Self {
             handle,
-            pool,
+            pool: pool.clone(),
             address: (resource.address() + offset) as usize,
             len,
             busy: Mutex::default(),
             element: PhantomData,
         };
         fill(buffer.elements());
-        buffer
+        Ok(buffer)
     }
 
     fn elements(&self) -> *mut T {
@@ -76,31 +105,32 @@ impl<T> PinnedBuffer<T> {
     }
 
     fn wait_for(&self, chosen: impl Fn(&PoolStream) -> bool) -> Result<(), Error> {
-        let (storage, mut busy) = (
-            self.pool.memory().storage(),
-            self.busy.lock().unwrap_or_else(PoisonError::into_inner),
-        );
-        while let Some(at) = busy.iter().position(|(stream, _)| chosen(stream)) {
-            storage.wait_fence(&storage.record_fence(&busy[at].1)?)?;
-            busy.remove(at);
+        let (storage, mut busy) = (self.pool.memory().storage(), lock(&self.busy));
+        // A graph copies again at each launch, so its stream stays on the list while it lives.
+        let in_graph = self.handle.is_in_open_scope();
+        for (_, reachable) in busy.iter().filter(|(stream, _)| chosen(stream)) {
+            storage.wait_fence(&storage.record_fence(reachable)?)?;
         }
+        busy.retain(|(stream, _)| in_graph || !chosen(stream));
         Ok(())
     }
 
     /// Notes a copy on `stream`, after those on other streams.
     fn announce<'a>(&self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
-        if self.wait_for(|other| !other.is(stream)).is_err() {
+        let known = self.pool.registered(stream);
+        // A captured copy runs where its graph is launched.
+        let origin = known.as_ref().and_then(PoolStream::capture_origin);
+        let runs_on = origin.as_ref().map_or(stream, |origin| origin.stream());
+        if self.wait_for(|other| !other.is(runs_on)).is_err() {
             stream.context().record_err(self.pool.context().synchronize());
         }
-        let Some(known) =
-            self.pool.registered(stream).filter(|known| self.handle.use_on(known.id()).is_ok())
-        else {
+        let Some(known) = known.filter(|known| self.handle.use_on(known.id()).is_ok()) else {
             return SyncOnDrop::sync_stream(stream);
         };
-        let mut busy = self.busy.lock().unwrap_or_else(PoisonError::into_inner);
-        if !busy.iter().any(|(other, _)| other.id() == known.id()) {
-            let reachable = known.stream().clone().into();
-            busy.push((known, reachable));
+        let (runs_on, mut busy) = (origin.unwrap_or(known), lock(&self.busy));
+        if !busy.iter().any(|(other, _)| other.id() == runs_on.id()) {
+            let reachable = runs_on.stream().clone().into();
+            busy.push((runs_on, reachable));
         }
         SyncOnDrop::Sync(None)
     }

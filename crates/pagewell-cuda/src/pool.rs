@@ -1,17 +1,17 @@
 //! The pool of a device, and its view from one stream.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, ThreadId};
 
-use cudarc::driver::{CudaContext, CudaStream, DeviceRepr, ValidAsZeroBits};
+use cudarc::driver::{CudaContext, CudaStream};
 use pagewell::{Error, MemoryConfiguration, MemoryManagement, Request, StreamId};
 
-use crate::driver::lift;
 use crate::stream::{LEGACY, PER_THREAD};
-use crate::{CudaBuffer, CudaStorage, PINNED, PinnedBuffer, Stream};
+use crate::{CudaStorage, Stream};
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -41,6 +41,8 @@ struct Pool {
     memory: MemoryManagement<CudaStorage>,
     streams: Mutex<Vec<(Key, Weak<Registered>)>>,
     host: Mutex<Option<StreamId>>,
+    /// Streams that were dropped during a capture, when none can be retired.
+    unretired: Mutex<Vec<StreamId>>,
 }
 
 impl CudaPool {
@@ -50,10 +52,16 @@ impl CudaPool {
         config: impl Into<MemoryConfiguration>,
     ) -> Result<Self, Error> {
         let memory = MemoryManagement::new(CudaStorage::new(context)?, config)?;
-        Ok(Self(Arc::new(Pool { memory, streams: Mutex::default(), host: Mutex::default() })))
+        Ok(Self(Arc::new(Pool {
+            memory,
+            streams: Mutex::default(),
+            host: Mutex::default(),
+            unretired: Mutex::default(),
+        })))
     }
 
-    /// The pool that the whole process shares for the device of `context`, made on first use.
+    /// The pool that the whole process shares for the device of `context`, made on first use. It
+    /// is apart from the one that the C library and the Python package share.
     pub fn shared(context: &Arc<CudaContext>) -> Result<Self, Error> {
         let mut shared = lock(&SHARED);
         let pool = match shared.get(&context.ordinal()) {
@@ -97,6 +105,10 @@ impl CudaPool {
 
     /// The pool as one stream uses it. Keep the result: the stream stays registered, and alive,
     /// until that and all its buffers have been dropped.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownStream`] if the stream belongs to another context.
     pub fn on(&self, stream: &Arc<CudaStream>) -> Result<PoolStream, Error> {
         if stream.context() != self.context() {
             return Err(Error::UnknownStream);
@@ -110,51 +122,37 @@ impl CudaPool {
         } else {
             self.memory().register_stream(stream.clone().into())?
         };
-        let registered =
-            Arc::new(Registered { pool: self.clone(), stream: stream.clone(), id, key });
+        let registered = Arc::new(Registered {
+            pool: self.clone(),
+            stream: stream.clone(),
+            id,
+            key,
+            capture_origin: Mutex::default(),
+            has_graphs: AtomicBool::new(false),
+        });
         streams.retain(|(_, known)| known.strong_count() > 0);
         streams.push((key, Arc::downgrade(&registered)));
         Ok(PoolStream(registered))
+    }
+
+    /// Retires `stream`, and those that could not be retired before. Meanwhile the manager keeps them
+    /// alive, which is just as safe.
+    pub(crate) fn retire(&self, stream: Option<StreamId>) {
+        let mut due = std::mem::take(&mut *lock(&self.0.unretired));
+        due.extend(stream);
+        due.retain(|&id| matches!(self.memory().retire_stream(id), Err(Error::InvalidState(_))));
+        lock(&self.0.unretired).extend(due);
     }
 
     pub(crate) fn registered(&self, stream: &CudaStream) -> Option<PoolStream> {
         find(&lock(&self.0.streams), key(stream)).filter(|_| stream.context() == self.context())
     }
 
-    /// Makes `len` zeroed elements of pinned host memory.
-    pub fn pinned_zeros<T: DeviceRepr + ValidAsZeroBits>(
-        &self,
-        len: usize,
-    ) -> Result<PinnedBuffer<T>, Error> {
-        // SAFETY: every element is written, and zero is valid for `T`.
-        unsafe { self.pinned(len, |elements: *mut T| elements.write_bytes(0, len)) }
-    }
-
-    /// Makes a copy of `data` in pinned host memory.
-    pub fn pinned_from<T: DeviceRepr + Copy>(&self, data: &[T]) -> Result<PinnedBuffer<T>, Error> {
-        // SAFETY: every element is written, from memory that the new allocation cannot overlap.
-        unsafe {
-            self.pinned(data.len(), |elements: *mut T| {
-                elements.copy_from_nonoverlapping(data.as_ptr(), data.len())
-            })
-        }
-    }
-
-    /// # Safety
-    ///
-    /// `fill` initialises all `len` elements.
-    unsafe fn pinned<T>(
-        &self,
-        len: usize,
-        fill: impl FnOnce(*mut T),
-    ) -> Result<PinnedBuffer<T>, Error> {
+    /// The host's own stream, which pinned memory is reserved on.
+    pub(crate) fn host_stream(&self) -> Result<StreamId, Error> {
         let mut host = lock(&self.0.host);
         let stream = host.map_or_else(|| self.memory().register_stream(Stream::host()), Ok)?;
-        *host = Some(stream);
-        drop(host);
-        let handle = self.memory().reserve_with(request_for::<T>(len).kind(PINNED).on(stream))?;
-        // SAFETY: the allocation is pinned, aligned and long enough, and the caller initialises it.
-        Ok(unsafe { PinnedBuffer::new(self.clone(), handle, len, fill) })
+        Ok(*host.insert(stream))
     }
 }
 
@@ -167,7 +165,7 @@ fn find(streams: &[(Key, Weak<Registered>)], key: Key) -> Option<PoolStream> {
 }
 
 /// A size that overflows saturates, and is then refused as too large.
-fn request_for<T>(len: usize) -> Request<'static> {
+pub(crate) fn request_for<T>(len: usize) -> Request<'static> {
     Request::new((len as u64).saturating_mul(size_of::<T>() as u64)).align(align_of::<T>() as u64)
 }
 
@@ -177,12 +175,15 @@ struct Registered {
     stream: Arc<CudaStream>,
     id: StreamId,
     key: Key,
+    capture_origin: Mutex<Weak<Registered>>,
+    has_graphs: AtomicBool,
 }
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        // If it cannot be retired now, the manager keeps the stream alive, which is just as safe.
-        let _ = self.pool.memory().retire_stream(self.id);
+        if self.id != StreamId::DEFAULT {
+            self.pool.retire(Some(self.id));
+        }
     }
 }
 
@@ -210,51 +211,19 @@ impl PoolStream {
         self.0.key == key(stream)
     }
 
-    /// Makes `len` uninitialised elements.
-    ///
-    /// # Safety
-    ///
-    /// The memory holds whatever was there before. Write it before reading it as `T`.
-    pub unsafe fn alloc<T: DeviceRepr>(&self, len: usize) -> Result<CudaBuffer<T>, Error> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.alloc_with(len, |request| request) }
+    /// While the stream is in a capture: the stream that began it, where the graph will be launched.
+    pub(crate) fn capture_origin(&self) -> Option<Self> {
+        lock(&self.0.capture_origin).upgrade().map(Self)
     }
 
-    /// Like [`alloc`](Self::alloc), and lets `refine` add a label, a lifetime or an alignment.
-    ///
-    /// # Safety
-    ///
-    /// As for `alloc`; and `refine` keeps the request's size, and does not lower its alignment.
-    pub unsafe fn alloc_with<'a, T: DeviceRepr>(
-        &self,
-        len: usize,
-        refine: impl FnOnce(Request<'a>) -> Request<'a>,
-    ) -> Result<CudaBuffer<T>, Error> {
-        // Another thread would queue the work on its own per-thread stream.
-        if !self.is(self.stream()) {
-            return Err(Error::InvalidState("this is another thread's per-thread stream"));
-        }
-        let handle =
-            self.pool().memory().reserve_with(refine(request_for::<T>(len)).on(self.id()))?;
-        Ok(CudaBuffer::pooled(self.clone(), handle, len))
+    pub(crate) fn set_capture_origin(&self, origin: Option<&Self>) {
+        *lock(&self.0.capture_origin) =
+            origin.map_or_else(Weak::new, |origin| Arc::downgrade(&origin.0));
+        self.0.has_graphs.store(true, Ordering::Relaxed);
     }
 
-    /// Makes `len` zeroed elements.
-    pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
-        &self,
-        len: usize,
-    ) -> Result<CudaBuffer<T>, Error> {
-        // SAFETY: it is written next.
-        let mut buffer = unsafe { self.alloc(len) }?;
-        lift("zeroing a buffer", self.stream().memset_zeros(&mut buffer))?;
-        Ok(buffer)
-    }
-
-    /// Makes a copy of host data.
-    pub fn alloc_from<T: DeviceRepr>(&self, data: &[T]) -> Result<CudaBuffer<T>, Error> {
-        // SAFETY: it is written next.
-        let mut buffer = unsafe { self.alloc(data.len()) }?;
-        lift("copying to a buffer", self.stream().memcpy_htod(data, &mut buffer))?;
-        Ok(buffer)
+    /// Whether graphs may run on the stream. cudarc's events know nothing of their work.
+    pub(crate) fn has_graphs(&self) -> bool {
+        self.0.has_graphs.load(Ordering::Relaxed)
     }
 }

@@ -5,9 +5,7 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use cudarc::driver::CudaStream;
-use cudarc::driver::sys::{self, CUstream};
-
-use crate::driver::stream_get_id;
+use cudarc::driver::sys::CUstream;
 
 pub(crate) const LEGACY: CUstream = ptr::without_provenance_mut(1);
 pub(crate) const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
@@ -36,8 +34,9 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// `stream` is a `CUstream` of the storage's context. It is not destroyed until it has been
-    /// retired, or the manager and all its handles have been dropped.
+    /// `stream` is a `CUstream` of the storage's context. It is not destroyed while the result or a
+    /// clone of it is used. A manager uses it until it is retired, or until the manager and all its
+    /// handles have been dropped.
     pub unsafe fn from_raw(stream: *mut std::ffi::c_void) -> Self {
         Self::of(stream.cast(), None)
     }
@@ -53,19 +52,6 @@ impl Stream {
     /// may touch a new allocation at once.
     pub fn host() -> Self {
         Self(Kind::Host)
-    }
-
-    /// A number that the driver never gives to another stream, although it reuses handles. `None`
-    /// before CUDA 12, or if the driver refuses.
-    ///
-    /// # Safety
-    ///
-    /// `stream` is a live `CUstream`, and is not being captured.
-    pub unsafe fn unique_id(stream: *mut std::ffi::c_void) -> Option<u64> {
-        let mut id = 0u64;
-        // SAFETY: the caller vouches for the stream, and the pointer is to a local.
-        (unsafe { stream_get_id()?(stream, (&raw mut id).cast()) } == sys::CUresult::CUDA_SUCCESS)
-            .then_some(id)
     }
 
     pub(crate) fn of(handle: CUstream, owner: Option<Arc<CudaStream>>) -> Self {

@@ -1,7 +1,7 @@
 //! A thread that ends with work on its per-thread stream.
 //!
-//! This has a process to itself. After the other tests, driver 580 hangs in its own clean-up at the
-//! end of such a thread, even one that makes no call to pagewell.
+//! This has a process to itself. In one that has done much other work, driver 580 can hang in its own
+//! clean-up at the end of such a thread, even one that makes no call to pagewell.
 
 #[macro_use]
 #[path = "cuda/gpu.rs"]

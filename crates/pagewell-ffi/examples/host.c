@@ -22,7 +22,8 @@ int main(void) {
   EXPECT(pagewell_create_host("limit = \"64MiB\"", &memory) == PAGEWELL_OK);
 
   void *weights, *scratch, *more;
-  EXPECT(pagewell_alloc_with(memory, 40 << 20, 4096, "weights", NULL, &weights) == PAGEWELL_OK);
+  pagewell_options options = {.align = 4096, .persistent = 1, .label = "weights"};
+  EXPECT(pagewell_alloc_with(memory, 40 << 20, NULL, &options, sizeof options, &weights) == PAGEWELL_OK);
   EXPECT(pagewell_alloc(memory, 1000, NULL, &scratch) == PAGEWELL_OK);
   EXPECT((uintptr_t)weights % 4096 == 0);
   memset(weights, 7, 40 << 20);
@@ -38,10 +39,12 @@ int main(void) {
   EXPECT(pagewell_use_on_stream(memory, scratch, NULL) == PAGEWELL_UNKNOWN_POINTER);
   EXPECT(pagewell_alloc(NULL, 1, NULL, &more) == PAGEWELL_INVALID_ARGUMENT);
   EXPECT(pagewell_alloc(memory, 1, NULL, NULL) == PAGEWELL_INVALID_ARGUMENT);
+  struct { pagewell_options known; uint64_t later; } newer = {options, 1};
+  EXPECT(pagewell_alloc_with(memory, 1, NULL, &newer.known, sizeof newer, &more) == PAGEWELL_INVALID_ARGUMENT);
   EXPECT(((char *)weights)[(40 << 20) - 1] == 7);
 
   char *table;
-  EXPECT(pagewell_usage_table(memory, &table) == PAGEWELL_OK);
+  EXPECT(pagewell_summary(memory, &table) == PAGEWELL_OK);
   printf("%s\n", table);
   pagewell_free_text(table);
 

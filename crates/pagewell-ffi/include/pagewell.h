@@ -28,6 +28,25 @@ typedef struct pagewell_manager pagewell_manager;
 typedef int32_t pagewell_status;
 
 /**
+ * The options of `pagewell_alloc_with`. Zero is the default of each, so start from `{0}`. Later
+ * releases may add fields at the end.
+ */
+typedef struct pagewell_options {
+  /**
+   * An alignment, which is a power of two.
+   */
+  uint64_t align;
+  /**
+   * One for memory that outlives many steps, such as weights. It shares no page with the rest.
+   */
+  uint64_t persistent;
+  /**
+   * Names the allocation in errors, snapshots and traces.
+   */
+  const char *label;
+} pagewell_options;
+
+/**
  * A manager's counters. Later releases may add fields at the end.
  */
 typedef struct pagewell_usage {
@@ -152,13 +171,14 @@ pagewell_status pagewell_alloc(struct pagewell_manager *manager,
                                void **out);
 
 /**
- * Like `pagewell_alloc`, with an alignment that is a power of two, and a label or null.
+ * Like `pagewell_alloc`, with options or null. Pass `sizeof(pagewell_options)` as `options_size`. An
+ * option that this library does not know is an error, unless it is zero.
  */
 pagewell_status pagewell_alloc_with(struct pagewell_manager *manager,
                                     size_t size,
-                                    size_t align,
-                                    const char *label,
                                     void *stream,
+                                    const struct pagewell_options *options,
+                                    size_t options_size,
                                     void **out);
 
 /**
@@ -185,7 +205,8 @@ pagewell_status pagewell_use_on_stream(struct pagewell_manager *manager,
  * registered, or the manager has been destroyed.
  *
  * This is optional outside graph captures. A stream that is not registered may be destroyed at any
- * time, but its memory reaches other streams only after all the work of the device.
+ * time, but its memory reaches other streams only after all the work of the device. The default
+ * streams need no registration, and cannot allocate during a capture.
  */
 pagewell_status pagewell_register_stream(struct pagewell_manager *manager, void *stream);
 
@@ -224,7 +245,7 @@ pagewell_status pagewell_get_usage(struct pagewell_manager *manager,
 /**
  * Gets the counters of each pool as a table for people. Free it with `pagewell_free_text`.
  */
-pagewell_status pagewell_usage_table(struct pagewell_manager *manager, char **out);
+pagewell_status pagewell_summary(struct pagewell_manager *manager, char **out);
 
 /**
  * Gets every pool, page and allocation as JSON. Free it with `pagewell_free_text`.
@@ -289,7 +310,7 @@ const char *pagewell_last_error(void);
 
 /**
  * Makes a manager of host memory. `config` is TOML; with null, `PAGEWELL_CONFIG`, `PAGEWELL_PRESET`
- * and `PAGEWELL_RECORD` apply.
+ * and `PAGEWELL_RECORD` apply. A forked child must use neither the manager nor its memory.
  */
 pagewell_status pagewell_create_host(const char *config, struct pagewell_manager **out);
 
@@ -302,7 +323,7 @@ pagewell_status pagewell_create_cuda(int32_t device,
 
 /**
  * Frees a manager and all its allocations, waiting for their streams. Null is ignored. No other call
- * on it may be running or follow.
+ * on it may be running or follow. A shared manager is refused.
  */
 pagewell_status pagewell_destroy(struct pagewell_manager *manager);
 
@@ -313,7 +334,8 @@ pagewell_status pagewell_destroy(struct pagewell_manager *manager);
 pagewell_status pagewell_configure_shared(const char *config);
 
 /**
- * Gets the manager that the whole process shares for a CUDA device, made on first use.
+ * Gets the manager that the whole process shares for a CUDA device, made on first use. The Python
+ * package uses it too; the shared `CudaPool` of Rust is another.
  */
 pagewell_status pagewell_shared(int32_t device, struct pagewell_manager **out);
 

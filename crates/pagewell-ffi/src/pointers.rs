@@ -1,8 +1,8 @@
 //! Finds the handle behind a raw address.
 
-use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use hashbrown::HashMap;
 use pagewell::{ComputeStorage, Handle, MemoryManagement, Request};
 
 use crate::failure::{Failure, PAGEWELL_UNKNOWN_POINTER, Result};

@@ -78,7 +78,8 @@ pub(crate) fn check_stamp<S: ComputeStorage>(
     for (at, expected) in stamps(handle.len(), seed) {
         let mut found = vec![0; expected.len()];
         let stream = storage.default_stream();
-        storage.read(&stream, binding.resource(), binding.offset() + at, &mut found)?;
+        // SAFETY: the bytes lie in the binding.
+        unsafe { storage.read(&stream, binding.resource(), binding.offset() + at, &mut found) }?;
         ensure!(
             found == expected,
             "an allocation of {} bytes lost its bytes at {at}",

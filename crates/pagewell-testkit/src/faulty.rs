@@ -54,7 +54,7 @@ impl Fault {
 /// storage.heal();
 /// drop(memory.reserve(4096)?);
 /// memory.trim()?;
-/// assert_eq!(storage.bytes_held(), 0);
+/// assert_eq!(storage.bytes_reserved(), 0);
 /// # Ok::<(), Error>(())
 /// ```
 pub struct FaultyStorage<S: ComputeStorage> {
@@ -148,7 +148,7 @@ impl<S: ComputeStorage> FaultyStorage<S> {
     }
 
     /// The bytes of the pages and frames that were created and not released.
-    pub fn bytes_held(&self) -> u64 {
+    pub fn bytes_reserved(&self) -> u64 {
         self.state().bytes
     }
 
@@ -287,7 +287,7 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
         self.inner.address(resource)
     }
 
-    fn write(
+    unsafe fn write(
         &self,
         stream: &S::Stream,
         to: &S::Resource,
@@ -295,10 +295,11 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
         data: &[u8],
     ) -> Result<(), StorageError> {
         self.admit(false)?;
-        self.inner.write(stream, to, offset, data)
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.inner.write(stream, to, offset, data) }
     }
 
-    fn read(
+    unsafe fn read(
         &self,
         stream: &S::Stream,
         from: &S::Resource,
@@ -306,16 +307,18 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
         data: &mut [u8],
     ) -> Result<(), StorageError> {
         self.admit(false)?;
-        self.inner.read(stream, from, offset, data)
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.inner.read(stream, from, offset, data) }
     }
 
-    fn copy(
+    unsafe fn copy(
         &self,
         stream: &S::Stream,
         copies: &[CopyRange<S::Resource>],
     ) -> Result<(), StorageError> {
         self.admit(false)?;
-        self.inner.copy(stream, copies)
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.inner.copy(stream, copies) }
     }
 
     fn reserve_range(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {

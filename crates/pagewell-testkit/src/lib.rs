@@ -13,7 +13,7 @@
 //! use pagewell_testkit::{PoolSuite, StorageSuite};
 //!
 //! StorageSuite::new(HostStorage::new()).run()?;
-//! PoolSuite::of_config(Preset::Sliced).sequences(8).run()?;
+//! PoolSuite::from_config(Preset::Sliced).sequences(8).run()?;
 //! # Ok::<(), pagewell_testkit::Failure>(())
 //! ```
 

@@ -51,11 +51,11 @@ impl PoolSuite {
         make: impl Fn(&PoolOptions<'_>) -> Result<P, ConfigError> + Send + Sync + 'static,
     ) -> Self {
         let config = MemoryConfiguration::new().register("tested", make);
-        Self::of_config(config.pool(PoolConfiguration::custom("tested")))
+        Self::from_config(config.pool(PoolConfiguration::custom("tested")))
     }
 
     /// The suite for the pools of a configuration or preset.
-    pub fn of_config(config: impl Into<MemoryConfiguration>) -> Self {
+    pub fn from_config(config: impl Into<MemoryConfiguration>) -> Self {
         let config = config.into();
         Self { search: Search::new().config(config.clone()), config }
     }

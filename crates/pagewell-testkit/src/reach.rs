@@ -22,7 +22,7 @@ pub struct Reach {
     /// Free ranges merged.
     pub merges: u64,
     /// Pages that cleanup passes gave up.
-    pub sweeps: u64,
+    pub pages_swept: u64,
     /// Refusals after which the manager gathered memory.
     pub reclaims: u64,
     /// Stitches mapped or reused.
@@ -30,7 +30,7 @@ pub struct Reach {
     /// Times that free pages moved between streams.
     pub transfers: u64,
     /// Allocations that compaction moved.
-    pub moves: u64,
+    pub allocations_moved: u64,
     /// Storage calls that could fail.
     pub calls: u64,
     /// Storage calls that were made to fail.
@@ -42,7 +42,7 @@ pub struct Reach {
 impl Reach {
     pub(crate) fn note_activity(&mut self, activity: &Activity) {
         (self.splits, self.merges) = (activity.splits, activity.merges);
-        (self.sweeps, self.reclaims) = (activity.pages_swept, activity.reclaims);
+        (self.pages_swept, self.reclaims) = (activity.pages_swept, activity.reclaims);
         self.stitches = activity.stitches + activity.stitches_reused;
         self.transfers = activity.transfers;
     }
@@ -59,11 +59,11 @@ impl AddAssign for Reach {
         self.allocations += other.allocations;
         self.splits += other.splits;
         self.merges += other.merges;
-        self.sweeps += other.sweeps;
+        self.pages_swept += other.pages_swept;
         self.reclaims += other.reclaims;
         self.stitches += other.stitches;
         self.transfers += other.transfers;
-        self.moves += other.moves;
+        self.allocations_moved += other.allocations_moved;
         self.calls += other.calls;
         self.faults += other.faults;
         self.digest(other.placement);
@@ -72,8 +72,9 @@ impl AddAssign for Reach {
 
 impl fmt::Display for Reach {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { sequences, operations, splits, merges, sweeps, reclaims, .. } = self;
-        let Self { stitches, transfers, moves, faults, .. } = self;
+        let Self { sequences, operations, splits, merges, pages_swept: sweeps, reclaims, .. } =
+            self;
+        let Self { stitches, transfers, allocations_moved: moves, faults, .. } = self;
         write!(
             f,
             "{operations} operations in {sequences} sequences: {splits} splits, {merges} merges, \

@@ -70,7 +70,7 @@ impl Search {
         let bytes = (any::<[u8; HEADER]>(), vec(any::<[u8; WORD]>(), 0..=self.operations));
         let sequences = bytes.prop_map(|(header, words)| {
             let sequence = Sequence::decode(&[&header, words.as_flattened()].concat(), &devices);
-            self.config.iter().cloned().fold(sequence, Sequence::with_config)
+            self.config.iter().cloned().fold(sequence, Sequence::config)
         });
         let mut runner = TestRunner::new(Config {
             cases: self.sequences,

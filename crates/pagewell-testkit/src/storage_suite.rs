@@ -148,7 +148,8 @@ impl<S: ComputeStorage> StorageSuite<S> {
         let page = storage.resolve(&pages[0]);
         for on_device in [false, true] {
             let expected = pattern(on_device.into(), size);
-            storage.write(second, &page, 0, &expected)?;
+            // SAFETY: as in `write`.
+            unsafe { storage.write(second, &page, 0, &expected) }?;
             let fence = storage.record_fence(second)?;
             match on_device.then(|| storage.wait_on_device(&storage.default_stream(), &fence)) {
                 None | Some(Err(StorageError::Unsupported(_))) => await_fence(storage, &fence)?,
@@ -177,7 +178,8 @@ impl<S: ComputeStorage> StorageSuite<S> {
             let end = |(page, offset): (usize, u64)| (resources[page].clone(), offset * unit);
             CopyRange::new(end(from), end(to), count * unit)
         });
-        self.storage.copy(&self.storage.default_stream(), &copies)?;
+        // SAFETY: as in `write`.
+        unsafe { self.storage.copy(&self.storage.default_stream(), &copies) }?;
         if limits.can_access {
             (0..2).try_for_each(|at| self.expect(&resources[at], 0, &expected[at]))?;
         }
@@ -273,7 +275,11 @@ impl<S: ComputeStorage> StorageSuite<S> {
         drop(live);
         synchronise(&storage)?;
         drop(memory);
-        ensure!(storage.state().objects == 0, "{} bytes are held at the end", storage.bytes_held());
+        ensure!(
+            storage.state().objects == 0,
+            "{} bytes are held at the end",
+            storage.bytes_reserved()
+        );
         Ok(())
     }
 
@@ -288,12 +294,14 @@ impl<S: ComputeStorage> StorageSuite<S> {
     }
 
     fn write(&self, to: &S::Resource, offset: u64, data: &[u8]) -> Checked {
-        Ok(self.storage.write(&self.storage.default_stream(), to, offset, data)?)
+        // SAFETY: the suite owns its pages, and waits for their work before it releases them.
+        Ok(unsafe { self.storage.write(&self.storage.default_stream(), to, offset, data) }?)
     }
 
     fn expect(&self, from: &S::Resource, offset: u64, expected: &[u8]) -> Checked {
         let mut found = vec![0; expected.len()];
-        self.storage.read(&self.storage.default_stream(), from, offset, &mut found)?;
+        // SAFETY: as in `write`.
+        unsafe { self.storage.read(&self.storage.default_stream(), from, offset, &mut found) }?;
         if found == expected {
             return Ok(());
         }

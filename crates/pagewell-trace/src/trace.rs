@@ -2,7 +2,7 @@
 
 use pagewell::{Lifetime, MemoryKind};
 
-use crate::format::Warning;
+use crate::warning::Warning;
 
 /// One row of a trace.
 ///

@@ -17,8 +17,7 @@ fn two_steps() -> Trace {
 
 #[test]
 fn the_figures_describe_the_first_pass() {
-    let outcome =
-        Replay::new(&two_steps()).run(&mut SimDevice::new(), Preset::Exclusive.into()).unwrap();
+    let outcome = Replay::new(&two_steps()).run(&mut SimDevice::new(), Preset::Exclusive).unwrap();
     assert_eq!((outcome.allocs, outcome.failed_allocs), (4, 0));
     assert_eq!((outcome.peak_live_bytes, outcome.peak_reserved_bytes), (12_288, 12_288));
     assert_eq!((outcome.efficiency, outcome.final_reserved_bytes), (1.0, 0));
@@ -38,9 +37,8 @@ fn a_refused_request_is_counted_and_its_later_rows_are_skipped() {
 #[test]
 fn a_player_stops_at_any_event_and_ends_with_the_same_figures() {
     let (trace, mut device) = (two_steps(), SimDevice::new());
-    let mut whole =
-        Replay::new(&trace).timed_passes(0).run(&mut device, Default::default()).unwrap();
-    let mut player = Player::new(&trace, &mut device, Default::default()).unwrap();
+    let mut whole = Replay::new(&trace).timed_passes(0).run(&mut device, Preset::Auto).unwrap();
+    let mut player = Player::new(&trace, &mut device, Preset::Auto).unwrap();
     for (end, live) in [(1, 4096), (3, 12_288), (4, 8192), (2, 8192)] {
         player.play_to(end).unwrap();
         assert_eq!((player.live_bytes(), player.memory().usage().total.bytes_in_use), (live, live));
@@ -63,10 +61,10 @@ fn a_bundled_trace_verifies_on_every_preset() {
     trace.scale(1.0 / 16384.0);
     let replay = Replay::new(&trace).verify(true).timed_passes(0);
     for &preset in Preset::ALL {
-        let sim = replay.run(&mut SimDevice::new(), preset.into()).unwrap();
+        let sim = replay.run(&mut SimDevice::new(), preset).unwrap();
         assert_eq!((sim.failed_checks, sim.peak_live_bytes), (0, trace.peak_live_bytes()));
     }
-    let host = replay.run(&mut HostDevice::new(), Preset::Sliced.into()).unwrap();
+    let host = replay.run(&mut HostDevice::new(), Preset::Sliced).unwrap();
     assert_eq!((host.failed_checks, host.peak_live_bytes), (0, trace.peak_live_bytes()));
 }
 
@@ -101,8 +99,11 @@ impl<D: Device<Storage: Clone>> Device for Faulty<D> {
         if let Some(storage) = self.storage.as_ref().filter(|_| self.fills == 2) {
             let (stream, last) = (storage.default_stream(), binding.offset() + binding.size() - 1);
             let mut byte = [0];
-            storage.read(&stream, binding.resource(), last, &mut byte)?;
-            storage.write(&stream, binding.resource(), last, &[!byte[0]])?;
+            // SAFETY: the byte lies in the binding.
+            unsafe {
+                storage.read(&stream, binding.resource(), last, &mut byte)?;
+                storage.write(&stream, binding.resource(), last, &[!byte[0]])?;
+            }
         }
         Ok(())
     }
@@ -125,7 +126,7 @@ impl<D: Device<Storage: Clone>> Device for Faulty<D> {
 fn failed_checks<S: ComputeStorage + Clone>(device: impl Device<Storage = S>, rows: &str) -> u64 {
     let mut faulty = Faulty { device, storage: None, fills: 0 };
     let trace = trace(rows);
-    Replay::new(&trace).verify(true).run(&mut faulty, Preset::Sliced.into()).unwrap().failed_checks
+    Replay::new(&trace).verify(true).run(&mut faulty, Preset::Sliced).unwrap().failed_checks
 }
 
 #[test]

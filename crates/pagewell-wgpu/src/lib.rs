@@ -15,7 +15,7 @@
 //! let encoder = device.create_command_encoder(&Default::default());
 //! let scope = EncoderScope::new(&encoder);
 //! let binding = scope.bind(&input)?;
-//! let entry = wgpu::BindGroupEntry { binding: 0, resource: binding.resource() };
+//! let entry = wgpu::BindGroupEntry { binding: 0, resource: binding.binding_resource() };
 //! // ... record a dispatch ...
 //! drop(input); // safe: it is held for the encoder
 //! queue.submit([encoder.finish()]);
@@ -39,11 +39,10 @@
 mod scope;
 mod staging;
 mod storage;
-mod transfer;
 
 pub use scope::{EncoderScope, WgpuBinding};
 pub use staging::{ReadBack, Staging};
-pub use storage::{WgpuFence, WgpuStorage, kind};
+pub use storage::{WgpuFence, WgpuPage, WgpuStorage, kind};
 /// The wgpu that this crate is built on.
 pub use wgpu;
 

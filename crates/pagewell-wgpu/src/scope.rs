@@ -2,7 +2,7 @@
 
 use pagewell::{Binding, Error, GrowableBuffer, PageId, Request, Scope, Slice};
 
-use crate::transfer::WORD;
+use crate::storage::WORD;
 use crate::{WgpuHandle, WgpuMemory, WgpuStorage};
 
 /// Stands for one command encoder. What is bound through it is held until the encoder has been
@@ -90,7 +90,7 @@ impl WgpuBinding {
 
     /// The range, for a bind group. wgpu binds whole words and at least one, so a length that is not
     /// a multiple of four also shows up to four bytes of the same allocation, and never a neighbour.
-    pub fn resource(&self) -> wgpu::BindingResource<'_> {
+    pub fn binding_resource(&self) -> wgpu::BindingResource<'_> {
         let size = wgpu::BufferSize::new(self.size.max(1).next_multiple_of(WORD));
         wgpu::BindingResource::Buffer(wgpu::BufferBinding {
             buffer: &self.buffer,

@@ -4,6 +4,7 @@ use alloc::boxed::Box;
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt;
+use core::ops::{Bound, Range, RangeBounds};
 
 use crate::config::ConfigError;
 use crate::size::ByteSize;
@@ -25,11 +26,15 @@ pub enum Error {
         largest: u64,
     },
     /// The alignment asked for is not a power of two, or is above 4 GiB.
-    InvalidAlignment(u64),
-    /// A sub-range starts where the storage cannot bind.
+    #[non_exhaustive]
+    InvalidAlignment {
+        /// The alignment asked for.
+        align: u64,
+    },
+    /// A sub-range starts or ends where the storage cannot bind or copy.
     #[non_exhaustive]
     Misaligned {
-        /// Where the range starts in its allocation.
+        /// That end of the range, in its allocation.
         offset: u64,
         /// What that must be a multiple of.
         alignment: u64,
@@ -51,7 +56,11 @@ pub enum Error {
     /// The call is not allowed in the present state; the text says why.
     InvalidState(&'static str),
     /// A custom pool panicked or broke its contract, and is out of service.
-    PoolFailed(String),
+    #[non_exhaustive]
+    PoolFailed {
+        /// What it did.
+        cause: String,
+    },
     /// The configuration is wrong.
     Config(ConfigError),
     /// The storage failed, or lacks an ability.
@@ -59,9 +68,40 @@ pub enum Error {
 }
 
 impl Error {
-    /// An [`OutOfBounds`](Self::OutOfBounds) error, for a backend's own views.
-    pub fn out_of_bounds(start: u64, end: u64, len: u64) -> Self {
-        Self::OutOfBounds { start, end, len }
+    /// The start and end of `range`, for a backend's own views.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfBounds`](Self::OutOfBounds) unless it lies within `len`.
+    pub fn check_bounds(range: impl RangeBounds<u64>, len: u64) -> Result<Range<u64>, Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => len,
+        };
+        if start <= end && end <= len {
+            Ok(start..end)
+        } else {
+            Err(Self::OutOfBounds { start, end, len })
+        }
+    }
+
+    /// Checks an end of a range, for a backend's own views and copies.
+    ///
+    /// # Errors
+    ///
+    /// [`Misaligned`](Self::Misaligned) unless `offset` is a multiple of `alignment`.
+    pub fn check_aligned(offset: u64, alignment: u64) -> Result<(), Self> {
+        if offset.is_multiple_of(alignment) {
+            Ok(())
+        } else {
+            Err(Self::Misaligned { offset, alignment })
+        }
     }
 }
 
@@ -75,11 +115,11 @@ impl fmt::Display for Error {
                 ByteSize(*requested),
                 ByteSize(*largest),
             ),
-            Self::InvalidAlignment(align) => {
+            Self::InvalidAlignment { align } => {
                 write!(f, "alignment {align} is not a power of two of at most 4 GiB")
             }
             Self::Misaligned { offset, alignment } => {
-                write!(f, "cannot bind at offset {offset}: it must be a multiple of {alignment}")
+                write!(f, "offset {offset} is misaligned: it must be a multiple of {alignment}")
             }
             Self::OutOfBounds { start, end, len } => {
                 write!(f, "the range {start}..{end} does not lie within a length of {len}")
@@ -89,7 +129,7 @@ impl fmt::Display for Error {
             }
             Self::ForeignHandle => f.write_str("the handle belongs to another manager"),
             Self::InvalidState(why) => f.write_str(why),
-            Self::PoolFailed(why) => write!(f, "a custom pool is out of service: {why}"),
+            Self::PoolFailed { cause } => write!(f, "a custom pool is out of service: {cause}"),
             Self::Config(error) => error.fmt(f),
             Self::Storage(error) => error.fmt(f),
         }

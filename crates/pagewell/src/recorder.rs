@@ -18,6 +18,15 @@ const BUFFER: usize = 16 << 10;
 ///
 /// It writes plain CSV in whole rows, and holds back at most 16 KiB of them. If a write fails, it
 /// warns on standard error and records no more; the program goes on.
+///
+/// ```
+/// # use pagewell::{MemoryManagement, Preset, Recorder, storage::SimStorage};
+/// # let memory = MemoryManagement::new(SimStorage::new(), Preset::Auto)?;
+/// memory.start_recording(Recorder::new(std::io::stdout()));
+/// drop(memory.reserve(4096)?); // an `alloc` row and a `free` row
+/// memory.stop_recording()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Recorder {
     sink: Box<dyn Write + Send>,
     rows: String,

@@ -51,10 +51,13 @@ impl Lifetime {
 /// A size, with all that may be said about the memory wanted.
 ///
 /// ```
+/// # use pagewell::{MemoryManagement, Preset, storage::SimStorage};
+/// # let memory = MemoryManagement::new(SimStorage::new(), Preset::Auto)?;
 /// use pagewell::{Lifetime, Request};
 ///
 /// let request = Request::new(1 << 20).align(4096).lifetime(Lifetime::Persistent).label("weights");
-/// assert_eq!(request.size(), 1 << 20);
+/// assert_eq!(memory.reserve_with(request)?.bind().offset() % 4096, 0);
+/// # Ok::<(), pagewell::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]
@@ -81,11 +84,6 @@ impl<'a> Request<'a> {
             label: None,
             scope: None,
         }
-    }
-
-    /// The bytes asked for.
-    pub fn size(&self) -> u64 {
-        self.size
     }
 
     /// Aligns the start to a power of two. The storage's own alignment always applies.

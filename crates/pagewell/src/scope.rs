@@ -8,7 +8,20 @@ use crate::sync::{Arc, AtomicBool, Ordering};
 /// therefore held until the scope ends, and until then is reused only by requests made
 /// [within](crate::Request::within) it. A scope ends at [`end`](Self::end), or when its last clone
 /// is dropped.
+///
+/// ```
+/// # use pagewell::{MemoryManagement, Preset, Scope, storage::SimStorage};
+/// # let memory = MemoryManagement::new(SimStorage::new(), Preset::Auto)?;
+/// let commands = Scope::new();
+/// memory.reserve(4096)?.use_in(&commands)?; // dropped, but held
+/// assert_eq!(memory.usage().total.bytes_pending, 4096);
+/// commands.end(); // once they are submitted
+/// memory.trim()?;
+/// assert_eq!(memory.usage().total.bytes_reserved, 0);
+/// # Ok::<(), pagewell::Error>(())
+/// ```
 #[derive(Clone, Debug)]
+#[must_use = "dropping it ends the scope"]
 pub struct Scope(Arc<EndOnDrop>);
 
 #[derive(Debug)]

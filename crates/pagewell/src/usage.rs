@@ -1,7 +1,6 @@
 //! The figures that a manager reports.
 
-use alloc::format;
-use alloc::string::String;
+use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 use core::fmt;
 
@@ -42,7 +41,7 @@ pub struct Usage {
     /// Bytes of wholly free pages, other than preallocated ones.
     pub bytes_cached: u64,
     /// The number of those pages.
-    pub cached_buffers: u64,
+    pub cached_pages: u64,
     /// Those pages by size, smallest first.
     pub cached_by_size: Vec<CachedSize>,
     /// Bytes of wholly free preallocated pages.
@@ -60,8 +59,11 @@ pub struct Usage {
 impl Usage {
     /// Free bytes in pages that are partly in use.
     pub fn bytes_in_holes(&self) -> u64 {
-        let free = self.bytes_cached + self.bytes_preallocated + self.bytes_pending;
-        self.bytes_reserved.saturating_sub(self.bytes_in_use + self.bytes_padding + free)
+        let free = [self.bytes_cached, self.bytes_preallocated, self.bytes_pending];
+        [self.bytes_in_use, self.bytes_padding]
+            .into_iter()
+            .chain(free)
+            .fold(self.bytes_reserved, u64::saturating_sub)
     }
 }
 
@@ -75,7 +77,7 @@ pub struct CachedSize {
     pub count: u64,
 }
 
-/// The counters of one pool, for one kind and lifetime, over all streams.
+/// The counters of one pool, for one kind and lifetime, over all streams. `Display` names the pool.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PoolUsage {
@@ -139,7 +141,7 @@ pub struct MemoryUsage {
 
 impl fmt::Display for MemoryUsage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names: Vec<String> = self.pools.iter().map(title).collect();
+        let names: Vec<String> = self.pools.iter().map(ToString::to_string).collect();
         let width = names.iter().map(|name| name.chars().count()).fold(5, usize::max);
         write!(f, "{:width$} {:>8}", "pool", "allocs")?;
         for heading in
@@ -162,18 +164,20 @@ impl fmt::Display for MemoryUsage {
     }
 }
 
-fn title(pool: &PoolUsage) -> String {
-    let mut title = format!("{}", pool.name.escape_debug());
-    if let Some(up_to) = pool.up_to {
-        title += &format!(" to {}", ByteSize(up_to).exact());
+impl fmt::Display for PoolUsage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.name.escape_debug())?;
+        if let Some(up_to) = self.up_to {
+            write!(f, " up to {}", ByteSize(up_to).exact())?;
+        }
+        if self.kind != MemoryKind::DEFAULT {
+            write!(f, ", kind {}", self.kind.bits())?;
+        }
+        if self.lifetime != Lifetime::Transient {
+            write!(f, ", {}", self.lifetime.name())?;
+        }
+        Ok(())
     }
-    if pool.kind != MemoryKind::DEFAULT {
-        title += &format!(", kind {}", pool.kind.bits());
-    }
-    if pool.lifetime != Lifetime::Transient {
-        title += &format!(", {}", pool.lifetime.name());
-    }
-    title
 }
 
 /// The live allocations that carry one label.

@@ -82,6 +82,6 @@ impl<S: ComputeStorage> Subject for Pagewell<S> {
 
     fn accounts(&mut self) -> (Option<u64>, Option<u64>) {
         let counts = self.memory.storage().counts();
-        (Some(counts.peak_reserved_bytes), Some(counts.storage_calls))
+        (Some(counts.peak_bytes_reserved), Some(counts.storage_calls))
     }
 }

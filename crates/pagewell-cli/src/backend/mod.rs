@@ -27,8 +27,11 @@ pub enum Backend {
 /// A [`Device`] of any type.
 pub trait Opened {
     fn limits(&mut self) -> Result<Limits, Error>;
-    fn replay(&mut self, replay: Replay<'_>, config: MemoryConfiguration)
-    -> Result<Outcome, Error>;
+    fn replay(
+        &mut self,
+        replay: &Replay<'_>,
+        config: MemoryConfiguration,
+    ) -> Result<Outcome, Error>;
 }
 
 impl<D: Device> Opened for D {
@@ -38,7 +41,7 @@ impl<D: Device> Opened for D {
 
     fn replay(
         &mut self,
-        replay: Replay<'_>,
+        replay: &Replay<'_>,
         config: MemoryConfiguration,
     ) -> Result<Outcome, Error> {
         replay.run(self, config)

@@ -110,7 +110,7 @@ impl Device for WgpuDevice {
     type Storage = WgpuStorage;
 
     fn storage(&mut self) -> Result<WgpuStorage, StorageError> {
-        self.storage.write(&(), &self.flag, 0, &[0; 8])?;
+        self.storage.queue().write_buffer(&self.flag, 0, &[0; 8]);
         Ok(self.storage.clone())
     }
 
@@ -143,7 +143,8 @@ impl Device for WgpuDevice {
 
     fn failed_checks(&mut self) -> Result<u64, StorageError> {
         let mut count = [0; 4];
-        self.storage.read(&(), &self.flag, 4, &mut count)?;
+        // SAFETY: the buffer is ours, and is never mapped.
+        unsafe { self.storage.read(&(), &self.flag, 4, &mut count) }?;
         Ok(u32::from_le_bytes(count).into())
     }
 }

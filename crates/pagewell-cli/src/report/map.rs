@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use pagewell::snapshot::{PageSnapshot, Snapshot};
-use pagewell::{ByteSize, Lifetime, MemoryKind, PoolUsage, Usage};
+use pagewell::{PoolUsage, Usage};
 use serde::Serialize;
 
 use super::labels::{Group, Labels, clip};
@@ -83,23 +83,7 @@ fn only(part: usize, bytes: u64) -> Split {
 
 fn split(usage: &Usage) -> Split {
     let cached = usage.bytes_cached.saturating_add(usage.bytes_preallocated);
-    let mut split = [usage.bytes_in_use, usage.bytes_padding, 0, cached, usage.bytes_pending];
-    split[HOLES] = usage.bytes_reserved.saturating_sub(sum(split));
-    split
-}
-
-fn title(pool: &PoolUsage) -> String {
-    let mut title = clip(&pool.name);
-    if let Some(up_to) = pool.up_to {
-        title += &format!(" up to {}", ByteSize(up_to));
-    }
-    if pool.kind != MemoryKind::DEFAULT {
-        title += &format!(", kind {}", pool.kind.bits());
-    }
-    if pool.lifetime != Lifetime::Transient {
-        title += &format!(", {}", pool.lifetime.name());
-    }
-    title
+    [usage.bytes_in_use, usage.bytes_padding, usage.bytes_in_holes(), cached, usage.bytes_pending]
 }
 
 impl Moment {
@@ -116,7 +100,8 @@ impl Moment {
         if leaving > 0 {
             map.cells.push(Cell { split: only(PENDING, leaving), ..Cell::default() });
         }
-        let pool = |pool: &PoolUsage| Pool { name: title(pool), split: split(&pool.usage) };
+        let pool =
+            |pool: &PoolUsage| Pool { name: clip(&pool.to_string()), split: split(&pool.usage) };
         Self {
             at,
             split: split(&usage.total),

@@ -22,7 +22,7 @@ use self::profile::Profile;
 use self::run::Run;
 use crate::input::{self, Input};
 use crate::output::Output;
-use crate::target::Target;
+use crate::target::{Target, presets};
 use crate::terminal::progress_bar;
 
 #[derive(Debug, clap::Args)]
@@ -83,14 +83,8 @@ fn of_trace(
 ) -> Result<Report> {
     let limits = args.target.limits()?;
     let auto = Preset::Auto.resolve(&limits);
-    let mut presets = match args.preset {
-        Some(preset) => vec![preset.resolve(&limits)],
-        None => Preset::ALL.to_vec(),
-    };
-    if args.preset.is_none() {
-        presets.retain(|preset| *preset != Preset::Auto && preset.is_supported(&limits));
-        presets.sort_by_key(|&preset| preset != auto);
-    }
+    let mut presets = presets(args.preset, &limits);
+    presets.sort_by_key(|&preset| preset != auto);
     let title = |preset: Preset| {
         if preset == auto { format!("{preset} (auto)") } else { preset.to_string() }
     };

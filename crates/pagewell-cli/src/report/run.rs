@@ -40,14 +40,14 @@ impl Run {
             player.play_to(at + 1)?;
             let counts = player.memory().storage().counts();
             // One request may reach a new peak, and then release pages.
-            let rose = std::mem::replace(&mut peak, counts.peak_reserved_bytes) < peak;
+            let rose = std::mem::replace(&mut peak, counts.peak_bytes_reserved) < peak;
             sample(
                 &mut reserved,
                 profile.stride,
                 at,
-                if rose { peak } else { counts.reserved_bytes },
+                if rose { peak } else { counts.bytes_reserved },
             );
-            let now = (counts.reserved_bytes, player.live_bytes());
+            let now = (counts.bytes_reserved, player.live_bytes());
             if now > fullest {
                 (fullest, fullest_at) = (now, at + 1);
             }

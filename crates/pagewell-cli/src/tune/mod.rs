@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use pagewell::storage::{Limits, Sharing};
+use pagewell::storage::Sharing;
 use pagewell::{MemoryConfiguration, Preset};
 
 use self::score::{Goal, Score};
@@ -18,7 +18,7 @@ use self::search::Search;
 use self::space::Space;
 use crate::input::Input;
 use crate::output::Output;
-use crate::target::Target;
+use crate::target::{Target, presets};
 use crate::terminal::progress_bar;
 
 #[derive(Debug, clap::Args)]
@@ -96,13 +96,4 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     io::stderr().write_all(text.as_bytes())?;
     Ok(if best.failed() > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
-}
-
-/// The preset that was asked for, or all that the storage can serve.
-fn presets(asked: Option<Preset>, limits: &Limits) -> Vec<Preset> {
-    let served = |preset: &Preset| *preset != Preset::Auto && preset.is_supported(limits);
-    match asked {
-        Some(preset) => vec![preset.resolve(limits)],
-        None => Preset::ALL.iter().copied().filter(served).collect(),
-    }
 }

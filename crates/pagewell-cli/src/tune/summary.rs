@@ -4,7 +4,7 @@ use pagewell::{ByteSize, Preset};
 use pagewell_trace::{Outcome, Trace};
 
 use super::score::Score;
-use crate::table::columns;
+use crate::terminal::columns;
 use crate::terminal::{percent, plain};
 
 pub fn render(

@@ -4,6 +4,7 @@
 //! `cargo run --release -p pagewell-cuda --example train_cuda [CONFIG.toml]`
 //!
 //! It compares cudarc's own allocation with the configuration given or, with none, with every preset.
+//! Each runs twice, and the second run finds the pool filled.
 
 mod runtime;
 
@@ -116,7 +117,7 @@ fn compare(context: &Arc<CudaContext>, config_file: Option<String>) -> Result<()
     }
 
     println!(
-        "{}\nstrategy    first loss  last loss  ms a step       memory  waits",
+        "{}\nstrategy    first loss  last loss  ms a step      again       memory  waits",
         context.name()?
     );
     // This run gives the losses to match, and warms cuBLAS up.
@@ -125,17 +126,18 @@ fn compare(context: &Arc<CudaContext>, config_file: Option<String>) -> Result<()
     for (name, config) in strategies {
         let pool = config.map(|config| CudaPool::new(context, config)).transpose()?;
         let (losses, step_time) = train(context, pool.as_ref(), &kernel)?;
+        let (same_losses, warm_time) = train(context, pool.as_ref(), &kernel)?;
         let usage = pool.map(|pool| pool.memory().usage());
         let (peak, waits) = usage.map_or((driver_peak(context)?, 0), |usage| {
             (usage.total.peak_bytes_reserved, usage.activity.host_waits)
         });
         println!(
-            "{name:11} {:10.5} {:10.5} {step_time:10.3} {:>12} {waits:6}",
+            "{name:11} {:10.5} {:10.5} {step_time:10.3} {warm_time:10.3} {:>12} {waits:6}",
             losses[0],
             losses[STEPS - 1],
             ByteSize(peak)
         );
-        ensure!(losses == expected, "{name} gave other losses");
+        ensure!(losses == expected && same_losses == expected, "{name} gave other losses");
     }
     Ok(())
 }

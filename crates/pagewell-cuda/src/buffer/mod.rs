@@ -1,11 +1,12 @@
 //! Typed device memory that goes wherever cudarc takes a slice.
 
+mod alloc;
 mod view;
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{
@@ -16,6 +17,7 @@ use pagewell::{Error, Handle};
 
 pub use self::view::{BufferView, BufferViewMut};
 use crate::driver::lift;
+use crate::pool::lock;
 use crate::{CudaStorage, PoolStream};
 
 /// Device memory for `len` elements of `T`. Its drop returns the memory to the pool.
@@ -43,7 +45,7 @@ struct Pooled {
 }
 
 impl<T> CudaBuffer<T> {
-    pub(crate) fn pooled(home: PoolStream, handle: Handle<CudaStorage>, len: usize) -> Self {
+    fn pooled(home: PoolStream, handle: Handle<CudaStorage>, len: usize) -> Self {
         let (resource, offset) = handle.export();
         let pooled = Some(Pooled { handle, home, others: Mutex::default() });
         Self {
@@ -90,6 +92,11 @@ impl<T> CudaBuffer<T> {
     }
 
     /// Lends the buffer to a function that is written for cudarc's own type.
+    ///
+    /// # Panics
+    ///
+    /// The first call panics where making a `CudaSlice` would: if the context has a deferred error, or
+    /// is lost.
     pub fn inner(&self) -> &CudaSlice<T> {
         self.touch();
         self.slice.get_or_init(|| {
@@ -102,8 +109,12 @@ impl<T> CudaBuffer<T> {
         })
     }
 
-    /// Says that kernels on another stream will use the buffer. That stream is made to wait for the
-    /// buffer's own, and after the drop the memory is not reused until that stream is done with it.
+    /// Says that kernels on another stream will use the buffer. After the drop, the memory is not
+    /// reused until that stream is done with it.
+    ///
+    /// Unlike [`Handle::use_on`], it also makes that stream follow the work so far on the buffer's own.
+    /// Later uses are ordered by cudarc's events. Those miss graph launches, and can be turned off: in
+    /// either case, call this before each use. An unpooled buffer is left to cudarc.
     pub fn use_on(&self, other: &PoolStream) -> Result<(), Error> {
         let Some(pooled) = self.pooled.as_ref().filter(|pooled| pooled.home.id() != other.id())
         else {
@@ -113,13 +124,23 @@ impl<T> CudaBuffer<T> {
             return Err(Error::UnknownStream);
         }
         pooled.handle.use_on(other.id())?;
-        let mut others = pooled.others.lock().unwrap_or_else(PoisonError::into_inner);
-        if !others.iter().any(|known| known.id() == other.id()) {
-            self.inner();
+        let mut others = lock(&pooled.others);
+        let new = !others.iter().any(|known| known.id() == other.id());
+        let tracked = !pooled.home.has_graphs() && self.stream().context().is_event_tracking();
+        if new || !tracked {
+            self.track()?;
             self.join_home(other.stream())?;
-            others.push(other.clone());
         }
+        others.extend(new.then(|| other.clone()));
         Ok(())
+    }
+
+    /// Like `inner`, with an error in place of its panic.
+    fn track(&self) -> Result<&CudaSlice<T>, Error> {
+        if self.slice.get().is_none() {
+            lift("tracking a buffer", self.stream().context().bind_to_thread())?;
+        }
+        Ok(self.inner())
     }
 
     /// Makes `stream` wait for the buffer's own.
@@ -152,8 +173,8 @@ impl<T> CudaBuffer<T> {
         let fenced =
             pooled.home.pool().registered(stream).is_some_and(|other| self.use_on(&other).is_ok());
         if !fenced {
-            drop(self.inner().device_ptr(stream));
-            if self.join_home(stream).is_err() {
+            let tracked = self.track().map(|slice| drop(slice.device_ptr(stream)));
+            if tracked.and_then(|()| self.join_home(stream)).is_err() {
                 stream.context().record_err(self.stream().context().synchronize());
             }
         }

@@ -19,21 +19,10 @@ fn resolve(
     len: usize,
     range: impl RangeBounds<usize>,
 ) -> Result<Range<usize>, Error> {
-    let from = match range.start_bound() {
-        Bound::Included(&from) => from,
-        Bound::Excluded(&from) => from.saturating_add(1),
-        Bound::Unbounded => 0,
-    };
-    let to = match range.end_bound() {
-        Bound::Included(&to) => to.saturating_add(1),
-        Bound::Excluded(&to) => to,
-        Bound::Unbounded => len,
-    };
-    if from <= to && to <= len {
-        Ok(start + from..start + to)
-    } else {
-        Err(Error::out_of_bounds(from as u64, to as u64, len as u64))
-    }
+    let wide = |bound: Bound<&usize>| bound.map(|&at| at as u64);
+    let within =
+        Error::check_bounds((wide(range.start_bound()), wide(range.end_bound())), len as u64)?;
+    Ok(start + within.start as usize..start + within.end as usize)
 }
 
 fn address_of<T>(buffer: &CudaBuffer<T>, range: &Range<usize>) -> CUdeviceptr {

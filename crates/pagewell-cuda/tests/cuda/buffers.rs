@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pagewell::{Error, MemoryConfiguration, Preset, Request};
+use pagewell::{Error, MemoryConfiguration, Preset};
 use pagewell_cuda::cudarc::driver::{CudaSlice, DevicePtr, PushKernelArg};
 use pagewell_cuda::{CudaBuffer, CudaPool, CudaResource};
 
@@ -166,9 +166,9 @@ fn foreign_memory_is_dropped_only_after_its_work() {
     let owner = Arc::new(stream.clone_htod(&[5u32; 256]).unwrap());
     let address = owner.device_ptr(&stream).0;
     // SAFETY: the handle keeps `owner`.
-    let handle = memory
-        .adopt(unsafe { CudaResource::from_raw(address, 1024) }, Request::new(1024), owner.clone())
-        .unwrap();
+    let handle =
+        unsafe { memory.adopt(CudaResource::from_raw(address, 1024), 1024, owner.clone()) }
+            .unwrap();
     assert!(gpu.holds(&memory, &handle, 5));
     gpu.fill(&stream, address, 1024, 6, 60);
     drop(handle);

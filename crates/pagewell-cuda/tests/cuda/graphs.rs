@@ -1,8 +1,10 @@
 //! Graph capture.
 
+use std::sync::Arc;
+
 use pagewell::{Error, MemoryConfiguration, Preset};
-use pagewell_cuda::cudarc::driver::{PushKernelArg, sys};
-use pagewell_cuda::{CudaBuffer, PoolStream};
+use pagewell_cuda::cudarc::driver::{DriverError, PushKernelArg, sys};
+use pagewell_cuda::{CudaBuffer, PoolStream, PooledGraph};
 
 use crate::gpu::{GRID, Gpu, MIB, address};
 
@@ -22,6 +24,11 @@ fn fill(gpu: &Gpu, on: &PoolStream, to: &mut CudaBuffer<u32>, value: u32) {
             .launch(GRID)
     }
     .unwrap();
+}
+
+fn launch(graph: &PooledGraph) {
+    // SAFETY: the graphs here use only the pool's memory, and none of it is borrowed at a launch.
+    unsafe { graph.launch() }.unwrap();
 }
 
 #[test]
@@ -50,7 +57,7 @@ fn case_29_a_graphs_memory_is_untouched_until_the_graph_is_released() {
             (on.alloc_from(&[8u32; 64]).unwrap(), on.alloc_zeros::<u32>(WORDS).unwrap());
         fill(&gpu, &on, &mut large, 9);
         pool.memory().trim().unwrap();
-        (0..2).for_each(|_| graph.launch().unwrap());
+        (0..2).for_each(|_| launch(&graph));
         let read = |buffer: &CudaBuffer<u32>| on.stream().clone_dtoh(buffer).unwrap();
         assert!(
             read(&large) == vec![9; WORDS]
@@ -92,7 +99,7 @@ fn case_30_a_request_at_the_limit_leaves_the_capture_valid() {
         assert!(matches!(large, Ok(_) | Err(Error::OutOfMemory(_))), "{preset}: {large:?}");
         pool.memory().trim().unwrap();
         fill(&gpu, &on, &mut output, 7);
-        capture.finish().unwrap().launch().unwrap();
+        launch(&capture.finish().unwrap());
         assert_eq!(on.stream().clone_dtoh(&output).unwrap(), [7; 16], "{preset}");
     }
 }
@@ -108,4 +115,62 @@ fn a_dropped_capture_ends_and_holds_nothing() {
     on.stream().synchronize().unwrap();
     pool.memory().trim().unwrap();
     assert_eq!(pool.memory().usage().total.bytes_reserved, 0);
+}
+
+/// Makes the work that follows on the stream late.
+fn delay(gpu: &Gpu, on: &PoolStream) {
+    gpu.fill(on.stream(), 0, 0, 0, 30);
+}
+
+#[test]
+fn the_host_and_other_streams_wait_for_every_launch() {
+    let gpu = gpu!();
+    let pool = gpu.pool(Preset::Auto);
+    let (on, other) = (pool.on(&gpu.stream()).unwrap(), pool.on(&gpu.stream()).unwrap());
+    let (mut input, mut result) =
+        (pool.pinned_zeros::<u32>(64).unwrap(), pool.pinned_zeros(64).unwrap());
+    let mut output = on.alloc_zeros::<u32>(64).unwrap();
+    let capture = on.begin_capture().unwrap();
+    delay(&gpu, &on);
+    on.stream().memcpy_htod(&input, &mut output).unwrap();
+    on.stream().memcpy_dtoh(&output, &mut result).unwrap();
+    let graph = capture.finish().unwrap();
+    for round in 1..4 {
+        input.as_mut_slice().unwrap().fill(round);
+        launch(&graph);
+        assert_eq!(result.as_slice().unwrap(), [round; 64]);
+
+        input.as_mut_slice().unwrap().fill(!round);
+        launch(&graph);
+        assert_eq!(other.stream().clone_dtoh(&output).unwrap(), [!round; 64]);
+    }
+}
+
+#[test]
+fn borrowed_data_is_never_read_after_the_call() {
+    let gpu = gpu!();
+    let pool = gpu.pool(Preset::Auto);
+    let on = pool.on(&gpu.stream()).unwrap();
+    let mut pinned = pool.pinned_from(&vec![1u32; WORDS]).unwrap();
+    drop(on.alloc_zeros::<u32>(WORDS).unwrap());
+    delay(&gpu, &on);
+    let copy = on.alloc_from(pinned.as_slice().unwrap()).unwrap();
+    pinned.as_mut_slice().unwrap().fill(2);
+    assert!(on.stream().clone_dtoh(&copy).unwrap() == vec![1; WORDS]);
+
+    let _capture = on.begin_capture().unwrap();
+    assert!(matches!(on.alloc_from(&[1u32]), Err(Error::InvalidState(_))));
+}
+
+#[test]
+fn a_failed_finish_ends_the_capture_and_a_stream_dropped_in_it_is_retired() {
+    let gpu = gpu!();
+    let (pool, side) = (gpu.pool(Preset::Auto), gpu.stream());
+    let (on, on_side) = (pool.on(&gpu.stream()).unwrap(), pool.on(&side).unwrap());
+    let capture = on.begin_capture().unwrap();
+    drop(on_side);
+    gpu.context.record_err::<()>(Err(DriverError(sys::CUresult::CUDA_ERROR_INVALID_VALUE)));
+    assert!(capture.finish().is_err());
+    assert_eq!(Arc::strong_count(&side), 1);
+    assert_eq!(on.stream().clone_dtoh(&on.alloc_from(&[4u32]).unwrap()).unwrap(), [4]);
 }

@@ -28,7 +28,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "start_recording": [c_void_p, c_char_p],
     "stop_recording": [c_void_p],
     "trim": [c_void_p],
-    "usage_table": [c_void_p, POINTER(c_char_p)],
+    "summary": [c_void_p, POINTER(c_char_p)],
     "use_on_stream": [c_void_p, c_void_p, c_void_p],
 }
 

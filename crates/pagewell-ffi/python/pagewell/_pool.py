@@ -54,7 +54,7 @@ def usage(device: int | None = None) -> Usage:
 
 def summary(device: int | None = None) -> str:
     """The counters of each pool, as a table."""
-    return read_text(api.usage_table, _manager(device))
+    return read_text(api.summary, _manager(device))
 
 
 def snapshot(device: int | None = None) -> dict[str, Any]:

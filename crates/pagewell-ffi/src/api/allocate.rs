@@ -1,11 +1,12 @@
 //! Memory, streams and graphs.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::c_void;
 use std::ptr;
 
-use pagewell::{Error, Request};
+use pagewell::Error;
 
-use super::{store, text, with};
+use super::options::Options;
+use super::{store, with};
 use crate::cuda::Raw;
 use crate::failure::Status;
 use crate::manager::{Backend, Manager};
@@ -29,24 +30,24 @@ pub unsafe extern "C" fn pagewell_alloc(
     out: *mut *mut c_void,
 ) -> Status {
     // SAFETY: see the module.
-    unsafe { pagewell_alloc_with(manager, size, 1, ptr::null(), stream, out) }
+    unsafe { pagewell_alloc_with(manager, size, stream, ptr::null(), 0, out) }
 }
 
-/// Like `pagewell_alloc`, with an alignment that is a power of two, and a label or null.
+/// Like `pagewell_alloc`, with options or null. Pass `sizeof(pagewell_options)` as `options_size`. An
+/// option that this library does not know is an error, unless it is zero.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_alloc_with(
     manager: *mut Manager,
     size: usize,
-    align: usize,
-    label: *const c_char,
     stream: *mut c_void,
+    options: *const Options,
+    options_size: usize,
     out: *mut *mut c_void,
 ) -> Status {
     // SAFETY: see the module.
     unsafe {
         with(manager, |manager| {
-            let request = Request::new(size as u64).align(align as u64);
-            let request = text(label)?.map_or(request, |label| request.label(label));
+            let request = Options::read(options, options_size)?.request(size)?;
             let address = || match &manager.backend {
                 Backend::Host(host) => host.alloc(request, ()),
                 Backend::Cuda(cuda) => cuda.alloc(request, raw(stream)),
@@ -101,7 +102,8 @@ pub unsafe extern "C" fn pagewell_use_on_stream(
 /// registered, or the manager has been destroyed.
 ///
 /// This is optional outside graph captures. A stream that is not registered may be destroyed at any
-/// time, but its memory reaches other streams only after all the work of the device.
+/// time, but its memory reaches other streams only after all the work of the device. The default
+/// streams need no registration, and cannot allocate during a capture.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_register_stream(
     manager: *mut Manager,

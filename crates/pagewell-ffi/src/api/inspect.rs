@@ -104,10 +104,7 @@ unsafe fn store_text(
 
 /// Gets the counters of each pool as a table for people. Free it with `pagewell_free_text`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn pagewell_usage_table(
-    manager: *mut Manager,
-    out: *mut *mut c_char,
-) -> Status {
+pub unsafe extern "C" fn pagewell_summary(manager: *mut Manager, out: *mut *mut c_char) -> Status {
     // SAFETY: see the module.
     unsafe {
         store_text(manager, out, |manager| {

@@ -19,7 +19,7 @@ pub extern "C" fn pagewell_last_error() -> *const c_char {
 }
 
 /// Makes a manager of host memory. `config` is TOML; with null, `PAGEWELL_CONFIG`, `PAGEWELL_PRESET`
-/// and `PAGEWELL_RECORD` apply.
+/// and `PAGEWELL_RECORD` apply. A forked child must use neither the manager nor its memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_create_host(
     config: *const c_char,
@@ -47,7 +47,7 @@ pub unsafe extern "C" fn pagewell_create_cuda(
 }
 
 /// Frees a manager and all its allocations, waiting for their streams. Null is ignored. No other call
-/// on it may be running or follow.
+/// on it may be running or follow. A shared manager is refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_destroy(manager: *mut Manager) -> Status {
     // SAFETY: see the module. One that is not shared came from `Box::into_raw`.
@@ -69,7 +69,8 @@ pub unsafe extern "C" fn pagewell_configure_shared(config: *const c_char) -> Sta
     barrier(|| Manager::configure_shared(configuration(unsafe { text(config) }?)?))
 }
 
-/// Gets the manager that the whole process shares for a CUDA device, made on first use.
+/// Gets the manager that the whole process shares for a CUDA device, made on first use. The Python
+/// package uses it too; the shared `CudaPool` of Rust is another.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_shared(device: i32, out: *mut *mut Manager) -> Status {
     // SAFETY: see the module. Nothing is ever written through the pointer that is stored.

@@ -6,6 +6,7 @@
 mod allocate;
 mod inspect;
 mod lifecycle;
+mod options;
 
 use std::ffi::{CStr, c_char};
 

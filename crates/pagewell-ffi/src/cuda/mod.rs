@@ -10,7 +10,7 @@ use pagewell::{Error, MemoryConfiguration, MemoryManagement, Request, StreamId};
 use pagewell_cuda::CudaStorage;
 
 use self::graphs::Graphs;
-pub(crate) use self::streams::Raw;
+pub(crate) use self::probe::Raw;
 use self::streams::{Known, Streams};
 use crate::failure::{PAGEWELL_OUT_OF_MEMORY, Result};
 use crate::pointers::Pointers;
@@ -65,6 +65,7 @@ impl Cuda {
                 (Some(known), None) => Ok(Some(known)),
                 (Some(known), Some(seen)) => self.graphs.join(memory, &known, seen).map(|()| Some(known)),
                 (None, None) => self.streams.unregistered(memory, stream).map(Some),
+                (None, Some(_)) if stream == Raw::PER_THREAD => Err(Error::InvalidState("the per-thread stream cannot allocate during a graph capture; capture a stream of your own").into()),
                 (None, Some(_)) => Err(Error::InvalidState("only a stream that has been passed to `pagewell_register_stream` can allocate during a graph capture").into()),
             }
         }

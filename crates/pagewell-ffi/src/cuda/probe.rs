@@ -1,4 +1,5 @@
-//! Asks the driver about graph captures. cudarc names these calls differently in each CUDA version.
+//! Asks the driver about raw streams. cudarc has these calls, if at all, under another name in each
+//! CUDA version, so they are looked up here.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -8,7 +9,21 @@ use std::sync::{Arc, OnceLock};
 use pagewell::storage::StorageError;
 use pagewell_cuda::cudarc::driver::sys::{self, CUgraph, CUresult};
 
-use super::Raw;
+/// A stream as C passes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Raw(pub(crate) usize);
+
+impl Raw {
+    pub(super) const PER_THREAD: Self = Self(2);
+
+    pub(super) fn is_legacy(self) -> bool {
+        self.0 <= 1
+    }
+
+    pub(super) fn pointer(self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
 
 type CaptureInfo = unsafe extern "C" fn(
     *mut c_void,
@@ -19,18 +34,42 @@ type CaptureInfo = unsafe extern "C" fn(
     *mut c_void,
 ) -> CUresult;
 
-fn capture_info() -> Option<CaptureInfo> {
-    static FOUND: OnceLock<Option<(libloading::Library, CaptureInfo)>> = OnceLock::new();
-    // SAFETY: the driver is already loaded, and the function has had this signature since CUDA 11.3.
-    let find = |name| unsafe {
-        let library = libloading::Library::new(name).ok()?;
-        let function = *library.get::<CaptureInfo>(b"cuStreamGetCaptureInfo_v2\0").ok()?;
-        Some((library, function))
+type GetId = unsafe extern "C" fn(*mut c_void, *mut u64) -> CUresult;
+
+struct Functions {
+    /// From CUDA 11.3 on.
+    capture_info: Option<CaptureInfo>,
+    /// From CUDA 12.0 on.
+    get_id: Option<GetId>,
+    _library: libloading::Library,
+}
+
+fn functions() -> Option<&'static Functions> {
+    static FOUND: OnceLock<Option<Functions>> = OnceLock::new();
+    // SAFETY: the driver is already loaded, and these are the functions' signatures.
+    let find = || unsafe {
+        let library =
+            libloading::Library::new(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" })
+                .ok()?;
+        Some(Functions {
+            capture_info: library.get(b"cuStreamGetCaptureInfo_v2\0").ok().map(|found| *found),
+            get_id: library.get(b"cuStreamGetId\0").ok().map(|found| *found),
+            _library: library,
+        })
     };
-    FOUND
-        .get_or_init(|| ["libcuda.so.1", "libcuda.so", "nvcuda.dll"].into_iter().find_map(find))
-        .as_ref()
-        .map(|found| found.1)
+    FOUND.get_or_init(find).as_ref()
+}
+
+/// A number that the driver never gives to another stream, although it reuses handles.
+///
+/// # Safety
+///
+/// `stream` is live, and is not being captured.
+pub(super) unsafe fn unique_id(stream: Raw) -> Option<u64> {
+    let mut id = 0;
+    // SAFETY: the caller vouches for the stream, and the pointer is to a local.
+    (unsafe { functions()?.get_id?(stream.pointer(), &mut id) } == CUresult::CUDA_SUCCESS)
+        .then_some(id)
 }
 
 /// A capture that a stream is in.
@@ -46,7 +85,9 @@ pub(super) struct Capturing {
 ///
 /// `stream` is live, and is not the legacy stream.
 pub(super) unsafe fn capturing(stream: Raw) -> Result<Option<Capturing>, StorageError> {
-    let ask = capture_info().ok_or(StorageError::Unsupported("drivers before CUDA 11.3"))?;
+    let ask = functions()
+        .and_then(|found| found.capture_info)
+        .ok_or(StorageError::Unsupported("drivers before CUDA 11.3"))?;
     let (mut status, mut id, mut graph) = (0, 0, ptr::null_mut());
     // SAFETY: the caller vouches for the stream, and the pointers are to locals or optional.
     match unsafe {

@@ -4,35 +4,19 @@
 //! behind our back and its handle used again, so it is known by the driver's id for it, and is fenced
 //! only through its context.
 
-use std::collections::HashMap;
-use std::ffi::c_void;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::thread::{self, ThreadId};
 
+use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
 use pagewell::{Error, MemoryManagement, StreamId};
 use pagewell_cuda::{CudaStorage, Stream};
 
-use super::probe::{Capturing, capturing};
+use super::probe::{Capturing, Raw, capturing, unique_id};
 use crate::failure::{Failure, Result};
 
 /// Above this many streams, those that no allocation refers to are retired.
 const CROWD: usize = 64;
-
-/// A stream as C passes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Raw(pub(crate) usize);
-
-impl Raw {
-    const PER_THREAD: Self = Self(2);
-
-    pub(super) fn is_legacy(self) -> bool {
-        self.0 <= 1
-    }
-
-    pub(super) fn pointer(self) -> *mut c_void {
-        std::ptr::with_exposed_provenance_mut(self.0)
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Key {
@@ -95,10 +79,7 @@ impl Streams {
                 )
             };
             // SAFETY: the caller's promise is the same.
-            (
-                Key::Transient(unsafe { Stream::unique_id(stream.pointer()) }.ok_or_else(unnamed)?),
-                Stream::transient(),
-            )
+            (Key::Transient(unsafe { unique_id(stream) }.ok_or_else(unnamed)?), Stream::transient())
         };
         if let Some((known, _)) = self.read().get(&key) {
             return Ok(known.clone());
@@ -121,8 +102,8 @@ impl Streams {
         stream: Stream,
     ) -> Result<&'a mut (Arc<Known>, u64)> {
         Ok(match table.entry(key) {
-            std::collections::hash_map::Entry::Occupied(entry) => entry.into_mut(),
-            std::collections::hash_map::Entry::Vacant(entry) => {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
                 entry.insert((Arc::new(Known { id: memory.register_stream(stream)?, key }), 0))
             }
         })

@@ -126,10 +126,14 @@ pub(super) fn handle_outlives_its_manager<S: ComputeStorage>(bench: &Bench<'_, S
     let handle = reserve_many(&memory, 4, PAGE)?.swap_remove(2);
     bench.stamp(&memory, &handle)?;
     drop(memory);
-    ensure!(storage.bytes_held() == PAGE, "{} bytes are held for one page", storage.bytes_held());
+    ensure!(
+        storage.bytes_reserved() == PAGE,
+        "{} bytes are held for one page",
+        storage.bytes_reserved()
+    );
     bench.check_stamp(&handle.clone())?;
     drop(handle);
-    ensure!(storage.state().objects == 0, "{} bytes are held at the end", storage.bytes_held());
+    ensure!(storage.state().objects == 0, "{} bytes are held at the end", storage.bytes_reserved());
     Ok(())
 }
 

@@ -174,7 +174,7 @@ impl<S: ComputeStorage> Bench<'_, S> {
 }
 
 fn held<S: ComputeStorage>(memory: &Memory<S>) -> u64 {
-    memory.storage().bytes_held()
+    memory.storage().bytes_reserved()
 }
 
 fn creations<S: ComputeStorage>(memory: &Memory<S>) -> u64 {

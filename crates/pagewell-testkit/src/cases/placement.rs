@@ -26,7 +26,7 @@ pub(super) fn small_managers_stay_small<S: ComputeStorage>(bench: &Bench<'_, S>)
         let memory = MemoryManagement::new(storage.clone(), bench.config())?;
         kept.push((memory.reserve(4096)?, memory));
     }
-    ensure!(storage.bytes_held() < 50 * MIB, "they hold {} bytes", storage.bytes_held());
+    ensure!(storage.bytes_reserved() < 50 * MIB, "they hold {} bytes", storage.bytes_reserved());
     Ok(())
 }
 

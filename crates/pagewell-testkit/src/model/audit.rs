@@ -103,7 +103,7 @@ impl Model {
         let (least, most) = live().fold((0, 0u64), |sum, allocation| {
             (sum.0 + allocation.counted.0, sum.1.saturating_add(allocation.counted.1))
         });
-        let (count, held) = (live().count() as u64, self.storage.bytes_held());
+        let (count, held) = (live().count() as u64, self.storage.bytes_reserved());
         ensure!(usage.number_allocs == count, "{count} allocations are live");
         ensure!((least..=most).contains(&usage.bytes_in_use), "{least} bytes are live");
         ensure!(usage.bytes_reserved == held, "the storage holds {held} bytes");

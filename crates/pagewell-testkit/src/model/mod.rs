@@ -9,6 +9,7 @@ mod audit;
 mod ledger;
 mod owning;
 mod placing;
+mod run;
 mod upkeep;
 mod work;
 
@@ -158,7 +159,7 @@ impl Model {
         self.may_wait = self.memory.is_none()
             || matches!(op.verb, V::Reserve | V::Trim | V::Cap | V::Limit | V::Compact | V::Close)
             || matches!(op.verb, V::Growable | V::Resize);
-        let held = self.storage.bytes_held();
+        let held = self.storage.bytes_reserved();
         let peak = std::mem::replace(&mut self.storage.state().peak_bytes, held);
         self.peak_held = self.peak_held.max(peak);
         match op.verb {

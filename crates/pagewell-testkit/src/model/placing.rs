@@ -67,7 +67,8 @@ impl Model {
         let Ok(page) = self.device.create(MemoryKind::DEFAULT, 4096) else { return Ok(()) };
         let resource = self.device.resolve(&page);
         let owner = Foreign(self.device.clone(), Some(page));
-        let handle = memory.adopt(resource, Request::new(size).on(stream.id), owner)?;
+        // SAFETY: `owner` has the page.
+        let handle = unsafe { memory.adopt(resource, Request::new(size).on(stream.id), owner) }?;
         self.admit(Keeper::Handle(handle), &Op { size, align: 0, ..*op }, stream, (0, 0), None)
     }
 
@@ -190,7 +191,9 @@ impl Model {
         let caps = [self.limit, self.limits.capacity].into_iter().flatten();
         let largest = caps.fold(self.limits.max_page_size, u64::min);
         match error {
-            Error::InvalidAlignment(_) if !align.max(1).is_power_of_two() || align > 1 << 32 => {
+            Error::InvalidAlignment { .. }
+                if !align.max(1).is_power_of_two() || align > 1 << 32 =>
+            {
                 Ok(())
             }
             Error::TooLarge { requested, .. } => {
@@ -205,7 +208,7 @@ impl Model {
     }
 
     fn justify_out_of_memory(&self, report: &OutOfMemory, most: u64) -> Checked {
-        let (held, on_device) = (self.storage.bytes_held(), self.device.stats().bytes_reserved);
+        let (held, on_device) = (self.storage.bytes_reserved(), self.device.stats().bytes_reserved);
         let over =
             |bytes: u64, cap: Option<u64>| cap.is_some_and(|cap| bytes.saturating_add(most) > cap);
         ensure!(
@@ -260,7 +263,8 @@ impl Model {
             [0, old.min(op.size).saturating_sub(1)].into_iter().filter(|_| old.min(op.size) > 0)
         {
             let mut byte = [0];
-            self.device.read(&INSPECTOR, &now.resource, now.start + offset, &mut byte)?;
+            // SAFETY: the simulated device has no real memory.
+            unsafe { self.device.read(&INSPECTOR, &now.resource, now.start + offset, &mut byte) }?;
             ensure!(byte == [tag as u8], "byte {offset} was lost");
         }
         self.absorb()?;
@@ -297,7 +301,7 @@ impl Model {
             ensure!(done.bytes_copied <= op.size, "{} bytes were copied", done.bytes_copied);
             ensure!(done.allocations_moved >= moved.len() as u64, "moves went uncounted");
         }
-        self.reach.moves += moved.len() as u64;
+        self.reach.allocations_moved += moved.len() as u64;
         for (tag, before) in moved {
             let at = self.pick(0, |allocation| allocation.tag == tag);
             let at = at.ok_or_else(|| Failure::new("a moved allocation has gone"))?;

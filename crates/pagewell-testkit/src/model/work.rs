@@ -101,10 +101,9 @@ impl Model {
                 // Nothing is left to bind, so the work is a copy of the bytes onto themselves.
                 (None, Some(place)) if self.limits.can_copy && place.start < place.end => {
                     let end = (place.resource, place.start);
-                    device.copy(
-                        &stream.device,
-                        &[CopyRange::new(end, end, place.end - place.start)],
-                    )?;
+                    let copy = CopyRange::new(end, end, place.end - place.start);
+                    // SAFETY: the simulated device has no real memory.
+                    unsafe { device.copy(&stream.device, &[copy]) }?;
                 }
                 (None, _) => {}
             }

@@ -13,8 +13,7 @@ use pagewell::{MemoryConfiguration, MemoryManagement};
 pub(crate) use self::decode::{HEADER, WORD};
 pub(crate) use self::device::{DEVICES, Device};
 pub(crate) use self::op::{Op, Verb};
-use crate::model::Model;
-use crate::{Failure, Fault, Reach};
+use crate::{Failure, Fault};
 
 /// Operations on a manager over a simulated device, which run against the shadow model.
 ///
@@ -68,40 +67,12 @@ impl Sequence {
     /// Like [`from_bytes`](Self::from_bytes) with the configuration given, on one of the devices
     /// that can serve it. It fails if none can.
     pub fn from_bytes_with(bytes: &[u8], config: &MemoryConfiguration) -> Result<Self, Failure> {
-        Ok(Self::decode(bytes, &devices_for(config)?).with_config(config.clone()))
+        Ok(Self::decode(bytes, &devices_for(config)?).config(config.clone()))
     }
 
     /// Replaces the configuration, as for one that registers a custom pool.
-    pub fn with_config(self, config: impl Into<MemoryConfiguration>) -> Self {
+    pub fn config(self, config: impl Into<MemoryConfiguration>) -> Self {
         Self { config: config.into(), ..self }
-    }
-
-    /// Runs the operations, checking the contracts after each, and then lets go of everything and
-    /// checks that nothing is held.
-    pub fn run(&self) -> Result<Reach, Failure> {
-        self.run_under(None)
-    }
-
-    /// Runs the sequence with its first storage call failing, then with its second, and so on
-    /// through all of them. Each fails once and for good, as a lack of memory and as another error.
-    pub fn run_with_every_fault(&self) -> Result<Reach, Failure> {
-        let mut reach = self.run()?;
-        for calls in 0..reach.calls {
-            for kind in 0..4 {
-                reach += self.run_under(Some(fault(calls, kind)))?;
-            }
-        }
-        Ok(reach)
-    }
-
-    fn run_under(&self, fault: Option<Fault>) -> Result<Reach, Failure> {
-        Model::run(self, fault.clone()).map_err(|why| {
-            let (under, method) = match fault {
-                Some(fault) => (format!("\nunder {fault:?}"), "run_with_every_fault"),
-                None => (String::new(), "run"),
-            };
-            Failure::new(format_args!("{why}{under}\nto repeat it:\n{self:?}.{method}().unwrap();"))
-        })
     }
 }
 
@@ -162,6 +133,6 @@ impl FromStr for Sequence {
                 _ => sequence.ops.push(line.parse()?),
             }
         }
-        Ok(sequence.with_config(MemoryConfiguration::from_toml(&toml).map_err(Failure::new)?))
+        Ok(sequence.config(MemoryConfiguration::from_toml(&toml).map_err(Failure::new)?))
     }
 }

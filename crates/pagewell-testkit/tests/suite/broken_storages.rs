@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use pagewell::storage::{CopyRange, HostMemory, HostPage, HostStorage, Limits, StorageError};
+use pagewell::storage::{CopyRange, HostPage, HostResource, HostStorage, Limits, StorageError};
 use pagewell::{ComputeStorage, MemoryKind};
 use pagewell_testkit::{Failure, StorageSuite};
 
@@ -27,19 +27,24 @@ enum Flaw {
 /// Host memory with a second stream, whose writes are queued until something waits for them.
 struct Queued {
     host: HostStorage,
-    queue: RefCell<Vec<(HostMemory, u64, Vec<u8>)>>,
+    queue: RefCell<Vec<(HostResource, u64, Vec<u8>)>>,
     flaw: Flaw,
 }
 
 impl Queued {
     fn run_queue(&self) -> Outcome {
-        self.queue.take().iter().try_for_each(|(to, at, data)| self.host.write(&(), to, *at, data))
+        self.queue.take().iter().try_for_each(|(to, at, data)| self.write_now(to, *at, data))
+    }
+
+    fn write_now(&self, to: &HostResource, offset: u64, data: &[u8]) -> Outcome {
+        // SAFETY: host storage checks the range, and the suite makes no reference into its pages.
+        unsafe { self.host.write(&(), to, offset, data) }
     }
 }
 
 impl ComputeStorage for Queued {
     type Page = HostPage;
-    type Resource = HostMemory;
+    type Resource = HostResource;
     /// True for the second stream.
     type Stream = bool;
     type Fence = ();
@@ -67,11 +72,11 @@ impl ComputeStorage for Queued {
         }
     }
 
-    fn resolve(&self, page: &HostPage) -> HostMemory {
+    fn resolve(&self, page: &HostPage) -> HostResource {
         self.host.resolve(page)
     }
 
-    fn address(&self, resource: &HostMemory) -> u64 {
+    fn address(&self, resource: &HostResource) -> u64 {
         self.host.address(resource)
     }
 
@@ -95,28 +100,33 @@ impl ComputeStorage for Queued {
         if self.flaw == Flaw::IgnoresAWaitOnTheDevice { Ok(()) } else { self.run_queue() }
     }
 
-    fn write(&self, second: &bool, to: &HostMemory, offset: u64, data: &[u8]) -> Outcome {
+    unsafe fn write(&self, second: &bool, to: &HostResource, offset: u64, data: &[u8]) -> Outcome {
         if *second {
             self.queue.borrow_mut().push((to.clone(), offset, data.into()));
             return Ok(());
         }
         if self.flaw == Flaw::WritesOneByteTooMany {
             // Past the end of a page there is nothing to spoil.
-            let _ = self.host.write(&(), to, offset + data.len() as u64, &[0]);
+            let _ = self.write_now(to, offset + data.len() as u64, &[0]);
         }
-        self.host.write(&(), to, offset, data)
+        self.write_now(to, offset, data)
     }
 
-    fn read(&self, _: &bool, from: &HostMemory, offset: u64, data: &mut [u8]) -> Outcome {
-        self.host.read(&(), from, offset, data)
+    unsafe fn read(&self, _: &bool, from: &HostResource, offset: u64, data: &mut [u8]) -> Outcome {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.host.read(&(), from, offset, data) }
     }
 
-    fn copy(&self, _: &bool, copies: &[CopyRange<HostMemory>]) -> Outcome {
-        match self.flaw {
-            Flaw::CopiesOnlyTheFirstRange => self.host.copy(&(), &copies[..1]),
-            Flaw::DeclaresAnAbilityThatItLacks => Err(StorageError::Unsupported("copying bytes")),
-            _ => self.host.copy(&(), copies),
-        }
+    unsafe fn copy(&self, _: &bool, copies: &[CopyRange<HostResource>]) -> Outcome {
+        let copies = match self.flaw {
+            Flaw::CopiesOnlyTheFirstRange => &copies[..1],
+            Flaw::DeclaresAnAbilityThatItLacks => {
+                return Err(StorageError::Unsupported("copying bytes"));
+            }
+            _ => copies,
+        };
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.host.copy(&(), copies) }
     }
 
     fn reserve_range(&self, kind: MemoryKind, size: u64) -> Outcome<HostPage> {

@@ -48,7 +48,7 @@ const TOUR: &str = "
 #[test]
 fn every_call_of_a_tour_fails_in_turn() {
     for preset in PRESETS {
-        let tour = TOUR.parse::<Sequence>().unwrap().with_config(preset);
+        let tour = TOUR.parse::<Sequence>().unwrap().config(preset);
         let reach = tour.run_with_every_fault().unwrap();
         assert!(reach.sequences > 100 && reach.faults >= reach.sequences - 1, "{preset}: {reach}");
         assert_eq!(reach.stitches > 0, preset == Preset::Virtual);

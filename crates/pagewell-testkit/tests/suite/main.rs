@@ -3,7 +3,7 @@
 mod broken_pools;
 mod broken_storages;
 mod cases;
-#[path = "../../../pagewell/examples/custom_pool.rs"]
+#[path = "../../examples/custom_pool.rs"]
 mod custom_pool;
 mod faults;
 mod properties;

@@ -7,7 +7,7 @@ use pagewell_testkit::{PoolSuite, Reach, Search, Sequence};
 use crate::custom_pool::{self, BumpPool};
 
 fn conforms(config: impl Into<MemoryConfiguration>) -> Reach {
-    let reach = PoolSuite::of_config(config).run().unwrap();
+    let reach = PoolSuite::from_config(config).run().unwrap();
     assert!(reach.reclaims > 0 && reach.faults > 0, "{reach}");
     reach
 }
@@ -15,29 +15,29 @@ fn conforms(config: impl Into<MemoryConfiguration>) -> Reach {
 #[test]
 fn the_virtual_preset_conforms() {
     let reach = conforms(Preset::Virtual);
-    assert!(reach.stitches > 0 && reach.sweeps > 0 && reach.transfers > 0, "{reach}");
+    assert!(reach.stitches > 0 && reach.pages_swept > 0 && reach.transfers > 0, "{reach}");
 }
 
 #[test]
 fn the_sliced_preset_conforms() {
     let reach = conforms(Preset::Sliced);
-    assert!(reach.splits > 0 && reach.merges > 0 && reach.moves > 0, "{reach}");
+    assert!(reach.splits > 0 && reach.merges > 0 && reach.allocations_moved > 0, "{reach}");
 }
 
 #[test]
 fn the_exclusive_preset_conforms() {
-    assert!(conforms(Preset::Exclusive).sweeps > 0);
+    assert!(conforms(Preset::Exclusive).pages_swept > 0);
 }
 
 #[test]
 fn the_size_class_preset_conforms() {
-    assert!(conforms(Preset::SizeClass).sweeps > 0);
+    assert!(conforms(Preset::SizeClass).pages_swept > 0);
 }
 
 #[test]
 fn exact_size_classes_conform() {
     let pool = PoolConfiguration::size_class().classes(Classes::Exact).borrow(1.0);
-    assert!(conforms(MemoryConfiguration::new().pool(pool.smallest(1 << 18))).sweeps > 0);
+    assert!(conforms(MemoryConfiguration::new().pool(pool.smallest(1 << 18))).pages_swept > 0);
 }
 
 #[test]
@@ -54,7 +54,16 @@ fn the_example_pool_conforms_and_runs() {
 #[test]
 fn random_configurations_keep_the_contracts() {
     let reach = Search::new().sequences(256).run().unwrap();
-    let Reach { splits, merges, sweeps, reclaims, stitches, transfers, moves, .. } = reach;
+    let Reach {
+        splits,
+        merges,
+        pages_swept: sweeps,
+        reclaims,
+        stitches,
+        transfers,
+        allocations_moved: moves,
+        ..
+    } = reach;
     assert!([splits, merges, sweeps, reclaims, stitches, transfers, moves].iter().all(|&n| n > 0));
 }
 

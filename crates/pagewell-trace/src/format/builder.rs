@@ -7,8 +7,9 @@ use std::fmt;
 use pagewell::MemoryKind;
 
 use super::error::shown;
-use super::{TraceError, TraceErrorKind, Warning, limits};
+use super::{TraceError, TraceErrorKind, limits};
 use crate::trace::{Details, Event, Trace};
+use crate::warning::Warning;
 
 const TOO_MANY_LABELS: &str = "(too many labels)";
 

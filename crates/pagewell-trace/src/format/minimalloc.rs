@@ -1,7 +1,7 @@
 //! Reads minimalloc's buffers, each of which lives from `lower` up to but not including `upper`.
 
 use super::builder::{Builder, Id};
-use super::header::Names;
+use super::names::Names;
 use super::rows::{Column, Rows};
 use super::{TraceError, limits, number};
 use crate::trace::{Details, Trace};

@@ -8,6 +8,7 @@ mod error;
 mod header;
 mod limits;
 mod minimalloc;
+mod names;
 mod native;
 mod number;
 mod pickle;
@@ -23,11 +24,12 @@ use std::path::Path;
 
 use pagewell::snapshot::Snapshot;
 
-pub use self::error::{TraceError, TraceErrorKind, Warning};
+pub use self::error::{TraceError, TraceErrorKind};
 use self::header::Layout;
 use self::rows::Rows;
 use self::source::Source;
 use crate::trace::Trace;
+use crate::warning::Warning;
 
 /// What a file turned out to hold.
 #[derive(Clone, Debug)]

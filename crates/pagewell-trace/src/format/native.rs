@@ -3,11 +3,11 @@
 use pagewell::{Lifetime, MemoryKind};
 
 use super::builder::{Builder, Id};
-use super::header::Names;
+use super::names::Names;
 use super::rows::{Column, Row, Rows};
-use super::write::needs_guard;
-use super::{TraceError, Warning, number};
+use super::{TraceError, number};
 use crate::trace::{Details, Event, Trace};
+use crate::warning::Warning;
 
 pub(super) const NAMES: Names<8> = Names {
     all: ["op", "id", "bytes", "stream", "label", "kind", "align", "lifetime"],
@@ -97,4 +97,10 @@ fn read_label(row: &Row, column: Column, builder: &mut Builder) -> Option<String
         label.remove(0);
     }
     Some(label)
+}
+
+/// Whether a spreadsheet would run `label` as a formula, or a reader would trim it. Such a label is
+/// written with an apostrophe in front.
+pub(super) fn needs_guard(label: &str) -> bool {
+    label.starts_with(|c: char| "=+-@'".contains(c) || c.is_whitespace())
 }

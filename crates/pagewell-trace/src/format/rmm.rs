@@ -1,7 +1,7 @@
 //! Reads the log of RMM's logging resource adaptor.
 
 use super::builder::{Builder, Id};
-use super::header::Names;
+use super::names::Names;
 use super::rows::{Column, Rows};
 use super::{TraceError, number};
 use crate::trace::Trace;

@@ -8,7 +8,8 @@ use std::ops::Range;
 
 use super::error::shown;
 use super::source::Source;
-use super::{TraceError, TraceErrorKind, Warning, limits};
+use super::{TraceError, TraceErrorKind, limits};
+use crate::warning::Warning;
 
 /// A column that a format knows, and its position if the header has it.
 #[derive(Clone, Copy, Debug)]

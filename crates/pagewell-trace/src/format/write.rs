@@ -4,14 +4,8 @@ use std::io::{self, BufWriter, Write};
 
 use pagewell::Lifetime;
 
-use super::native::NAMES;
+use super::native::{NAMES, needs_guard};
 use crate::trace::{Details, Event, Trace};
-
-/// Whether a spreadsheet would run `label` as a formula, or a reader would trim it. Such a label is
-/// written with an apostrophe in front.
-pub(super) fn needs_guard(label: &str) -> bool {
-    label.starts_with(|c: char| "=+-@'".contains(c) || c.is_whitespace())
-}
 
 impl Trace {
     /// Writes CSV that [`read`](Self::read) turns into an equal trace. Allocations are numbered

@@ -10,9 +10,9 @@ use pagewell::{ComputeStorage, MemoryKind};
 #[non_exhaustive]
 pub struct Counts {
     /// Bytes of the pages and frames that exist.
-    pub reserved_bytes: u64,
+    pub bytes_reserved: u64,
     /// Their peak.
-    pub peak_reserved_bytes: u64,
+    pub peak_bytes_reserved: u64,
     /// Pages created, released, mapped and unmapped, each counted.
     pub storage_calls: u64,
     /// Waits for a fence.
@@ -51,8 +51,8 @@ impl<S: ComputeStorage> Counted<S> {
 
     fn created(&self, inner: S::Page, size: u64) -> CountedPage<S::Page> {
         self.count(|counts| {
-            counts.reserved_bytes += size;
-            counts.peak_reserved_bytes = counts.peak_reserved_bytes.max(counts.reserved_bytes);
+            counts.bytes_reserved += size;
+            counts.peak_bytes_reserved = counts.peak_bytes_reserved.max(counts.bytes_reserved);
             counts.storage_calls += 1;
         });
         CountedPage { inner, size }
@@ -75,7 +75,7 @@ impl<S: ComputeStorage> ComputeStorage for Counted<S> {
 
     fn release(&self, page: Self::Page) {
         self.count(|counts| {
-            counts.reserved_bytes -= page.size;
+            counts.bytes_reserved -= page.size;
             counts.storage_calls += u64::from(page.size > 0);
         });
         self.inner.release(page.inner);
@@ -114,32 +114,35 @@ impl<S: ComputeStorage> ComputeStorage for Counted<S> {
         self.inner.address(resource)
     }
 
-    fn write(
+    unsafe fn write(
         &self,
         stream: &S::Stream,
         to: &S::Resource,
         offset: u64,
         data: &[u8],
     ) -> Result<(), StorageError> {
-        self.inner.write(stream, to, offset, data)
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.inner.write(stream, to, offset, data) }
     }
 
-    fn read(
+    unsafe fn read(
         &self,
         stream: &S::Stream,
         from: &S::Resource,
         offset: u64,
         data: &mut [u8],
     ) -> Result<(), StorageError> {
-        self.inner.read(stream, from, offset, data)
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.inner.read(stream, from, offset, data) }
     }
 
-    fn copy(
+    unsafe fn copy(
         &self,
         stream: &S::Stream,
         copies: &[CopyRange<S::Resource>],
     ) -> Result<(), StorageError> {
-        self.inner.copy(stream, copies)
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.inner.copy(stream, copies) }
     }
 
     fn reserve_range(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {

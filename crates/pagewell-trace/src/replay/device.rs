@@ -183,7 +183,8 @@ impl Device for HostDevice {
         tag: u64,
     ) -> Result<(), StorageError> {
         Self::pieces(binding, tag, |offset, pattern| {
-            self.storage.write(&(), binding.resource(), offset, pattern)
+            // SAFETY: the bytes lie in the binding, and the write is done on return.
+            unsafe { self.storage.write(&(), binding.resource(), offset, pattern) }
         })
     }
 
@@ -196,7 +197,10 @@ impl Device for HostDevice {
     ) -> Result<(), StorageError> {
         let (mut found, mut intact) = (vec![0; binding.size().min(PIECE) as usize], true);
         Self::pieces(binding, tag, |offset, pattern| {
-            self.storage.read(&(), binding.resource(), offset, &mut found[..pattern.len()])?;
+            // SAFETY: the bytes lie in the binding.
+            unsafe {
+                self.storage.read(&(), binding.resource(), offset, &mut found[..pattern.len()])
+            }?;
             intact &= found[..pattern.len()] == *pattern;
             Ok(())
         })?;

@@ -47,7 +47,7 @@ pub struct Outcome {
 }
 
 /// How to replay a trace.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct Replay<'a> {
     trace: &'a Trace,
@@ -75,7 +75,7 @@ impl<'a> Replay<'a> {
     pub fn run<D: Device>(
         &self,
         device: &mut D,
-        config: MemoryConfiguration,
+        config: impl Into<MemoryConfiguration>,
     ) -> Result<Outcome, Error> {
         let mut player = Player::new(self.trace, device, config)?;
         player.verify = self.verify;

@@ -34,7 +34,7 @@ impl<'a, D: Device> Player<'a, D> {
     pub fn new(
         trace: &'a Trace,
         device: &'a mut D,
-        config: MemoryConfiguration,
+        config: impl Into<MemoryConfiguration>,
     ) -> Result<Self, Error> {
         let memory = MemoryManagement::new(Counted::new(device.storage()?), config)?;
         let mut streams = vec![StreamId::DEFAULT];
@@ -210,12 +210,12 @@ impl<'a, D: Device> Player<'a, D> {
         // The timed passes are not part of the trace.
         let _ = self.memory.stop_recording();
         Ok(Outcome {
-            peak_reserved_bytes: counts.peak_reserved_bytes,
-            final_reserved_bytes: counts.reserved_bytes,
-            efficiency: if counts.peak_reserved_bytes == 0 {
+            peak_reserved_bytes: counts.peak_bytes_reserved,
+            final_reserved_bytes: counts.bytes_reserved,
+            efficiency: if counts.peak_bytes_reserved == 0 {
                 1.0
             } else {
-                self.outcome.peak_live_bytes as f64 / counts.peak_reserved_bytes as f64
+                self.outcome.peak_live_bytes as f64 / counts.peak_bytes_reserved as f64
             },
             storage_calls: counts.storage_calls,
             host_waits: counts.host_waits,

@@ -58,7 +58,7 @@ fn a_recorded_run_replays_to_the_same_live_peak() {
     assert_eq!((labels(&trace), trace.warnings()), (LABELS.to_vec(), &[][..]));
     for &preset in Preset::ALL {
         let replay = Replay::new(&trace).timed_passes(0);
-        let outcome = replay.run(&mut SimDevice::new(), preset.into()).unwrap();
+        let outcome = replay.run(&mut SimDevice::new(), preset).unwrap();
         assert_eq!(outcome.peak_live_bytes, peak, "{preset}");
     }
 }

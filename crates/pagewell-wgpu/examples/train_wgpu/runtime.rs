@@ -117,13 +117,16 @@ impl Runtime {
             Data::Pooled(handle) => {
                 self.staging.read(handle, 0, bytemuck::cast_slice_mut(&mut values))?
             }
-            Data::Unpooled(buffer) => pagewell::ComputeStorage::read(
-                &self.storage,
-                &(),
-                buffer,
-                0,
-                bytemuck::cast_slice_mut(&mut values),
-            )?,
+            // SAFETY: the buffer is ours, and is never mapped.
+            Data::Unpooled(buffer) => unsafe {
+                pagewell::ComputeStorage::read(
+                    &self.storage,
+                    &(),
+                    buffer,
+                    0,
+                    bytemuck::cast_slice_mut(&mut values),
+                )
+            }?,
         }
         Ok(values)
     }
@@ -220,9 +223,10 @@ impl Encoder<'_> {
         let entries: Vec<_> = (0..)
             .zip(tensors.iter().zip(&bindings))
             .filter_map(|(binding, (tensor, pooled))| match &tensor.data {
-                Data::Pooled(_) => {
-                    Some(wgpu::BindGroupEntry { binding, resource: pooled.as_ref()?.resource() })
-                }
+                Data::Pooled(_) => Some(wgpu::BindGroupEntry {
+                    binding,
+                    resource: pooled.as_ref()?.binding_resource(),
+                }),
                 Data::Unpooled(buffer) => {
                     Some(wgpu::BindGroupEntry { binding, resource: buffer.as_entire_binding() })
                 }

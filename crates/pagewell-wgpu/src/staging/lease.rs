@@ -1,32 +1,85 @@
 //! A staging buffer on loan, which goes back to its pool in the state that the next user expects.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 
+use pagewell::Error;
 use wgpu::{Buffer, MapMode};
 
 use crate::WgpuHandle;
 
-/// Tasks that wait for any staging buffer to come back.
+/// What a lease waits for before it comes back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Term {
+    /// Only the device.
+    Brief,
+    /// Also the caller, who has yet to submit an encoder or take a result.
+    Callers,
+}
+
+/// Tells those who wait for a staging buffer when one may have come back.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Returns(Arc<Mutex<Vec<Waker>>>);
+pub(super) struct Returns(Arc<Mutex<Loans>>);
+
+#[derive(Debug, Default)]
+struct Loans {
+    wakers: Vec<Waker>,
+    /// Brief leases that are out, or are being reserved.
+    brief: u64,
+    returned: u64,
+}
 
 impl Returns {
+    fn lock(&self) -> MutexGuard<'_, Loans> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub(super) fn wake_on_next(&self, waker: &Waker) {
-        let mut wakers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let wakers = &mut self.lock().wakers;
         if !wakers.iter().any(|known| known.will_wake(waker)) {
             wakers.push(waker.clone());
         }
+    }
+
+    /// Tries to make a lease. It also gives the count of returns before the attempt.
+    pub(super) fn attempt(
+        &self,
+        term: Term,
+        reserve: impl FnOnce() -> Result<WgpuHandle, Error>,
+    ) -> (u64, Result<Lease, Error>) {
+        let brief = u64::from(term == Term::Brief);
+        let mut loans = self.lock();
+        loans.brief += brief;
+        let seen = loans.returned;
+        drop(loans);
+        let lease = reserve().inspect_err(|_| self.lock().brief -= brief).map(|handle| Lease {
+            buffer: handle.export().0,
+            _handle: handle,
+            _announce: Announce { returns: self.clone(), brief },
+        });
+        (seen, lease)
+    }
+
+    /// Whether a buffer has come back since the count was `seen`, or one is sure to.
+    pub(super) fn worth_retrying(&self, seen: u64) -> bool {
+        let loans = self.lock();
+        loans.returned != seen || loans.brief > 0
     }
 }
 
 /// Announces a return when it is dropped. It is the field after the handle, so that comes first.
 #[derive(Debug)]
-struct Announce(Returns);
+struct Announce {
+    returns: Returns,
+    brief: u64,
+}
 
 impl Drop for Announce {
     fn drop(&mut self) {
-        let wakers = std::mem::take(&mut *self.0.0.lock().unwrap_or_else(PoisonError::into_inner));
+        let mut loans = self.returns.lock();
+        (loans.brief, loans.returned) = (loans.brief - self.brief, loans.returned + 1);
+        let wakers = std::mem::take(&mut loans.wakers);
+        drop(loans);
         wakers.into_iter().for_each(Waker::wake);
     }
 }
@@ -39,10 +92,6 @@ pub(super) struct Lease {
 }
 
 impl Lease {
-    pub(super) fn new(handle: WgpuHandle, returns: &Returns) -> Self {
-        Self { buffer: handle.export().0, _handle: handle, _announce: Announce(returns.clone()) }
-    }
-
     /// Returns an upload buffer once it is mapped again: after the encoder's work, or after the
     /// encoder has been dropped.
     pub(super) fn return_after(self, encoder: &wgpu::CommandEncoder) {

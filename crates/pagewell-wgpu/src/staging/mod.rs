@@ -1,23 +1,22 @@
 //! Pooled buffers for uploads and read-back.
 
+mod checks;
 mod lease;
+mod lender;
 mod read_back;
 
-use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::Poll;
 
 use pagewell::pool::Classes;
-use pagewell::{Error, MemoryConfiguration, MemoryKind, MemoryUsage, PoolConfiguration, Request};
-use wgpu::{BufferUsages, CommandEncoder};
+use pagewell::{Error, MemoryConfiguration, MemoryUsage, PoolConfiguration};
+use wgpu::CommandEncoder;
 
-use self::lease::{Lease, Returns};
+use self::lease::{Lease, Term};
+use self::lender::{DOWNLOAD, Lender, UPLOAD};
 pub use self::read_back::ReadBack;
-use crate::transfer::{WORD, words};
-use crate::{EncoderScope, WgpuHandle, WgpuMemory, WgpuStorage, kind};
+use crate::storage::{WORD, words};
+use crate::{EncoderScope, WgpuHandle, WgpuMemory, WgpuStorage};
 
-const UPLOAD: MemoryKind = kind(BufferUsages::MAP_WRITE.union(BufferUsages::COPY_SRC));
-const DOWNLOAD: MemoryKind = kind(BufferUsages::MAP_READ.union(BufferUsages::COPY_DST));
 /// The largest piece that a transfer is cut into.
 const PIECE: u64 = 16 << 20;
 
@@ -34,10 +33,18 @@ const PIECE: u64 = 16 << 20;
 ///
 /// An upload must start at a multiple of four bytes, and end at one or at the allocation's end. On
 /// native, the drop of the last clone waits for the transfers that have been submitted.
+///
+/// ```no_run
+/// # fn run(memory: pagewell_wgpu::WgpuMemory) -> Result<(), pagewell::Error> {
+/// let staging = pagewell_wgpu::Staging::new(memory.storage(), 64 << 20)?;
+/// let (weights, mut first) = (memory.reserve(200 << 20)?, [0; 4]);
+/// staging.write(&weights, 0, &vec![7; 200 << 20])?;
+/// staging.read(&weights, 0, &mut first)?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Staging {
-    memory: WgpuMemory,
-    returns: Returns,
+    lender: Lender,
     piece: u64,
     _settle: Arc<SettleOnDrop>,
 }
@@ -67,21 +74,21 @@ impl Staging {
             1 << (limit / 4).min(memory.largest_request(UPLOAD)?).clamp(WORD, PIECE).ilog2();
         #[cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
         let _settle = Arc::new(SettleOnDrop(memory.clone()));
-        Ok(Self { memory, returns: Returns::default(), piece, _settle })
+        Ok(Self { lender: Lender::new(memory), piece, _settle })
     }
 
     /// The counters of the staging memory.
     pub fn usage(&self) -> MemoryUsage {
-        self.memory.usage()
+        self.lender.memory.usage()
     }
 
     /// Releases the staging buffers that are not in use.
     pub fn trim(&self) -> Result<(), Error> {
-        self.memory.trim()
+        self.lender.memory.trim()
     }
 
     fn storage(&self) -> &WgpuStorage {
-        self.memory.storage()
+        self.lender.memory.storage()
     }
 
     /// Records an upload of `data` to `offset` of `target`, in order with the other commands of
@@ -97,9 +104,10 @@ impl Staging {
         offset: u64,
         data: &[u8],
     ) -> Result<(), Error> {
-        check_upload(target, offset, data)?;
-        let leases =
-            data.chunks(self.piece as usize).map(|piece| self.lease(UPLOAD, piece.len() as u64));
+        checks::upload(target, offset, data)?;
+        let leases = data
+            .chunks(self.piece as usize)
+            .map(|piece| self.lender.lease(UPLOAD, piece.len() as u64, Term::Callers));
         let leases = leases.collect::<Result<Vec<_>, _>>()?;
         let binding = scope.bind(target)?;
         for ((offset, piece), lease) in self.pieces(binding.offset() + offset, data).zip(leases) {
@@ -111,10 +119,15 @@ impl Staging {
     /// Uploads `data` to `offset` of `target`, after all that has been submitted. It blocks only
     /// while the staging memory is full.
     pub fn write(&self, target: &WgpuHandle, offset: u64, data: &[u8]) -> Result<(), Error> {
-        check_upload(target, offset, data)?;
-        check_submitted(target)?;
+        checks::upload(target, offset, data)?;
+        checks::submitted(target)?;
         self.pieces(offset, data).try_for_each(|(offset, piece)| {
-            self.submit_upload(self.lease(UPLOAD, piece.len() as u64)?, target, offset, piece)
+            self.submit_upload(
+                self.lender.lease(UPLOAD, piece.len() as u64, Term::Brief)?,
+                target,
+                offset,
+                piece,
+            )
         })
     }
 
@@ -125,11 +138,11 @@ impl Staging {
         offset: u64,
         data: &[u8],
     ) -> Result<(), Error> {
-        check_upload(target, offset, data)?;
-        check_submitted(target)?;
+        checks::upload(target, offset, data)?;
+        checks::submitted(target)?;
         for (offset, piece) in self.pieces(offset, data) {
             self.submit_upload(
-                self.lease_async(UPLOAD, piece.len() as u64).await?,
+                self.lender.lease_async(UPLOAD, piece.len() as u64, Term::Brief).await?,
                 target,
                 offset,
                 piece,
@@ -148,21 +161,21 @@ impl Staging {
         offset: u64,
         len: u64,
     ) -> Result<ReadBack, Error> {
-        source.slice(offset..offset.saturating_add(len))?;
-        let lease = self.lease(DOWNLOAD, words(offset, len).1)?;
+        checks::download(source, offset, len)?;
+        let lease = self.lender.lease(DOWNLOAD, words(offset, len).1, Term::Callers)?;
         let binding = scope.bind(source)?;
         Ok(self.record_download(encoder, lease, binding.buffer(), binding.offset() + offset, len))
     }
 
     /// Fills `data` from `offset` of `source`, after all that has been submitted.
     pub fn read(&self, source: &WgpuHandle, offset: u64, data: &mut [u8]) -> Result<(), Error> {
-        source.slice(offset..offset.saturating_add(data.len() as u64))?;
-        check_submitted(source)?;
+        checks::download(source, offset, data.len() as u64)?;
+        checks::submitted(source)?;
         for (at, piece) in (0..).zip(data.chunks_mut(self.piece as usize)) {
             let (offset, len) = (offset + at * self.piece, piece.len() as u64);
-            let lease = self.lease(DOWNLOAD, words(offset, len).1)?;
+            let lease = self.lender.lease(DOWNLOAD, words(offset, len).1, Term::Brief)?;
             self.submit_download(lease, source, offset, len)?
-                .wait_with(|bytes| piece.copy_from_slice(bytes))?;
+                .wait_submitted(|bytes| piece.copy_from_slice(bytes))?;
         }
         Ok(())
     }
@@ -174,11 +187,12 @@ impl Staging {
         offset: u64,
         data: &mut [u8],
     ) -> Result<(), Error> {
-        source.slice(offset..offset.saturating_add(data.len() as u64))?;
-        check_submitted(source)?;
+        checks::download(source, offset, data.len() as u64)?;
+        checks::submitted(source)?;
         for (at, piece) in (0..).zip(data.chunks_mut(self.piece as usize)) {
             let (offset, len) = (offset + at * self.piece, piece.len() as u64);
-            let lease = self.lease_async(DOWNLOAD, words(offset, len).1).await?;
+            let lease =
+                self.lender.lease_async(DOWNLOAD, words(offset, len).1, Term::Callers).await?;
             piece.copy_from_slice(&self.submit_download(lease, source, offset, len)?.await?);
         }
         Ok(())
@@ -190,41 +204,6 @@ impl Staging {
         data: &'a [u8],
     ) -> impl Iterator<Item = (u64, &'a [u8])> + use<'a> {
         (offset..).step_by(self.piece as usize).zip(data.chunks(self.piece as usize))
-    }
-
-    fn request(kind: MemoryKind, size: u64) -> Request<'static> {
-        let label = if kind == UPLOAD {
-            "staged uploads, until their encoders are submitted and done"
-        } else {
-            "read-backs, until they are read"
-        };
-        Request::new(size).kind(kind).label(label)
-    }
-
-    fn lease(&self, kind: MemoryKind, size: u64) -> Result<Lease, Error> {
-        let reserve = || self.memory.reserve_with(Self::request(kind, size));
-        // Buffers come back in callbacks, which run once their work is done.
-        let handle = match reserve() {
-            Err(Error::OutOfMemory(_)) if self.storage().wait().is_ok() => reserve(),
-            outcome => outcome,
-        };
-        Ok(Lease::new(handle?, &self.returns))
-    }
-
-    async fn lease_async(&self, kind: MemoryKind, size: u64) -> Result<Lease, Error> {
-        let attempt = |context: &mut std::task::Context<'_>| {
-            self.returns.wake_on_next(context.waker());
-            match self.memory.try_reserve(Self::request(kind, size)) {
-                Err(Error::OutOfMemory(report)) if report.bytes_pending > 0 => {
-                    let waker = context.waker().clone();
-                    self.storage().queue().on_submitted_work_done(move || waker.wake());
-                    Poll::Pending
-                }
-                Err(Error::OutOfMemory(report)) if report.number_allocs > 0 => Poll::Pending,
-                outcome => Poll::Ready(outcome),
-            }
-        };
-        Ok(Lease::new(poll_fn(attempt).await?, &self.returns))
     }
 
     fn record_upload(
@@ -288,24 +267,4 @@ impl Staging {
             self.record_download(encoder, lease, binding.resource(), binding.offset() + offset, len)
         })?)
     }
-}
-
-fn check_upload(target: &WgpuHandle, offset: u64, data: &[u8]) -> Result<(), Error> {
-    let end = offset.saturating_add(data.len() as u64);
-    target.slice(offset..end)?;
-    if !offset.is_multiple_of(WORD) || !(end.is_multiple_of(WORD) || end == target.len()) {
-        return Err(Error::InvalidState(
-            "an upload must start at a multiple of 4 bytes, and end at one or at the end of the allocation",
-        ));
-    }
-    Ok(())
-}
-
-fn check_submitted(handle: &WgpuHandle) -> Result<(), Error> {
-    if handle.is_in_open_scope() {
-        return Err(Error::InvalidState(
-            "an encoder that uses this memory is not known to be submitted; record the transfer in that encoder, or call `submitted` on its scope",
-        ));
-    }
-    Ok(())
 }

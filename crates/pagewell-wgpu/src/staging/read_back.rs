@@ -87,15 +87,28 @@ impl ReadBack {
 
     /// Like [`wait`](Self::wait), and lends the mapped bytes to `read` without copying them.
     pub fn wait_with<T>(self, read: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
+        self.settle(1000)?;
+        self.take(read)
+    }
+
+    /// The same, for a copy that is known to be submitted.
+    pub(super) fn wait_submitted<T>(self, read: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
+        self.settle(u64::MAX)?;
+        self.take(read)
+    }
+
+    /// Waits for the device. Another thread's poll may have taken the callback and be about to run
+    /// it, so it then pauses up to `pauses` times.
+    fn settle(&self, pauses: u64) -> Result<(), Error> {
         let waiting = || matches!(lock(&self.shared).stage, Stage::Waiting);
         if waiting() {
             self.storage.wait()?;
         }
-        // Another thread's poll may have taken the callback, and be about to run it.
-        for _ in (0..1000).take_while(|_| waiting()) {
+        for _ in (0..pauses).take_while(|_| waiting()) {
+            self.storage.check_alive()?;
             std::thread::sleep(std::time::Duration::from_micros(100));
         }
-        self.take(read)
+        Ok(())
     }
 
     fn take<T>(&self, read: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {

@@ -97,7 +97,10 @@ fn case_25_fresh_allocations_bind_as_read_and_read_write() {
     gpu.dispatch(
         &mut encoder,
         shader,
-        &[scope.bind(&input).unwrap().resource(), scope.bind(&output).unwrap().resource()],
+        &[
+            scope.bind(&input).unwrap().binding_resource(),
+            scope.bind(&output).unwrap().binding_resource(),
+        ],
     );
     gpu.queue.submit([encoder.finish()]);
     scope.submitted();
@@ -126,7 +129,7 @@ fn case_11_and_31_a_binding_shows_the_requested_range_and_no_neighbour() {
                 gpu.dispatch(
                     &mut encoder,
                     shader,
-                    &[binding.resource(), scope.bind(&count).unwrap().resource()],
+                    &[binding.binding_resource(), scope.bind(&count).unwrap().binding_resource()],
                 );
             }
             gpu.queue.submit([encoder.finish()]);

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake};
 
-use pagewell::{Error, Preset};
-use pagewell_wgpu::Staging;
+use pagewell::{Error, Preset, Request};
+use pagewell_wgpu::wgpu::BufferUsages;
+use pagewell_wgpu::{Staging, kind};
 
 use crate::gpu::{Gpu, MIB};
 
@@ -82,8 +83,14 @@ fn wrong_transfers_are_errors_and_change_nothing() {
     let gpu = Gpu::new(Preset::Auto);
     let handle = gpu.filled(16, 1);
     assert!(matches!(gpu.staging.write(&handle, 8, &[0; 12]), Err(Error::OutOfBounds { .. })));
-    assert!(matches!(gpu.staging.write(&handle, 2, &[0; 4]), Err(Error::InvalidState(_))));
-    assert!(matches!(gpu.staging.write(&handle, 0, &[0; 3]), Err(Error::InvalidState(_))));
+    assert!(matches!(
+        gpu.staging.write(&handle, 2, &[0; 4]),
+        Err(Error::Misaligned { offset: 2, .. })
+    ));
+    assert!(matches!(
+        gpu.staging.write(&handle, 0, &[0; 3]),
+        Err(Error::Misaligned { offset: 3, .. })
+    ));
     assert!(matches!(
         gpu.staging.read(&handle, u64::MAX, &mut [0]),
         Err(Error::OutOfBounds { .. })
@@ -98,4 +105,32 @@ fn wrong_transfers_are_errors_and_change_nothing() {
     gpu.queue.submit([encoder.finish()]);
     assert_eq!(empty.wait().unwrap(), []);
     assert_eq!(gpu.bytes(&handle), [1; 16]);
+}
+
+#[test]
+fn a_kind_that_cannot_be_copied_is_refused_and_the_encoder_stays_valid() {
+    let gpu = Gpu::new(Preset::Auto);
+    let sealed =
+        gpu.memory.reserve_with(Request::new(16).kind(kind(BufferUsages::STORAGE))).unwrap();
+    let (mut encoder, scope) = gpu.encoder();
+    let upload = gpu.staging.upload(&mut encoder, &scope, &sealed, 0, &[0; 16]);
+    assert!(matches!(upload, Err(Error::InvalidState(why)) if why.contains("COPY_DST")));
+    let read_back = gpu.staging.read_back(&mut encoder, &scope, &sealed, 0, 16);
+    assert!(matches!(read_back, Err(Error::InvalidState(why)) if why.contains("COPY_SRC")));
+    gpu.queue.submit([encoder.finish()]);
+}
+
+#[test]
+fn threads_that_share_a_full_staging_pool_wait_their_turn() {
+    let gpu = Gpu::new(Preset::Auto);
+    let (memory, data) = (&gpu.memory, pattern(MIB));
+    let staging = Staging::new(memory.storage(), 64 << 10).unwrap();
+    let round_trip = || {
+        let (handle, mut back) = (memory.reserve(MIB).unwrap(), vec![0; data.len()]);
+        staging.write(&handle, 0, &data).unwrap();
+        staging.read(&handle, 0, &mut back).unwrap();
+        assert!(back == data);
+    };
+    std::thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(round_trip))));
+    assert!(staging.usage().total.peak_bytes_reserved <= 64 << 10);
 }

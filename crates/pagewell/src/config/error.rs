@@ -8,10 +8,10 @@ use core::fmt;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ConfigError {
-    /// The key, such as `pool[1].up_to`; pools count from zero. Empty if no one key is at fault.
-    pub key: String,
+    /// The key, such as `pool[1].up_to`; pools count from zero. `None` if no one key is at fault.
+    pub key: Option<String>,
     /// The line, if the configuration came from TOML.
-    pub line: Option<usize>,
+    pub line: Option<u64>,
     /// What is wrong.
     pub cause: String,
     /// The nearest valid word, if a word was not known.
@@ -20,7 +20,8 @@ pub struct ConfigError {
 
 impl ConfigError {
     pub(crate) fn new(key: impl Into<String>, cause: impl fmt::Display) -> Self {
-        Self { key: key.into(), line: None, cause: cause.to_string(), suggestion: None }
+        let key = Some(key.into()).filter(|key| !key.is_empty());
+        Self { key, line: None, cause: cause.to_string(), suggestion: None }
     }
 
     pub(super) fn suggest<'a>(self, word: &str, valid: impl IntoIterator<Item = &'a str>) -> Self {
@@ -50,8 +51,8 @@ impl fmt::Display for ConfigError {
         if let Some(line) = self.line {
             write!(f, "line {line}: ")?;
         }
-        if !self.key.is_empty() {
-            write!(f, "`{}`: ", self.key.escape_debug())?;
+        if let Some(key) = &self.key {
+            write!(f, "`{}`: ", key.escape_debug())?;
         }
         f.write_str(&self.cause)?;
         self.suggestion.as_ref().map_or(Ok(()), |word| write!(f, "; did you mean `{word}`?"))

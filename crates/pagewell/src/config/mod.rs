@@ -59,7 +59,7 @@ pub(crate) type Clock = Arc<dyn Fn() -> Duration + Send + Sync>;
 pub struct MemoryConfiguration {
     table: Table,
     /// The line of each key, if the table came from TOML.
-    lines: Vec<(String, usize)>,
+    lines: Vec<(String, u64)>,
     registry: Registry,
     pub(crate) clock: Option<Clock>,
 }
@@ -130,6 +130,9 @@ impl MemoryConfiguration {
 
     /// Makes `name` a type of pool. `make` is called for each stream, kind and lifetime, and once
     /// to check the keys.
+    ///
+    /// Where a `[[pool]]` names it, it takes the place of a built-in type of the same name, so a type
+    /// that a later release adds changes no program. Presets always use the built-in types.
     pub fn register<P: MemoryPool>(
         mut self,
         name: &str,
@@ -141,7 +144,7 @@ impl MemoryConfiguration {
     }
 
     /// Checks what can be checked with no storage.
-    fn checked(value: Value, lines: Vec<(String, usize)>) -> Result<Self, ConfigError> {
+    fn checked(value: Value, lines: Vec<(String, u64)>) -> Result<Self, ConfigError> {
         let Value::Table(table) = value else {
             return Err(ConfigError::new(
                 "",
@@ -164,7 +167,7 @@ impl MemoryConfiguration {
 
     /// Adds the line of the error's key or, if that key is missing, of its table.
     pub(crate) fn locate(&self, error: ConfigError) -> ConfigError {
-        let mut paths = core::iter::successors(Some(&*error.key), |key| {
+        let mut paths = core::iter::successors(error.key.as_deref(), |key| {
             key.rsplit_once('.').map(|(parent, _)| parent)
         });
         let line = paths

@@ -72,6 +72,16 @@ impl<'a> PoolOptions<'a> {
         })
     }
 
+    /// Reads a number of at least one.
+    pub(super) fn factor(&self, key: &str) -> Result<Option<f64>, ConfigError> {
+        match self.number(key)? {
+            Some(factor) if factor < 1.0 => {
+                Err(self.error(key, format_args!("a factor must be at least 1, not {factor}")))
+            }
+            factor => Ok(factor),
+        }
+    }
+
     pub(super) fn get(&self, key: &str) -> Option<&'a Value> {
         self.read.borrow_mut().push(key.to_string());
         self.table.get(key)

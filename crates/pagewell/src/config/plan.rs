@@ -9,7 +9,7 @@ use super::strategy::Strategy;
 use super::value::Value;
 use super::{ConfigError, Period, PoolOptions, Preset, Registry};
 use crate::request::Lifetime;
-use crate::storage::{Limits, MemoryKind};
+use crate::storage::MemoryKind;
 
 const MAX_POOLS: usize = 64;
 
@@ -51,6 +51,7 @@ impl Plan {
             })?;
         top.finish()?;
 
+        let registry = registry.filter(|_| listed.is_some());
         let of_preset: Vec<Value>;
         let tables = match (preset, listed) {
             (Some(_), Some(_)) => {
@@ -59,7 +60,7 @@ impl Plan {
             (None, Some(pools)) => pools,
             (preset, None) => {
                 let preset = preset.unwrap_or_default();
-                supported(preset, limits).map_err(|cause| top.error("preset", cause))?;
+                preset.check_supported(limits).map_err(|cause| top.error("preset", cause))?;
                 of_preset =
                     preset.pools(limits).into_iter().map(|pool| Value::Table(pool.0)).collect();
                 &of_preset
@@ -101,7 +102,7 @@ impl PoolPlan {
             max_parked: amount(options, "max_parked")?,
             preallocate: amount(options, "preallocate")?.unwrap_or(0),
             period: Period::read(options)?.unwrap_or(period),
-            headroom: factor(options, "headroom")?,
+            headroom: options.factor("headroom")?,
             strategy: Strategy::read(options, registry)?,
         };
         if plan.preallocate > 0 {
@@ -115,18 +116,6 @@ impl PoolPlan {
     pub(crate) fn serves(&self, kind: MemoryKind, lifetime: Lifetime) -> bool {
         self.kind.is_none_or(|mine| mine == kind)
             && self.lifetime.is_none_or(|mine| mine == lifetime)
-    }
-}
-
-pub(super) fn supported(preset: Preset, limits: &Limits) -> Result<(), String> {
-    let lacks =
-        if limits.granularity.is_none() && preset == Preset::Virtual { "map" } else { "share" };
-    match preset.is_supported(limits) {
-        true => Ok(()),
-        false => Err(format!(
-            "`{preset}` needs a storage that can {lacks} pages; this one can serve `{}`",
-            Preset::Auto.resolve(limits)
-        )),
     }
 }
 
@@ -185,13 +174,4 @@ fn amount(options: &PoolOptions<'_>, key: &str) -> Result<Option<u64>, ConfigErr
     let unknown =
         || options.error(key, "a percentage needs a storage that states its capacity; give a size");
     Ok(Some((options.limits().capacity.ok_or_else(unknown)? as f64 * percent / 100.0) as u64))
-}
-
-pub(super) fn factor(options: &PoolOptions<'_>, key: &str) -> Result<Option<f64>, ConfigError> {
-    match options.number(key)? {
-        Some(factor) if factor < 1.0 => {
-            Err(options.error(key, format_args!("a factor must be at least 1, not {factor}")))
-        }
-        factor => Ok(factor),
-    }
 }

@@ -1,7 +1,8 @@
 //! The ready-made strategies.
 
-use alloc::vec;
+use alloc::string::String;
 use alloc::vec::Vec;
+use alloc::{format, vec};
 use core::fmt;
 use core::str::FromStr;
 
@@ -53,6 +54,19 @@ impl Preset {
             Self::Sliced => limits.sharing != Sharing::Never,
             _ => true,
         }
+    }
+
+    /// Says why a storage with these limits cannot serve the preset, if it cannot.
+    pub(super) fn check_supported(self, limits: &Limits) -> Result<(), String> {
+        if self.is_supported(limits) {
+            return Ok(());
+        }
+        let lacks =
+            if limits.granularity.is_none() && self == Self::Virtual { "map" } else { "share" };
+        let instead = Self::Auto.resolve(limits);
+        Err(format!(
+            "`{self}` needs a storage that can {lacks} pages; this one can serve `{instead}`"
+        ))
     }
 
     /// The preset that `Auto` stands for on a storage with these limits; any other is itself.

@@ -5,7 +5,6 @@ use alloc::string::{String, ToString};
 use core::fmt;
 
 use super::options::{same_word, whole};
-use super::plan::{factor, supported};
 use super::value::{Table, Value};
 use super::{ConfigError, Factory, PoolOptions, Preset, Registry};
 use crate::pool::{
@@ -56,15 +55,17 @@ impl Strategy {
                 options.error("type", "a pool needs a type, such as \"sliced\"")
             }));
         };
-        let Some(&built_in) = BUILT_IN.iter().find(|preset| same_word(preset.name(), name)) else {
+        let registered = registry.into_iter().flatten().any(|(known, _)| known == name);
+        let built_in = BUILT_IN.iter().find(|preset| same_word(preset.name(), name));
+        let Some(&built_in) = built_in.filter(|_| !registered) else {
             return Self::read_custom(name, options, registry);
         };
-        supported(built_in, options.limits()).map_err(|cause| options.error("type", cause))?;
+        built_in.check_supported(options.limits()).map_err(|cause| options.error("type", cause))?;
         let page_size = || match options.size("page_size")? {
             Some(0) => Err(options.error("page_size", "a page cannot be empty")),
             size => Ok(size),
         };
-        let borrow = || factor(options, "borrow").map(|factor| factor.unwrap_or(BORROW));
+        let borrow = || options.factor("borrow").map(|factor| factor.unwrap_or(BORROW));
         let strategy = match built_in {
             Preset::Virtual => Self::Virtual { page_size: page_size()? },
             Preset::Sliced => Self::Sliced { page_size: page_size()? },
@@ -129,6 +130,9 @@ impl Strategy {
     /// The nearest strategy that a kind of memory with these limits can serve.
     pub(crate) fn adapt(&self, limits: &Limits) -> Self {
         match self {
+            Self::Custom(_) if !limits.custom_pools => {
+                Self::Sliced { page_size: None }.adapt(limits)
+            }
             Self::Virtual { .. } | Self::Sliced { .. } if limits.sharing == Sharing::Never => {
                 Self::Exclusive { borrow: BORROW }
             }

@@ -25,10 +25,10 @@ impl MemoryConfiguration {
     pub fn from_toml(text: &str) -> Result<Self, ConfigError> {
         let text = text.trim_start_matches('\u{feff}');
         let breaks: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
-        let line_of = |offset: usize| breaks.partition_point(|&at| at < offset) + 1;
+        let line_of = |offset: usize| breaks.partition_point(|&at| at < offset) as u64 + 1;
         let syntax = |error: toml::de::Error| {
             let line = error.span().map(|span| line_of(span.start));
-            let row = line.and_then(|line| text.lines().nth(line - 1));
+            let row = line.and_then(|line| text.lines().nth(line as usize - 1));
             let key = row.and_then(|row| row.split_once('=')).map_or("", |(key, _)| key.trim());
             ConfigError { line, ..ConfigError::new(key, error.message()) }
         };

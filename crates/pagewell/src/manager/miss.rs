@@ -255,12 +255,14 @@ impl<S: ComputeStorage> Locked<'_, S> {
         Ok(())
     }
 
-    /// Calls the pressure callback, if there is one and this is not a reserve of its own.
+    /// Calls the pressure callbacks, if there are any and this is not a reserve of their own.
     fn call_runtime(&mut self, request: &Request<'_>, by_storage: bool) -> bool {
-        let callback = self.shared.on_pressure.lock().clone();
-        let (Some(callback), Some(_inside)) = (callback, InCallback::enter()) else { return false };
+        let callbacks = self.shared.on_pressure.lock().clone();
+        let Some(_inside) = InCallback::enter().filter(|_| !callbacks.is_empty()) else {
+            return false;
+        };
         let report = self.out_of_memory(request.size, request.kind, by_storage);
-        self.unlocked(|_| callback(&report));
+        self.unlocked(|_| callbacks.iter().for_each(|callback| callback(&report)));
         true
     }
 }

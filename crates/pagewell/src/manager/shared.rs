@@ -26,7 +26,7 @@ pub(crate) struct Shared<S: ComputeStorage> {
     /// The lanes again, where a hit can find them with no lock.
     lanes: [Once<Chunk<S>>; MAX_STREAMS / CHUNK],
     pub(super) clock: Option<Clock>,
-    pub(super) on_pressure: ShortLock<Option<PressureCallback>>,
+    pub(super) on_pressure: ShortLock<Vec<PressureCallback>>,
     pub(super) on_release: ShortLock<Vec<ReleaseCallback>>,
     #[cfg(feature = "std")]
     pub(super) recorder: LongLock<Option<crate::Recorder>>,
@@ -40,7 +40,7 @@ impl<S: ComputeStorage> Shared<S> {
             storage,
             lanes: [const { Once::new() }; MAX_STREAMS / CHUNK],
             clock,
-            on_pressure: ShortLock::new(None),
+            on_pressure: ShortLock::new(Vec::new()),
             on_release: ShortLock::new(Vec::new()),
             #[cfg(feature = "std")]
             recorder: LongLock::new(None),

@@ -118,7 +118,7 @@ impl Page {
 }
 
 /// The bytes that a pool gives to one allocation.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Block {
     /// The [key](Page::key) of the page.

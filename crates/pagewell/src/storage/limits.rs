@@ -39,6 +39,8 @@ pub struct Limits {
     pub can_copy: bool,
     /// Whether the storage can read and write bytes.
     pub can_access: bool,
+    /// Whether a custom pool may place this memory. If not, a built-in one takes its place.
+    pub custom_pools: bool,
 }
 
 impl Limits {
@@ -52,6 +54,7 @@ impl Limits {
             granularity: None,
             can_copy: false,
             can_access: false,
+            custom_pools: true,
         }
     }
 
@@ -78,6 +81,12 @@ impl Limits {
     /// Declares `read` and `write`.
     pub const fn with_access(self) -> Self {
         Self { can_access: true, ..self }
+    }
+
+    /// Keeps custom pools away, for memory that the host makes Rust references into. A custom pool is
+    /// safe code, and the manager does not catch every overlap of its blocks.
+    pub const fn without_custom_pools(self) -> Self {
+        Self { custom_pools: false, ..self }
     }
 
     pub(crate) fn is_valid(&self) -> bool {

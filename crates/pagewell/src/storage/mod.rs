@@ -9,7 +9,7 @@ use core::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use host::{HostMemory, HostPage, HostStorage};
+pub use host::{HostPage, HostResource, HostStorage};
 pub use limits::{Limits, Sharing};
 pub use sim::{SimFence, SimPage, SimResource, SimStats, SimStorage, SimStream};
 
@@ -110,6 +110,48 @@ const MAPPING: StorageError = StorageError::Unsupported("mapping pages");
 /// The manager calls [`progress`](Self::progress), [`wait_fence`](Self::wait_fence),
 /// [`read`](Self::read), [`write`](Self::write) and [`copy`](Self::copy) with no lock held, so they
 /// may run callbacks that use the manager. The other methods must not.
+///
+/// ```
+/// use std::{cell::RefCell, rc::Rc};
+///
+/// use pagewell::storage::{AlwaysDone, Limits, StorageError};
+/// use pagewell::{ComputeStorage, MemoryKind, MemoryManagement, Preset};
+///
+/// /// A synchronous device whose pages are vectors.
+/// struct Vectors;
+///
+/// impl ComputeStorage for Vectors {
+///     type Page = Rc<RefCell<Vec<u8>>>;
+///     type Resource = Self::Page;
+///     type Stream = ();
+///     type Fence = AlwaysDone;
+///
+///     fn limits(&self, _: MemoryKind) -> Result<Limits, StorageError> {
+///         Ok(Limits::new(16, 1 << 30))
+///     }
+///     fn create(&self, _: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {
+///         Ok(Rc::new(RefCell::new(vec![0; size as usize])))
+///     }
+///     fn release(&self, _: Self::Page) {}
+///     fn resolve(&self, page: &Self::Page) -> Self::Resource {
+///         page.clone()
+///     }
+///     fn default_stream(&self) {}
+///     fn record_fence(&self, _: &()) -> Result<AlwaysDone, StorageError> {
+///         Ok(AlwaysDone)
+///     }
+///     fn poll_fence(&self, _: &AlwaysDone) -> Result<bool, StorageError> {
+///         Ok(true)
+///     }
+///     fn wait_fence(&self, _: &AlwaysDone) -> Result<(), StorageError> {
+///         Ok(())
+///     }
+/// }
+///
+/// let binding = MemoryManagement::new(Vectors, Preset::Auto)?.reserve(100)?.bind();
+/// binding.resource().borrow_mut()[binding.offset() as usize..][..100].fill(7);
+/// # Ok::<(), pagewell::Error>(())
+/// ```
 pub trait ComputeStorage: 'static {
     /// Owns a page, a frame or an address range. The manager drops one without releasing it only
     /// if, at the manager's end, work may still touch it.
@@ -169,7 +211,13 @@ pub trait ComputeStorage: 'static {
     }
 
     /// Writes `data`, in order with the work on `stream`.
-    fn write(
+    ///
+    /// # Safety
+    ///
+    /// A resource can outlive its page, so the caller vouches for it: it is this storage's, the bytes
+    /// are not released or unmapped before the work is done, and no Rust reference points into them.
+    /// [`MemoryManagement::write`](crate::MemoryManagement::write) is the safe way.
+    unsafe fn write(
         &self,
         stream: &Self::Stream,
         to: &Self::Resource,
@@ -181,7 +229,11 @@ pub trait ComputeStorage: 'static {
     }
 
     /// Fills `data`, after the work on `stream` so far.
-    fn read(
+    ///
+    /// # Safety
+    ///
+    /// As for [`write`](Self::write).
+    unsafe fn read(
         &self,
         stream: &Self::Stream,
         from: &Self::Resource,
@@ -193,7 +245,11 @@ pub trait ComputeStorage: 'static {
     }
 
     /// Submits copies, in order with the work on `stream`.
-    fn copy(
+    ///
+    /// # Safety
+    ///
+    /// As for [`write`](Self::write), at both ends of every copy.
+    unsafe fn copy(
         &self,
         stream: &Self::Stream,
         copies: &[CopyRange<Self::Resource>],

@@ -4,7 +4,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
+use pagewell::MemoryManagement;
+use pagewell::config::PoolOptions;
 use pagewell::pool::{Block, MemoryPool, Need, Page};
+use pagewell::storage::{Limits, SimStorage};
 use pagewell::{Error, MemoryConfiguration, PoolConfiguration, Preset};
 
 use crate::support::*;
@@ -16,9 +19,9 @@ fn the_pressure_callback_can_make_room() {
         let spill = Mutex::new(Some(memory.reserve(48 * MIB).unwrap()));
         let calls = Arc::new(Mutex::new(Vec::new()));
         let seen = calls.clone();
+        memory.on_pressure(move |_| drop(spill.lock().unwrap().take()));
         memory.on_pressure(move |report| {
-            seen.lock().unwrap().push((report.requested, report.bytes_in_use));
-            spill.lock().unwrap().take();
+            seen.lock().unwrap().push((report.requested, report.bytes_in_use))
         });
         let _first = memory.reserve(32 * MIB).unwrap();
         assert!(matches!(memory.reserve(40 * MIB), Err(Error::OutOfMemory(_))));
@@ -31,15 +34,14 @@ fn the_pressure_callback_can_make_room() {
 fn a_reserve_inside_the_pressure_callback_does_not_call_it_again() {
     let (_device, memory) = sim(config(Preset::Sliced).limit(64 * MIB));
     let _live = memory.reserve(48 * MIB).unwrap();
-    let (inner, calls) = (memory.clone(), Arc::new(AtomicU64::new(0)));
-    let counter = calls.clone();
+    let (manager, calls) = (Arc::new(memory.clone()), Arc::new(AtomicU64::new(0)));
+    let (inner, counter) = (Arc::downgrade(&manager), calls.clone());
     memory.on_pressure(move |_| {
         counter.fetch_add(1, Ordering::Relaxed);
-        assert!(inner.reserve(32 * MIB).is_err());
+        assert!(inner.upgrade().unwrap().reserve(32 * MIB).is_err());
     });
     assert!(memory.reserve(32 * MIB).is_err());
     assert_eq!(calls.load(Ordering::Relaxed), 1);
-    memory.on_pressure(|_| {});
 }
 
 #[test]
@@ -138,7 +140,7 @@ fn a_pool_that_panics_loses_nothing_and_aborts_nothing() {
         drop(memory.reserve(MIB).unwrap());
         memory.trim().unwrap();
         match memory.reserve(MIB) {
-            Err(Error::PoolFailed(why)) => assert!(why.contains(panics_in), "{why}"),
+            Err(Error::PoolFailed { cause: why, .. }) => assert!(why.contains(panics_in), "{why}"),
             outcome => assert!(outcome.is_ok() && ["need", "drop"].contains(&panics_in)),
         }
         assert!(device.holds(&live.bind(), 7));
@@ -149,4 +151,30 @@ fn a_pool_that_panics_loses_nothing_and_aborts_nothing() {
         assert!(unwound.is_err());
         assert_eq!(device.held(), 0, "{panics_in}");
     }
+}
+
+/// The type of the pool that serves a request, where `touchy` is registered under `name`.
+fn pool_in_use(limits: Limits, name: &str, config: MemoryConfiguration) -> (String, u64) {
+    let touchy = |_: &PoolOptions<'_>| Ok(Touchy { free: Vec::new(), served: 0, panics_in: "" });
+    let storage = SimStorage::with_limits(limits);
+    let memory = MemoryManagement::new(storage, config.register(name, touchy)).unwrap();
+    let _live = memory.reserve(256).unwrap();
+    let usage = memory.usage();
+    (usage.pools[0].name.clone(), usage.total.bytes_reserved)
+}
+
+#[test]
+fn a_registered_name_wins_over_a_built_in_type_but_not_in_a_preset() {
+    let limits = Limits::new(256, GIB);
+    let named = MemoryConfiguration::new().pool(PoolConfiguration::sliced());
+    assert_eq!(pool_in_use(limits, "sliced", named).1, 256);
+    assert_eq!(pool_in_use(limits, "sliced", Preset::Sliced.into()).1, 64 << 10);
+}
+
+#[test]
+fn a_storage_can_keep_custom_pools_away() {
+    let config = MemoryConfiguration::new().pool(PoolConfiguration::custom("touchy"));
+    let limits = Limits::new(256, GIB);
+    assert_eq!(pool_in_use(limits, "touchy", config.clone()).0, "touchy");
+    assert_eq!(pool_in_use(limits.without_custom_pools(), "touchy", config).0, "sliced");
 }

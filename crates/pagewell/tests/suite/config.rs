@@ -79,7 +79,7 @@ fn an_error_names_the_line_the_key_and_the_nearest_word() {
     for (text, key, line, suggestion) in wrong {
         let error = error_on(Limits::new(256, 8 * GIB).with_capacity(8 * GIB), &text);
         assert_eq!(
-            (&*error.key, error.line, error.suggestion.as_deref()),
+            (error.key.as_deref().unwrap_or(""), error.line, error.suggestion.as_deref()),
             (key, Some(line), suggestion),
             "{error}"
         );

@@ -64,7 +64,9 @@ fn alignment_is_of_real_addresses() {
         }
         for align in [0, 3, 1 << 33] {
             let refused = memory.reserve_with(Request::new(1000).align(align));
-            assert_eq!(refused.err(), Some(Error::InvalidAlignment(align)));
+            assert!(
+                matches!(refused, Err(Error::InvalidAlignment { align: named, .. }) if named == align)
+            );
         }
     }
 }
@@ -75,7 +77,8 @@ fn adopted_memory_is_let_go_only_after_the_device() {
     let page = device.create(MemoryKind::DEFAULT, 8 * MIB).unwrap();
     let owner = Arc::new(());
     let request = Request::new(8 * MIB).label("theirs");
-    let handle = memory.adopt(device.resolve(&page), request, owner.clone()).unwrap();
+    // SAFETY: the page outlives the handle.
+    let handle = unsafe { memory.adopt(device.resolve(&page), request, owner.clone()) }.unwrap();
     memory.write(&handle, 8 * MIB - 4, &[1; 4]).unwrap();
     let usage = memory.usage().total;
     assert_eq!((usage.number_allocs, usage.bytes_in_use, usage.bytes_reserved), (1, 0, 0));

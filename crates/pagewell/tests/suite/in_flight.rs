@@ -82,8 +82,17 @@ fn case_24_an_upload_does_not_overtake_a_recorded_read() {
         let new = memory.reserve(4096).unwrap();
         memory.write(&new, 0, &[9; 4096]).unwrap();
         let mut seen = [0; 4096];
-        pagewell::ComputeStorage::read(&*device, &SimStream::DEFAULT, &resource, offset, &mut seen)
-            .unwrap();
+        // SAFETY: the simulated device has no real memory.
+        unsafe {
+            pagewell::ComputeStorage::read(
+                &*device,
+                &SimStream::DEFAULT,
+                &resource,
+                offset,
+                &mut seen,
+            )
+        }
+        .unwrap();
         encoder.end();
         assert_eq!(seen, [7; 4096], "{preset}");
         assert_eq!(read_all(&memory, &new), [9; 4096], "{preset}");

@@ -25,7 +25,8 @@ fn a_full_card_with_every_other_buffer_freed_serves_45_percent_of_itself() {
 
 #[test]
 fn a_freed_stitch_serves_again_with_no_driver_call() {
-    let (device, memory) = sim(Preset::Virtual);
+    let pool = PoolConfiguration::virtual_range().page_size(2 * MIB);
+    let (device, memory) = sim(MemoryConfiguration::new().pool(pool));
     let _survivors = comb(&memory, 16, 4 * MIB);
     drop(memory.reserve(32 * MIB).unwrap());
     let calls = device.stats().storage_calls;
@@ -37,6 +38,27 @@ fn a_freed_stitch_serves_again_with_no_driver_call() {
     assert_eq!((device.stats().storage_calls, device.held()), (calls, 64 * MIB));
     memory.trim().unwrap();
     assert_eq!((device.held(), device.stats().mappings), (32 * MIB, 16));
+}
+
+#[test]
+fn frames_grow_with_the_square_root_of_the_pool_and_the_last_is_short() {
+    for (size, frames, overshoot) in [(8 * MIB, 5, 2), (512 * MIB, 33, 4), (8 * GIB, 129, 16)] {
+        let (device, memory) = sim(Preset::Virtual);
+        let _live = memory.reserve(size + 1).unwrap();
+        assert_eq!((device.stats().pages, device.held()), (frames, size + overshoot * MIB));
+    }
+}
+
+#[test]
+fn a_plain_hole_is_worth_half_a_frame_more_than_a_stitch() {
+    // Frames have 16 MiB here. A stitch would save as much as the hole has.
+    for (hole, stitches) in [(8, 0), (12, 1)] {
+        let (_device, memory) = sim(Preset::Virtual);
+        let mut live = Vec::from([512, hole, 16].map(|size| memory.reserve(size * MIB).unwrap()));
+        live.remove(1);
+        let _large = memory.reserve(40 * MIB).unwrap();
+        assert_eq!(memory.usage().activity.stitches, stitches);
+    }
 }
 
 #[test]

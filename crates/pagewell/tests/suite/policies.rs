@@ -1,11 +1,11 @@
-//! The size-class policies in docs/examples, and the keys of each pool.
+//! The size-class policies in examples/, and the keys of each pool.
 
 use pagewell::{Error, Lifetime, MemoryConfiguration, MemoryKind, Request};
 
 use crate::support::*;
 
 fn example(name: &str) -> (Device, Memory) {
-    let path = format!("{}/../../docs/examples/{name}.toml", env!("CARGO_MANIFEST_DIR"));
+    let path = format!("{}/examples/{name}.toml", env!("CARGO_MANIFEST_DIR"));
     sim(MemoryConfiguration::from_file(path).unwrap())
 }
 

@@ -27,7 +27,7 @@ fn the_counters_say_where_every_byte_is() {
         (3, MIB + 3000, 72)
     );
     assert_eq!(
-        (total.bytes_cached, total.cached_buffers, total.bytes_in_holes()),
+        (total.bytes_cached, total.cached_pages, total.bytes_in_holes()),
         (MIB, 1, MIB - 1024)
     );
     assert_eq!((total.hits, total.misses, total.returns), (1, 2, 2));
@@ -53,7 +53,7 @@ fn each_kind_and_lifetime_has_its_own_row() {
     let request = Request::new(1).kind(MemoryKind::new(3)).lifetime(Lifetime::Persistent);
     let _live = memory.reserve_with(request).unwrap();
     assert_eq!(memory.usage().pools.len(), 4);
-    assert!(memory.usage().to_string().contains("\nsliced to 1MiB, kind 3, persistent  "));
+    assert!(memory.usage().to_string().contains("\nsliced up to 1MiB, kind 3, persistent  "));
 }
 
 #[test]

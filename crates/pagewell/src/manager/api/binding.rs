@@ -12,6 +12,7 @@ use crate::storage::{ComputeStorage, PageId};
 /// place, even after the last handle is dropped.
 ///
 /// Keep it until the work that uses it has been submitted to its stream.
+#[must_use = "dropping it ends the hold"]
 pub struct Binding<S: ComputeStorage> {
     slot: SlotRef<S>,
     resource: S::Resource,

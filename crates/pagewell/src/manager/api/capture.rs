@@ -30,6 +30,7 @@ use crate::sync::Arc;
 /// assert_eq!(memory.usage().total.bytes_reserved, 0);
 /// # Ok::<(), pagewell::Error>(())
 /// ```
+#[must_use = "dropping it ends the capture"]
 pub struct Capture<S: ComputeStorage> {
     shared: Arc<Shared<S>>,
     scope: Scope,

@@ -27,6 +27,11 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     ///
     /// Handles stay valid. An allocation stays where it is if it is bound, exported, in a locked
     /// page, in an open scope or used on another stream.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Storage`] if the storage cannot copy, and [`Error::InvalidState`] during a graph
+    /// capture.
     pub fn compact(&self, budget: u64) -> Result<Compaction, Error> {
         if !self.storage().limits(MemoryKind::DEFAULT)?.can_copy {
             return Err(StorageError::Unsupported("copying bytes").into());
@@ -68,7 +73,9 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 
     fn run_round(&self, round: Round<S>, done: &mut Compaction) -> Result<(), Error> {
         let stream = self.shared().lock().stream_of(round.lane);
-        let copied = stream.and_then(|stream| Ok(self.storage().copy(&stream, &round.copies)?));
+        // SAFETY: the round holds both ends of every copy, and neither has been exported.
+        let copied =
+            stream.and_then(|stream| Ok(unsafe { self.storage().copy(&stream, &round.copies) }?));
         done.bytes_copied += round.bytes;
         let slots = self.shared().lock().commit_round(round, copied.is_ok());
         for (slot, moved) in slots {

@@ -39,7 +39,11 @@ pub struct GrowableBuffer<S: ComputeStorage> {
 impl<S: ComputeStorage> MemoryManagement<S> {
     /// Makes an empty [`GrowableBuffer`], whose maximum length is the size of `request`. The storage
     /// must be able to map or to copy.
-    pub fn reserve_growable(&self, request: Request<'_>) -> Result<GrowableBuffer<S>, Error> {
+    pub fn reserve_growable<'a>(
+        &self,
+        request: impl Into<Request<'a>>,
+    ) -> Result<GrowableBuffer<S>, Error> {
+        let request = request.into();
         Central::<S>::check_alignment(&request)?;
         let limits = Central::limits_of(self.storage(), request.kind)?;
         let unscoped = Request { scope: None, ..request };
@@ -112,25 +116,21 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
 
     /// See [`MemoryManagement::write`].
     pub fn write(&self, offset: u64, data: &[u8]) -> Result<(), Error> {
-        self.check(offset, offset.saturating_add(data.len() as u64), self.len)?;
+        Error::check_bounds(offset..offset.saturating_add(data.len() as u64), self.len)?;
         self.memory.write(&self.handle, offset, data)
     }
 
     /// See [`MemoryManagement::read`].
     pub fn read(&self, offset: u64, data: &mut [u8]) -> Result<(), Error> {
-        self.check(offset, offset.saturating_add(data.len() as u64), self.len)?;
+        Error::check_bounds(offset..offset.saturating_add(data.len() as u64), self.len)?;
         self.memory.read(&self.handle, offset, data)
-    }
-
-    fn check(&self, start: u64, end: u64, len: u64) -> Result<(), Error> {
-        if end <= len { Ok(()) } else { Err(Error::OutOfBounds { start, end, len }) }
     }
 
     /// Changes the length, keeping the bytes that both lengths cover. On failure nothing changes.
     ///
     /// A resize that unmaps or copies is refused while the buffer is bound or in an open scope.
     pub fn resize(&mut self, len: u64) -> Result<(), Error> {
-        self.check(0, len, self.max_len())?;
+        Error::check_bounds(..len, self.max_len())?;
         match self.strip {
             Some(key) => self.remap(key, len)?,
             None if len > self.handle.len() || len < self.handle.len() / 4 => {
@@ -208,7 +208,8 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
                 (to.resource().clone(), to.offset()),
                 kept,
             );
-            self.memory.storage().copy(&stream, &[copy])?;
+            // SAFETY: both ends are bound, and their stream is fenced before they are released.
+            unsafe { self.memory.storage().copy(&stream, &[copy]) }?;
         }
         // The streams that used the old memory are taken to use the new.
         let streams = self.handle.slot.lane().lock().holds.other_streams(self.handle.slot);

@@ -2,7 +2,7 @@
 
 use core::fmt;
 use core::marker::PhantomData;
-use core::ops::{Bound, RangeBounds};
+use core::ops::{Range, RangeBounds};
 
 use super::release::disown;
 use super::{Binding, LikeManager};
@@ -86,9 +86,13 @@ impl<S: ComputeStorage> Handle<S> {
     }
 
     /// A sub-range, which shares ownership of the allocation.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] unless the range lies within the length.
     pub fn slice(&self, range: impl RangeBounds<u64>) -> Result<Slice<S>, Error> {
-        let (start, len) = resolve(range, self.len())?;
-        Ok(Slice { handle: self.clone(), start, len })
+        let Range { start, end } = Error::check_bounds(range, self.len())?;
+        Ok(Slice { handle: self.clone(), start, len: end - start })
     }
 
     /// Says that work on `stream` uses the memory. After the last drop, it is not reused until the
@@ -96,6 +100,10 @@ impl<S: ComputeStorage> Handle<S> {
     ///
     /// It orders nothing: make `stream` wait for the allocation's own stream before it touches the
     /// memory, since earlier work there may still be using it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownStream`] if the stream was retired, or belongs to another manager.
     pub fn use_on(&self, stream: StreamId) -> Result<(), Error> {
         let lane = self.slot.lane();
         if stream.lane == lane.index {
@@ -125,8 +133,10 @@ impl<S: ComputeStorage> Handle<S> {
 
     /// Says that the commands of `scope` use the memory, which is then held until the scope ends.
     ///
-    /// It fails if the scope has ended, or if the allocation is a temporary of another scope that
-    /// is still open.
+    /// # Errors
+    ///
+    /// [`Error::InvalidState`] if the scope has ended, or if the allocation is a temporary of another
+    /// scope that is still open.
     pub fn use_in(&self, scope: &Scope) -> Result<(), Error> {
         if !scope.is_open() {
             return Err(Error::InvalidState(
@@ -140,25 +150,6 @@ impl<S: ComputeStorage> Handle<S> {
     /// stream would overtake that scope's commands.
     pub fn is_in_open_scope(&self) -> bool {
         self.slot.lane().lock().holds.in_open_scope(self.slot)
-    }
-}
-
-/// The start and length of a range within `len` bytes.
-fn resolve(range: impl RangeBounds<u64>, len: u64) -> Result<(u64, u64), Error> {
-    let start = match range.start_bound() {
-        Bound::Included(&start) => start,
-        Bound::Excluded(&start) => start.saturating_add(1),
-        Bound::Unbounded => 0,
-    };
-    let end = match range.end_bound() {
-        Bound::Included(&end) => end.saturating_add(1),
-        Bound::Excluded(&end) => end,
-        Bound::Unbounded => len,
-    };
-    if start <= end && end <= len {
-        Ok((start, end - start))
-    } else {
-        Err(Error::OutOfBounds { start, end, len })
     }
 }
 
@@ -215,11 +206,15 @@ impl<S: ComputeStorage> Slice<S> {
 
     /// A sub-range of this range.
     pub fn slice(&self, range: impl RangeBounds<u64>) -> Result<Self, Error> {
-        let (start, len) = resolve(range, self.len)?;
-        Ok(Self { handle: self.handle.clone(), start: self.start + start, len })
+        let Range { start, end } = Error::check_bounds(range, self.len)?;
+        Ok(Self { handle: self.handle.clone(), start: self.start + start, len: end - start })
     }
 
     /// Binds the range, which must start at a multiple of the storage's alignment.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Misaligned`] if it does not.
     pub fn bind(&self) -> Result<Binding<S>, Error> {
         let slot = self.handle.slot;
         let alignment = {
@@ -227,9 +222,7 @@ impl<S: ComputeStorage> Slice<S> {
             let pool = state.slots.data(slot).pool;
             state.pools[usize::from(pool)].alignment
         };
-        if !self.start.is_multiple_of(alignment) {
-            return Err(Error::Misaligned { offset: self.start, alignment });
-        }
+        Error::check_aligned(self.start, alignment)?;
         Ok(Binding::new(slot, self.start, self.len))
     }
 }

@@ -23,6 +23,7 @@ use crate::sync::Arc;
 /// assert_ne!(memory.reserve(4096)?.bind().page_id(), page);
 /// # Ok::<(), pagewell::Error>(())
 /// ```
+#[must_use = "dropping it ends the lock"]
 pub struct MemoryLock<S: ComputeStorage> {
     shared: Arc<Shared<S>>,
     /// Each with its pool and key.

@@ -23,6 +23,18 @@ use crate::usage::{LabelUsage, MemoryUsage};
 ///
 /// The drop of the last clone releases the cache. Handles stay valid, and the last of them releases
 /// the rest.
+///
+/// ```
+/// use pagewell::storage::HostStorage;
+/// use pagewell::{Error, MemoryConfiguration, MemoryManagement};
+///
+/// let memory = MemoryManagement::new(HostStorage::new(), MemoryConfiguration::new().limit(8 << 20))?;
+/// let first = memory.reserve(6 << 20)?;
+/// assert!(matches!(memory.reserve(6 << 20), Err(Error::OutOfMemory(_))));
+/// drop(first);
+/// memory.write(&memory.reserve(6 << 20)?, 0, b"there is room again")?;
+/// # Ok::<(), Error>(())
+/// ```
 pub struct MemoryManagement<S: ComputeStorage>(Arc<Owner<S>>);
 
 struct Owner<S: ComputeStorage> {
@@ -38,6 +50,10 @@ impl<S: ComputeStorage> Drop for Owner<S> {
 
 impl<S: ComputeStorage> MemoryManagement<S> {
     /// Makes a manager over `storage`, from a [`MemoryConfiguration`] or a [`Preset`](crate::Preset).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Config`] if the configuration is wrong, or asks for what the storage cannot do.
     pub fn new(storage: S, config: impl Into<MemoryConfiguration>) -> Result<Self, Error> {
         let shared = start(storage, &config.into())?;
         let default_lane = shared.lock().lanes[0].clone();
@@ -54,12 +70,22 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     }
 
     /// Reserves `size` bytes on the default stream. Their contents are whatever was there before.
+    ///
+    /// # Errors
+    ///
+    /// As for [`reserve_with`](Self::reserve_with).
     #[inline]
     pub fn reserve(&self, size: u64) -> Result<Handle<S>, Error> {
         self.reserve_with(Request::new(size))
     }
 
     /// Reserves memory. On a miss it may wait for work that has been submitted.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`] if there is no room now, and [`Error::TooLarge`] if there never will be.
+    /// [`Error::InvalidAlignment`] and [`Error::UnknownStream`] for a wrong request. [`Error::Storage`]
+    /// and [`Error::PoolFailed`] if the device or a custom pool fails.
     #[inline(always)]
     pub fn reserve_with(&self, request: Request<'_>) -> Result<Handle<S>, Error> {
         self.serve(request, true)
@@ -110,13 +136,18 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// Wraps memory that something else owns, so that it can be used like the manager's own.
     /// `request` gives its size, stream and label. `owner` is dropped once the last handle is gone
     /// and the device has finished with the memory. Its bytes are outside the budget and counters.
-    pub fn adopt(
+    ///
+    /// # Safety
+    ///
+    /// Until `owner` is dropped, that many bytes at the start of `resource` are valid for this
+    /// storage, and no Rust reference points into them.
+    pub unsafe fn adopt<'a>(
         &self,
         resource: S::Resource,
-        request: Request<'_>,
+        request: impl Into<Request<'a>>,
         owner: impl Send + 'static,
     ) -> Result<Handle<S>, Error> {
-        let mut central = self.shared().lock();
+        let (request, mut central) = (request.into(), self.shared().lock());
         central.check_stream(request.stream)?;
         let slot = central.adopt(&request, resource, Box::new(owner));
         drop(central);
@@ -138,26 +169,51 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 
     /// Registers a stream, once, so that requests and handles can name it. The manager keeps the
     /// stream until it is retired.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidState`] if 4,096 streams are registered.
     pub fn register_stream(&self, stream: S::Stream) -> Result<StreamId, Error> {
         self.shared().add_stream(stream)
     }
 
     /// Says that a stream gets no more work, and lets go of it. Its handles stay valid, and its
     /// free pages go to other streams once its work is done.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidState`] for the default stream, and during a graph capture. The stream then
+    /// stays registered.
     pub fn retire_stream(&self, stream: StreamId) -> Result<(), Error> {
         self.shared().lock().retire_stream(stream)
     }
 
     /// Writes `data` at `offset` in an allocation, in order with the work on its stream.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] and [`Error::ForeignHandle`] for a wrong call. [`Error::InvalidState`] if
+    /// it would overtake an encoder that is not yet submitted. [`Error::Storage`] if the storage cannot
+    /// write.
     pub fn write(&self, handle: &Handle<S>, offset: u64, data: &[u8]) -> Result<(), Error> {
         let (stream, binding) = self.access(handle, offset, data.len())?;
-        Ok(self.storage().write(&stream, binding.resource(), binding.offset() + offset, data)?)
+        // SAFETY: the bytes lie in the binding, and its stream is fenced before they are released.
+        Ok(unsafe {
+            self.storage().write(&stream, binding.resource(), binding.offset() + offset, data)
+        }?)
     }
 
     /// Fills `data` from `offset` in an allocation, after the work on its stream so far.
+    ///
+    /// # Errors
+    ///
+    /// As for [`write`](Self::write).
     pub fn read(&self, handle: &Handle<S>, offset: u64, data: &mut [u8]) -> Result<(), Error> {
         let (stream, binding) = self.access(handle, offset, data.len())?;
-        Ok(self.storage().read(&stream, binding.resource(), binding.offset() + offset, data)?)
+        // SAFETY: the bytes lie in the binding, and its stream is fenced before they are released.
+        Ok(unsafe {
+            self.storage().read(&stream, binding.resource(), binding.offset() + offset, data)
+        }?)
     }
 
     fn access(
@@ -166,13 +222,10 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         start: u64,
         len: usize,
     ) -> Result<(Arc<S::Stream>, Binding<S>), Error> {
-        let end = start.saturating_add(len as u64);
         if !self.owns(handle) {
             return Err(Error::ForeignHandle);
         }
-        if end > handle.len() {
-            return Err(Error::OutOfBounds { start, end, len: handle.len() });
-        }
+        Error::check_bounds(start..start.saturating_add(len as u64), handle.len())?;
         let binding = handle.bind();
         if handle.slot.lane().lock().holds.in_open_encoder(handle.slot) {
             return Err(Error::InvalidState(
@@ -192,6 +245,11 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 
     /// Releases all that can be released, preallocated pages included, waiting for submitted work
     /// where it must. During a graph capture it does nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Storage`] if a wait or an unmapping fails. What could not be released stays counted,
+    /// and a later call tries again.
     pub fn trim(&self) -> Result<(), Error> {
         #[cfg(feature = "std")]
         self.shared().record(|recorder| recorder.mark("trim"));
@@ -237,13 +295,12 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         Ok(())
     }
 
-    /// Sets what to call when a request is about to fail for lack of memory, with no lock held. The
+    /// Adds something to call when a request is about to fail for lack of memory, with no lock held. The
     /// runtime can drop handles there, and the request is then tried once more.
     ///
     /// The manager keeps the callback, so one that owns a handle or the manager keeps both alive.
     pub fn on_pressure(&self, callback: impl Fn(&OutOfMemory) + Send + Sync + 'static) {
-        let previous = self.shared().on_pressure.lock().replace(Arc::new(callback));
-        drop(previous);
+        self.shared().on_pressure.lock().push(Arc::new(callback));
     }
 
     /// Adds something to call after each page is released, with no lock held, so that a runtime can

@@ -10,6 +10,7 @@ mod management;
 #[cfg(feature = "std")]
 mod record;
 mod release;
+mod simulate;
 mod start;
 
 pub use binding::Binding;

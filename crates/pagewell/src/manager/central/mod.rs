@@ -131,7 +131,9 @@ impl<S: ComputeStorage> Central<S> {
         let mut state = lane.lock();
         let slot = state.place(ask, Some(lane));
         match state.pools[ask.pool].pool.failure() {
-            Some(why) if slot.is_none() => Err(Refusal::Fatal(Error::PoolFailed(why.into()))),
+            Some(why) if slot.is_none() => {
+                Err(Refusal::Fatal(Error::PoolFailed { cause: why.into() }))
+            }
             _ => Ok(slot),
         }
     }

@@ -59,9 +59,9 @@ impl<S: ComputeStorage> Central<S> {
                     ask.size
                 )
             };
-            Refusal::Fatal(Error::PoolFailed(
-                state.pools[ask.pool].pool.failure().map_or_else(unused, Into::into),
-            ))
+            Refusal::Fatal(Error::PoolFailed {
+                cause: state.pools[ask.pool].pool.failure().map_or_else(unused, Into::into),
+            })
         })
     }
 

@@ -100,7 +100,7 @@ impl<S: ComputeStorage> Central<S> {
             }
         }
         usage.bytes_cached = sizes.iter().map(|(size, count)| size * count).sum();
-        usage.cached_buffers = sizes.values().sum();
+        usage.cached_pages = sizes.values().sum();
         usage.cached_by_size =
             sizes.into_iter().map(|(size, count)| CachedSize { size, count }).collect();
         usage

@@ -183,7 +183,7 @@ impl<S: ComputeStorage> Central<S> {
 
     pub(crate) fn check_alignment(request: &Request<'_>) -> Result<(), Error> {
         let valid = request.align.is_power_of_two() && request.align <= MAX_ALIGNMENT;
-        if valid { Ok(()) } else { Err(Error::InvalidAlignment(request.align)) }
+        if valid { Ok(()) } else { Err(Error::InvalidAlignment { align: request.align }) }
     }
 
     /// Routes a request, or says that it can never fit.

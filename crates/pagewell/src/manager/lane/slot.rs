@@ -1,6 +1,6 @@
 //! The record of one allocation, at an address that never changes, so that a handle is one pointer.
 //!
-//! This is the manager's only unsafe code. It rests on three rules, which the rest of the manager
+//! The unsafe code here rests on three rules, which the rest of the manager
 //! keeps:
 //!
 //! 1. A [`SlotRef`] is used only from [`Slots::take`] until [`Slots::give_back`].
@@ -32,7 +32,8 @@ pub(crate) const PINNED: u8 = 1 << 4;
 pub(crate) const MOVING: u8 = 1 << 5;
 
 /// What only the holder of the lane's lock may touch.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
+#[repr(C, packed(4))]
 pub(crate) struct SlotData {
     pub(crate) block: Block,
     /// Bindings that are alive.
@@ -43,13 +44,18 @@ pub(crate) struct SlotData {
     pub(crate) align_bits: u8,
 }
 
+const BLANK: SlotData =
+    SlotData { block: Block::new(0, 0, 0), holds: 0, label: 0, pool: 0, flags: 0, align_bits: 0 };
+
+/// One cache line, which is why `owners` lies where `data` would be padded.
+#[repr(C, align(64))]
 struct Slot<S: ComputeStorage> {
     lane: NonNull<Lane<S>>,
     /// While the slot is spare: the address of the next spare one.
     id: Cell<u64>,
     len: Cell<u64>,
-    owners: AtomicU32,
     data: UnsafeCell<SlotData>,
+    owners: AtomicU32,
 }
 
 pub(crate) struct SlotRef<S: ComputeStorage>(NonNull<Slot<S>>);
@@ -143,7 +149,7 @@ impl<S: ComputeStorage> Slots<S> {
             id: Cell::new(0),
             len: Cell::new(0),
             owners: AtomicU32::new(0),
-            data: UnsafeCell::default(),
+            data: UnsafeCell::new(BLANK),
         };
         let chunk: Box<[Slot<S>]> = (0..16usize << self.chunks.len().min(6)).map(blank).collect();
         let chunk = NonNull::from(Box::leak(chunk));

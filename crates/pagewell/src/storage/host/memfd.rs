@@ -1,8 +1,11 @@
 //! Mapped host memory on Linux: frames are parts of one anonymous file.
+//!
+//! A forked child would share that file with its parent. So it inherits no mapping, and its copies of
+//! these types leave the file and the addresses alone.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::{format, io, ptr};
+use std::{format, io, process, ptr};
 
 use crate::storage::StorageError;
 
@@ -28,6 +31,14 @@ fn last_error(call: &str) -> StorageError {
     }
 }
 
+fn not_forked(owner: u32) -> Result<(), StorageError> {
+    if owner == process::id() {
+        Ok(())
+    } else {
+        Err(StorageError::Unsupported("mapped memory in a forked child"))
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Frame {
     position: u64,
@@ -39,6 +50,7 @@ pub(super) struct Frame {
 pub(super) struct Range {
     start: u64,
     size: u64,
+    process: u32,
 }
 
 impl Range {
@@ -49,7 +61,7 @@ impl Range {
         if start == libc::MAP_FAILED {
             return Err(last_error("mmap"));
         }
-        Ok(Self { start: start.expose_provenance() as u64, size })
+        Ok(Self { start: start.expose_provenance() as u64, size, process: process::id() })
     }
 
     pub(super) fn base(&self) -> *mut u8 {
@@ -58,6 +70,7 @@ impl Range {
 
     /// Puts part of a file, or with `None` nothing, behind `size` bytes at `offset`.
     fn back(&self, offset: u64, size: u64, file: Option<(i32, u64)>) -> Result<(), StorageError> {
+        not_forked(self.process)?;
         if offset.checked_add(size).is_none_or(|end| end > self.size) {
             return Err(StorageError::Failed("the mapping does not lie within its range".into()));
         }
@@ -72,14 +85,23 @@ impl Range {
         let mapped = unsafe {
             libc::mmap(at, size as usize, access, flags | libc::MAP_FIXED, fd, position as i64)
         };
-        if mapped == libc::MAP_FAILED { Err(last_error("mmap")) } else { Ok(()) }
+        if mapped == libc::MAP_FAILED {
+            return Err(last_error("mmap"));
+        }
+        if file.is_some() {
+            // SAFETY: the advice changes nothing in this process.
+            unsafe { libc::madvise(at, size as usize, libc::MADV_DONTFORK) };
+        }
+        Ok(())
     }
 }
 
 impl Drop for Range {
     fn drop(&mut self) {
-        // SAFETY: the range came from `mmap`, and its last user is gone.
-        unsafe { libc::munmap(self.base().cast(), self.size as usize) };
+        if not_forked(self.process).is_ok() {
+            // SAFETY: the range came from `mmap`, and its last user is gone.
+            unsafe { libc::munmap(self.base().cast(), self.size as usize) };
+        }
     }
 }
 
@@ -91,11 +113,12 @@ pub(super) struct Frames {
     file_size: u64,
     /// The size of each mapping, by its address.
     mapped: BTreeMap<u64, u64>,
+    process: u32,
 }
 
 impl Frames {
     pub(super) fn new() -> Self {
-        Self { file: None, file_size: 0, mapped: BTreeMap::new() }
+        Self { file: None, file_size: 0, mapped: BTreeMap::new(), process: process::id() }
     }
 
     fn fd(&self) -> i32 {
@@ -103,6 +126,7 @@ impl Frames {
     }
 
     pub(super) fn create(&mut self, size: u64) -> Result<Frame, StorageError> {
+        not_forked(self.process)?;
         if self.file.is_none() {
             // SAFETY: the name is a C string.
             let fd = unsafe { libc::memfd_create(c"pagewell".as_ptr(), libc::MFD_CLOEXEC) };
@@ -125,8 +149,10 @@ impl Frames {
     /// Returns the bytes that went back to the system.
     pub(super) fn release(&mut self, frame: &Frame) -> u64 {
         let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-        // SAFETY: the descriptor is ours; a mapping of the hole would read zeroes.
-        unsafe { libc::fallocate(self.fd(), mode, frame.position as i64, frame.size as i64) };
+        if not_forked(self.process).is_ok() {
+            // SAFETY: the descriptor is ours; a mapping of the hole would read zeroes.
+            unsafe { libc::fallocate(self.fd(), mode, frame.position as i64, frame.size as i64) };
+        }
         frame.size
     }
 
@@ -138,7 +164,7 @@ impl Frames {
 
     /// Whether every byte of `offset..end` in `range` is mapped.
     pub(super) fn backs(&self, range: &Range, offset: u64, end: u64) -> bool {
-        if end > range.size {
+        if end > range.size || not_forked(range.process).is_err() {
             return false;
         }
         let mut at = range.start + offset;

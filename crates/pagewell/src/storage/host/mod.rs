@@ -19,7 +19,8 @@ const ALIGNMENT: usize = 256;
 
 /// Host memory, for CPU runtimes and for tests with real bytes. On Linux it can map pages.
 ///
-/// Clones share one device, and every kind is the same memory.
+/// Clones share one device, and every kind is the same memory. A forked child does not inherit mapped
+/// pages, and cannot make any: it needs a storage of its own.
 #[derive(Clone, Debug)]
 pub struct HostStorage {
     limits: Limits,
@@ -39,13 +40,13 @@ pub struct HostPage(Owned);
 
 #[derive(Debug)]
 enum Owned {
-    Memory(HostMemory),
+    Memory(HostResource),
     Frame(mapping::Frame),
 }
 
 /// The resource of [`HostStorage`]: a base pointer.
 #[derive(Clone, Debug)]
-pub struct HostMemory(Option<Arc<Region>>);
+pub struct HostResource(Option<Arc<Region>>);
 
 #[derive(Debug)]
 enum Region {
@@ -89,7 +90,7 @@ impl Drop for Heap {
     }
 }
 
-impl HostMemory {
+impl HostResource {
     /// The base pointer. Add a binding's offset to reach its bytes, which are valid while the
     /// binding lives.
     pub fn as_ptr(&self) -> *mut u8 {
@@ -118,7 +119,7 @@ impl HostMemory {
 
 impl HostPage {
     fn of(region: Region) -> Self {
-        Self(Owned::Memory(HostMemory(Some(Arc::new(region)))))
+        Self(Owned::Memory(HostResource(Some(Arc::new(region)))))
     }
 
     fn region(&self) -> Option<&Region> {
@@ -192,7 +193,7 @@ impl Default for HostStorage {
 
 impl ComputeStorage for HostStorage {
     type Page = HostPage;
-    type Resource = HostMemory;
+    type Resource = HostResource;
     type Stream = ();
     type Fence = AlwaysDone;
 
@@ -217,10 +218,10 @@ impl ComputeStorage for HostStorage {
         state.reserved = state.reserved.saturating_sub(size);
     }
 
-    fn resolve(&self, page: &HostPage) -> HostMemory {
+    fn resolve(&self, page: &HostPage) -> HostResource {
         match &page.0 {
             Owned::Memory(memory) => memory.clone(),
-            Owned::Frame(_) => HostMemory(None),
+            Owned::Frame(_) => HostResource(None),
         }
     }
 
@@ -238,14 +239,14 @@ impl ComputeStorage for HostStorage {
         Ok(())
     }
 
-    fn address(&self, resource: &HostMemory) -> u64 {
+    fn address(&self, resource: &HostResource) -> u64 {
         resource.as_ptr().expose_provenance() as u64
     }
 
-    fn write(
+    unsafe fn write(
         &self,
         (): &(),
-        to: &HostMemory,
+        to: &HostResource,
         offset: u64,
         data: &[u8],
     ) -> Result<(), StorageError> {
@@ -256,10 +257,10 @@ impl ComputeStorage for HostStorage {
         Ok(())
     }
 
-    fn read(
+    unsafe fn read(
         &self,
         (): &(),
-        from: &HostMemory,
+        from: &HostResource,
         offset: u64,
         data: &mut [u8],
     ) -> Result<(), StorageError> {
@@ -270,7 +271,7 @@ impl ComputeStorage for HostStorage {
         Ok(())
     }
 
-    fn copy(&self, (): &(), copies: &[CopyRange<HostMemory>]) -> Result<(), StorageError> {
+    unsafe fn copy(&self, (): &(), copies: &[CopyRange<HostResource>]) -> Result<(), StorageError> {
         let state = self.state.lock();
         for copy in copies {
             let from = copy.from.span(&state, copy.from_offset, copy.size)?;

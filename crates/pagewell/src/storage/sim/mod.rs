@@ -11,7 +11,6 @@ use self::contents::{Piece, Source};
 use self::device::Device;
 use self::work::Clock;
 use super::{ComputeStorage, CopyRange, Limits, MemoryKind, StorageError};
-use crate::manager::Binding;
 use crate::sync::{Arc, LongLock};
 
 /// A device that exists only as accounts: by default 80 GiB, with every optional ability and
@@ -48,6 +47,9 @@ pub struct SimPage(u64);
 /// The resource of [`SimStorage`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SimResource(u64);
+
+/// A resource, an offset and a size.
+type Span = (SimResource, u64, u64);
 
 /// A stream of [`SimStorage`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -105,22 +107,12 @@ impl SimStorage {
         Self { limits, device: Arc::new(LongLock::new(Device::default())) }
     }
 
-    /// Queues work on `stream` that touches the bytes of `binding`.
-    pub fn launch<S: ComputeStorage<Resource = SimResource>>(
-        &self,
-        stream: SimStream,
-        binding: &Binding<S>,
-    ) {
+    /// Queues work on `stream` that touches bytes of the allocation `id`.
+    pub(crate) fn launch_on(&self, stream: SimStream, id: u64, (page, offset, size): Span) {
         let mut device = self.device.lock();
         let work = device.streams.issue(stream.0);
         // A failure is on the list of violations.
-        let _ = device.touch(
-            work,
-            Some(binding.id()),
-            binding.resource().0,
-            binding.offset(),
-            binding.size(),
-        );
+        let _ = device.touch(work, Some(id), page.0, offset, size);
     }
 
     /// Until the next step, `stream` has unfinished work before every new fence.
@@ -138,28 +130,23 @@ impl SimStorage {
         self.device.lock().streams.finish_all();
     }
 
-    /// Writes `tag` over the bytes of `binding`, at once.
-    pub fn fill<S: ComputeStorage<Resource = SimResource>>(&self, binding: &Binding<S>, tag: u64) {
-        let piece = Piece { source: Source::Tag(tag), skip: 0, len: binding.size() };
+    pub(crate) fn write_tag(&self, (page, offset, len): Span, tag: u64) {
         // A failure is on the list of violations.
-        let _ = self.device.lock().store(binding.resource().0, binding.offset(), &piece);
+        let _ = self.device.lock().store(
+            page.0,
+            offset,
+            &Piece { source: Source::Tag(tag), skip: 0, len },
+        );
     }
 
-    /// Whether the bytes of `binding` are still the start of what a `fill` with `tag` wrote.
-    pub fn holds<S: ComputeStorage<Resource = SimResource>>(
-        &self,
-        binding: &Binding<S>,
-        tag: u64,
-    ) -> bool {
-        self.device.lock().load(binding.resource().0, binding.offset(), binding.size()).is_ok_and(
-            |pieces| {
-                let intact = |(at, piece): &&(u64, Piece)| {
-                    matches!(piece.source, Source::Tag(t) if t == tag) && piece.skip == *at
-                };
-                pieces.iter().filter(intact).map(|(_, piece)| piece.len).sum::<u64>()
-                    == binding.size()
-            },
-        )
+    pub(crate) fn has_tag(&self, (page, offset, size): Span, tag: u64) -> bool {
+        let intact = |(at, piece): &&(u64, Piece)| {
+            matches!(piece.source, Source::Tag(found) if found == tag) && piece.skip == *at
+        };
+        let pieces = self.device.lock().load(page.0, offset, size);
+        pieces.is_ok_and(|pieces| {
+            pieces.iter().filter(intact).map(|(_, piece)| piece.len).sum::<u64>() == size
+        })
     }
 
     /// The device's accounts.
@@ -235,7 +222,7 @@ impl ComputeStorage for SimStorage {
         self.fence_call(|device| device.streams.get(stream.0).after.join(&fence.0))
     }
 
-    fn write(
+    unsafe fn write(
         &self,
         stream: &SimStream,
         to: &SimResource,
@@ -249,7 +236,7 @@ impl ComputeStorage for SimStorage {
         device.store(to.0, offset, &Piece { source: Source::Bytes(data.into()), skip: 0, len })
     }
 
-    fn read(
+    unsafe fn read(
         &self,
         stream: &SimStream,
         from: &SimResource,
@@ -273,7 +260,7 @@ impl ComputeStorage for SimStorage {
         Ok(())
     }
 
-    fn copy(
+    unsafe fn copy(
         &self,
         stream: &SimStream,
         copies: &[CopyRange<SimResource>],

@@ -1,5 +1,7 @@
 //! Device memory, pinned memory and mapping, through the driver's own calls.
 
+mod page;
+
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::{mem, ptr};
@@ -9,6 +11,8 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUstream};
 use pagewell::storage::{CopyRange, Limits, StorageError};
 use pagewell::{ComputeStorage, Error, MemoryKind};
 
+pub use self::page::{CudaPage, CudaResource};
+use self::page::{Owned, Pinned};
 use crate::driver::{Entered, call, enter, lift};
 use crate::fence::{CudaFence, Events};
 use crate::stream::{LEGACY, Stream};
@@ -28,69 +32,6 @@ pub struct CudaStorage {
     limits: Limits,
     /// Frames can be registered with a network card, as NCCL does.
     rdma: bool,
-}
-
-/// A page, frame or address range of [`CudaStorage`].
-#[derive(Debug)]
-pub struct CudaPage(Owned);
-
-#[derive(Debug)]
-enum Owned {
-    Memory(CudaResource),
-    Range(CudaResource),
-    Frame { handle: sys::CUmemGenericAllocationHandle, size: u64 },
-}
-
-/// The resource of [`CudaStorage`]: a base address.
-#[derive(Clone, Debug)]
-pub struct CudaResource {
-    address: u64,
-    size: u64,
-    /// Pinned memory lasts as long as any resource that names it, because the host could touch it.
-    pinned: Option<Arc<Pinned>>,
-}
-
-#[derive(Debug)]
-struct Pinned {
-    address: u64,
-    context: Arc<CudaContext>,
-}
-
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        if let Ok(_entered) = enter(&self.context) {
-            // SAFETY: it came from `cuMemHostAlloc`, and nothing names it any more.
-            let _ = unsafe {
-                sys::cuMemFreeHost(ptr::with_exposed_provenance_mut(self.address as usize))
-            };
-        }
-    }
-}
-
-impl CudaResource {
-    /// Names memory that something else allocated, for
-    /// [`adopt`](pagewell::MemoryManagement::adopt).
-    ///
-    /// # Safety
-    ///
-    /// The `size` bytes at `address` are valid in the storage's context for as long as the resource,
-    /// or a handle made from it, is used.
-    pub unsafe fn from_raw(address: u64, size: u64) -> Self {
-        Self { address, size, pinned: None }
-    }
-
-    /// The base, as a `CUdeviceptr`. Add a binding's offset to reach its bytes. Pinned memory has the
-    /// same address on the host.
-    pub fn address(&self) -> u64 {
-        self.address
-    }
-
-    fn at(&self, offset: u64, len: u64) -> Result<u64, StorageError> {
-        let inside = offset.checked_add(len).is_some_and(|end| end <= self.size);
-        inside.then(|| self.address + offset).ok_or_else(|| {
-            StorageError::Failed(format!("{len} bytes at offset {offset} do not lie in the page"))
-        })
-    }
 }
 
 impl CudaStorage {
@@ -136,7 +77,8 @@ impl CudaStorage {
     ///
     /// # Safety
     ///
-    /// `context` is a `CUcontext` that outlives the storage, its manager and all their handles.
+    /// `context` is a `CUcontext` that outlives the storage and all that comes from it: its manager,
+    /// handles, fences, resources and clones of [`context`](Self::context).
     pub unsafe fn from_raw(context: *mut c_void) -> Result<Self, Error> {
         let mut device = 0;
         // SAFETY: the caller vouches for the context, and the pointers are to locals.
@@ -206,14 +148,6 @@ impl CudaStorage {
     }
 }
 
-fn range_of(page: &CudaPage) -> Result<&CudaResource, StorageError> {
-    if let Owned::Range(range) = &page.0 {
-        Ok(range)
-    } else {
-        Err(StorageError::Failed("not an address range".into()))
-    }
-}
-
 impl ComputeStorage for CudaStorage {
     type Page = CudaPage;
     type Resource = CudaResource;
@@ -223,7 +157,10 @@ impl ComputeStorage for CudaStorage {
     fn limits(&self, kind: MemoryKind) -> Result<Limits, StorageError> {
         match kind {
             MemoryKind::DEFAULT => Ok(self.limits),
-            PINNED => Ok(Limits::new(ALIGNMENT, MAX_PINNED).with_copy().with_access()),
+            PINNED => Ok(Limits::new(ALIGNMENT, MAX_PINNED)
+                .with_copy()
+                .with_access()
+                .without_custom_pools()),
             _ => Err(StorageError::Failed(format!(
                 "kind {} is neither device memory (0) nor pinned memory (1)",
                 kind.bits()
@@ -298,7 +235,7 @@ impl ComputeStorage for CudaStorage {
         resource.address
     }
 
-    fn write(
+    unsafe fn write(
         &self,
         stream: &Stream,
         to: &CudaResource,
@@ -313,7 +250,7 @@ impl ComputeStorage for CudaStorage {
         })
     }
 
-    fn read(
+    unsafe fn read(
         &self,
         stream: &Stream,
         from: &CudaResource,
@@ -328,7 +265,7 @@ impl ComputeStorage for CudaStorage {
         })
     }
 
-    fn copy(
+    unsafe fn copy(
         &self,
         stream: &Stream,
         copies: &[CopyRange<CudaResource>],
@@ -360,7 +297,7 @@ impl ComputeStorage for CudaStorage {
     }
 
     fn map(&self, range: &CudaPage, offset: u64, frames: &[&CudaPage]) -> Result<(), StorageError> {
-        let (_entered, range) = (self.enter()?, range_of(range)?);
+        let (_entered, range) = (self.enter()?, range.range()?);
         let (start, mut mapped) = (range.at(offset, 0)?, 0);
         let access = sys::CUmemAccessDesc {
             location: self.location(),
@@ -388,7 +325,7 @@ impl ComputeStorage for CudaStorage {
     }
 
     fn unmap(&self, range: &CudaPage, offset: u64, size: u64) -> Result<(), StorageError> {
-        let address = range_of(range)?.at(offset, size)?;
+        let address = range.range()?.at(offset, size)?;
         // SAFETY: the addresses lie in our range.
         match self.enter().and_then(|_entered| unsafe { call!(cuMemUnmap(address, size as usize)) })
         {

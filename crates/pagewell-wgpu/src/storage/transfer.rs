@@ -3,7 +3,7 @@
 use pagewell::storage::{CopyRange, StorageError};
 use wgpu::{Buffer, BufferUsages};
 
-use crate::WgpuStorage;
+use super::WgpuStorage;
 
 /// wgpu copies whole words.
 pub(crate) const WORD: u64 = wgpu::COPY_BUFFER_ALIGNMENT;

@@ -1,5 +1,7 @@
 //! Pages as wgpu buffers, and the queue as the one stream.
 
+mod transfer;
+
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -8,6 +10,8 @@ use std::task::{Context, Poll, Waker};
 use pagewell::storage::{CopyRange, Limits, Sharing, StorageError};
 use pagewell::{ComputeStorage, MemoryKind};
 use wgpu::{Buffer, BufferUsages, ErrorFilter};
+
+pub(crate) use self::transfer::{WORD, words};
 
 const MAPPABLE: BufferUsages = BufferUsages::MAP_READ.union(BufferUsages::MAP_WRITE);
 const COPYABLE: BufferUsages = BufferUsages::COPY_SRC.union(BufferUsages::COPY_DST);
@@ -38,6 +42,10 @@ pub struct WgpuStorage {
     default_usage: BufferUsages,
     lost: Arc<OnceLock<String>>,
 }
+
+/// A page of [`WgpuStorage`]. Its resource is the buffer.
+#[derive(Debug)]
+pub struct WgpuPage(Buffer);
 
 /// The fence of [`WgpuStorage`].
 #[derive(Debug)]
@@ -156,7 +164,7 @@ impl WgpuStorage {
 }
 
 impl ComputeStorage for WgpuStorage {
-    type Page = Buffer;
+    type Page = WgpuPage;
     type Resource = Buffer;
     type Stream = ();
     type Fence = WgpuFence;
@@ -182,17 +190,17 @@ impl ComputeStorage for WgpuStorage {
         })
     }
 
-    fn create(&self, kind: MemoryKind, size: u64) -> Result<Buffer, StorageError> {
-        self.buffer(self.usage(kind)?, size)
+    fn create(&self, kind: MemoryKind, size: u64) -> Result<WgpuPage, StorageError> {
+        self.buffer(self.usage(kind)?, size).map(WgpuPage)
     }
 
-    fn release(&self, page: Buffer) {
+    fn release(&self, page: WgpuPage) {
         // A drop would leave the memory to any bind group that still names it.
-        page.destroy();
+        page.0.destroy();
     }
 
-    fn resolve(&self, page: &Buffer) -> Buffer {
-        page.clone()
+    fn resolve(&self, page: &WgpuPage) -> Buffer {
+        page.0.clone()
     }
 
     fn default_stream(&self) {}
@@ -226,11 +234,17 @@ impl ComputeStorage for WgpuStorage {
         }
     }
 
-    fn write(&self, (): &(), to: &Buffer, offset: u64, data: &[u8]) -> Result<(), StorageError> {
+    unsafe fn write(
+        &self,
+        (): &(),
+        to: &Buffer,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), StorageError> {
         self.write_bytes(to, offset, data)
     }
 
-    fn read(
+    unsafe fn read(
         &self,
         (): &(),
         from: &Buffer,
@@ -240,7 +254,7 @@ impl ComputeStorage for WgpuStorage {
         self.read_bytes(from, offset, data)
     }
 
-    fn copy(&self, (): &(), copies: &[CopyRange<Buffer>]) -> Result<(), StorageError> {
+    unsafe fn copy(&self, (): &(), copies: &[CopyRange<Buffer>]) -> Result<(), StorageError> {
         self.copy_ranges(copies)
     }
 }

@@ -1,0 +1,82 @@
+//! What the storage owns, and the addresses that name it.
+
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, sys};
+use pagewell::storage::StorageError;
+
+use crate::driver::enter;
+
+/// A page, frame or address range of [`CudaStorage`](super::CudaStorage).
+#[derive(Debug)]
+pub struct CudaPage(pub(super) Owned);
+
+#[derive(Debug)]
+pub(super) enum Owned {
+    Memory(CudaResource),
+    Range(CudaResource),
+    Frame { handle: sys::CUmemGenericAllocationHandle, size: u64 },
+}
+
+/// The resource of [`CudaStorage`](super::CudaStorage): a base address.
+#[derive(Clone, Debug)]
+pub struct CudaResource {
+    pub(super) address: u64,
+    pub(super) size: u64,
+    /// Pinned memory lasts as long as any resource that names it, because the host could touch it.
+    pub(super) pinned: Option<Arc<Pinned>>,
+}
+
+#[derive(Debug)]
+pub(super) struct Pinned {
+    pub(super) address: u64,
+    pub(super) context: Arc<CudaContext>,
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if let Ok(_entered) = enter(&self.context) {
+            // SAFETY: it came from `cuMemHostAlloc`, and nothing names it any more.
+            let _ = unsafe {
+                sys::cuMemFreeHost(ptr::with_exposed_provenance_mut(self.address as usize))
+            };
+        }
+    }
+}
+
+impl CudaResource {
+    /// Names memory that something else allocated, for
+    /// [`adopt`](pagewell::MemoryManagement::adopt).
+    ///
+    /// # Safety
+    ///
+    /// The `size` bytes at `address` are valid in the storage's context for as long as the resource,
+    /// or a handle made from it, is used.
+    pub unsafe fn from_raw(address: u64, size: u64) -> Self {
+        Self { address, size, pinned: None }
+    }
+
+    /// The base, as a `CUdeviceptr`. Add a binding's offset to reach its bytes. Pinned memory has the
+    /// same address on the host.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub(super) fn at(&self, offset: u64, len: u64) -> Result<u64, StorageError> {
+        let inside = offset.checked_add(len).is_some_and(|end| end <= self.size);
+        inside.then(|| self.address + offset).ok_or_else(|| {
+            StorageError::Failed(format!("{len} bytes at offset {offset} do not lie in the page"))
+        })
+    }
+}
+
+impl CudaPage {
+    pub(super) fn range(&self) -> Result<&CudaResource, StorageError> {
+        if let Owned::Range(range) = &self.0 {
+            Ok(range)
+        } else {
+            Err(StorageError::Failed("not an address range".into()))
+        }
+    }
+}

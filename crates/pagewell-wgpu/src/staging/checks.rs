@@ -1,0 +1,41 @@
+//! What a transfer must satisfy before anything is recorded, since wgpu would panic later.
+
+use pagewell::Error;
+use wgpu::BufferUsages;
+
+use crate::WgpuHandle;
+use crate::storage::WORD;
+
+fn has_usage(handle: &WgpuHandle, usage: BufferUsages) -> bool {
+    handle.bind().resource().usage().contains(usage)
+}
+
+pub(super) fn upload(target: &WgpuHandle, offset: u64, data: &[u8]) -> Result<(), Error> {
+    let end = offset.saturating_add(data.len() as u64);
+    Error::check_bounds(offset..end, target.len())?;
+    Error::check_aligned(offset, WORD)?;
+    if end != target.len() {
+        Error::check_aligned(end, WORD)?;
+    }
+    if !has_usage(target, BufferUsages::COPY_DST) {
+        return Err(Error::InvalidState("an upload needs a kind of memory with `COPY_DST`"));
+    }
+    Ok(())
+}
+
+pub(super) fn download(source: &WgpuHandle, offset: u64, len: u64) -> Result<(), Error> {
+    Error::check_bounds(offset..offset.saturating_add(len), source.len())?;
+    if !has_usage(source, BufferUsages::COPY_SRC) {
+        return Err(Error::InvalidState("a read-back needs a kind of memory with `COPY_SRC`"));
+    }
+    Ok(())
+}
+
+pub(super) fn submitted(handle: &WgpuHandle) -> Result<(), Error> {
+    if handle.is_in_open_scope() {
+        return Err(Error::InvalidState(
+            "an encoder that uses this memory is not known to be submitted; record the transfer in that encoder, or call `submitted` on its scope",
+        ));
+    }
+    Ok(())
+}

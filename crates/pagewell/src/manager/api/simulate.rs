@@ -1,0 +1,35 @@
+//! What a test does to bound memory on the simulated device, in place of running a kernel.
+
+use super::Binding;
+use crate::storage::{ComputeStorage, SimResource, SimStorage, SimStream};
+
+fn span<S: ComputeStorage<Resource = SimResource>>(
+    binding: &Binding<S>,
+) -> (SimResource, u64, u64) {
+    (*binding.resource(), binding.offset(), binding.size())
+}
+
+impl SimStorage {
+    /// Queues work on `stream` that touches the bytes of `binding`.
+    pub fn launch<S: ComputeStorage<Resource = SimResource>>(
+        &self,
+        stream: SimStream,
+        binding: &Binding<S>,
+    ) {
+        self.launch_on(stream, binding.id(), span(binding));
+    }
+
+    /// Writes `tag` over the bytes of `binding`, at once.
+    pub fn fill<S: ComputeStorage<Resource = SimResource>>(&self, binding: &Binding<S>, tag: u64) {
+        self.write_tag(span(binding), tag);
+    }
+
+    /// Whether the bytes of `binding` are still the start of what a `fill` with `tag` wrote.
+    pub fn holds<S: ComputeStorage<Resource = SimResource>>(
+        &self,
+        binding: &Binding<S>,
+        tag: u64,
+    ) -> bool {
+        self.has_tag(span(binding), tag)
+    }
+}

@@ -1,0 +1,71 @@
+//! Compares the public API with the listings in `api/`, which may only grow.
+
+mod c;
+mod rust;
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{Run, cargo, command, root};
+
+const LIBRARIES: [&str; 5] =
+    ["pagewell", "pagewell-cuda", "pagewell-testkit", "pagewell-trace", "pagewell-wgpu"];
+/// Rustdoc's JSON, and the auto traits in it, differ between releases. The listings are from this one.
+const TOOLCHAIN: &str = "cargo 1.95.";
+
+type Listing = BTreeSet<String>;
+
+/// Calls `visit` with the path of each listing and its present lines, once none is found missing.
+fn each_listing(visit: impl Fn(&str, &Listing, usize) -> Result<()>) -> Result<()> {
+    let same_toolchain = cargo("--version").read()?.starts_with(TOOLCHAIN);
+    if !same_toolchain {
+        ensure!(
+            std::env::var_os("CI").is_none(),
+            "the Rust API can be checked only with {TOOLCHAIN}x"
+        );
+        eprintln!("skipped: the Rust API can be checked only with {TOOLCHAIN}x");
+    }
+    for name in LIBRARIES.into_iter().filter(|_| same_toolchain).chain(["c", "python"]) {
+        let present = match name {
+            "c" => c::listing()?,
+            "python" => command("python3", "xtask/python_api.py")
+                .read()?
+                .lines()
+                .map(String::from)
+                .collect(),
+            library => rust::listing(library)?,
+        };
+        let path = format!("api/{name}.txt");
+        let recorded = fs::read_to_string(root().join(&path)).unwrap_or_default();
+        let missing: Vec<&str> = recorded.lines().filter(|line| !present.contains(*line)).collect();
+        ensure!(
+            missing.is_empty(),
+            "this breaks the released API; {path} has:\n{}",
+            missing.join("\n")
+        );
+        visit(&path, &present, recorded.lines().count())?;
+    }
+    Ok(())
+}
+
+pub fn check() -> Result<()> {
+    each_listing(|path, present, recorded| {
+        ensure!(
+            present.len() == recorded,
+            "the API has grown beyond {path}: review the additions, and run `cargo xtask api`"
+        );
+        Ok(())
+    })
+}
+
+pub fn record() -> Result<()> {
+    fs::create_dir_all(root().join("api"))?;
+    each_listing(|path, present, _| {
+        Ok(fs::write(
+            root().join(path),
+            present.iter().map(|line| format!("{line}\n")).collect::<String>(),
+        )?)
+    })
+}
