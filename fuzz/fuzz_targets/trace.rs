@@ -11,9 +11,8 @@ const MOST_REPLAYED: usize = 500;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     match Trace::read(bytes) {
         Ok(trace) if trace.events().len() <= MOST_REPLAYED => {
-            let outcome = Replay::new(&trace)
-                .timed_passes(0)
-                .run(&mut SimDevice::new(), Preset::Sliced);
+            let outcome =
+                Replay::new(&trace).timed_passes(0).run(&mut SimDevice::new(), Preset::Sliced);
             let outcome = outcome.unwrap();
             assert!(outcome.peak_live_bytes <= outcome.peak_reserved_bytes);
         }

@@ -9,7 +9,7 @@
 
 use alloc::boxed::Box;
 
-use super::central::{Central, Outcome, Refusal, Urgency};
+use super::central::{Central, Outcome, Refusal, Urgency, frugally_if_refused};
 use super::lane::slot::SlotRef;
 use super::lane::{Ask, Lane};
 use super::shared::{Locked, Shared};
@@ -77,7 +77,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
         self.insist(ask.request, may_wait, |central, pressed| {
             if pressed {
                 central.overtake(ask.lane);
-                let found = match central.serve(ask)? {
+                let found = match central.serve(ask, false)? {
                     Outcome::Served(slot) => Some(slot),
                     Outcome::Lacks(lacks) => central.borrow(ask, Urgency::Any, lacks),
                 };
@@ -85,13 +85,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
                     return Ok(slot);
                 }
             }
-            match central.serve_or_grow(ask, false) {
-                // Rounding up is given up last, since a page of an odd size is seldom reused.
-                Err(Refusal::Limit | Refusal::Storage) if pressed => {
-                    central.serve_or_grow(ask, true)
-                }
-                outcome => outcome,
-            }
+            frugally_if_refused(pressed, |frugal| central.serve_or_grow(ask, frugal))
         })
     }
 
@@ -103,7 +97,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
     ) -> Result<Option<SlotRef<S>>, Refusal> {
         macro_rules! serve {
             () => {
-                match self.serve(ask)? {
+                match self.serve(ask, false)? {
                     Outcome::Served(slot) => return Ok(Some(slot)),
                     Outcome::Lacks(bytes) => bytes,
                 }

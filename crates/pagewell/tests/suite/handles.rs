@@ -91,6 +91,18 @@ fn adopted_memory_is_let_go_only_after_the_device() {
 }
 
 #[test]
+fn adopted_memory_is_kept_under_an_encoder_that_outlives_the_manager() {
+    let (device, owner, encoder) = (SimStorage::new(), Arc::new(()), Scope::new());
+    let memory = MemoryManagement::new(device.clone(), Preset::Auto).unwrap();
+    let page = device.create(MemoryKind::DEFAULT, MIB).unwrap();
+    // SAFETY: the page is never released.
+    let handle = unsafe { memory.adopt(device.resolve(&page), MIB, owner.clone()) }.unwrap();
+    handle.use_in(&encoder).unwrap();
+    drop((handle, memory));
+    assert_eq!(Arc::strong_count(&owner), 2);
+}
+
+#[test]
 fn nothing_is_released_under_an_encoder_that_outlives_the_manager() {
     for preset in PRESETS {
         let device = SimStorage::new();

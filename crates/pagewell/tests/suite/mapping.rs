@@ -1,7 +1,7 @@
 //! The virtual pool: stitches, their cache, and real bytes through real remapping.
 
 use pagewell::storage::{Limits, SimStorage};
-use pagewell::{Handle, MemoryConfiguration, PoolConfiguration, Preset};
+use pagewell::{Handle, MemoryConfiguration, MemoryManagement, PoolConfiguration, Preset};
 
 use crate::support::*;
 
@@ -59,6 +59,17 @@ fn a_plain_hole_is_worth_half_a_frame_more_than_a_stitch() {
         let _large = memory.reserve(40 * MIB).unwrap();
         assert_eq!(memory.usage().activity.stitches, stitches);
     }
+}
+
+#[test]
+fn a_full_device_stitches_where_a_plain_hole_would_not_fit() {
+    let limits = Limits::new(256, GIB).with_capacity(570 * MIB).with_mapping(2 * MIB);
+    let memory = MemoryManagement::new(SimStorage::with_limits(limits), Preset::Virtual).unwrap();
+    let mut live = Vec::from([512, 8, 16].map(|size| memory.reserve(size * MIB).unwrap()));
+    live.remove(1);
+    let _large = memory.reserve(42 * MIB).unwrap();
+    let usage = memory.usage();
+    assert_eq!((usage.total.bytes_reserved, usage.activity.stitches), (570 * MIB, 1));
 }
 
 #[test]

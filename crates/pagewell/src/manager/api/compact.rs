@@ -61,10 +61,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
                 self.run_round(round, &mut done)?;
             }
             let mut central = self.shared().lock();
-            let empty = central.oldest_idle(u64::MAX, |idle| {
-                (idle.lane, idle.pool) == (lane, pool) && !idle.preallocated
-            });
-            central.give_up(empty);
+            central.give_up_cached(lane, pool);
             central.drain_within_caps()?;
         }
         done.bytes_released = before.saturating_sub(self.shared().lock().reserved);

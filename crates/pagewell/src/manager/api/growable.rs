@@ -5,7 +5,7 @@ use core::fmt;
 
 use super::{Binding, Handle, MemoryManagement};
 use crate::error::Error;
-use crate::manager::central::{Central, GROWABLE, Refusal};
+use crate::manager::central::{Central, GROWABLE, frugally_if_refused};
 use crate::request::{Request, StreamId};
 use crate::scope::Scope;
 use crate::storage::{ComputeStorage, CopyRange, StorageError};
@@ -168,12 +168,9 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
         }
         let resized =
             central.insist(&Request { size: lacks, ..self.request }, true, |central, pressed| {
-                match central.resize_growable(slot, key, len, false) {
-                    Err(Refusal::Limit | Refusal::Storage) if pressed => {
-                        central.resize_growable(slot, key, len, true)
-                    }
-                    outcome => outcome,
-                }
+                frugally_if_refused(pressed, |frugal| {
+                    central.resize_growable(slot, key, len, frugal)
+                })
             });
         central.restore_caps();
         drop(central);

@@ -135,7 +135,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 
     /// Wraps memory that something else owns, so that it can be used like the manager's own.
     /// `request` gives its size, stream and label. `owner` is dropped once the last handle is gone
-    /// and the device has finished with the memory. Its bytes are outside the budget and counters.
+    /// and the device has finished with the memory, and is leaked if a scope that uses it outlives the
+    /// manager. Its bytes are outside the budget and counters.
     ///
     /// # Safety
     ///

@@ -12,6 +12,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::addresses::Addresses;
+use super::frame_sizes::FrameSizes;
 use super::stitch::Stitches;
 use crate::pool::{Hole, VirtualPool};
 use crate::storage::{ComputeStorage, Limits, MemoryKind, PageId, StorageError};
@@ -57,7 +58,7 @@ impl<S: ComputeStorage> Arena<S> {
         kind: MemoryKind,
         limits: &Limits,
     ) -> Result<Self, StorageError> {
-        let granularity = limits.granularity.unwrap_or(limits.alignment);
+        let granularity = FrameSizes::of(limits).granule;
         let span = Self::span(limits).next_multiple_of(granularity);
         let mut size = WHOLE * span;
         let range = loop {

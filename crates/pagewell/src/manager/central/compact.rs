@@ -50,10 +50,7 @@ impl<S: ComputeStorage> Central<S> {
     /// Plans moves of at most `budget` bytes that empty some pages: into the holes of fuller pages
     /// or, failing that, into a new page that is much smaller.
     pub(crate) fn plan_round(&mut self, lane: usize, pool: usize, budget: u64) -> Option<Round<S>> {
-        let idle = self.oldest_idle(u64::MAX, |idle| {
-            (idle.lane, idle.pool) == (lane, pool) && !idle.preallocated
-        });
-        self.give_up(idle);
+        self.give_up_cached(lane, pool);
         let owner = self.lanes[lane].clone();
         let mut state = owner.lock();
         let sparse = sparse_pages(&mut state, pool);

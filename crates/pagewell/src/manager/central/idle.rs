@@ -126,6 +126,13 @@ impl<S: ComputeStorage> Central<S> {
         count
     }
 
+    /// Gives up the cached pages of one instance.
+    pub(crate) fn give_up_cached(&mut self, lane: usize, pool: usize) {
+        let cached = |idle: &Idle| (idle.lane, idle.pool) == (lane, pool) && !idle.preallocated;
+        let pages = self.oldest_idle(u64::MAX, cached);
+        self.give_up(pages);
+    }
+
     /// Gives up every idle page, and every stitch that nothing uses.
     pub(crate) fn give_up_all(&mut self) {
         let pages = self.oldest_idle(u64::MAX, |_| true);

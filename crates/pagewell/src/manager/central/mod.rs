@@ -16,9 +16,11 @@ mod pages;
 mod report;
 mod retire;
 mod routes;
+mod snapshot;
 mod stitch;
 mod streams;
 mod timeline;
+mod validate;
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
@@ -89,6 +91,18 @@ impl From<StorageError> for Refusal {
     }
 }
 
+/// Calls `grow` as it prefers and, if that is refused when `pressed`, frugally. Rounding up is given up
+/// last, since a page of an odd size is seldom reused.
+pub(crate) fn frugally_if_refused<T>(
+    pressed: bool,
+    mut grow: impl FnMut(bool) -> Result<T, Refusal>,
+) -> Result<T, Refusal> {
+    match grow(false) {
+        Err(Refusal::Limit | Refusal::Storage) if pressed => grow(true),
+        outcome => outcome,
+    }
+}
+
 /// What a lane's own memory can do for a request.
 pub(crate) enum Outcome<S: ComputeStorage> {
     Served(SlotRef<S>),
@@ -139,10 +153,10 @@ impl<S: ComputeStorage> Central<S> {
     }
 
     /// Like `place`, and stitches if the pool can. The footprint does not grow.
-    pub(super) fn serve(&mut self, ask: &Ask<'_>) -> Result<Outcome<S>, Refusal> {
+    pub(super) fn serve(&mut self, ask: &Ask<'_>, frugal: bool) -> Result<Outcome<S>, Refusal> {
         match self.place(ask)? {
             Some(slot) => Ok(Outcome::Served(slot)),
-            None if self.specs[ask.pool].is_virtual() => self.stitch(ask),
+            None if self.specs[ask.pool].is_virtual() => self.stitch(ask, frugal),
             None => Ok(Outcome::Lacks(self.need(ask).size)),
         }
     }
@@ -154,7 +168,7 @@ impl<S: ComputeStorage> Central<S> {
         frugal: bool,
     ) -> Result<SlotRef<S>, Refusal> {
         loop {
-            match self.serve(ask)? {
+            match self.serve(ask, frugal)? {
                 Outcome::Served(slot) => return Ok(slot),
                 Outcome::Lacks(bytes) if self.specs[ask.pool].is_virtual() => {
                     self.add_frames(ask.lane, ask.pool, bytes, frugal, false)?

@@ -2,6 +2,7 @@
 
 use alloc::boxed::Box;
 use alloc::format;
+use core::mem::ManuallyDrop;
 
 use super::{ADOPTED, Central, Refusal};
 use crate::error::Error;
@@ -162,7 +163,13 @@ impl<S: ComputeStorage> Central<S> {
         owner: Box<dyn Send>,
     ) -> SlotRef<S> {
         let id = self.next_page_id();
-        let page = PageEntry::new(&*self.storage, id, 0, resource, Backing::Adopted(owner));
+        let page = PageEntry::new(
+            &*self.storage,
+            id,
+            0,
+            resource,
+            Backing::Adopted(ManuallyDrop::new(owner)),
+        );
         self.allocate_whole(ADOPTED, &request.align(1), page)
     }
 }

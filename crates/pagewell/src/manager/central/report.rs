@@ -1,16 +1,12 @@
-//! Says where the bytes are: usage, labels, snapshots and the report on running out.
+//! Says where the bytes are: usage, labels and the report on running out.
 
 use alloc::collections::BTreeMap;
-use alloc::format;
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 
 use super::{ADOPTED, Central, GROWABLE};
 use crate::error::OutOfMemory;
-use crate::manager::lane::slot::RETURNED;
-use crate::manager::lane::{Backing, Level};
-use crate::pool::{Hole, ensure};
-use crate::snapshot::{BlockSnapshot, PageSnapshot, Snapshot};
+use crate::manager::lane::Level;
 use crate::storage::{ComputeStorage, MemoryKind};
 use crate::usage::{Activity, CachedSize, LabelUsage, MemoryUsage, PoolUsage, Usage};
 
@@ -19,7 +15,7 @@ const TOP_LABELS: usize = 5;
 
 impl<S: ComputeStorage> Central<S> {
     /// The pools that are listed: all that requests are routed to, and the others once used.
-    fn listed(&self) -> Vec<usize> {
+    pub(super) fn listed(&self) -> Vec<usize> {
         (0..self.specs.len())
             .filter(|&pool| {
                 self.specs[pool].plan.is_some()
@@ -171,117 +167,5 @@ impl<S: ComputeStorage> Central<S> {
             largest_free_range: (0..self.lanes.len()).filter_map(hole).fold(largest_page, u64::max),
             labels: self.labels().into_iter().take(TOP_LABELS).collect(),
         }
-    }
-
-    pub(crate) fn snapshot(&mut self) -> Snapshot {
-        let usage = self.usage();
-        let listed = self.listed();
-        let mut pages = Vec::new();
-        for lane in &self.lanes {
-            let mut state = lane.lock();
-            // By pool, key and start.
-            let mut found: BTreeMap<(usize, u32, u64), PageSnapshot> = BTreeMap::new();
-            for (position, &pool) in listed.iter().enumerate() {
-                let instance = &mut state.pools[pool];
-                let spans = instance.pool.as_virtual().map(|range| range.spans());
-                for (key, page) in instance.pages.iter() {
-                    for &(offset, end) in spans.as_deref().unwrap_or(&[(0, page.size)]) {
-                        let page = PageSnapshot {
-                            id: page.id,
-                            pool: position,
-                            stream: lane.index,
-                            offset,
-                            size: end - offset,
-                            blocks: Vec::new(),
-                        };
-                        found.insert((pool, key, offset), page);
-                    }
-                }
-            }
-            for (slot, data) in state.slots.taken() {
-                let (pool, block) = (usize::from(data.pool), data.block);
-                let whole =
-                    || alloc::vec![Hole { node: 0, offset: block.offset, size: block.size }];
-                for home in state.pools[pool]
-                    .pool
-                    .as_virtual()
-                    .map_or_else(whole, |range| range.homes_of(&block))
-                {
-                    let Some((_, page)) = found
-                        .range_mut((pool, block.page, 0)..=(pool, block.page, home.offset))
-                        .next_back()
-                    else {
-                        continue;
-                    };
-                    page.blocks.push(BlockSnapshot {
-                        id: slot.id(),
-                        offset: home.offset - page.offset,
-                        size: home.size,
-                        requested: slot.len(),
-                        label: state.labels.text(data.label).map(|text| text.to_string()),
-                        other_streams: state.holds.other_streams(slot),
-                        pending: data.flags & RETURNED != 0,
-                    });
-                }
-            }
-            pages.extend(found.into_values());
-        }
-        pages.iter_mut().for_each(|page| page.blocks.sort_by_key(|block| block.offset));
-        Snapshot { version: Snapshot::VERSION, usage, pages }
-    }
-
-    /// Checks each pool's own invariants, and the accounts against what they count.
-    pub(crate) fn validate(&mut self) -> Result<(), String> {
-        let mut held: Vec<u64> = self.specs.iter().map(|spec| spec.leaving).collect();
-        for lane in &self.lanes {
-            let mut state = lane.lock();
-            let slots = state.slots.taken();
-            for (pool, instance) in state.pools.iter().enumerate() {
-                let name = self.specs[pool].strategy.name();
-                instance
-                    .pool
-                    .get()
-                    .validate()
-                    .map_err(|why| format!("{name} pool on stream {}: {why}", lane.index))?;
-                let blocks: u64 = slots
-                    .iter()
-                    .filter(|(_, data)| usize::from(data.pool) == pool)
-                    .map(|(_, data)| data.block.size)
-                    .sum();
-                ensure!(
-                    blocks == instance.gauge.now.footprint() + instance.pending,
-                    "{name} pool: its counters do not match its blocks"
-                );
-                let cached: u64 = instance
-                    .idle()
-                    .filter(|(_, page)| !page.preallocated)
-                    .map(|(_, page)| page.size)
-                    .sum();
-                let idle = instance
-                    .pages
-                    .iter()
-                    .filter(|(_, page)| page.users == 0 && !matches!(page.backing, Backing::Arena))
-                    .count();
-                ensure!(
-                    cached == instance.cached && idle == instance.idle().count(),
-                    "{name} pool: its idle pages are listed wrongly"
-                );
-                held[pool] += instance.owned;
-            }
-            for outgoing in &state.holds.outbox {
-                if let crate::manager::lane::Outgoing::Page { pool, page } = outgoing {
-                    held[*pool] += page.size;
-                }
-            }
-        }
-        ensure!(
-            held.iter().eq(self.specs.iter().map(|spec| &spec.reserved)),
-            "a page is in no pool"
-        );
-        ensure!(
-            held.iter().sum::<u64>() == self.reserved,
-            "the pools do not add up to the bytes reserved"
-        );
-        Ok(())
     }
 }

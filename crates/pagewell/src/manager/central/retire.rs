@@ -1,6 +1,7 @@
 //! What waits for the device before it is freed, unmapped or released.
 
 use alloc::vec::Vec;
+use core::mem::ManuallyDrop;
 
 use super::Central;
 use super::timeline::Point;
@@ -86,7 +87,7 @@ impl<S: ComputeStorage> Central<S> {
                 self.released.push(page.id);
                 match page.backing {
                     Backing::Page(owned) => self.relinquish(pool, page.size, owned),
-                    Backing::Adopted(owner) => self.orphans.push(owner),
+                    Backing::Adopted(owner) => self.orphans.push(ManuallyDrop::into_inner(owner)),
                     Backing::Arena | Backing::Growable(_) => {}
                 }
                 return Ok(());

@@ -2,6 +2,7 @@
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
+use core::mem::ManuallyDrop;
 
 use super::gauge::Gauge;
 use crate::pool::{AnyPool, Block, Page};
@@ -18,8 +19,9 @@ pub(crate) enum Backing<S: ComputeStorage> {
     Arena,
     /// A growable buffer's address range, by its key.
     Growable(u32),
-    /// Memory of the caller's, freed by dropping its owner.
-    Adopted(Box<dyn Send>),
+    /// Memory of the caller's, freed by dropping its owner. Like a page that is never released, the
+    /// owner is leaked if work may still touch the memory at the manager's end.
+    Adopted(ManuallyDrop<Box<dyn Send>>),
 }
 
 pub(crate) struct PageEntry<S: ComputeStorage> {

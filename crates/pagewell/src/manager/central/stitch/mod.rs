@@ -18,8 +18,8 @@ const MAX_STITCHES: usize = 1024;
 
 impl<S: ComputeStorage> Central<S> {
     /// Serves a request from a stitch that is still mapped or from a new one, or says how many
-    /// bytes of frames the lane lacks.
-    pub(super) fn stitch(&mut self, ask: &Ask<'_>) -> Result<Outcome<S>, Refusal> {
+    /// bytes of frames the lane lacks: if `frugal`, the fewest that would do.
+    pub(super) fn stitch(&mut self, ask: &Ask<'_>, frugal: bool) -> Result<Outcome<S>, Refusal> {
         let growth = self.growth(ask.pool, ask.size);
         // Never the id of a stitch that an earlier arena left waiting to be unmapped.
         let id = self.activity.stitches;
@@ -43,7 +43,7 @@ impl<S: ComputeStorage> Central<S> {
         if let Err(missing) = arena.plan(ask.size) {
             // A stitch maps all of the request, so a plain hole is worth up to half a frame more.
             let worth = growth.total(missing, false) + growth.frame / 2;
-            let cheap = |plain: &u64| growth.total(*plain, false) <= worth && *plain <= room;
+            let cheap = |plain: &u64| !frugal && growth.total(*plain, false) <= worth.min(room);
             let plain = arena.plain_growth(ask.size, growth.step);
             return Ok(Outcome::Lacks(plain.filter(cheap).unwrap_or(missing)));
         }
