@@ -2,11 +2,17 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
-use pagewell::Error;
 use wgpu::{Buffer, MapMode};
 
 use crate::WgpuHandle;
+
+/// How long another thread is given to run a callback that it may have taken...
+pub(super) const PATIENCE: Duration = Duration::from_millis(100);
+/// ...and one that is sure to come, unless it is queued behind the very caller.
+const BRIEF_PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const PAUSE: Duration = Duration::from_micros(100);
 
 /// What a lease waits for before it comes back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +30,7 @@ pub(super) struct Returns(Arc<Mutex<Loans>>);
 #[derive(Debug, Default)]
 struct Loans {
     wakers: Vec<Waker>,
-    /// Brief leases that are out, or are being reserved.
+    /// Brief leases that are out.
     brief: u64,
     returned: u64,
 }
@@ -41,29 +47,24 @@ impl Returns {
         }
     }
 
-    /// Tries to make a lease. It also gives the count of returns before the attempt.
-    pub(super) fn attempt(
-        &self,
-        term: Term,
-        reserve: impl FnOnce() -> Result<WgpuHandle, Error>,
-    ) -> (u64, Result<Lease, Error>) {
-        let brief = u64::from(term == Term::Brief);
-        let mut loans = self.lock();
-        loans.brief += brief;
-        let seen = loans.returned;
-        drop(loans);
-        let lease = reserve().inspect_err(|_| self.lock().brief -= brief).map(|handle| Lease {
-            buffer: handle.export().0,
-            _handle: handle,
-            _announce: Announce { returns: self.clone(), brief },
-        });
-        (seen, lease)
+    /// How many buffers have come back so far.
+    pub(super) fn count(&self) -> u64 {
+        self.lock().returned
     }
 
-    /// Whether a buffer has come back since the count was `seen`, or one is sure to.
-    pub(super) fn worth_retrying(&self, seen: u64) -> bool {
-        let loans = self.lock();
-        loans.returned != seen || loans.brief > 0
+    /// Whether a buffer has come back since the count was `seen`, or does so soon. The device is done,
+    /// but another thread's poll may have taken the callbacks and not yet have run them.
+    pub(super) fn await_one(&self, seen: u64) -> bool {
+        let start = Instant::now();
+        loop {
+            let loans = self.lock();
+            let patience = if loans.brief > 0 { BRIEF_PATIENCE } else { PATIENCE };
+            if loans.returned != seen || start.elapsed() > patience {
+                return loans.returned != seen;
+            }
+            drop(loans);
+            std::thread::sleep(PAUSE);
+        }
     }
 }
 
@@ -92,6 +93,13 @@ pub(super) struct Lease {
 }
 
 impl Lease {
+    pub(super) fn new(handle: WgpuHandle, returns: &Returns, term: Term) -> Self {
+        let brief = u64::from(term == Term::Brief);
+        returns.lock().brief += brief;
+        let _announce = Announce { returns: returns.clone(), brief };
+        Self { buffer: handle.export().0, _handle: handle, _announce }
+    }
+
     /// Returns an upload buffer once it is mapped again: after the encoder's work, or after the
     /// encoder has been dropped.
     pub(super) fn return_after(self, encoder: &wgpu::CommandEncoder) {

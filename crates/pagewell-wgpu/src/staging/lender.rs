@@ -35,17 +35,11 @@ impl Lender {
     /// Blocks for as long as buffers are coming back, and fails once only callers can return any.
     pub(super) fn lease(&self, kind: MemoryKind, size: u64, term: Term) -> Result<Lease, Error> {
         loop {
-            let (seen, attempt) =
-                self.returns.attempt(term, || self.memory.reserve_with(request(kind, size)));
-            match attempt {
-                // Buffers come back in callbacks, which run on whichever thread polls first.
+            let seen = self.returns.count();
+            match self.memory.reserve_with(request(kind, size)) {
                 Err(Error::OutOfMemory(_))
-                    if self.memory.storage().wait().is_ok()
-                        && self.returns.worth_retrying(seen) =>
-                {
-                    std::thread::yield_now()
-                }
-                outcome => return outcome,
+                    if self.memory.storage().wait().is_ok() && self.returns.await_one(seen) => {}
+                outcome => return Ok(Lease::new(outcome?, &self.returns, term)),
             }
         }
     }
@@ -58,14 +52,16 @@ impl Lender {
     ) -> Result<Lease, Error> {
         poll_fn(|context| {
             self.returns.wake_on_next(context.waker());
-            match self.returns.attempt(term, || self.memory.try_reserve(request(kind, size))).1 {
+            match self.memory.try_reserve(request(kind, size)) {
                 Err(Error::OutOfMemory(report)) if report.bytes_pending > 0 => {
                     let waker = context.waker().clone();
                     self.memory.storage().queue().on_submitted_work_done(move || waker.wake());
                     Poll::Pending
                 }
                 Err(Error::OutOfMemory(report)) if report.number_allocs > 0 => Poll::Pending,
-                outcome => Poll::Ready(outcome),
+                outcome => {
+                    Poll::Ready(outcome.map(|handle| Lease::new(handle, &self.returns, term)))
+                }
             }
         })
         .await

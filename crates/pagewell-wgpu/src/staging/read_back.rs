@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
 
 use pagewell::Error;
 
-use super::lease::{Lease, Mapped};
+use super::lease::{Lease, Mapped, PATIENCE, PAUSE};
 use crate::WgpuStorage;
 
 #[derive(Debug, Default)]
@@ -87,26 +88,28 @@ impl ReadBack {
 
     /// Like [`wait`](Self::wait), and lends the mapped bytes to `read` without copying them.
     pub fn wait_with<T>(self, read: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
-        self.settle(1000)?;
+        self.settle(PATIENCE)?;
         self.take(read)
     }
 
     /// The same, for a copy that is known to be submitted.
     pub(super) fn wait_submitted<T>(self, read: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
-        self.settle(u64::MAX)?;
+        self.settle(Duration::MAX)?;
         self.take(read)
     }
 
     /// Waits for the device. Another thread's poll may have taken the callback and be about to run
-    /// it, so it then pauses up to `pauses` times.
-    fn settle(&self, pauses: u64) -> Result<(), Error> {
+    /// it, so it then waits up to `patience` for that.
+    fn settle(&self, patience: Duration) -> Result<(), Error> {
         let waiting = || matches!(lock(&self.shared).stage, Stage::Waiting);
-        if waiting() {
-            self.storage.wait()?;
+        if !waiting() {
+            return Ok(());
         }
-        for _ in (0..pauses).take_while(|_| waiting()) {
+        self.storage.wait()?;
+        let start = Instant::now();
+        while waiting() && start.elapsed() < patience {
             self.storage.check_alive()?;
-            std::thread::sleep(std::time::Duration::from_micros(100));
+            std::thread::sleep(PAUSE);
         }
         Ok(())
     }
