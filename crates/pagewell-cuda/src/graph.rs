@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 
 use cudarc::driver::{CudaGraph, result, sys};
 use pagewell::storage::StorageError;
-use pagewell::{Capture, Error, GraphMemory};
+use pagewell::{Capture, ComputeStorage, Error, GraphMemory};
 
 use crate::driver::lift;
 use crate::{CudaStorage, PoolStream};
@@ -41,12 +41,15 @@ pub struct GraphCapture {
 pub struct PooledGraph {
     graph: CudaGraph,
     _memory: GraphMemory<CudaStorage>,
-    _stream: PoolStream,
+    stream: PoolStream,
+    included: Vec<PoolStream>,
 }
 
 impl PoolStream {
-    /// Begins capturing this stream, which is not the default one, in thread-local mode.
+    /// Begins capturing this stream, which is not the default one, in thread-local mode. It first waits
+    /// for the stream's work, since nothing can wait for that during the capture.
     pub fn begin_capture(&self) -> Result<GraphCapture, Error> {
+        self.finish_work()?;
         let capture = self.pool().memory().begin_capture(&[self.id()])?;
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         lift("cuStreamBeginCapture", self.stream().begin_capture(mode))?;
@@ -58,11 +61,21 @@ impl PoolStream {
             this_thread: PhantomData,
         })
     }
+
+    fn finish_work(&self) -> Result<(), StorageError> {
+        let storage = self.pool().memory().storage();
+        if self.is_capturing() {
+            return Ok(());
+        }
+        storage.wait_fence(&storage.record_fence(&self.stream().clone().into())?)
+    }
 }
 
 impl GraphCapture {
-    /// Says that another stream joins the capture, before it does so by waiting for this one.
+    /// Says that another stream joins the capture, before it does so by waiting for this one. It
+    /// first waits for that stream's work.
     pub fn include(&self, other: &PoolStream) -> Result<(), Error> {
+        other.finish_work()?;
         self.capture.as_ref().map_or(Ok(()), |capture| capture.include(other.id()))?;
         other.set_capture_origin(Some(&self.stream));
         self.included.borrow_mut().push(other.clone());
@@ -77,7 +90,12 @@ impl GraphCapture {
         let (graph, capture) = graph
             .zip(self.capture.take())
             .ok_or_else(|| StorageError::Failed("the capture gave no graph".into()))?;
-        Ok(PooledGraph { graph, _memory: capture.finish(), _stream: self.stream.clone() })
+        Ok(PooledGraph {
+            graph,
+            _memory: capture.finish(),
+            stream: self.stream.clone(),
+            included: self.included.get_mut().clone(),
+        })
     }
 }
 
@@ -98,7 +116,8 @@ impl Drop for GraphCapture {
 }
 
 impl PooledGraph {
-    /// Launches the graph on the stream that it was captured on. It waits for no other stream.
+    /// Launches the graph on the stream that it was captured on. It waits for no other stream, and
+    /// the later work of the streams that were included follows it.
     ///
     /// # Safety
     ///
@@ -106,11 +125,17 @@ impl PooledGraph {
     /// pool did not give is still alive, and no slice of a [`PinnedBuffer`](crate::PinnedBuffer) that
     /// it uses is borrowed.
     pub unsafe fn launch(&self) -> Result<(), Error> {
-        Ok(lift("cuGraphLaunch", self.graph.launch())?)
+        lift("cuGraphLaunch", self.graph.launch())?;
+        let follow = |other: &PoolStream| other.stream().join(self.stream.stream());
+        Ok(lift("ordering two streams", self.included.iter().try_for_each(follow))?)
     }
 
     /// cudarc's graph.
-    pub fn inner(&self) -> &CudaGraph {
+    ///
+    /// # Safety
+    ///
+    /// A launch through it needs what [`launch`](Self::launch) does.
+    pub unsafe fn inner(&self) -> &CudaGraph {
         &self.graph
     }
 }

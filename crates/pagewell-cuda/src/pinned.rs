@@ -108,6 +108,8 @@ impl<T> PinnedBuffer<T> {
         let (storage, mut busy) = (self.pool.memory().storage(), lock(&self.busy));
         // A graph copies again at each launch, so its stream stays on the list while it lives.
         let in_graph = self.handle.is_in_open_scope();
+        // A stream that is being captured has finished its earlier work, and runs none.
+        let chosen = |stream: &PoolStream| chosen(stream) && stream.capture_origin().is_none();
         for (_, reachable) in busy.iter().filter(|(stream, _)| chosen(stream)) {
             storage.wait_fence(&storage.record_fence(reachable)?)?;
         }

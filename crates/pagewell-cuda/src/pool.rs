@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, ThreadId};
 
-use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::driver::{CudaContext, CudaStream, sys};
 use pagewell::{Error, MemoryConfiguration, MemoryManagement, Request, StreamId};
 
+use crate::driver::enter;
 use crate::stream::{LEGACY, PER_THREAD};
 use crate::{CudaStorage, Stream};
 
@@ -209,6 +210,17 @@ impl PoolStream {
 
     pub(crate) fn is(&self, stream: &CudaStream) -> bool {
         self.0.key == key(stream)
+    }
+
+    /// Whether the driver says that the stream is in a capture, or refuses to say because of one.
+    pub(crate) fn is_capturing(&self) -> bool {
+        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = none;
+        // SAFETY: the stream is alive, and the pointer is to a local.
+        let asked = enter(self.pool().context()).map(|_entered| unsafe {
+            sys::cuStreamIsCapturing(self.stream().cu_stream(), &mut status)
+        });
+        status != none || asked == Ok(sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
     }
 
     /// While the stream is in a capture: the stream that began it, where the graph will be launched.

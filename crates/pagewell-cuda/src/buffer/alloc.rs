@@ -1,6 +1,6 @@
 //! Where buffers come from.
 
-use cudarc::driver::sys::{self, CUpointer_attribute};
+use cudarc::driver::sys::CUpointer_attribute;
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 use pagewell::{Error, Request};
 
@@ -57,8 +57,7 @@ impl PoolStream {
     ///
     /// [`Error::InvalidState`] during a capture, since the graph would read `data` at every launch.
     pub fn alloc_from<T: DeviceRepr>(&self, data: &[T]) -> Result<CudaBuffer<T>, Error> {
-        let status = lift("cuStreamIsCapturing", self.stream().capture_status())?;
-        if status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+        if self.is_capturing() {
             return Err(Error::InvalidState(
                 "a graph cannot copy from borrowed data; fill the buffer before the capture, or copy from a `PinnedBuffer`",
             ));

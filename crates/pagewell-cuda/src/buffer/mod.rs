@@ -114,7 +114,8 @@ impl<T> CudaBuffer<T> {
     ///
     /// Unlike [`Handle::use_on`], it also makes that stream follow the work so far on the buffer's own.
     /// Later uses are ordered by cudarc's events. Those miss graph launches, and can be turned off: in
-    /// either case, call this before each use. An unpooled buffer is left to cudarc.
+    /// either case, call this before each use. Where only one of the two streams will be captured, the
+    /// first call must come before the capture. An unpooled buffer is left to cudarc.
     pub fn use_on(&self, other: &PoolStream) -> Result<(), Error> {
         let Some(pooled) = self.pooled.as_ref().filter(|pooled| pooled.home.id() != other.id())
         else {
@@ -127,7 +128,8 @@ impl<T> CudaBuffer<T> {
         let mut others = lock(&pooled.others);
         let new = !others.iter().any(|known| known.id() == other.id());
         let tracked = !pooled.home.has_graphs() && self.stream().context().is_event_tracking();
-        if new || !tracked {
+        // No wait can reach into a capture, or out of one.
+        if new || !tracked && pooled.home.is_capturing() == other.is_capturing() {
             self.track()?;
             self.join_home(other.stream())?;
         }

@@ -174,3 +174,59 @@ fn a_failed_finish_ends_the_capture_and_a_stream_dropped_in_it_is_retired() {
     assert_eq!(Arc::strong_count(&side), 1);
     assert_eq!(on.stream().clone_dtoh(&on.alloc_from(&[4u32]).unwrap()).unwrap(), [4]);
 }
+
+#[test]
+fn a_pinned_buffer_of_one_graph_can_be_used_while_another_is_captured() {
+    let gpu = gpu!();
+    let pool = gpu.pool(Preset::Auto);
+    let on = pool.on(&gpu.stream()).unwrap();
+    let (mut input, mut output) =
+        (pool.pinned_zeros::<u32>(64).unwrap(), on.alloc_zeros::<u32>(64).unwrap());
+    let mut graphs = Vec::new();
+    for round in 1..3 {
+        let capture = on.begin_capture().unwrap();
+        input.as_mut_slice().unwrap().fill(round);
+        on.stream().memcpy_htod(&input, &mut output).unwrap();
+        graphs.push(capture.finish().unwrap());
+        launch(&graphs[graphs.len() - 1]);
+        assert_eq!(on.stream().clone_dtoh(&output).unwrap(), [round; 64]);
+    }
+}
+
+#[test]
+fn an_included_stream_follows_each_launch() {
+    let gpu = gpu!();
+    let pool = gpu.pool(Preset::Auto);
+    let (on, side) = (pool.on(&gpu.stream()).unwrap(), pool.on(&gpu.stream()).unwrap());
+    let mut output = side.alloc_zeros::<u32>(64).unwrap();
+    let capture = on.begin_capture().unwrap();
+    capture.include(&side).unwrap();
+    side.stream().join(on.stream()).unwrap();
+    delay(&gpu, &side);
+    fill(&gpu, &side, &mut output, 7);
+    on.stream().join(side.stream()).unwrap();
+    let graph = capture.finish().unwrap();
+    launch(&graph);
+    assert_eq!(side.stream().clone_dtoh(&output).unwrap(), [7; 64]);
+}
+
+#[test]
+fn without_event_tracking_a_buffer_of_another_stream_can_be_captured() {
+    let gpu = gpu!();
+    let context = pagewell_cuda::context(0).unwrap();
+    // SAFETY: nothing here relies on cudarc's events.
+    unsafe { context.disable_event_tracking() };
+    let pool = pagewell_cuda::CudaPool::new(&context, Preset::Auto).unwrap();
+    let [loader, on] = [(); 2].map(|()| pool.on(&context.new_stream().unwrap()).unwrap());
+    let (weights, mut output) =
+        (loader.alloc_from(&[3u32; 64]).unwrap(), on.alloc_zeros::<u32>(64).unwrap());
+    weights.use_on(&on).unwrap();
+    let capture = on.begin_capture().unwrap();
+    on.stream().memcpy_dtod(&weights, &mut output).unwrap();
+    let graph = capture.finish().unwrap();
+    drop(weights);
+    let _next = loader.alloc_from(&[9u32; 64]).unwrap();
+    gpu.context.synchronize().unwrap();
+    launch(&graph);
+    assert_eq!(on.stream().clone_dtoh(&output).unwrap(), [3; 64]);
+}
