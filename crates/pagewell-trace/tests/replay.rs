@@ -68,6 +68,17 @@ fn a_bundled_trace_verifies_on_every_preset() {
     assert_eq!((host.failed_checks, host.peak_live_bytes), (0, trace.peak_live_bytes()));
 }
 
+#[test]
+fn every_bundled_trace_fits_under_a_limit_just_above_its_live_peak() {
+    for (name, file) in pagewell_trace::bundled() {
+        let trace = Trace::read(file).unwrap();
+        let limit = trace.peak_live_bytes() * 103 / 100 + (32 << 20);
+        let config = MemoryConfiguration::from(Preset::Virtual).limit(limit);
+        let outcome = Replay::new(&trace).timed_passes(0).run(&mut SimDevice::new(), config);
+        assert_eq!(outcome.unwrap().failed_allocs, 0, "{name}");
+    }
+}
+
 /// A device on which one byte of the second allocation changes after it is filled.
 struct Faulty<D: Device> {
     device: D,

@@ -200,7 +200,7 @@ impl OutOfMemory {
         } else if self.bytes_padding > self.bytes_reserved.saturating_sub(self.bytes_in_use) / 2 {
             "the live allocations take more than they asked for: lower the pool's `borrow`, or use finer classes or a `sliced` pool"
         } else {
-            "the free memory is in pieces: call `compact()`, or use the `virtual` preset"
+            "the free memory is in pieces: call `compact()`, or use a `virtual` pool with a small `page_size`"
         }
     }
 }

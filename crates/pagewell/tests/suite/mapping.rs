@@ -50,6 +50,24 @@ fn frames_grow_with_the_square_root_of_the_pool_and_the_last_is_short() {
 }
 
 #[test]
+fn frames_shrink_as_the_limit_or_the_device_runs_out() {
+    let limits = Limits::new(256, 16 * GIB).with_mapping(2 * MIB);
+    let tight = 8 * GIB + 128 * MIB;
+    let limited = toml(&format!("preset = 'virtual'\nlimit = {tight}"));
+    for (limits, config, frames) in [
+        (limits, config(Preset::Virtual), 1),
+        (limits, limited, 8),
+        (limits.with_capacity(tight), config(Preset::Virtual), 8),
+    ] {
+        let (device, memory) = sim_on(SimStorage::with_limits(limits), config);
+        let _first = memory.reserve(8 * GIB).unwrap();
+        let before = device.stats().pages;
+        let _second = memory.reserve(64 * MIB).unwrap();
+        assert_eq!(device.stats().pages - before, frames);
+    }
+}
+
+#[test]
 fn a_plain_hole_is_worth_half_a_frame_more_than_a_stitch() {
     // Frames have 16 MiB here. A stitch would save as much as the hole has.
     for (hole, stitches) in [(8, 0), (12, 1)] {
@@ -63,8 +81,11 @@ fn a_plain_hole_is_worth_half_a_frame_more_than_a_stitch() {
 
 #[test]
 fn a_full_device_stitches_where_a_plain_hole_would_not_fit() {
-    let limits = Limits::new(256, GIB).with_capacity(570 * MIB).with_mapping(2 * MIB);
-    let memory = MemoryManagement::new(SimStorage::with_limits(limits), Preset::Virtual).unwrap();
+    let limits = Limits::new(256, GIB).with_capacity(GIB + 570 * MIB).with_mapping(2 * MIB);
+    let device = SimStorage::with_limits(limits);
+    let other_process = MemoryManagement::new(device.clone(), Preset::Direct).unwrap();
+    let _taken = other_process.reserve(GIB).unwrap();
+    let memory = MemoryManagement::new(device, Preset::Virtual).unwrap();
     let mut live = Vec::from([512, 8, 16].map(|size| memory.reserve(size * MIB).unwrap()));
     live.remove(1);
     let _large = memory.reserve(42 * MIB).unwrap();

@@ -2,7 +2,8 @@
 //!
 //! A driver call costs the same for a frame of any size, so the time to map a pool falls as its
 //! frames grow. The memory that is lost in partly used frames rises with them. The sum of the two is
-//! least where a frame is in proportion to the square root of the pool.
+//! least where a frame is in proportion to the square root of the pool. Near a limit, lost memory
+//! fails requests, so frames shrink again with the room that is left.
 
 use crate::storage::Limits;
 
@@ -46,9 +47,9 @@ impl FrameSizes {
         self.growth(size / self.granule, 1)
     }
 
-    /// For a virtual pool that will have `bytes`.
-    pub(super) fn for_pool(self, bytes: u64) -> Growth {
-        let granules = (bytes / self.granule / FRAMES_PER_GRANULE).isqrt();
+    /// For a virtual pool that will have `bytes`, and may yet grow by `room`.
+    pub(super) fn for_pool(self, bytes: u64, room: u64) -> Growth {
+        let granules = (bytes.min(room) / self.granule / FRAMES_PER_GRANULE).isqrt();
         self.growth(power_of_two_below(granules), STEPS_PER_FRAME)
     }
 

@@ -29,7 +29,11 @@ impl<S: ComputeStorage> Central<S> {
         let sizes = FrameSizes::of(&spec.limits);
         match spec.strategy {
             Strategy::Virtual { page_size: Some(size) } => sizes.fixed(size),
-            _ => sizes.for_pool(spec.reserved + bytes),
+            _ => {
+                let on_device = spec.limits.capacity.unwrap_or(u64::MAX);
+                let room = self.room().min(on_device.saturating_sub(spec.reserved));
+                sizes.for_pool(spec.reserved + bytes, room)
+            }
         }
     }
 
