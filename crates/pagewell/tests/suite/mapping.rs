@@ -56,8 +56,8 @@ fn frames_shrink_as_the_limit_or_the_device_runs_out() {
     let limited = toml(&format!("preset = 'virtual'\nlimit = {tight}"));
     for (limits, config, frames) in [
         (limits, config(Preset::Virtual), 1),
-        (limits, limited, 8),
-        (limits.with_capacity(tight), config(Preset::Virtual), 8),
+        (limits, limited, 32),
+        (limits.with_capacity(tight), config(Preset::Virtual), 32),
     ] {
         let (device, memory) = sim_on(SimStorage::with_limits(limits), config);
         let _first = memory.reserve(8 * GIB).unwrap();
@@ -81,10 +81,10 @@ fn a_plain_hole_is_worth_half_a_frame_more_than_a_stitch() {
 
 #[test]
 fn a_full_device_stitches_where_a_plain_hole_would_not_fit() {
-    let limits = Limits::new(256, GIB).with_capacity(GIB + 570 * MIB).with_mapping(2 * MIB);
+    let limits = Limits::new(256, 8 * GIB).with_capacity(8 * GIB + 570 * MIB).with_mapping(2 * MIB);
     let device = SimStorage::with_limits(limits);
     let other_process = MemoryManagement::new(device.clone(), Preset::Direct).unwrap();
-    let _taken = other_process.reserve(GIB).unwrap();
+    let _taken = other_process.reserve(8 * GIB).unwrap();
     let memory = MemoryManagement::new(device, Preset::Virtual).unwrap();
     let mut live = Vec::from([512, 8, 16].map(|size| memory.reserve(size * MIB).unwrap()));
     live.remove(1);

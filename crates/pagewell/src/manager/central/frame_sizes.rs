@@ -9,6 +9,8 @@ use crate::storage::Limits;
 
 /// A pool has at least this many frames for each granule of one frame.
 const FRAMES_PER_GRANULE: u64 = 4;
+/// Frames are no larger than for a pool of this fraction of the room that is left.
+const ROOM_PER_POOL: u64 = 8;
 /// A pool grows in steps of this fraction of a frame, so that it overshoots its peak by little.
 const STEPS_PER_FRAME: u64 = 4;
 /// A growable buffer keeps its last frame to itself, so that is at most this fraction of it...
@@ -49,7 +51,8 @@ impl FrameSizes {
 
     /// For a virtual pool that will have `bytes`, and may yet grow by `room`.
     pub(super) fn for_pool(self, bytes: u64, room: u64) -> Growth {
-        let granules = (bytes.min(room) / self.granule / FRAMES_PER_GRANULE).isqrt();
+        let granules =
+            (bytes.min(room / ROOM_PER_POOL) / self.granule / FRAMES_PER_GRANULE).isqrt();
         self.growth(power_of_two_below(granules), STEPS_PER_FRAME)
     }
 
