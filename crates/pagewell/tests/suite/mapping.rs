@@ -1,7 +1,7 @@
 //! The virtual pool: stitches, their cache, and real bytes through real remapping.
 
 use pagewell::storage::{Limits, SimStorage};
-use pagewell::{Handle, MemoryConfiguration, MemoryManagement, PoolConfiguration, Preset};
+use pagewell::{Handle, MemoryConfiguration, MemoryManagement, PoolConfiguration, Preset, Request};
 
 use crate::support::*;
 
@@ -42,7 +42,7 @@ fn a_freed_stitch_serves_again_with_no_driver_call() {
 
 #[test]
 fn frames_grow_with_the_square_root_of_the_pool_and_the_last_is_short() {
-    for (size, frames, overshoot) in [(8 * MIB, 5, 2), (512 * MIB, 33, 4), (8 * GIB, 129, 16)] {
+    for (size, frames, overshoot) in [(8 * MIB, 5, 2), (512 * MIB, 33, 2), (8 * GIB, 129, 8)] {
         let (device, memory) = sim(Preset::Virtual);
         let _live = memory.reserve(size + 1).unwrap();
         assert_eq!((device.stats().pages, device.held()), (frames, size + overshoot * MIB));
@@ -63,6 +63,19 @@ fn frames_shrink_as_the_limit_or_the_device_runs_out() {
         let _first = memory.reserve(8 * GIB).unwrap();
         let before = device.stats().pages;
         let _second = memory.reserve(64 * MIB).unwrap();
+        assert_eq!(device.stats().pages - before, frames);
+    }
+}
+
+#[test]
+fn frames_suit_one_streams_share_of_the_pool() {
+    for (holders, frames) in [(1, 1), (4, 2)] {
+        let (device, memory) = sim(Preset::Virtual);
+        let streams = streams::<4>(&memory);
+        let reserve = |at: usize, size| memory.reserve_with(Request::new(size).on(streams[at].0));
+        let _live: Vec<_> = (0..4).map(|at| reserve(at % holders, 2 * GIB).unwrap()).collect();
+        let before = device.stats().pages;
+        let _more = reserve(0, 64 * MIB).unwrap();
         assert_eq!(device.stats().pages - before, frames);
     }
 }

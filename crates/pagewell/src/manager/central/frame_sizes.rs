@@ -12,7 +12,7 @@ const FRAMES_PER_GRANULE: u64 = 4;
 /// Frames are no larger than for a pool of this fraction of the room that is left.
 const ROOM_PER_POOL: u64 = 8;
 /// A pool grows in steps of this fraction of a frame, so that it overshoots its peak by little.
-const STEPS_PER_FRAME: u64 = 4;
+const STEPS_PER_FRAME: u64 = 8;
 /// A growable buffer keeps its last frame to itself, so that is at most this fraction of it...
 const FRAMES_PER_BUFFER: u64 = 24;
 /// ...and at most this many granules.
@@ -49,7 +49,7 @@ impl FrameSizes {
         self.growth(size / self.granule, 1)
     }
 
-    /// For a virtual pool that will have `bytes`, and may yet grow by `room`.
+    /// For a virtual pool that will have `bytes` for each stream, and may yet grow by `room`.
     pub(super) fn for_pool(self, bytes: u64, room: u64) -> Growth {
         let granules =
             (bytes.min(room / ROOM_PER_POOL) / self.granule / FRAMES_PER_GRANULE).isqrt();

@@ -23,7 +23,7 @@ fn take_run<S: ComputeStorage>(instance: &mut Instance<S>, home: u64, size: u64)
 }
 
 impl<S: ComputeStorage> Central<S> {
-    /// How `pool` would grow, to gain `bytes`.
+    /// How `pool` would grow, to gain `bytes`. No lane may be locked.
     pub(super) fn growth(&self, pool: usize, bytes: u64) -> Growth {
         let spec = &self.specs[pool];
         let sizes = FrameSizes::of(&spec.limits);
@@ -32,7 +32,9 @@ impl<S: ComputeStorage> Central<S> {
             _ => {
                 let on_device = spec.limits.capacity.unwrap_or(u64::MAX);
                 let room = self.room().min(on_device.saturating_sub(spec.reserved));
-                sizes.for_pool(spec.reserved + bytes, room)
+                // Each stream has partly used frames of its own.
+                let holders = self.lanes.iter().filter(|lane| lane.lock().pools[pool].owned > 0);
+                sizes.for_pool((spec.reserved + bytes) / holders.count().max(1) as u64, room)
             }
         }
     }
