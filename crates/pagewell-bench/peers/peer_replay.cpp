@@ -1,6 +1,6 @@
 // peer_replay torch|async|raw TRACE...: replay traces through an installed CUDA allocator.
-// Prints for each: peak reserved bytes, cold ms, warm ns per event, the 99.9th percentile in ns
-// with the clock's own cost, and driver calls. What an allocator does not report is zero.
+// Prints for each: peak reserved bytes in the first pass and in all, cold ms, warm ns per event, the
+// 99.9th percentile in ns with the clock's own cost, and driver calls. What is not reported is zero.
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <cuda_runtime.h>
 #include <algorithm>
@@ -53,6 +53,11 @@ int main(int argc, char** argv) {
       ok(cudaDeviceSynchronize());
     };
     auto since = [](auto start) { return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count(); };
+    auto peak_reserved = [&] {
+      uint64_t bytes = torch ? cca::getDeviceStats(0).reserved_bytes[0].peak : 0;
+      if (async) ok(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemHigh, &bytes));
+      return bytes;
+    };
     double cold = 0, warm = 1e30;
     long calls = 0;
     for (int pass = 0; pass < (mode == "raw" ? 1 : 6); pass++) {
@@ -62,11 +67,11 @@ int main(int argc, char** argv) {
       warm = std::min(warm, ns / events.size());
       if (pass == 0) {
         cold = ns / 1e6;
+        reserved = peak_reserved();
         if (torch) {
           auto stats = cca::getDeviceStats(0);
-          reserved = stats.reserved_bytes[0].peak;
           calls = stats.num_device_alloc + stats.num_device_free;
-        } else if (async) ok(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemHigh, &reserved));
+        }
       }
       clear();
     }
@@ -74,10 +79,11 @@ int main(int argc, char** argv) {
     times.reserve(events.size());
     for (auto& e : events) { auto t0 = std::chrono::steady_clock::now(); play(e); times.push_back(since(t0)); }
     std::sort(times.begin(), times.end());
+    uint64_t at_last = peak_reserved();
     clear();
     if (torch) cca::emptyCache();
     ok(cudaMemPoolDestroy(pool));
-    printf("%lu %.2f %.1f %.0f %ld\n", reserved, cold, warm, times[times.size() * 999 / 1000], calls);
+    printf("%lu %lu %.2f %.1f %.0f %ld\n", reserved, at_last, cold, warm, times[times.size() * 999 / 1000], calls);
     fflush(stdout);
   }
 }

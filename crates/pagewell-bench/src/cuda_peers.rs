@@ -67,10 +67,11 @@ pub fn run(traces: &[(String, Trace)], rows: &mut Vec<Row>) -> Result<()> {
             String::from_utf8(output.stdout)?.lines().zip(facts).enumerate()
         {
             let numbers: Vec<f64> = line.split(' ').map(str::parse).collect::<Result<_, _>>()?;
-            let [reserved, cold_ms, ns_per_event, tail_ns, calls] =
-                numbers.try_into().ok().context("five numbers")?;
+            let [reserved, at_last, cold_ms, ns_per_event, tail_ns, calls] =
+                numbers.try_into().ok().context("six numbers")?;
             let figures = Figures {
                 efficiency: (reserved > 0.0).then_some(peak as f64 / reserved),
+                repeated_efficiency: (at_last > 0.0).then_some(peak as f64 / at_last),
                 calls: (calls > 0.0).then_some((calls as u64, allocs)),
                 cold_ms: (mode != "raw").then_some(cold_ms),
                 ns_per_event,

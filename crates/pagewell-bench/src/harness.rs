@@ -26,7 +26,7 @@ pub trait Subject {
     /// The peak of reserved bytes and the driver calls so far, where they are known.
     fn accounts(&mut self) -> (Option<u64>, Option<u64>);
 
-    /// Called in the cold pass after each allocation, outside any figure but the cold time.
+    /// Called in the first and last pass after each allocation, outside any figure but the cold time.
     fn observe(&mut self, _: &Self::Allocation, _new_live_peak: bool) {}
 }
 
@@ -34,6 +34,8 @@ pub trait Subject {
 #[derive(Clone, Copy, Debug)]
 pub struct Figures {
     pub efficiency: Option<f64>,
+    /// The same over all the passes, if it made them.
+    pub repeated_efficiency: Option<f64>,
     /// Driver calls and allocations, in the cold pass.
     pub calls: Option<(u64, u64)>,
     pub cold_ms: Option<f64>,
@@ -64,6 +66,14 @@ impl<S: Subject> Replay<'_, S> {
                 .iter()
                 .for_each(|allocation| self.subject.use_on(allocation, stream)),
             _ => {}
+        }
+    }
+
+    fn observe(&mut self, event: &Event, new_live_peak: bool) {
+        if let Event::Alloc { slot, .. } = *event {
+            self.live[slot as usize]
+                .iter()
+                .for_each(|allocation| self.subject.observe(allocation, new_live_peak));
         }
     }
 
@@ -120,9 +130,7 @@ pub fn measure<S: Subject>(trace: &Trace, subject: S) -> Figures {
         match *event {
             Event::Alloc { slot, bytes, .. } => {
                 (sizes[slot as usize], live, allocs) = (bytes, live + bytes, allocs + 1);
-                replay.live[slot as usize]
-                    .iter()
-                    .for_each(|allocation| replay.subject.observe(allocation, live > peak));
+                replay.observe(event, live > peak);
                 peak = peak.max(live);
             }
             Event::Free { slot, .. } => live -= sizes[slot as usize],
@@ -141,9 +149,13 @@ pub fn measure<S: Subject>(trace: &Trace, subject: S) -> Figures {
         let start = Instant::now();
         replay.play(event);
         times.push(start.elapsed().as_nanos() as f64);
+        replay.observe(event, false);
     });
+    let efficiency = |reserved| peak as f64 / reserved as f64;
+    let at_last = replay.subject.accounts().0.filter(|_| passes == WARM_PASSES);
     Figures {
-        efficiency: reserved.filter(|_| whole).map(|reserved| peak as f64 / reserved as f64),
+        efficiency: reserved.filter(|_| whole).map(efficiency),
+        repeated_efficiency: at_last.map(efficiency),
         calls: calls.map(|calls| (calls, allocs)),
         cold_ms: whole.then_some(cold.as_secs_f64() * 1e3),
         ns_per_event,

@@ -64,7 +64,7 @@ fn cell(value: Option<f64>, decimals: usize) -> String {
 
 pub fn print(traces: &[(String, Trace)], rows: &[Row]) {
     println!(
-        "\n| allocator | efficiency | worst trace | ns an event | 99.9th percentile, ns | driver calls, % | cold ms |\n|---|---|---|---|---|---|---|"
+        "\n| allocator | efficiency | worst trace | repeated | ns an event | 99.9th percentile, ns | driver calls, % | cold ms |\n|---|---|---|---|---|---|---|---|"
     );
     for row in rows {
         let worst = row
@@ -77,6 +77,7 @@ pub fn print(traces: &[(String, Trace)], rows: &[Row]) {
         let cells = [
             cell(row.efficiency(), 3),
             cell(worst, 3),
+            cell(row.all(|figures| figures.repeated_efficiency).map(|all| geometric_mean(&all)), 3),
             cell(Some(row.ns_per_event()), 1),
             cell(Some(row.mean(|figures| figures.tail_ns.max(1.0))), 0),
             cell(row.all(|figures| figures.calls).map(share), 1),
