@@ -1,5 +1,6 @@
 //! The footprint follows demand, and a workload that repeats stops costing anything.
 
+use pagewell::storage::SimStream;
 use pagewell::{Preset, Request};
 
 use crate::support::*;
@@ -53,6 +54,39 @@ fn a_repeating_workload_settles_on_three_streams() {
     assert_eq!(unsettled::<3>(), []);
 }
 
+/// One step that holds 240 MiB in equal pieces.
+fn hold_in_pieces(device: &Device, memory: &Memory, pieces: u64) {
+    let handles = reserve_many(memory, pieces as usize, 240 * MIB / pieces);
+    handles.iter().for_each(|handle| device.launch(SimStream::DEFAULT, &handle.bind()));
+    drop(handles);
+    device.step();
+}
+
+#[test]
+fn shapes_that_vary_at_random_hold_about_twice_the_live_peak_at_most() {
+    for preset in POOLING {
+        let ((device, memory), mut random) = (sim(preset), Random(1));
+        for _ in 0..2000 {
+            let octave = 1 << random.below(7);
+            hold_in_pieces(&device, &memory, octave + random.below(octave));
+        }
+        let peak = memory.usage().total.peak_bytes_reserved;
+        assert!(peak <= (2 * 241 + 64) * MIB, "{preset}: {} MiB", peak / MIB);
+    }
+}
+
+#[test]
+fn an_exact_cycle_settles_even_if_that_takes_many_times_the_live_peak() {
+    for preset in POOLING {
+        let (device, memory) = sim(preset);
+        let cycle = |_| [1, 3, 9, 27, 81].map(|pieces| hold_in_pieces(&device, &memory, pieces));
+        (0..20).map(cycle).for_each(drop);
+        let settled = device.stats().storage_calls;
+        (0..10).map(cycle).for_each(drop);
+        assert_eq!(device.stats().storage_calls, settled, "{preset}");
+    }
+}
+
 #[test]
 fn empty_pages_go_back_before_the_footprint_grows_far_past_the_live_peak() {
     for preset in PRESETS {
@@ -61,7 +95,7 @@ fn empty_pages_go_back_before_the_footprint_grows_far_past_the_live_peak() {
         (0..1000).for_each(|_| drop(memory.reserve(1)));
         for size in (1..=60).map(|step| step * 7 * MIB) {
             let handle = memory.reserve(size).unwrap();
-            device.launch(pagewell::storage::SimStream::DEFAULT, &handle.bind());
+            device.launch(SimStream::DEFAULT, &handle.bind());
             assert!(device.held() <= size * 3 / 2, "{preset}: {} for {size}", device.held());
         }
     }
@@ -87,7 +121,7 @@ fn a_sliced_pools_pages_grow_with_it() {
 fn a_trifle_is_not_worth_a_wait() {
     let (device, memory) = sim(toml("[[pool]]\ntype = 'exclusive'\nheadroom = 1"));
     let _padded = memory.reserve(GIB + 1).unwrap();
-    device.launch(pagewell::storage::SimStream::DEFAULT, &memory.reserve(MIB).unwrap().bind());
+    device.launch(SimStream::DEFAULT, &memory.reserve(MIB).unwrap().bind());
     let _next = memory.reserve(64 * MIB).unwrap();
     assert_eq!((device.stats().host_waits, memory.usage().total.bytes_cached), (0, MIB));
 }

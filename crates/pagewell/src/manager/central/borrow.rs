@@ -57,7 +57,7 @@ impl<S: ComputeStorage> Central<S> {
             .iter()
             .any(|offer| self.timelines[offer.point.lane].lacks_fence(offer.point.tick));
         if urgency == Urgency::Finished && new_fence && self.turns_are_short(ask) {
-            self.grant(need.size);
+            self.grant(ask.size, need.size);
             return None;
         }
         for offer in offers {

@@ -4,6 +4,9 @@
 //! live peak, but costs driver calls and waits. A workload that repeats would pay them for ever. So
 //! the governor remembers each situation in which they were paid, and when one comes round again it
 //! lets the footprint grow instead, for good.
+//!
+//! Where shapes vary at random, every situation comes round in the end, and the footprint would grow
+//! to hold the pages of them all. So that growth has a bound, which only an exact cycle lifts.
 
 use hashbrown::HashMap;
 
@@ -18,6 +21,10 @@ const MEMORY: usize = 1 << 14;
 const PATIENCE: u64 = 256;
 /// A footprint this small is never worth a wait.
 const FLOOR: u64 = 8 << 20;
+/// Repetition earns a footprint of up to this many times the live peak...
+const STRETCH: u64 = 2;
+/// ...and this much more, since a small program minds waits more than memory.
+const SLACK: u64 = 64 << 20;
 
 #[derive(Debug, Default)]
 pub(super) struct Governor {
@@ -29,6 +36,11 @@ pub(super) struct Governor {
     /// When each situation was first met. One is the size asked for, and the live bytes at the time
     /// to within half a percent.
     seen: HashMap<(u64, u64), u64>,
+    /// The bound on `granted` that a cycle has earned.
+    lifted: u64,
+    /// Misses at the bound, by size, live bytes and footprint: when each last came, and how long that
+    /// was after the time before.
+    laps: HashMap<[u64; 3], (u64, u64)>,
 }
 
 impl Governor {
@@ -41,6 +53,7 @@ impl Governor {
     pub(super) fn relax(&mut self, reserved: u64) {
         self.peak = core::mem::take(&mut self.recent_peak);
         self.granted = self.granted.min(reserved);
+        self.lifted = 0;
     }
 
     /// Notes a situation at `now` reserves, and says whether it is repeating.
@@ -51,13 +64,26 @@ impl Governor {
         let fine = live.max(1).ilog2().saturating_sub(8);
         now - *self.seen.entry((size, live >> fine << fine)).or_insert(now) >= PATIENCE
     }
+
+    /// Notes a miss at `now` reserves, and says whether it has come three times at even intervals.
+    fn cycles(&mut self, miss: [u64; 3], now: u64) -> bool {
+        if self.laps.len() >= MEMORY {
+            self.laps.clear();
+        }
+        let (last, lap) = self.laps.entry(miss).or_insert((now, 0));
+        let this_lap = now - core::mem::replace(last, now);
+        core::mem::replace(lap, this_lap) == this_lap && this_lap > 0
+    }
 }
 
 impl<S: ComputeStorage> Central<S> {
+    fn demand(&self, size: u64) -> u64 {
+        self.governor.peak.max(self.gauge.now.bytes + size)
+    }
+
     /// The footprint that `pool` may grow to, for a request of `size`, without economising.
     fn allowance(&self, pool: usize, size: u64) -> u64 {
-        let demand = self.governor.peak.max(self.gauge.now.bytes + size);
-        let fair = (demand as f64 * self.specs[pool].headroom) as u64;
+        let fair = (self.demand(size) as f64 * self.specs[pool].headroom) as u64;
         fair.max(FLOOR).max(self.governor.granted).min(self.limit.unwrap_or(u64::MAX))
     }
 
@@ -80,13 +106,22 @@ impl<S: ComputeStorage> Central<S> {
             .is_some_and(|pool| pool.open_oversized(ask.size));
         drop(state);
         if !opened {
-            self.grant(growth);
+            self.grant(ask.size, growth);
         }
         opened
     }
 
-    pub(super) fn grant(&mut self, growth: u64) {
-        self.governor.granted = self.governor.granted.max(self.reserved + growth);
+    /// Raises the allowance to fit `growth` for a request of `size`, as far as the bound lets it.
+    pub(super) fn grant(&mut self, size: u64, growth: u64) {
+        let wanted = self.reserved + growth;
+        let bound = self.demand(size).saturating_mul(STRETCH).saturating_add(SLACK);
+        let governor = &mut self.governor;
+        if wanted > bound.max(governor.lifted)
+            && governor.cycles([size, self.gauge.now.bytes, self.reserved], self.reserves)
+        {
+            governor.lifted = wanted.saturating_mul(STRETCH);
+        }
+        governor.granted = governor.granted.max(wanted.min(bound.max(governor.lifted)));
     }
 
     /// Fewer bytes than this are not worth a wait, unless the limit is near.
