@@ -4,6 +4,7 @@ mod api;
 mod fuzz;
 mod gpu;
 mod header;
+mod msrv;
 mod package;
 mod python;
 mod setup;
@@ -23,6 +24,7 @@ cargo xtask VERB
   gpu FOLDER        put all that runs on a GPU in a folder, for a machine with no Rust
   header            write the C header
   api               record the public API, once an addition has been reviewed
+  msrv              fetch the oldest Rust that the crates state, and build them with it
   package           package the crates and the wheel, and use them from outside the checkout";
 
 fn main() -> Result<()> {
@@ -37,6 +39,7 @@ fn main() -> Result<()> {
         ("gpu", [folder]) => gpu::assemble(folder.as_ref()),
         ("header", []) => header::write(),
         ("api", []) => api::record(),
+        ("msrv", []) => msrv::check(),
         ("package", []) => package::run(),
         ("--help" | "-h" | "help", _) => {
             println!("{HELP}");

@@ -40,7 +40,7 @@ pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 5]) -> Result<Trace, T
             line: row.line,
         };
         if end < start {
-            let cause = format_args!("the buffer ends at {end}, before it starts at {start}");
+            let cause = format!("the buffer ends at {end}, before it starts at {start}");
             return Err(TraceError::invalid(cause).key(upper.name));
         }
         if edges.len() >= limits::EVENTS {

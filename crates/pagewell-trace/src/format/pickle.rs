@@ -164,7 +164,7 @@ impl Machine<'_> {
     }
 
     fn damaged(&self, why: &str) -> TraceError {
-        let cause = format_args!("the pickle is damaged at byte {}: {why}", self.position);
+        let cause = format!("the pickle is damaged at byte {}: {why}", self.position);
         TraceError::new(TraceErrorKind::Damaged, cause)
     }
 

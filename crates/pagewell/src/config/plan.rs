@@ -130,7 +130,7 @@ fn check_routes(pools: &[PoolPlan]) -> Result<(), ConfigError> {
             .iter()
             .position(|earlier| covers(earlier, pool) && earlier.up_to >= pool.up_to)
         {
-            let cause = format_args!(
+            let cause = format!(
                 "no request reaches this pool, because pool[{earlier}] takes them all; list pools from small to large"
             );
             return Err(ConfigError::new(format!("pool[{at}].up_to"), cause));
@@ -143,7 +143,7 @@ fn check_routes(pools: &[PoolPlan]) -> Result<(), ConfigError> {
         match pools.iter().enumerate().filter(general).max_by_key(|(_, pool)| pool.up_to) {
             Some((_, pool)) if pool.up_to == u64::MAX => {}
             Some((at, pool)) => {
-                let cause = format_args!(
+                let cause = format!(
                     "no pool serves requests above {} bytes; end with a pool that has no `up_to`",
                     pool.up_to
                 );
