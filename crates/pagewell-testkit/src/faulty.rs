@@ -33,6 +33,11 @@ impl Fault {
         Self { only_creations: true, ..self }
     }
 
+    /// Whether it goes on to fail the calls that would undo the others.
+    pub(crate) fn blocks_unmapping(&self) -> bool {
+        self.for_good && !self.only_creations
+    }
+
     /// Fails with this error.
     pub fn error(self, error: StorageError) -> Self {
         Self { error, ..self }

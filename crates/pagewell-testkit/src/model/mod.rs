@@ -85,6 +85,7 @@ impl Model {
     pub(crate) fn run(sequence: &Sequence, fault: Option<Fault>) -> Checked<Reach> {
         let run = || {
             let mut model = Self::new(sequence.device.limits);
+            let blocks_unmapping = fault.as_ref().is_some_and(Fault::blocks_unmapping);
             fault.into_iter().for_each(|fault| model.storage.inject(fault));
             if model.start(sequence)? {
                 for (at, op) in sequence.ops.iter().enumerate() {
@@ -94,6 +95,8 @@ impl Model {
                         model.audit(at % THOROUGH_EVERY == THOROUGH_EVERY - 1).map_err(place)?;
                     }
                 }
+            } else if blocks_unmapping && model.device.stats().mappings > 0 {
+                return model.finish_stranded();
             }
             model.finish().map_err(|why| why.within("at the end"))
         };

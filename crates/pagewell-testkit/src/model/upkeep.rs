@@ -59,6 +59,15 @@ impl Model {
         Ok(())
     }
 
+    /// Ends a run whose manager was dropped half made, while the storage refused to unmap. A frame
+    /// that is mapped may not be released, but all others must have been.
+    pub(super) fn finish_stranded(mut self) -> Checked<Reach> {
+        (self.reach.calls, self.reach.faults) = (self.storage.calls(), self.storage.faults());
+        let stats = self.device.stats();
+        ensure!(stats.pages == stats.mappings, "after a failed start, the device holds {stats:?}");
+        Ok(self.reach)
+    }
+
     /// Lets go of everything, with the device still at work.
     pub(super) fn finish(mut self) -> Checked<Reach> {
         (self.faults_before, self.may_wait) = (self.storage.faults(), true);

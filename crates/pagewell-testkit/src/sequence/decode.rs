@@ -105,7 +105,7 @@ pub(super) fn op(device: &Device, mix: Mix, word: [u8; WORD]) -> Op {
 pub(super) fn config(device: &Device, bytes: &[u8]) -> MemoryConfiguration {
     let &[choice, caps, first, ref rest @ ..] = bytes else { return MemoryConfiguration::new() };
     let unit = device.unit;
-    let mut config = MemoryConfiguration::new();
+    let (mut config, mut least_limit) = (MemoryConfiguration::new(), 8);
     if choice < 96 {
         let preset = Preset::ALL[usize::from(choice) % Preset::ALL.len()];
         config =
@@ -122,15 +122,23 @@ pub(super) fn config(device: &Device, bytes: &[u8]) -> MemoryConfiguration {
             _ => config.pool(pool(device, small, None).kind(MemoryKind::new(1))),
         };
         config = config.pool(pool(device, large, None));
+        // Rounded up to whole pages, two pools can preallocate just over 16 units.
+        if may_preallocate(small) && may_preallocate(large) {
+            least_limit = 17;
+        }
     }
     if caps % 4 == 3 {
-        config = config.limit(unit * u64::from(8 + caps / 8));
+        config = config.limit(unit * u64::from(least_limit + caps / 8));
     }
     match caps / 4 % 4 {
         2 => config.cleanup(Period::Reserves(u64::from(caps / 16) + 1)),
         3 if caps >= 128 => config.max_cached(unit * u64::from(caps / 16 - 8)),
         _ => config,
     }
+}
+
+fn may_preallocate(pool: &[u8]) -> bool {
+    pool.get(2).is_some_and(|b| b % 4 == 3)
 }
 
 fn pool(device: &Device, bytes: &[u8], up_to: Option<u64>) -> PoolConfiguration {
@@ -159,7 +167,10 @@ fn pool(device: &Device, bytes: &[u8], up_to: Option<u64>) -> PoolConfiguration 
         pool = pool.up_to(up_to);
     }
     let shares = matches!(preset, Preset::Virtual | Preset::Sliced);
-    if b % 4 == 3 && preset != Preset::Direct && (shares || up_to.is_some_and(|size| size < unit)) {
+    if may_preallocate(bytes)
+        && preset != Preset::Direct
+        && (shares || up_to.is_some_and(|size| size < unit))
+    {
         pool = pool.preallocate(up_to.unwrap_or(unit) * u64::from(b / 64 + 1));
     }
     if b / 4 % 4 == 3 {

@@ -130,3 +130,19 @@ fn every_call_that_finds_finished_work_restores_the_cap() {
         assert!(reach.allocations >= 3);
     }
 }
+
+#[test]
+fn a_start_that_fails_after_mapping_leaves_only_what_cannot_be_unmapped() {
+    let text = "
+        device roomy
+        config [[pool]]
+        config type = 'virtual'
+        config up_to = '512KiB'
+        config preallocate = '1MiB'
+        config [[pool]]
+        config type = 'virtual'
+        config preallocate = '4MiB'
+    ";
+    let reach = text.parse::<Sequence>().unwrap().run_with_every_fault().unwrap();
+    assert!(reach.faults > 0);
+}
