@@ -62,7 +62,8 @@ pub fn run() -> Result<()> {
     for name in LIBRARIES.into_iter().chain(["pagewell-cli"]) {
         let (archive, folder) =
             (format!("package/{name}-{version}.crate"), outside.join(format!("{name}-{version}")));
-        command("tar", "-xzf").arg(target().join(archive)).arg("-C").arg(outside).run()?;
+        // With the fixed date that packaged files have, cargo would keep what an earlier run built.
+        command("tar", "-xmzf").arg(target().join(archive)).arg("-C").arg(outside).run()?;
         ensure!(folder.join("LICENSE-MIT").is_file(), "{name} is packaged without its licence");
         patches.extend(["--config".into(), format!("patch.crates-io.{name}.path={folder:?}")]);
     }
