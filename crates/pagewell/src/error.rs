@@ -7,9 +7,9 @@ use core::fmt;
 use core::ops::{Bound, Range, RangeBounds};
 
 use crate::config::ConfigError;
+use crate::counters::LabelUsage;
 use crate::size::ByteSize;
 use crate::storage::StorageError;
-use crate::usage::LabelUsage;
 
 /// Why a call failed. A failed call changes nothing that is live.
 #[derive(Clone, Debug, PartialEq)]

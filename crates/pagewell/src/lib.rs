@@ -44,22 +44,29 @@ macro_rules! event {
     }};
 }
 
+mod backing;
+mod budget;
 pub mod config;
+mod counters;
 mod error;
+mod fences;
 mod manager;
+mod policy;
 pub mod pool;
 #[cfg(feature = "std")]
 mod recorder;
+mod report;
 mod request;
 mod scope;
 mod size;
 mod slab;
 pub mod snapshot;
 pub mod storage;
+mod stream;
 mod sync;
-mod usage;
 
 pub use config::{MemoryConfiguration, PoolConfiguration, Preset};
+pub use counters::{Activity, CachedSize, LabelUsage, MemoryUsage, PoolUsage, Usage};
 pub use error::{Error, OutOfMemory};
 pub use manager::{
     Binding, Capture, Compaction, GraphMemory, GrowableBuffer, Handle, MemoryLock,
@@ -72,4 +79,3 @@ pub use request::{Lifetime, Request, StreamId};
 pub use scope::Scope;
 pub use size::{ByteSize, ParseSizeError};
 pub use storage::{ComputeStorage, MemoryKind, PageId};
-pub use usage::{Activity, CachedSize, LabelUsage, MemoryUsage, PoolUsage, Usage};

@@ -5,8 +5,8 @@ use alloc::vec::Vec;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::counters::MemoryUsage;
 use crate::storage::PageId;
-use crate::usage::MemoryUsage;
 
 /// What [`snapshot`](crate::MemoryManagement::snapshot) returns.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@
 #![cfg(loom)]
 
 use pagewell::storage::{SimStorage, SimStream};
-use pagewell::{Handle, MemoryConfiguration, MemoryManagement, Preset, Request};
+use pagewell::{Handle, MemoryConfiguration, MemoryManagement, Preset, Request, Scope, StreamId};
 
 const SIZE: u64 = 4 << 20;
 
@@ -118,6 +118,48 @@ fn a_write_against_compaction() {
         let mut byte = [0];
         memory.read(&kept[0], 0, &mut byte).unwrap();
         assert_eq!(byte, [7]);
+        memory.validate().unwrap();
+    });
+}
+
+#[test]
+fn the_end_of_a_scope_against_the_use_and_drop_of_its_temporary() {
+    on_each_kind_of_pool(|_, memory| {
+        let scope = Scope::new();
+        let temporary = memory.reserve_with(Request::new(SIZE).within(&scope)).unwrap();
+        let ender = spawn(move || scope.end());
+        // It is refused while the first scope is open.
+        let _ = temporary.use_in(&Scope::new());
+        drop(temporary);
+        ender.join().unwrap();
+        memory.validate().unwrap();
+    });
+}
+
+#[test]
+fn the_end_of_a_scope_against_a_drop_during_a_capture() {
+    on_each_kind_of_pool(|_, memory| {
+        let scope = Scope::new();
+        let temporary = memory.reserve_with(Request::new(SIZE).within(&scope)).unwrap();
+        let capture = memory.begin_capture(&[StreamId::DEFAULT]).unwrap();
+        let ender = spawn(move || scope.end());
+        drop(temporary);
+        ender.join().unwrap();
+        drop(capture);
+        memory.validate().unwrap();
+    });
+}
+
+#[test]
+fn a_hit_against_another_stream_taking_its_memory() {
+    on_each_kind_of_pool(|device, memory| {
+        let second = memory.register_stream(SimStream::new(1)).unwrap();
+        drop(memory.reserve(4 * SIZE).unwrap());
+        let (own_device, own) = (device.clone(), memory.clone());
+        let hitter = spawn(move || drop(busy(&own_device, &own)));
+        let new = memory.reserve_with(Request::new(3 * SIZE).on(second)).unwrap();
+        device.launch(SimStream::new(1), &new.bind());
+        hitter.join().unwrap();
         memory.validate().unwrap();
     });
 }

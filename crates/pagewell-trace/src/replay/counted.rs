@@ -110,6 +110,10 @@ impl<S: ComputeStorage> ComputeStorage for Counted<S> {
         self.inner.wait_on_device(stream, fence)
     }
 
+    fn empty_resource(&self, kind: MemoryKind) -> Option<S::Resource> {
+        self.inner.empty_resource(kind)
+    }
+
     fn address(&self, resource: &S::Resource) -> u64 {
         self.inner.address(resource)
     }

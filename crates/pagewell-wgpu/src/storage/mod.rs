@@ -203,6 +203,11 @@ impl ComputeStorage for WgpuStorage {
         page.0.clone()
     }
 
+    /// wgpu binds at least one word, so an empty allocation needs a buffer of its own.
+    fn empty_resource(&self, kind: MemoryKind) -> Option<Buffer> {
+        self.buffer(self.usage(kind).ok()?, wgpu::MAP_ALIGNMENT).ok()
+    }
+
     fn default_stream(&self) {}
 
     fn record_fence(&self, (): &()) -> Result<WgpuFence, StorageError> {

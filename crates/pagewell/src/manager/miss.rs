@@ -1,31 +1,323 @@
 //! From a miss to memory, cheapest step first.
-//!
-//! 1. Finish what no longer waits for the device.
-//! 2. Borrow from streams that are done with their free pages; stitch.
-//! 3. If growing would pass the allowance: wait on the device for busy streams, give up old free
-//!    pages, and wait for what is in flight.
-//! 4. Grow.
-//! 5. If that is refused: gather everything, ask the runtime for more, and only then fail.
 
-use alloc::boxed::Box;
+use alloc::vec::Vec;
 
-use super::central::{Central, Outcome, Refusal, Urgency, frugally_if_refused};
-use super::lane::slot::SlotRef;
-use super::lane::{Ask, Lane};
+use super::central::Deferred;
+use super::router::check_alignment;
 use super::shared::{Locked, Shared};
+use crate::backing::{Means, Offer, Refusal, Served};
 use crate::error::Error;
+use crate::fences::Point;
 use crate::request::Request;
 use crate::storage::ComputeStorage;
+use crate::stream::{Allocation, Ask, Lane};
 
-/// How often a request gathers again because other threads have undone its gathering.
-const MAX_REPEATS: u32 = 256;
+/// How many offers are polled for one whose lenders have finished. Each costs a fence.
+const POLLED_OFFERS: usize = 2;
+
+struct Miss<'a> {
+    ask: Ask<'a>,
+    may_wait: bool,
+    /// Memory has been refused, so any means will do.
+    refused: bool,
+    /// The pool has grown for this request, and should not grow again if that can be helped.
+    grown: bool,
+}
+
+/// Whose free memory an offer may use.
+#[derive(Clone, Copy)]
+enum Reach<'a> {
+    Own,
+    /// Every lane's, but of these lanes only what needs no new wait.
+    AllBut(&'a [u32]),
+}
+
+const ALL: Reach<'static> = Reach::AllBut(&[]);
+
+impl<S: ComputeStorage> Locked<'_, S> {
+    /// The steps, in order. The first that serves the request ends the miss. The last grows the pool,
+    /// and then the list starts again.
+    fn run_steps(&mut self, miss: &mut Miss<'_>) -> Result<Allocation<S::Resource>, Refusal> {
+        let steps = [
+            Self::use_own_memory,
+            Self::grow_within_target,
+            Self::take_from_finished_lanes,
+            Self::grow_if_repeated,
+            Self::wait_for_own_blocks,
+            Self::take_from_busy_lanes,
+            Self::stitch,
+            Self::borrow_a_hole,
+            Self::take_back_evicted,
+            Self::evict_and_wait,
+            Self::grow,
+        ];
+        loop {
+            let grown = miss.grown;
+            for step in steps {
+                if let Some(allocation) = step(self, miss)? {
+                    return Ok(allocation);
+                } else if miss.grown != grown {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Finishes what no longer waits for the device, and tries the lane again.
+    fn use_own_memory(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        self.service();
+        if miss.refused {
+            self.lanes[miss.ask.lane]
+                .lock()
+                .instance_mut(miss.ask.pool)
+                .pool
+                .search_fully(miss.ask.size);
+        }
+        if self.awaits_device() {
+            if let found @ Some(_) = self.place(miss)? {
+                return Ok(found);
+            }
+            self.progress();
+        }
+        match self.place(miss)? {
+            None => self.take(miss, Means::Reuse, Reach::Own),
+            found => Ok(found),
+        }
+    }
+
+    fn grow_within_target(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        let Some(offer) =
+            self.offer(miss, Means::GrowLeast, Reach::Own).filter(|_| !miss.grown && !miss.refused)
+        else {
+            return Ok(None);
+        };
+        let situation = self.situation(miss.ask.pool, miss.ask.size, offer.growth);
+        if self.footprint.excess(&situation) > 0 {
+            return Ok(None);
+        }
+        // If the device is fuller than the target knows, the other steps may still do.
+        self.accept(miss, &offer).or_else(|refusal| match refusal {
+            Refusal::Limit | Refusal::Storage => Ok(None),
+            fatal => Err(fatal),
+        })
+    }
+
+    fn take_from_finished_lanes(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        let mut busy = Vec::new();
+        for _ in 0..POLLED_OFFERS {
+            let Some(offer) = self.offer_of_others(miss, Means::Reuse, Reach::AllBut(&busy)) else {
+                break;
+            };
+            if offer.lenders.iter().any(|&point| !self.fences.is_done(point)) {
+                if let found @ Some(_) = self.grow_if_repeated(miss)? {
+                    return Ok(found);
+                } else if self.offer(miss, Means::Reuse, Reach::AllBut(&busy)).is_none() {
+                    break;
+                }
+            }
+            let is_ready = |point: Point| {
+                self.fences.is_ordered(miss.ask.lane, point) || self.fences.passed(point)
+            };
+            match offer.lenders.iter().copied().find(negate(is_ready)) {
+                Some(point) => busy.push(point.lane),
+                None => return self.accept(miss, &offer),
+            }
+        }
+        Ok(None)
+    }
+
+    fn grow_if_repeated(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        let Some(offer) = self.offer(miss, Means::GrowLeast, Reach::Own) else { return Ok(None) };
+        let situation = self.situation(miss.ask.pool, miss.ask.size, offer.growth);
+        if miss.refused
+            || self.fences.in_capture()
+            || self.footprint.excess(&situation) == 0
+            || !self.footprint.is_repeating(&situation)
+        {
+            return Ok(None);
+        }
+        if self.lanes[miss.ask.lane]
+            .lock()
+            .instance_mut(miss.ask.pool)
+            .pool
+            .open_oversized(miss.ask.size)
+        {
+            return self.place(miss);
+        }
+        self.footprint.grant(&situation);
+        self.grow_within_target(miss)
+    }
+
+    /// Frees the lane's blocks that other streams still use, oldest first, by making it wait for
+    /// those streams on the device.
+    fn wait_for_own_blocks(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        let Ask { lane, pool, .. } = miss.ask;
+        let first = |pool| Deferred::Block { lane, pool, serial: 0, key: 0 };
+        loop {
+            let central = &mut **self;
+            let Some((item, points)) = central.queue.range(first(pool)..first(pool + 1)).next()
+            else {
+                return Ok(None);
+            };
+            if !points.iter().all(|&point| central.fences.order(lane, point)) {
+                return Ok(None);
+            }
+            self.queue.remove(item);
+            self.finish(item);
+            if let found @ Some(_) = self.use_own_memory(miss)? {
+                return Ok(found);
+            }
+        }
+    }
+
+    fn take_from_busy_lanes(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        self.offer_of_others(miss, Means::Reuse, ALL)
+            .map_or(Ok(None), |offer| self.accept(miss, &offer))
+    }
+
+    fn stitch(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        match self.take(miss, Means::Stitch, Reach::Own)? {
+            None => self
+                .offer_of_others(miss, Means::Stitch, ALL)
+                .map_or(Ok(None), |offer| self.accept(miss, &offer)),
+            found => Ok(found),
+        }
+    }
+
+    fn borrow_a_hole(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        let means = Means::Loan { any_page: miss.refused };
+        self.offer_of_others(miss, means, ALL).map_or(Ok(None), |offer| self.accept(miss, &offer))
+    }
+
+    /// Nothing is released during a capture, so what was evicted is better used than left waiting.
+    fn take_back_evicted(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        if self.fences.in_capture() && self.restore(miss.ask.pool) {
+            return self.run_steps(miss).map(Some);
+        }
+        Ok(None)
+    }
+
+    fn evict_and_wait(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        let Some(offer) = self.offer(miss, Means::GrowLeast, ALL).filter(|_| !miss.refused) else {
+            return Ok(None);
+        };
+        let may_wait = core::mem::take(&mut miss.may_wait);
+        if self.make_room(miss.ask.pool, miss.ask.size, offer.growth, may_wait) {
+            return self.run_steps(miss).map(Some);
+        }
+        Ok(None)
+    }
+
+    fn grow(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        // Once the pool has grown in vain, the memory of other lanes is not counted on.
+        let mut grow = |central: &mut Self, means| {
+            let offer = (!miss.grown).then(|| central.offer(miss, means, ALL)).flatten();
+            let offer = offer.or_else(|| central.offer(miss, means, Reach::Own));
+            let outcome = offer.map_or(Ok(None), |offer| central.accept(miss, &offer));
+            (outcome, miss.refused)
+        };
+        match grow(self, Means::GrowLeast) {
+            (Err(Refusal::Limit | Refusal::Storage), true) => grow(self, Means::GrowExact).0,
+            (outcome, _) => outcome,
+        }
+    }
+}
+
+fn negate(mut test: impl FnMut(Point) -> bool) -> impl FnMut(&Point) -> bool {
+    move |point| !test(*point)
+}
+
+/// What the steps are made of.
+impl<S: ComputeStorage> Locked<'_, S> {
+    /// Serves the request from what its lane has now.
+    fn place(&mut self, miss: &Miss<'_>) -> Served<S> {
+        let mut state = self.lanes[miss.ask.lane].lock_for(&miss.ask);
+        let allocation = state.place(&miss.ask, true);
+        match state.instance_mut(miss.ask.pool).pool.failure().filter(|_| allocation.is_none()) {
+            Some(why) => Err(Refusal::Fatal(Error::PoolFailed { cause: why.into() })),
+            None => Ok(allocation),
+        }
+    }
+
+    fn offer(&mut self, miss: &Miss<'_>, means: Means, reach: Reach<'_>) -> Option<Offer> {
+        self.take_census();
+        let central = &mut **self;
+        let (fences, lane) = (&central.fences, miss.ask.lane);
+        let usable = |point: Point| match reach {
+            Reach::Own => false,
+            Reach::AllBut(busy) if fences.in_capture() || busy.contains(&point.lane) => {
+                fences.is_ordered(lane, point)
+            }
+            Reach::AllBut(_) => true,
+        };
+        central.pools.backing_mut(miss.ask.pool).offer(&central.device, &miss.ask, means, &usable)
+    }
+
+    /// An offer that may use other lanes' memory. It leaves alone those that other threads are
+    /// using, which would only take it back, unless memory has been refused.
+    fn offer_of_others(
+        &mut self,
+        miss: &Miss<'_>,
+        means: Means,
+        reach: Reach<'_>,
+    ) -> Option<Offer> {
+        let offer = (self.roster.lanes() > 1).then(|| self.offer(miss, means, reach))??;
+        let contended = offer.lenders.iter().any(|point| self.lanes[point.lane].is_active());
+        (miss.refused || !contended).then_some(offer)
+    }
+
+    /// Carries out the last offer.
+    fn accept(&mut self, miss: &mut Miss<'_>, offer: &Offer) -> Served<S> {
+        let central = &mut **self;
+        let mut order = |point| central.fences.order(miss.ask.lane, point);
+        let served = central.pools.backing_mut(miss.ask.pool).accept(
+            &mut central.device,
+            &miss.ask,
+            &mut order,
+        );
+        self.send_departures();
+        if offer.growth > 0 && served.is_ok() {
+            self.schedules[miss.ask.pool].note_growth();
+            miss.grown = true;
+        }
+        served
+    }
+
+    fn take(&mut self, miss: &mut Miss<'_>, means: Means, reach: Reach<'_>) -> Served<S> {
+        self.offer(miss, means, reach).map_or(Ok(None), |offer| self.accept(miss, &offer))
+    }
+
+    /// Routes a request, or says that it can never fit.
+    fn ask<'a>(&mut self, request: &'a Request<'a>) -> Result<Ask<'a>, Error> {
+        let (route, limit) = (self.route(request)?, self.device.budget.limit());
+        let specs = self.pools.specs();
+        let ask = route.ask(request).filter(|ask| ask.size <= specs[ask.pool].largest(limit));
+        let too_large = || Error::TooLarge {
+            requested: request.size,
+            largest: route.largest_like(request, specs, limit),
+        };
+        let ask = ask.ok_or_else(too_large)?;
+        self.add_instance(ask.lane, ask.pool).map(|()| ask)
+    }
+
+    fn serve_miss(
+        &mut self,
+        request: &Request<'_>,
+        may_wait: bool,
+    ) -> Result<Allocation<S::Resource>, Error> {
+        let ask = self.ask(request)?;
+        self.reclaim_and_retry(request, may_wait, |central, refused| {
+            central.run_steps(&mut Miss { ask, may_wait, refused, grown: false })
+        })
+    }
+}
 
 /// Counts a thread that is serving a miss on a lane.
-struct Missing<'a, S: ComputeStorage>(&'a Lane<S>);
+struct Missing<'a, R>(&'a Lane<R>);
 
-impl<S: ComputeStorage> Drop for Missing<'_, S> {
+impl<R> Drop for Missing<'_, R> {
     fn drop(&mut self) {
-        self.0.lock().missing -= 1;
+        self.0.peek().missing -= 1;
     }
 }
 
@@ -36,9 +328,9 @@ impl<S: ComputeStorage> Shared<S> {
         &self,
         request: &Request<'_>,
         may_wait: bool,
-    ) -> Result<SlotRef<S>, Error> {
-        Central::<S>::check_alignment(request)?;
-        let lane = self.lane(request.stream).ok_or(Error::UnknownStream)?;
+    ) -> Result<Allocation<S::Resource>, Error> {
+        check_alignment(request)?;
+        let lane = self.lanes.get(request.stream.lane).ok_or(Error::UnknownStream)?;
         let mut state = lane.lock();
         if state.visit_is_due(|| self.clock.as_ref().map(|clock| clock()).unwrap_or_default()) {
             drop(state);
@@ -46,244 +338,23 @@ impl<S: ComputeStorage> Shared<S> {
             central.progress();
             central.run_passes(false);
             central.restore_caps();
+            central.schedule_visit(lane.index());
             drop(central);
             state = lane.lock();
         }
         if state.serial != Some(request.stream.serial) {
             return Err(Error::UnknownStream);
         }
-        if let Some(slot) = state.ask(request).and_then(|ask| state.place(&ask, None)) {
-            return Ok(slot);
+        let ask = self.router.route(request).and_then(|route| route.ask(request));
+        if let Some(allocation) = ask.and_then(|ask| state.place(&ask, false)) {
+            return Ok(allocation);
         }
         state.missing += 1;
         drop(state);
         let _missing = Missing(lane);
         let mut central = self.lock();
-        let ask = central.ask(request)?;
-        let served = central.miss(&ask, may_wait);
+        let served = central.serve_miss(request, may_wait);
         central.restore_caps();
         served
-    }
-}
-
-impl<S: ComputeStorage> Locked<'_, S> {
-    fn miss(&mut self, ask: &Ask<'_>, may_wait: bool) -> Result<SlotRef<S>, Error> {
-        self.sample();
-        match self.without_growing(ask, may_wait) {
-            Ok(Some(slot)) => return Ok(slot),
-            Err(Refusal::Fatal(error)) => return Err(error),
-            Ok(None) | Err(_) => {}
-        }
-        self.insist(ask.request, may_wait, |central, pressed| {
-            if pressed {
-                central.overtake(ask.lane);
-                let found = match central.serve(ask, false)? {
-                    Outcome::Served(slot) => Some(slot),
-                    Outcome::Lacks(lacks) => central.borrow(ask, Urgency::Any, lacks),
-                };
-                if let Some(slot) = found {
-                    return Ok(slot);
-                }
-            }
-            frugally_if_refused(pressed, |frugal| central.serve_or_grow(ask, frugal))
-        })
-    }
-
-    /// Steps 1 to 3.
-    fn without_growing(
-        &mut self,
-        ask: &Ask<'_>,
-        may_wait: bool,
-    ) -> Result<Option<SlotRef<S>>, Refusal> {
-        macro_rules! serve {
-            () => {
-                match self.serve(ask, false)? {
-                    Outcome::Served(slot) => return Ok(Some(slot)),
-                    Outcome::Lacks(bytes) => bytes,
-                }
-            };
-        }
-        self.service();
-        if self.awaits_device()
-            && let found @ Some(_) = self.place(ask)?
-        {
-            return Ok(found);
-        }
-        self.progress();
-        let alone = self.lanes.len() == 1;
-        if !alone
-            && let found @ Some(_) =
-                self.place(ask)?.or_else(|| self.borrow(ask, Urgency::Finished, u64::MAX))
-        {
-            return Ok(found);
-        }
-        let mut lacks = serve!();
-        if self.excess(ask.pool, ask.size, lacks) == 0 || self.captures > 0 {
-            return Ok(None);
-        }
-        if self.relent_if_repeated(ask, lacks) {
-            lacks = serve!();
-        }
-        if !alone && self.excess(ask.pool, ask.size, lacks) > 0 {
-            if self.overtake(ask.lane) {
-                lacks = serve!();
-            }
-            if let found @ Some(_) = self.borrow(ask, Urgency::Busy, lacks) {
-                return Ok(found);
-            }
-            lacks = serve!();
-        }
-        if self.economise(ask.pool, ask.size, lacks, may_wait) {
-            serve!();
-        }
-        Ok(None)
-    }
-
-    /// Makes room for `growth` bytes within the allowance, as far as that is worth it. Returns true
-    /// if it waited for the device.
-    pub(super) fn economise(
-        &mut self,
-        pool: usize,
-        size: u64,
-        growth: u64,
-        may_wait: bool,
-    ) -> bool {
-        let excess = self.excess(pool, size, growth);
-        if excess == 0 {
-            return false;
-        }
-        let pages = if excess > self.leaving {
-            let wanted = excess - self.leaving;
-            self.sheddable(pool, wanted)
-        } else {
-            alloc::vec::Vec::new()
-        };
-        let bytes: u64 = pages.iter().map(|idle| idle.size).sum();
-        // What is enough is always worth it; what is not must at least be no trifle.
-        let gain = bytes + self.pending();
-        if gain < self.trifle(growth).min(excess) {
-            return false;
-        }
-        self.give_up(pages);
-        let waits = may_wait && self.excess(pool, size, growth) > 0 && self.awaits_device();
-        if waits {
-            // If the wait fails, growing is still correct.
-            let _ = self.drain();
-        }
-        waits
-    }
-
-    /// Steps 4 and 5. `attempt` is told whether it has been refused before.
-    pub(super) fn insist<T>(
-        &mut self,
-        request: &Request<'_>,
-        may_wait: bool,
-        mut attempt: impl FnMut(&mut Central<S>, bool) -> Result<T, Refusal>,
-    ) -> Result<T, Error> {
-        let (mut round, mut repeats, mut gathered_at) = (0, 0, None);
-        let by_storage = loop {
-            let by_storage = match attempt(self, round > 0) {
-                Ok(value) => return Ok(value),
-                Err(Refusal::Fatal(error)) => return Err(error),
-                Err(refusal) => matches!(refusal, Refusal::Storage),
-            };
-            event!("reclaim: round {round} for a request of {}", request.size);
-            self.activity.reclaims += u64::from(round == 0);
-            // Gathering drops the lock, so other threads may have taken the room and cached it.
-            let repeat = repeats < MAX_REPEATS
-                && gathered_at.is_some_and(|then| then != self.traffic())
-                && self.would_fit_once_gathered(request);
-            match round {
-                0 if may_wait => self.drain()?,
-                0 => self.progress(),
-                _ if round == 1
-                    || repeat
-                    || round == 2 && self.call_runtime(request, by_storage) =>
-                {
-                    gathered_at = Some(self.traffic());
-                    self.gather(may_wait)?;
-                }
-                _ => break by_storage,
-            }
-            (round, repeats) = if repeat { (round, repeats + 1) } else { (round + 1, repeats) };
-            if by_storage {
-                // Adopted memory, and what the runtime caches for a page, go once the lock is dropped.
-                self.unlocked(|_| ());
-            }
-        };
-        Err(Error::OutOfMemory(Box::new(self.out_of_memory(
-            request.size,
-            request.kind,
-            by_storage,
-        ))))
-    }
-
-    /// Changes with every reserve and every free.
-    fn traffic(&self) -> (u64, u64) {
-        self.lanes.iter().fold((0, 0), |(reserves, live), lane| {
-            let state = lane.lock();
-            (reserves + state.reserves, live + state.gauge.now.count)
-        })
-    }
-
-    /// Whether some memory is cached or in flight, and the request fits beside the rest.
-    fn would_fit_once_gathered(&mut self, request: &Request<'_>) -> bool {
-        let report = self.out_of_memory(request.size, request.kind, false);
-        let loose = report.bytes_cached + report.bytes_pending;
-        let ceiling = report.limit.into_iter().chain(report.capacity).fold(u64::MAX, u64::min);
-        self.captures == 0
-            && loose > 0
-            && report.bytes_reserved.saturating_sub(loose) + request.size <= ceiling
-    }
-
-    /// Gives up all that is cached.
-    fn gather(&mut self, may_wait: bool) -> Result<(), Error> {
-        if self.captures > 0 {
-            // Nothing could be released, so the cache is better kept.
-        } else if may_wait {
-            self.trim()?;
-        } else {
-            self.give_up_all();
-            self.progress();
-        }
-        Ok(())
-    }
-
-    /// Calls the pressure callbacks, if there are any and this is not a reserve of their own.
-    fn call_runtime(&mut self, request: &Request<'_>, by_storage: bool) -> bool {
-        let callbacks = self.shared.on_pressure.lock().clone();
-        let Some(_inside) = InCallback::enter().filter(|_| !callbacks.is_empty()) else {
-            return false;
-        };
-        let report = self.out_of_memory(request.size, request.kind, by_storage);
-        self.unlocked(|_| callbacks.iter().for_each(|callback| callback(&report)));
-        true
-    }
-}
-
-/// Marks the thread, or without `std` the program, as being inside a pressure callback.
-struct InCallback;
-
-impl InCallback {
-    #[cfg(feature = "std")]
-    fn swap(inside: bool) -> bool {
-        std::thread_local!(static INSIDE: core::cell::Cell<bool> = const { core::cell::Cell::new(false) });
-        INSIDE.replace(inside)
-    }
-
-    #[cfg(not(feature = "std"))]
-    fn swap(inside: bool) -> bool {
-        static INSIDE: crate::sync::AtomicBool = crate::sync::AtomicBool::new(false);
-        INSIDE.swap(inside, crate::sync::Ordering::Relaxed)
-    }
-
-    fn enter() -> Option<Self> {
-        (!Self::swap(true)).then(|| Self)
-    }
-}
-
-impl Drop for InCallback {
-    fn drop(&mut self) {
-        Self::swap(false);
     }
 }

@@ -1,23 +1,29 @@
-//! Routing and protection.
+//! The public types, and what puts the other parts to work.
 //!
 //! ```text
 //! api       what callers hold: the manager, handles, locks, captures, growable buffers
-//!  |  shared    what they all keep alive; takes and drops the central lock
-//!  |  miss      the steps from a miss to memory, or to an explained error
-//!  v
-//! central   one for each device: the budget, fences, cleanup, arenas; makes the storage calls
-//!  v
-//! lane      one for each stream: pools, pages, slots and holds; makes no storage call
+//! miss      a miss, as a list of steps
+//! reclaim   what happens when memory is refused
+//! shared    what every handle keeps alive; the way in and out of the central lock
+//! evict     the one path by which memory leaves a pool, and the sweep, caps and trim that use it
+//! central   the parts behind the central lock, and what waits for the device
+//! router    picks a request's pool
+//! roster    which lane a new stream gets
 //! ```
 //!
+//! Each file imports only those below it.
+//!
 //! A hit and a plain free take one lane's lock, and nothing else. The central lock is taken before
-//! a lane's, no thread holds two lanes' at once, and no lock is held while waiting for the device
+//! a lane's, no thread holds two lanes' at once, and neither is held while waiting for the device
 //! or running a caller's callback.
 
 mod api;
 mod central;
-mod lane;
+mod evict;
 mod miss;
+mod reclaim;
+mod roster;
+mod router;
 mod shared;
 
 pub use api::{

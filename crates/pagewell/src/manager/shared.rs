@@ -1,30 +1,30 @@
 //! What the manager and every handle keep alive, and the way in and out of the central lock.
 
-use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::ops::{Deref, DerefMut};
 
-use spin::Once;
-
-use super::central::{Central, MAX_STREAMS};
-use super::lane::Lane;
+use super::central::{Central, limits_of};
+use super::router::{Route, Router};
 use crate::config::{Clock, Plan};
 use crate::error::{Error, OutOfMemory};
-use crate::request::StreamId;
-use crate::storage::{ComputeStorage, PageId, StorageError};
+use crate::fences::Point;
+use crate::request::{Lifetime, Request, StreamId};
+use crate::scope::ScopeState;
+use crate::storage::{ComputeStorage, Limits, MemoryKind, PageId, StorageError};
+use crate::stream::{Host, HostRef, Lanes};
 use crate::sync::{Arc, LongGuard, LongLock, ShortLock, contain};
 
-const CHUNK: usize = 64;
-
-type Chunk<S> = Box<[Once<Arc<Lane<S>>>; CHUNK]>;
 pub(super) type PressureCallback = Arc<dyn Fn(&OutOfMemory) + Send + Sync>;
 pub(super) type ReleaseCallback = Arc<dyn Fn(PageId) + Send + Sync>;
 
 pub(crate) struct Shared<S: ComputeStorage> {
     pub(super) storage: Arc<S>,
     central: LongLock<Central<S>>,
-    /// The lanes again, where a hit can find them with no lock.
-    lanes: [Once<Chunk<S>>; MAX_STREAMS / CHUNK],
+    pub(super) router: Router,
+    pub(super) lanes: Arc<Lanes<S::Resource>>,
+    /// Held from the plan of a compaction's copies until they are submitted, and to begin a capture,
+    /// so that no copy lands in a graph. It is taken before the central lock.
+    pub(super) copying: LongLock<()>,
     pub(super) clock: Option<Clock>,
     pub(super) on_pressure: ShortLock<Vec<PressureCallback>>,
     pub(super) on_release: ShortLock<Vec<ReleaseCallback>>,
@@ -33,54 +33,116 @@ pub(crate) struct Shared<S: ComputeStorage> {
 }
 
 impl<S: ComputeStorage> Shared<S> {
-    pub(super) fn new(storage: S, plan: Plan, clock: Option<Clock>) -> Self {
+    /// `limits` are those of the default kind.
+    pub(super) fn new(
+        storage: S,
+        limits: Limits,
+        plan: Plan,
+        clock: Option<Clock>,
+    ) -> Result<Arc<Self>, Error> {
         let storage = Arc::new(storage);
-        Self {
-            central: LongLock::new(Central::new(storage.clone(), plan, clock.clone())),
+        let mut central = Central::new(&storage, limits, plan, clock.clone());
+        let default = central.add_route(MemoryKind::DEFAULT, Lifetime::Transient, limits)?;
+        let shared = Arc::new(Self {
             storage,
-            lanes: [const { Once::new() }; MAX_STREAMS / CHUNK],
+            router: Router::new(default),
+            lanes: central.lanes.clone(),
+            central: LongLock::new(central),
+            copying: LongLock::new(()),
             clock,
             on_pressure: ShortLock::new(Vec::new()),
             on_release: ShortLock::new(Vec::new()),
             #[cfg(feature = "std")]
             recorder: LongLock::new(None),
-        }
+        });
+        shared.add_stream(shared.storage.default_stream())?;
+        Ok(shared)
     }
 
     pub(super) fn lock(&self) -> Locked<'_, S> {
         Locked { shared: self, guard: Some(self.central.lock()) }
     }
 
-    /// The lane that a stream has or had. Its `serial` says whether it still has.
-    #[inline]
-    pub(super) fn lane(&self, stream: StreamId) -> Option<&Arc<Lane<S>>> {
-        let index = stream.lane as usize;
-        self.lanes.get(index / CHUNK)?.get()?[index % CHUNK].get()
+    /// Gives a stream a lane. The first stream is the default one.
+    pub(super) fn add_stream(self: &Arc<Self>, stream: S::Stream) -> Result<StreamId, Error> {
+        let central = &mut *self.lock();
+        central.take_census();
+        let (lane, serial) = central.roster.admit(|lane| central.fences.is_finished(lane))?;
+        let recording = self.lanes.get(0).is_some_and(|first| first.peek().is_recording());
+        if self.lanes.get(lane).is_none() {
+            self.lanes.add(lane, HostRef::new(Arc::<Self>::downgrade(self)));
+        }
+        let tick = {
+            let mut state = self.lanes[lane].peek();
+            state.serial = Some(serial);
+            state.set_recording(recording);
+            state.tick()
+        };
+        central.fences.open(Point { lane, tick }, stream);
+        Ok(StreamId { lane, serial })
     }
 
-    pub(super) fn add_stream(self: &Arc<Self>, stream: S::Stream) -> Result<StreamId, Error> {
+    pub(super) fn retire_stream(&self, stream: StreamId) -> Result<(), Error> {
         let mut central = self.lock();
-        let id = central.add_stream(stream, &Arc::downgrade(self))?;
-        let index = id.lane as usize;
-        let chunk =
-            self.lanes[index / CHUNK].call_once(|| Box::new([const { Once::new() }; CHUNK]));
-        chunk[index % CHUNK].call_once(|| central.lanes[index].clone());
-        Ok(id)
+        let lane = central.check_stream(stream)?;
+        if lane == 0 || central.fences.in_capture() {
+            return Err(Error::InvalidState(
+                "the default stream cannot be retired, nor can any stream during a capture",
+            ));
+        }
+        central.fences.retire(lane)?;
+        self.lanes[lane].lock().serial = None;
+        Ok(())
+    }
+
+    /// Submits work of the manager's own to a lane's stream, with no lock held. If the stream is
+    /// retired meanwhile its last fence may miss that work, so then it is waited for here.
+    pub(super) fn submit(
+        &self,
+        lane: u32,
+        stream: &Arc<S::Stream>,
+        work: impl FnOnce(&S, &S::Stream) -> Result<(), StorageError>,
+    ) -> Result<(), StorageError> {
+        work(&self.storage, stream)?;
+        if self.lock().fences.stream(lane).is_some_and(|current| Arc::ptr_eq(current, stream)) {
+            return Ok(());
+        }
+        self.storage.wait_fence(&self.storage.record_fence(stream)?)
     }
 
     /// The manager is gone: gives up the cache, and leaves the rest to the handles.
-    pub(super) fn close(self: &Arc<Self>) {
+    pub(super) fn close(&self) {
         let mut central = self.lock();
         central.closed = true;
-        for lane in &central.lanes {
-            let mut state = lane.lock();
-            state.closed = true;
-            state.keep_alive = (state.gauge.now.count > 0).then(|| self.clone());
-            state.refresh();
-        }
-        if !central.lanes.is_empty() {
-            let _ = central.trim();
-        }
+        self.lanes.iter().for_each(|lane| lane.peek().close());
+        let _ = central.trim();
+    }
+
+    #[cfg(feature = "std")]
+    pub(super) fn record(&self, write: impl FnOnce(&mut crate::Recorder)) {
+        self.recorder.lock().as_mut().map(write);
+    }
+}
+
+impl<S: ComputeStorage> Host for Shared<S> {
+    fn service(&self) {
+        self.lock().service_within_caps();
+    }
+
+    fn capture_of(&self, stream: StreamId) -> Result<Option<Arc<ScopeState>>, Error> {
+        let state = self.lanes.get(stream.lane).map(|lane| lane.peek());
+        let state = state.filter(|state| state.serial == Some(stream.serial));
+        state.map(|state| state.capture().cloned()).ok_or(Error::UnknownStream)
+    }
+
+    #[cfg(feature = "std")]
+    fn record_free(&self, id: u64) {
+        self.record(|recorder| recorder.free(id));
+    }
+
+    #[cfg(feature = "std")]
+    fn record_use(&self, id: u64, lane: u32) {
+        self.record(|recorder| recorder.used(id, lane));
     }
 }
 
@@ -88,9 +150,6 @@ impl<S: ComputeStorage> Drop for Shared<S> {
     /// What cannot be shown to be safe is dropped without being released.
     fn drop(&mut self) {
         let mut central = self.lock();
-        if central.lanes.is_empty() {
-            return;
-        }
         if central.trim().is_err() {
             let _ = central.trim();
         }
@@ -104,20 +163,17 @@ pub(super) struct Locked<'a, S: ComputeStorage> {
     guard: Option<LongGuard<'a, Central<S>>>,
 }
 
-impl<S: ComputeStorage> Locked<'_, S> {
+impl<'a, S: ComputeStorage> Locked<'a, S> {
     fn unlock(&mut self) {
-        let Some(mut guard) = self.guard.take() else { return };
-        if guard.released.is_empty() {
+        let Some(notices) = self.guard.take().and_then(|mut central| central.device.take_notices())
+        else {
             return;
-        }
-        let (released, orphans) =
-            (core::mem::take(&mut guard.released), core::mem::take(&mut guard.orphans));
-        drop(guard);
+        };
         let observers = self.shared.on_release.lock().clone();
-        for page in released {
+        for page in notices.released {
             observers.iter().for_each(|observer| _ = contain(|| observer(page)));
         }
-        orphans.into_iter().for_each(|owner| _ = contain(|| drop(owner)));
+        notices.owners.into_iter().for_each(|owner| _ = contain(|| drop(owner)));
     }
 
     /// Runs `call` with no lock held.
@@ -128,6 +184,17 @@ impl<S: ComputeStorage> Locked<'_, S> {
         result
     }
 
+    /// The route for a request's kind and lifetime, whose pools are made at its first use.
+    pub(super) fn route(&mut self, request: &Request<'_>) -> Result<&'a Route, Error> {
+        if let Some(route) = self.shared.router.route(request) {
+            return Ok(route);
+        }
+        let limits = limits_of(&*self.shared.storage, request.kind)?;
+        let route = self.add_route(request.kind, request.lifetime, limits)?;
+        (0..self.roster.lanes()).for_each(|lane| self.schedule_visit(lane));
+        Ok(self.shared.router.add(route))
+    }
+
     /// Lets the storage report finished work, and finishes what waited for it.
     pub(super) fn progress(&mut self) {
         if self.awaits_device() {
@@ -136,15 +203,27 @@ impl<S: ComputeStorage> Locked<'_, S> {
         self.service();
     }
 
-    /// Waits for the submitted work that anything freed is waiting for, and finishes it.
+    /// Waits for the submitted work that anything freed is waiting for, and finishes it. That frees
+    /// blocks, which may empty pages, so the caller restores the caps.
     pub(super) fn drain(&mut self) -> Result<(), StorageError> {
         if !self.awaits_device() {
             return Ok(());
         }
+        let mut ticks = self.queue.latest_ticks();
+        // An encoder that has been submitted is seen to be done only after a wait.
+        ticks.extend(
+            self.lanes_with_encoders().map(|lane| (lane, self.lanes[lane].lock().next_tick())),
+        );
+        let mut milestones = Vec::new();
+        for point in ticks.into_iter().map(|(lane, tick)| Point { lane, tick }) {
+            if !self.fences.passed(point) {
+                milestones.push(self.fences.milestone(point)?);
+            }
+        }
         let mut outcome = Ok(());
-        for milestone in self.outstanding()? {
-            match self.unlocked(|storage| storage.wait_fence(&milestone.1)) {
-                Ok(()) | Err(StorageError::DeviceLost(_)) => self.reached(&milestone),
+        for milestone in milestones {
+            match self.unlocked(|storage| storage.wait_fence(&milestone.fence)) {
+                Ok(()) | Err(StorageError::DeviceLost(_)) => self.fences.reached(&milestone),
                 Err(StorageError::Unsupported(_)) => {}
                 Err(error) => outcome = Err(error),
             }
@@ -153,7 +232,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
         outcome
     }
 
-    /// Drains. That frees blocks, which may empty pages, so the caps are restored even if it fails.
+    /// Drains, and restores the caps even if that fails.
     pub(super) fn drain_within_caps(&mut self) -> Result<(), StorageError> {
         let drained = self.drain();
         self.restore_caps();
@@ -165,9 +244,14 @@ impl<S: ComputeStorage> Locked<'_, S> {
         self.take_failure();
         self.progress();
         // Blocks in flight come first, because freeing them makes more pages idle.
-        let blocks = self.drain();
-        self.give_up_all();
-        blocks.and(self.drain()).and(self.take_failure().map_or(Ok(()), Err))
+        let mut outcome = self.drain();
+        loop {
+            let on_loan = self.evict_all() && self.census.tally(None).lent > 0;
+            outcome = outcome.and(self.drain());
+            if !on_loan {
+                return outcome.and(self.take_failure().map_or(Ok(()), Err));
+            }
+        }
     }
 }
 

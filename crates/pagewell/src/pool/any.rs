@@ -1,8 +1,15 @@
 //! Every kind of pool in one type, so that a hit on a built-in pool is no indirect call.
+//!
+//! It also has the abilities that only some pools have. A pool without one says so in the result.
+
+use alloc::vec::Vec;
 
 use super::{
     Block, DirectPool, ExclusivePool, Guarded, MemoryPool, SizeClassPool, SlicedPool, VirtualPool,
 };
+
+/// A block of a custom pool may serve a request of its scope that is this many times smaller.
+const CUSTOM_BORROW: f64 = 2.0;
 
 pub(crate) enum AnyPool {
     Sliced(SlicedPool),
@@ -35,10 +42,10 @@ impl AnyPool {
     /// Frees a block at time `tick`.
     #[inline(always)]
     pub(crate) fn free(&mut self, block: Block, tick: u64) {
-        if let Self::Virtual(pool) = self {
-            pool.now = tick;
+        match self {
+            Self::Virtual(pool) => pool.free_at(block, tick),
+            _ => each!(self, pool => pool.free(block)),
         }
-        each!(self, pool => pool.free(block));
     }
 
     pub(crate) fn get(&self) -> &dyn MemoryPool {
@@ -49,14 +56,6 @@ impl AnyPool {
         each!(self, pool => pool)
     }
 
-    pub(crate) fn as_virtual(&mut self) -> Option<&mut VirtualPool> {
-        if let Self::Virtual(pool) = self { Some(pool) } else { None }
-    }
-
-    pub(crate) fn as_sliced(&mut self) -> Option<&mut SlicedPool> {
-        if let Self::Sliced(pool) = self { Some(pool) } else { None }
-    }
-
     /// Why a custom pool is out of service.
     pub(crate) fn failure(&self) -> Option<&str> {
         if let Self::Custom(pool) = self { pool.failure.as_deref() } else { None }
@@ -64,9 +63,68 @@ impl AnyPool {
 
     pub(crate) fn splits_and_merges(&self) -> (u64, u64) {
         match self {
-            Self::Sliced(pool) => pool.splits_and_merges(),
-            Self::Virtual(pool) => pool.splits_and_merges(),
+            Self::Sliced(pool) => pool.index.splits_and_merges(),
+            Self::Virtual(pool) => pool.index.splits_and_merges(),
             _ => (0, 0),
         }
+    }
+
+    /// An empty instance that places requests as this one does, whose pages will be blocks of this
+    /// one. A custom pool is only ever given the pages that it asks for, so its blocks go whole.
+    pub(crate) fn nested(&self) -> Self {
+        match self {
+            Self::Sliced(_) | Self::Virtual(_) => Self::Sliced(SlicedPool::without_size_rule()),
+            Self::Exclusive(pool) => Self::Exclusive(pool.empty_copy()),
+            Self::SizeClass(pool) => Self::SizeClass(pool.empty_copy()),
+            Self::Direct(_) | Self::Custom(_) => Self::Exclusive(ExclusivePool::new(CUSTOM_BORROW)),
+        }
+    }
+
+    /// Cuts a block after `size` bytes, into two that are freed separately.
+    pub(crate) fn split(&mut self, block: Block, size: u64) -> Option<(Block, Block)> {
+        match self {
+            Self::Sliced(pool) => Some(pool.index.split_block(block, size)),
+            Self::Virtual(pool) => Some(pool.split(block, size)),
+            _ => None,
+        }
+    }
+
+    /// Makes one block of two, where `upper` starts at the end of `lower`.
+    pub(crate) fn join(&mut self, lower: Block, upper: Block) -> Option<Block> {
+        match self {
+            Self::Sliced(pool) => pool.index.join_blocks(lower, upper),
+            Self::Virtual(pool) => pool.join(lower, upper),
+            _ => None,
+        }
+    }
+
+    /// Makes sure that `reserve` finds a hole of `size` if there is one, however long that takes.
+    pub(crate) fn search_fully(&mut self, size: u64) {
+        match self {
+            Self::Sliced(pool) => pool.index.promote(size),
+            Self::Virtual(pool) => pool.index.promote(size),
+            _ => {}
+        }
+    }
+
+    /// Lets requests of `size` use an empty page that was kept from them as too large. Returns
+    /// false if there is none.
+    pub(crate) fn open_oversized(&mut self, size: u64) -> bool {
+        if let Self::Sliced(pool) = self { pool.open_oversized(size) } else { false }
+    }
+
+    /// Whether moving blocks can empty pages.
+    pub(crate) fn can_compact(&self) -> bool {
+        matches!(self, Self::Sliced(_))
+    }
+
+    /// Whether compaction may give the pool a page of just the size that it needs.
+    pub(crate) fn takes_any_page_size(&self) -> bool {
+        matches!(self, Self::Sliced(pool) if !pool.has_fixed_pages())
+    }
+
+    /// Takes every hole of a page, so that nothing is placed there until the blocks are freed.
+    pub(crate) fn take_holes(&mut self, page: u32) -> Vec<Block> {
+        if let Self::Sliced(pool) = self { pool.take_holes(page) } else { Vec::new() }
     }
 }

@@ -3,7 +3,7 @@
 //! ```text
 //! summary   one bit for each word that is not zero
 //! words     one bit for each bin that is not empty
-//! heads     the newest entry of each bin; 32 bins to each doubling of size
+//! heads     where the entries of each bin are; 32 bins to each doubling of size
 //! ```
 
 use alloc::boxed::Box;
@@ -30,6 +30,7 @@ pub(super) fn round_to_step(size: u64, steps: u64) -> u64 {
     base + (size.max(1) - base).next_multiple_of(step).min(base)
 }
 
+/// A `u32` for each bin, and which bins are occupied.
 #[derive(Debug)]
 pub(super) struct Bins {
     summary: u64,
@@ -47,23 +48,43 @@ impl Bins {
         self.heads[bin % BINS]
     }
 
-    /// Makes `entry` the head of `bin`, and returns the one before.
+    pub(super) fn set_head(&mut self, bin: usize, entry: u32) {
+        self.heads[bin % BINS] = entry;
+    }
+
     #[inline(always)]
-    pub(super) fn push(&mut self, bin: usize, entry: u32) -> u32 {
+    pub(super) fn occupy(&mut self, bin: usize) {
         let bin = bin % BINS;
         self.words[bin / 64] |= 1 << (bin % 64);
         self.summary |= 1 << (bin / 64);
-        core::mem::replace(&mut self.heads[bin], entry)
     }
 
-    /// Drops the head of `bin` in favour of `next`, which may be `NONE`.
+    #[inline(always)]
+    pub(super) fn vacate_if(&mut self, bin: usize, empty: bool) {
+        let bin = bin % BINS;
+        let word = &mut self.words[bin / 64];
+        *word &= !(u64::from(empty) << (bin % 64));
+        self.summary &= !(u64::from(*word == 0) << (bin / 64));
+    }
+
+    /// Makes `entry` the head of the list in `bin`, and returns the one before.
+    #[inline(always)]
+    pub(super) fn push(&mut self, bin: usize, entry: u32) -> u32 {
+        self.occupy(bin);
+        core::mem::replace(&mut self.heads[bin % BINS], entry)
+    }
+
+    /// Drops the head of the list in `bin` in favour of `next`, which may be `NONE`.
     #[inline(always)]
     pub(super) fn pop(&mut self, bin: usize, next: u32) {
-        let bin = bin % BINS;
-        self.heads[bin] = next;
-        let word = &mut self.words[bin / 64];
-        *word &= !(u64::from(next == NONE) << (bin % 64));
-        self.summary &= !(u64::from(*word == 0) << (bin / 64));
+        self.heads[bin % BINS] = next;
+        self.vacate_if(bin, next == NONE);
+    }
+
+    /// The last occupied bin.
+    pub(super) fn last(&self) -> Option<usize> {
+        let word = self.summary.checked_ilog2()? as usize;
+        Some(word * 64 + self.words[word].ilog2() as usize)
     }
 
     /// The first occupied bin from `bin` on.

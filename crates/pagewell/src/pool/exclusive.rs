@@ -1,9 +1,9 @@
-//! One allocation a page.
+//! One allocation a page. Free pages wait in [ring buffers](super::rings), one for each size bucket.
 
 use alloc::string::String;
 
 use super::bins::round_to_step;
-use super::shelves::{Factor, Shelves};
+use super::rings::{Factor, Rings};
 use super::{Block, MemoryPool, Need, Page};
 
 /// Pages come in this many sizes to a doubling, so that a slightly larger request can reuse one.
@@ -11,13 +11,18 @@ const STEPS: u64 = 16;
 
 #[derive(Debug)]
 pub(crate) struct ExclusivePool {
-    shelves: Shelves,
+    rings: Rings,
     borrow: Factor,
 }
 
 impl ExclusivePool {
     pub(crate) fn new(borrow: f64) -> Self {
-        Self { shelves: Shelves::new(None), borrow: Factor::new(borrow) }
+        Self { rings: Rings::new(None), borrow: Factor::new(borrow) }
+    }
+
+    /// An empty pool with the same settings.
+    pub(super) fn empty_copy(&self) -> Self {
+        Self { rings: self.rings.empty_copy(), ..*self }
     }
 
     #[inline(always)]
@@ -29,7 +34,7 @@ impl ExclusivePool {
 impl MemoryPool for ExclusivePool {
     #[inline(always)]
     fn reserve(&mut self, size: u64) -> Option<Block> {
-        self.shelves.take(size, self.largest_page_for(size))
+        self.rings.take(size, self.largest_page_for(size))
     }
 
     fn need(&self, size: u64) -> Need {
@@ -38,18 +43,18 @@ impl MemoryPool for ExclusivePool {
 
     #[inline(always)]
     fn free(&mut self, block: Block) {
-        self.shelves.put(block.page, block.size);
+        self.rings.put(block.page);
     }
 
     fn add_page(&mut self, page: Page) {
-        self.shelves.add(page);
+        self.rings.add(page);
     }
 
     fn remove_page(&mut self, page: Page) {
-        self.shelves.remove(page);
+        self.rings.remove(page);
     }
 
     fn validate(&self) -> Result<(), String> {
-        self.shelves.validate()
+        self.rings.validate()
     }
 }

@@ -19,8 +19,11 @@ use super::{Block, ensure};
 
 /// How many holes of the request's own bin are tried before a larger bin is.
 const PROBES: usize = 4;
+/// How many are tried if there is no larger bin. A bound keeps the cost of a miss constant.
+const LAST_PROBES: usize = 64;
 /// The `bin` of a node that is not a hole.
 const USED: u32 = u32::MAX;
+const LOG_BITS: usize = 2048;
 
 #[derive(Clone, Copy, Debug)]
 struct Node {
@@ -62,19 +65,52 @@ impl Hole {
 
 /// No two holes are neighbours. A split or merge keeps the lower node, so a page's first node
 /// stays its first.
+///
+/// If `LOGGED`, it notes each node that becomes a hole or stops being one.
 #[derive(Debug)]
-pub(super) struct RangeIndex {
+pub(super) struct RangeIndex<const LOGGED: bool> {
     nodes: Vec<Node>,
     spare: u32,
     bins: Box<Bins>,
+    /// The log: nodes share a bit if they are a multiple of `LOG_BITS` apart.
+    changed: [u64; LOG_BITS / 64],
     /// Nodes that were made and removed with pages, for counting merges.
     pages: u64,
     splits: u64,
 }
 
-impl RangeIndex {
+impl<const LOGGED: bool> RangeIndex<LOGGED> {
     pub(super) fn new() -> Self {
-        Self { nodes: alloc::vec![BLANK], spare: NONE, bins: Bins::new(), pages: 0, splits: 0 }
+        Self {
+            nodes: alloc::vec![BLANK],
+            spare: NONE,
+            bins: Bins::new(),
+            changed: [0; LOG_BITS / 64],
+            pages: 0,
+            splits: 0,
+        }
+    }
+
+    #[inline(always)]
+    fn log(&mut self, node: u32) {
+        if LOGGED {
+            self.changed[node as usize % LOG_BITS / 64] |= 1 << (node % 64);
+        }
+    }
+
+    /// Empties the log. Gives every node that may have changed, with its range if it is a hole.
+    pub(super) fn drain_log(&mut self, mut visit: impl FnMut(&Self, u32, Option<Hole>)) {
+        for word in 0..self.nodes.len().min(LOG_BITS).div_ceil(64) {
+            let mut bits = core::mem::take(&mut self.changed[word]);
+            while bits != 0 {
+                let first = word * 64 + bits.trailing_zeros() as usize;
+                bits &= bits - 1;
+                for node in (first..self.nodes.len()).step_by(LOG_BITS) {
+                    let hole = (self.nodes[node].bin != USED).then(|| self.range(node as u32));
+                    visit(self, node as u32, hole);
+                }
+            }
+        }
     }
 
     #[inline(always)]
@@ -94,7 +130,9 @@ impl RangeIndex {
 
     #[inline(always)]
     fn recycle(&mut self, node: u32) {
-        self.node(node).older = self.spare;
+        let spare = self.spare;
+        let entry = self.node(node);
+        (entry.older, entry.bin) = (spare, USED);
         self.spare = node;
     }
 
@@ -107,6 +145,7 @@ impl RangeIndex {
 
     #[inline(always)]
     fn link(&mut self, node: u32, size: u64) {
+        self.log(node);
         let bin = bin_of(size);
         let older = self.bins.push(bin, node);
         let entry = self.node(node);
@@ -115,7 +154,8 @@ impl RangeIndex {
     }
 
     #[inline(always)]
-    fn unlink(&mut self, hole: &Node) {
+    fn unlink(&mut self, node: u32, hole: &Node) {
+        self.log(node);
         self.node(hole.older).newer = hole.newer;
         if hole.newer == NONE {
             self.bins.pop(hole.bin as usize, hole.older);
@@ -136,13 +176,13 @@ impl RangeIndex {
     /// Removes the hole that covers a whole page.
     pub(super) fn remove_page(&mut self, node: u32) {
         let hole = *self.node(node);
-        self.unlink(&hole);
+        self.unlink(node, &hole);
         self.recycle(node);
         self.pages -= 1;
     }
 
-    /// A hole of at least `size` bytes, from the lowest bin that has one. It fails only if there is
-    /// no such hole, or no spare node.
+    /// A hole of at least `size` bytes, from the lowest bin that has one. It fails if there is no
+    /// such hole or no spare node, or if the hole is behind `LAST_PROBES` smaller ones: see `promote`.
     #[inline(always)]
     pub(super) fn find(&self, size: u64) -> Option<u32> {
         if self.spare == NONE {
@@ -163,7 +203,17 @@ impl RangeIndex {
         let fits = |hole: Hole| (hole.size >= size).then_some(hole.node);
         let near = holes.by_ref().take(PROBES).find_map(fits);
         near.or_else(|| self.bins.first_from(own + 1).map(|bin| self.bins.head(bin)))
-            .or_else(|| holes.find_map(fits))
+            .or_else(|| holes.take(LAST_PROBES).find_map(fits))
+    }
+
+    /// Searches all of the bin of `size`, and moves the holes that fit to its head.
+    pub(super) fn promote(&mut self, size: u64) {
+        let fitting: Vec<Hole> = self.list(bin_of(size)).filter(|hole| hole.size >= size).collect();
+        for hole in fitting {
+            let node = *self.node(hole.node);
+            self.unlink(hole.node, &node);
+            self.link(hole.node, hole.size);
+        }
     }
 
     /// The page of a hole, and its size if it is the whole page.
@@ -177,7 +227,7 @@ impl RangeIndex {
     #[inline(always)]
     pub(super) fn take(&mut self, node: u32, size: u64) -> Block {
         let hole = *self.node(node);
-        self.unlink(&hole);
+        self.unlink(node, &hole);
         self.node(node).bin = USED;
         if hole.size > size {
             let rest = self.split(node, &hole, size);
@@ -221,11 +271,32 @@ impl RangeIndex {
         self.recycle(upper);
     }
 
+    /// The nodes before and after a node, or `NONE`.
+    pub(super) fn neighbours(&self, node: u32) -> [u32; 2] {
+        let Node { before, after, .. } = self.nodes[node as usize];
+        [before, after]
+    }
+
+    /// Cuts a block after `size` bytes, and returns both parts.
+    pub(super) fn split_block(&mut self, block: Block, size: u64) -> (Block, Block) {
+        let offset = block.offset + size;
+        let token = self.split_used(block.token, offset);
+        (Block { size, ..block }, Block { token, offset, size: block.size - size, ..block })
+    }
+
+    /// Makes one block of two, if `upper` comes straight after `lower`.
+    pub(super) fn join_blocks(&mut self, lower: Block, upper: Block) -> Option<Block> {
+        (self.node(lower.token).after == upper.token).then(|| {
+            self.join_used(lower.token);
+            Block { size: lower.size + upper.size, ..lower }
+        })
+    }
+
     /// Uses `size` bytes at `offset`, which lie within the hole `node`.
     pub(super) fn take_at(&mut self, mut node: u32, offset: u64, size: u64) -> Block {
         let hole = *self.node(node);
         if offset > hole.offset {
-            self.unlink(&hole);
+            self.unlink(node, &hole);
             let upper = self.split_used(node, offset);
             self.link(node, offset - hole.offset);
             self.link(upper, hole.offset + hole.size - offset);
@@ -241,13 +312,13 @@ impl RangeIndex {
         let Node { mut size, before, mut after, .. } = *self.node(node);
         if self.node(after).bin != USED {
             let upper = *self.node(after);
-            self.unlink(&upper);
+            self.unlink(after, &upper);
             self.recycle(after);
             (size, after) = (size + upper.size, upper.after);
         }
         if self.node(before).bin != USED {
             let lower = *self.node(before);
-            self.unlink(&lower);
+            self.unlink(before, &lower);
             self.recycle(node);
             (size, node) = (size + lower.size, before);
         }
@@ -287,12 +358,10 @@ impl RangeIndex {
         nodes.filter(|&node| self.nodes[node as usize].bin != USED).map(|node| self.range(node))
     }
 
+    /// The size of the largest hole. If many are within 1/32 of it, it may be one of those.
     pub(super) fn largest(&self) -> u64 {
-        self.bins
-            .occupied(0)
-            .last()
-            .and_then(|bin| self.list(bin).map(|hole| hole.size).max())
-            .unwrap_or(0)
+        let sizes = |bin| self.list(bin).take(LAST_PROBES).map(|hole| hole.size).max();
+        self.bins.last().and_then(sizes).unwrap_or(0)
     }
 
     /// The splits and merges so far. Takes time in proportion to the nodes.

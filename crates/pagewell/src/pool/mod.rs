@@ -11,7 +11,7 @@ mod direct;
 mod exclusive;
 mod guarded;
 mod index;
-mod shelves;
+mod rings;
 mod size_class;
 mod sliced;
 mod virtual_range;
@@ -26,7 +26,7 @@ pub(crate) use index::Hole;
 pub use size_class::Classes;
 pub(crate) use size_class::SizeClassPool;
 pub(crate) use sliced::SlicedPool;
-pub(crate) use virtual_range::VirtualPool;
+pub(crate) use virtual_range::{HoleChange, VirtualPool};
 
 /// Decides where allocations go.
 ///
@@ -106,14 +106,12 @@ pub struct Page {
     pub size: u64,
     /// True if the configuration asked for it ahead of time, so that any request may use it.
     pub preallocated: bool,
-    /// Where a virtual pool's page lies in its address range.
-    pub(crate) home: u64,
 }
 
 impl Page {
     /// A page that was not preallocated.
     pub const fn new(key: u32, size: u64) -> Self {
-        Self { key, size, preallocated: false, home: 0 }
+        Self { key, size, preallocated: false }
     }
 }
 

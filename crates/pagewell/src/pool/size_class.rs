@@ -4,7 +4,7 @@ use alloc::string::String;
 
 use super::bins::round_to_step;
 use super::direct::DirectPool;
-use super::shelves::{Factor, Shelves};
+use super::rings::{Factor, Rings};
 use super::{Block, MemoryPool, Need, Page};
 
 /// The classes of a size-class pool.
@@ -21,7 +21,7 @@ pub enum Classes {
 
 #[derive(Debug)]
 pub(crate) struct SizeClassPool {
-    shelves: Shelves,
+    rings: Rings,
     /// Serves requests above the largest class.
     oversize: DirectPool,
     /// Classes in a doubling; zero for exact sizes.
@@ -46,9 +46,9 @@ impl SizeClassPool {
             Classes::PowerOfTwo => 1,
             Classes::Steps(steps) => steps.into(),
         };
-        let shelves = Shelves::new((steps == 0 && borrow <= 1.0).then_some(smallest));
+        let rings = Rings::new((steps == 0 && borrow <= 1.0).then_some(smallest));
         Self {
-            shelves,
+            rings,
             oversize: DirectPool::default(),
             steps,
             smallest,
@@ -56,6 +56,11 @@ impl SizeClassPool {
             borrow: Factor::new(borrow),
             alignment,
         }
+    }
+
+    /// An empty pool with the same settings.
+    pub(super) fn empty_copy(&self) -> Self {
+        Self { rings: self.rings.empty_copy(), oversize: DirectPool::default(), ..*self }
     }
 
     fn class_of(&self, size: u64) -> u64 {
@@ -75,7 +80,7 @@ impl SizeClassPool {
         let class = self.class_of(size);
         let largest = self.borrow.times(size).max(class);
         // A page is short of its class where the storage's or the budget's limit cut it.
-        self.shelves.take(class, largest).or_else(|| self.shelves.take(size, largest))
+        self.rings.take(class, largest).or_else(|| self.rings.take(size, largest))
     }
 }
 
@@ -84,7 +89,7 @@ impl MemoryPool for SizeClassPool {
     fn reserve(&mut self, size: u64) -> Option<Block> {
         // Pages have class sizes, so the smallest that fits is in the lowest class that can serve.
         let floor = size.max(self.smallest);
-        self.shelves
+        self.rings
             .take(floor, self.borrow.times(size).max(floor))
             .or_else(|| self.reserve_by_class(size))
     }
@@ -100,23 +105,23 @@ impl MemoryPool for SizeClassPool {
     #[inline(always)]
     fn free(&mut self, block: Block) {
         if block.size <= self.largest {
-            self.shelves.put(block.page, block.size);
+            self.rings.put(block.page);
         }
     }
 
     fn add_page(&mut self, page: Page) {
-        if page.size > self.largest { self.oversize.add_page(page) } else { self.shelves.add(page) }
+        if page.size > self.largest { self.oversize.add_page(page) } else { self.rings.add(page) }
     }
 
     fn remove_page(&mut self, page: Page) {
         if page.size > self.largest {
             self.oversize.remove_page(page)
         } else {
-            self.shelves.remove(page)
+            self.rings.remove(page)
         }
     }
 
     fn validate(&self) -> Result<(), String> {
-        self.shelves.validate()
+        self.rings.validate()
     }
 }

@@ -29,7 +29,7 @@ const VACANT: Entry = Entry { first_node: NONE, open: false, size: 0 };
 
 #[derive(Debug)]
 pub(crate) struct SlicedPool {
-    index: RangeIndex,
+    pub(super) index: RangeIndex<false>,
     pages: Vec<Entry>,
     bytes: u64,
     /// No preallocated page has a key as high as this.
@@ -52,8 +52,13 @@ impl SlicedPool {
         }
     }
 
-    pub(crate) fn has_fixed_pages(&self) -> bool {
+    pub(super) fn has_fixed_pages(&self) -> bool {
         self.fixed
+    }
+
+    /// A pool that lets any request open any page.
+    pub(super) fn without_size_rule() -> Self {
+        Self::new(u64::MAX, false)
     }
 
     #[inline(always)]
@@ -62,18 +67,14 @@ impl SlicedPool {
     }
 
     /// Takes every hole of a page, so that nothing is placed there until the blocks are freed.
-    pub(crate) fn take_holes(&mut self, page: u32) -> Vec<Block> {
+    pub(super) fn take_holes(&mut self, page: u32) -> Vec<Block> {
         let holes: Vec<_> =
             self.index.holes_of_page(self.pages[page as usize].first_node).collect();
         holes.iter().map(|hole| self.index.take(hole.node, hole.size)).collect()
     }
 
-    pub(super) fn splits_and_merges(&self) -> (u64, u64) {
-        self.index.splits_and_merges()
-    }
-
     /// Opens to every request the best oversized page that has room for `size`, if there is one.
-    pub(crate) fn open_oversized(&mut self, size: u64) -> bool {
+    pub(super) fn open_oversized(&mut self, size: u64) -> bool {
         let page = self.index.find(size).and_then(|hole| self.index.whole_page(hole));
         page.map(|(page, _)| self.pages[page as usize].open = true).is_some()
     }

@@ -1,7 +1,7 @@
 //! One stream's share of a virtual pool: the sliced pool's index, over one long address range.
 //!
-//! The index covers the whole range. What the stream does not hold is a used node, a *gap*. Which
-//! frames lie where, and what is stitched, is the business of the manager's arena.
+//! The index covers the whole range. What the stream does not hold is a used node, a *gap*. The
+//! pool's backing moves bytes in and out, and alone knows which frames lie where.
 
 use alloc::collections::BTreeMap;
 use alloc::string::String;
@@ -9,43 +9,54 @@ use alloc::vec::Vec;
 
 use super::index::{Hole, RangeIndex};
 use super::{Block, MemoryPool, Need, Page, ensure};
+use crate::slab::Slab;
 use crate::sync::Arc;
 
 const RANGE: u64 = 1 << 62;
 /// Marks the token of a stitched block, which then indexes `stitched`.
 const STITCHED: u32 = 1 << 31;
 
-/// The frees that started in one granule: how far they reached, and when the last was. It lets
-/// cleanup tell which frames were used, at a constant cost to a free of any size.
+/// The frees that started in one granule: how far they reached, and when the last was. It gives
+/// the age of every frame, at a constant cost to a free of any size.
 #[derive(Clone, Copy, Debug, Default)]
-struct Wear {
+struct FrameAge {
     end: u64,
     tick: u64,
 }
 
-/// The home ranges of a stitched block.
-#[derive(Debug, Default)]
+/// A block that is made of several home ranges.
+#[derive(Debug)]
 struct Stitched {
+    /// In the order in which they are mapped.
     nodes: Vec<u32>,
     /// Keeps the stitch from being evicted.
-    user: Option<Arc<()>>,
+    user: Arc<()>,
+}
+
+/// How the large holes differ from those last reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum HoleChange {
+    Gone { offset: u64 },
+    New(Hole),
 }
 
 #[derive(Debug)]
 pub(crate) struct VirtualPool {
-    index: RangeIndex,
+    pub(super) index: RangeIndex<true>,
     first_node: u32,
     /// The node of each gap, by offset. No two gaps are neighbours.
     gaps: BTreeMap<u64, u32>,
-    stitched: Vec<Stitched>,
-    spare_stitched: Vec<u32>,
-    wear: Vec<Wear>,
+    stitched: Slab<Stitched>,
+    /// Emptied lists of nodes, kept so that stitching does not allocate. It has room for all.
+    spare_lists: Vec<Vec<u32>>,
+    /// By granule.
+    ages: Vec<FrameAge>,
+    /// The granules whose age is set. It has room for all.
+    aged: Vec<u32>,
+    /// By node: the offset of the hole that was last reported there, plus one.
+    reported: Vec<u64>,
     granule_bits: u32,
-    /// The time of the latest free or arrival of frames. Work before it may touch any hole.
-    pub(crate) now: u64,
-    /// Another stream has taken the free frames, so the next request misses and looks for them.
-    /// Placing it among the leftovers would give a new layout, and new stitches, on every turn.
-    pub(crate) lent: bool,
+    last_free: u64,
 }
 
 impl VirtualPool {
@@ -56,57 +67,140 @@ impl VirtualPool {
             index,
             first_node,
             gaps: BTreeMap::from([(0, first_node)]),
-            stitched: Vec::new(),
-            spare_stitched: Vec::new(),
-            wear: Vec::new(),
+            stitched: Slab::default(),
+            spare_lists: Vec::new(),
+            ages: Vec::new(),
+            aged: Vec::new(),
+            reported: Vec::new(),
             granule_bits: granularity.ilog2(),
-            now: 0,
-            lent: false,
+            last_free: 0,
         }
     }
 
-    /// Replaces `holes` with those that may hold or touch a whole frame, in address order.
-    pub(crate) fn large_holes(&self, holes: &mut Vec<Hole>) {
-        holes.clear();
-        holes.extend(self.index.holes(1 << self.granule_bits >> 1));
-        holes.sort_unstable_by_key(|hole| hole.offset);
+    /// The tick of the latest free. Work before it may touch any hole.
+    pub(crate) fn last_free(&self) -> u64 {
+        self.last_free
     }
 
-    /// Makes a block at `address` out of home ranges, each named by the node of its hole.
-    pub(crate) fn take_stitched(
-        &mut self,
-        pieces: &mut [Hole],
-        address: u64,
-        user: Arc<()>,
-    ) -> Block {
-        let key = self.spare_stitched.pop().unwrap_or_else(|| {
-            self.stitched.push(Stitched::default());
-            self.spare_stitched.reserve(self.stitched.len());
-            self.stitched.len() as u32 - 1
+    /// Lists how the holes have changed since the last call. A hole counts if it has half a granule
+    /// or borders a gap: any other can neither hold a frame nor join another stream's hole.
+    pub(crate) fn drain_changes(&mut self, changes: &mut Vec<HoleChange>) {
+        let (gaps, reported, least) = (&self.gaps, &mut self.reported, 1 << self.granule_bits >> 1);
+        self.index.drain_log(|index, node, hole| {
+            let is_gap = |&node: &u32| gaps.get(&index.range(node).offset) == Some(&node);
+            let hole =
+                hole.filter(|hole| hole.size >= least || index.neighbours(node).iter().any(is_gap));
+            reported.resize(reported.len().max(node as usize + 1), 0);
+            let new = hole.map_or(0, |hole| hole.offset + 1);
+            let old = core::mem::replace(&mut reported[node as usize], new);
+            changes.extend(old.checked_sub(1).map(|offset| HoleChange::Gone { offset }));
+            changes.extend(hole.map(HoleChange::New));
         });
-        // A hole's node stays with its lowest part, so pieces of one hole are taken from the top.
-        pieces.sort_unstable_by_key(|piece| core::cmp::Reverse(piece.offset));
-        let entry = &mut self.stitched[key as usize];
-        entry.user = Some(user);
-        entry.nodes.extend(
-            pieces
-                .iter()
-                .map(|piece| self.index.take_at(piece.node, piece.offset, piece.size).token),
-        );
-        Block::new(0, address, pieces.iter().map(|piece| piece.size).sum())
-            .with_token(key | STITCHED)
+    }
+
+    /// Reports, and forgets, the start, end and tick of the frees since the last call.
+    pub(crate) fn drain_ages(&mut self, mut report: impl FnMut(u64, u64, u64)) {
+        for granule in self.aged.drain(..) {
+            let age = core::mem::take(&mut self.ages[granule as usize]);
+            report(u64::from(granule) << self.granule_bits, age.end, age.tick);
+        }
+    }
+
+    /// Uses `part` of the hole that its node names. That node stays with the hole's lowest bytes.
+    pub(crate) fn take(&mut self, part: Hole) -> Block {
+        self.index.take_at(part.node, part.offset, part.size)
+    }
+
+    /// Makes a block of bytes that lie in a gap.
+    pub(crate) fn receive(&mut self, offset: u64, size: u64) -> Block {
+        let end = offset + size;
+        let (_, &gap) = self.gaps.range(..=offset).next_back().expect("the bytes lie in a gap");
+        let gap = self.index.range(gap);
+        let node =
+            if gap.offset < offset { self.index.split_used(gap.node, offset) } else { gap.node };
+        self.gaps.remove(&offset);
+        if end < gap.end() {
+            self.gaps.insert(end, self.index.split_used(node, end));
+        }
+        let granules = end.div_ceil(1 << self.granule_bits) as usize;
+        self.ages.resize(self.ages.len().max(granules), FrameAge::default());
+        self.aged.reserve(self.ages.len() - self.aged.len());
+        Block::new(0, offset, size).with_token(node)
+    }
+
+    /// Makes a hole of bytes that lie in a gap. The stream's work up to `tick` may touch them.
+    pub(crate) fn receive_free(&mut self, offset: u64, size: u64, tick: u64) {
+        let block = self.receive(offset, size);
+        self.last_free = self.last_free.max(tick);
+        self.index.free(block.token);
+    }
+
+    /// Turns `part` of the hole that its node names into a gap.
+    pub(crate) fn surrender(&mut self, part: Hole) {
+        let node = self.take(part).token;
+        if self.gaps.remove(&part.end()).is_some() {
+            self.index.join_used(node);
+        }
+        match self.gaps.range(..part.offset).next_back() {
+            Some((_, &lower)) if self.index.range(lower).end() == part.offset => {
+                self.index.join_used(lower)
+            }
+            _ => _ = self.gaps.insert(part.offset, node),
+        }
+    }
+
+    /// Makes one block of `parts`, which are mapped side by side at `address`.
+    pub(crate) fn stitch(&mut self, parts: &[Block], address: u64, user: Arc<()>) -> Block {
+        let mut nodes = self.spare_lists.pop().unwrap_or_default();
+        nodes.extend(parts.iter().map(|part| part.token));
+        let size = parts.iter().map(|part| part.size).sum();
+        self.add_stitched(Stitched { nodes, user }, address, size)
+    }
+
+    fn add_stitched(&mut self, stitched: Stitched, address: u64, size: u64) -> Block {
+        let key = self.stitched.insert(stitched);
+        self.spare_lists.reserve(self.stitched.len());
+        Block::new(0, address, size).with_token(key | STITCHED)
+    }
+
+    pub(super) fn split(&mut self, block: Block, size: u64) -> (Block, Block) {
+        if block.token & STITCHED == 0 {
+            return self.index.split_block(block, size);
+        }
+        let whole = &mut self.stitched[block.token ^ STITCHED];
+        let (mut at, mut left) = (0, size);
+        while left > 0 {
+            let home = self.index.range(whole.nodes[at]);
+            at += 1;
+            if home.size > left {
+                whole.nodes.insert(at, self.index.split_used(home.node, home.offset + left));
+            }
+            left = left.saturating_sub(home.size);
+        }
+        let rest = Stitched { nodes: whole.nodes.split_off(at), user: whole.user.clone() };
+        (Block { size, ..block }, self.add_stitched(rest, block.offset + size, block.size - size))
+    }
+
+    pub(crate) fn join(&mut self, lower: Block, upper: Block) -> Option<Block> {
+        if (lower.token | upper.token) & STITCHED == 0 {
+            return self.index.join_blocks(lower, upper);
+        }
+        let user = |block: Block| Some(&self.stitched.get(block.token ^ STITCHED)?.user);
+        if !Arc::ptr_eq(user(lower)?, user(upper)?) {
+            return None;
+        }
+        let nodes = self.stitched.remove(upper.token ^ STITCHED).nodes;
+        self.stitched[lower.token ^ STITCHED].nodes.extend(nodes);
+        Some(Block { size: lower.size + upper.size, ..lower })
     }
 
     /// The home ranges of a block.
     pub(crate) fn homes_of(&self, block: &Block) -> Vec<Hole> {
-        match block.token & STITCHED {
-            0 => alloc::vec![self.index.range(block.token)],
-            _ => self.stitched[(block.token ^ STITCHED) as usize]
-                .nodes
-                .iter()
-                .map(|&node| self.index.range(node))
-                .collect(),
-        }
+        let nodes = match block.token & STITCHED {
+            0 => core::slice::from_ref(&block.token),
+            _ => &self.stitched[block.token ^ STITCHED].nodes,
+        };
+        nodes.iter().map(|&node| self.index.range(node)).collect()
     }
 
     /// The ranges that the stream holds, as start and end.
@@ -118,41 +212,43 @@ impl VirtualPool {
         self.gaps.iter().map(before).filter(|(start, end)| start < end).collect()
     }
 
-    /// Reports, and forgets, the start, end and time of the frees since the last call.
-    pub(crate) fn drain_wear(&mut self, mut report: impl FnMut(u64, u64, u64)) {
-        for (granule, wear) in (0u64..).zip(&mut self.wear).filter(|(_, wear)| wear.end != 0) {
-            report(granule << self.granule_bits, wear.end, wear.tick);
-            *wear = Wear::default();
+    #[inline(always)]
+    pub(crate) fn free_at(&mut self, block: Block, tick: u64) {
+        self.last_free = tick;
+        if block.token & STITCHED == 0 {
+            self.free_home(block.token, block.offset, block.size);
+        } else {
+            self.free_stitched(block.token ^ STITCHED);
         }
-    }
-
-    pub(super) fn splits_and_merges(&self) -> (u64, u64) {
-        self.index.splits_and_merges()
     }
 
     #[inline(always)]
     fn free_home(&mut self, node: u32, offset: u64, size: u64) {
-        let wear = &mut self.wear[(offset >> self.granule_bits) as usize];
-        *wear = Wear { end: wear.end.max(offset + size), tick: self.now };
+        let granule = offset >> self.granule_bits;
+        let age = &mut self.ages[granule as usize];
+        if age.end == 0 {
+            self.aged.push(granule as u32);
+        }
+        *age = FrameAge { end: age.end.max(offset + size), tick: self.last_free };
         self.index.free(node);
     }
 
     #[cold]
     fn free_stitched(&mut self, key: u32) {
-        while let Some(node) = self.stitched[key as usize].nodes.pop() {
+        let mut nodes = self.stitched.remove(key).nodes;
+        for node in nodes.drain(..) {
             let home = self.index.range(node);
             self.free_home(node, home.offset, home.size);
         }
-        self.stitched[key as usize].user = None;
-        self.spare_stitched.push(key);
+        self.spare_lists.push(nodes);
     }
 }
 
-/// Here a "page" is a run of frames at its home.
+/// The address range is the pool's one page, and none of it is free until bytes are received.
 impl MemoryPool for VirtualPool {
     #[inline(always)]
     fn reserve(&mut self, size: u64) -> Option<Block> {
-        let hole = self.index.find(size).filter(|_| !self.lent)?;
+        let hole = self.index.find(size)?;
         Some(self.index.take(hole, size))
     }
 
@@ -162,46 +258,12 @@ impl MemoryPool for VirtualPool {
 
     #[inline(always)]
     fn free(&mut self, block: Block) {
-        if block.token & STITCHED == 0 {
-            self.free_home(block.token, block.offset, block.size);
-        } else {
-            self.free_stitched(block.token ^ STITCHED);
-        }
+        self.free_at(block, self.last_free);
     }
 
-    fn add_page(&mut self, page: Page) {
-        let end = page.home + page.size;
-        let (_, &gap) = self.gaps.range(..=page.home).next_back().expect("the run lies in a gap");
-        let gap = self.index.range(gap);
-        let node = if gap.offset < page.home {
-            self.index.split_used(gap.node, page.home)
-        } else {
-            gap.node
-        };
-        self.gaps.remove(&page.home);
-        if end < gap.end() {
-            self.gaps.insert(end, self.index.split_used(node, end));
-        }
-        self.index.free(node);
-        self.wear.resize(self.wear.len().max((end >> self.granule_bits) as usize), Wear::default());
-    }
+    fn add_page(&mut self, _: Page) {}
 
-    fn remove_page(&mut self, page: Page) {
-        let end = page.home + page.size;
-        let hole =
-            self.index.holes(page.size).find(|hole| hole.offset <= page.home && end <= hole.end());
-        let node =
-            self.index.take_at(hole.expect("the run is free").node, page.home, page.size).token;
-        if self.gaps.remove(&end).is_some() {
-            self.index.join_used(node);
-        }
-        match self.gaps.range(..page.home).next_back() {
-            Some((_, &lower)) if self.index.range(lower).end() == page.home => {
-                self.index.join_used(lower)
-            }
-            _ => drop(self.gaps.insert(page.home, node)),
-        }
-    }
+    fn remove_page(&mut self, _: Page) {}
 
     fn prepare(&mut self) {
         self.index.prepare();

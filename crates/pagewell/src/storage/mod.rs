@@ -210,6 +210,14 @@ pub trait ComputeStorage: 'static {
         0
     }
 
+    /// A resource for an allocation of no bytes, when there is no room for the smallest page. It is
+    /// never released. Without one, the allocation names any page of its kind, if allocations may
+    /// share pages freely.
+    fn empty_resource(&self, kind: MemoryKind) -> Option<Self::Resource> {
+        let _ = kind;
+        None
+    }
+
     /// Writes `data`, in order with the work on `stream`.
     ///
     /// # Safety

@@ -113,3 +113,27 @@ fn nothing_is_released_under_an_encoder_that_outlives_the_manager() {
         assert_eq!(device.stats().bytes_reserved, 4 * MIB, "{preset}");
     }
 }
+
+#[test]
+fn no_bytes_can_be_reserved_under_a_limit_that_is_below_what_is_live() {
+    fn check<S: pagewell::ComputeStorage>(storage: S, preset: Preset) {
+        let memory = pagewell::MemoryManagement::new(storage, preset).unwrap();
+        let live = memory.reserve(8 * MIB).unwrap();
+        let reserved = memory.usage().total.bytes_reserved;
+        for limit in [MIB, 0] {
+            memory.set_limit(Some(limit)).unwrap();
+            let empty = memory.reserve(0).unwrap();
+            memory.write(&empty, 0, &[]).unwrap();
+            assert_eq!((empty.bind().size(), memory.usage().total.bytes_reserved), (0, reserved));
+            assert!(memory.reserve(9 * MIB).is_err(), "{preset}");
+        }
+        let _empty = memory.reserve(0).unwrap();
+        drop(live);
+        memory.trim().unwrap();
+        assert_eq!(memory.usage().total.bytes_reserved, 0, "{preset}");
+    }
+    for preset in PRESETS {
+        check(pagewell::storage::SimStorage::new(), preset);
+    }
+    check(pagewell::storage::HostStorage::new(), Preset::Auto);
+}

@@ -177,7 +177,8 @@ fn a_capture_reuses_its_own_temporaries_and_nothing_older() {
         let first = place(&memory.reserve(4 * MIB).unwrap());
         assert_ne!(first, older, "{preset}");
         assert_eq!(place(&memory.reserve(4 * MIB).unwrap()), first, "{preset}");
-        assert_ne!(place(&memory.reserve(3 * MIB / 2).unwrap()), first, "{preset}");
+        let splits = matches!(preset, Preset::Virtual | Preset::Sliced);
+        assert_eq!(place(&memory.reserve(3 * MIB / 2).unwrap()) == first, splits, "{preset}");
         drop(capture);
     }
 }

@@ -5,6 +5,7 @@
 mod callbacks;
 mod cleanup;
 mod compaction;
+mod compaction_races;
 mod config;
 mod growable;
 mod handles;
@@ -14,6 +15,7 @@ mod mapping;
 mod policies;
 mod recorder;
 mod reports;
+mod scopes;
 mod settling;
 mod streams;
 mod support;

@@ -116,3 +116,22 @@ fn streams_that_take_short_turns_get_memory_of_their_own() {
         assert_eq!(turns(), turns(), "{preset}");
     }
 }
+
+#[test]
+fn a_handle_of_a_retired_stream_can_be_read_and_written() {
+    for preset in PRESETS {
+        let (device, memory) = sim(preset);
+        let [_, (second, b), (third, c)] = streams(&memory);
+        let handle = memory.reserve_with(Request::new(16 * MIB).on(second)).unwrap();
+        memory.write(&handle, 0, b"before").unwrap();
+        device.launch(b, &handle.bind());
+        memory.retire_stream(second).unwrap();
+        memory.write(&handle, 6, b" after").unwrap();
+        assert_eq!(&read_all(&memory, &handle)[..12], b"before after", "{preset}");
+        // The device objects if the next owner, or the release, does not come after this write.
+        memory.write(&handle, 0, b"in flight").unwrap();
+        drop(handle);
+        device.launch(c, &memory.reserve_with(Request::new(16 * MIB).on(third)).unwrap().bind());
+        memory.trim().unwrap();
+    }
+}

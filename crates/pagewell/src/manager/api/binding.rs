@@ -4,9 +4,8 @@ use core::fmt;
 use core::marker::PhantomData;
 
 use super::LikeManager;
-use super::release::release;
-use crate::manager::lane::slot::SlotRef;
 use crate::storage::{ComputeStorage, PageId};
+use crate::stream::{Hold, Place, Slot};
 
 /// The backend's resource, an offset and a size. While it lives, the memory stays alive and in
 /// place, even after the last handle is dropped.
@@ -14,8 +13,8 @@ use crate::storage::{ComputeStorage, PageId};
 /// Keep it until the work that uses it has been submitted to its stream.
 #[must_use = "dropping it ends the hold"]
 pub struct Binding<S: ComputeStorage> {
-    slot: SlotRef<S>,
     resource: S::Resource,
+    hold: Hold<S::Resource>,
     page: PageId,
     offset: u64,
     size: u64,
@@ -23,24 +22,9 @@ pub struct Binding<S: ComputeStorage> {
 }
 
 impl<S: ComputeStorage> Binding<S> {
-    pub(super) fn new(slot: SlotRef<S>, start: u64, size: u64) -> Self {
-        let mut state = slot.lane().lock();
-        state.touch(slot);
-        let data = state.slots.data(slot);
-        data.holds = data
-            .holds
-            .checked_add(1)
-            .expect("fewer than 2^32 bindings of one allocation are alive");
-        let data = *data;
-        let page = &state.pools[usize::from(data.pool)].pages[data.block.page];
-        Self {
-            slot,
-            resource: page.resource.clone(),
-            page: page.id,
-            offset: state.offset_of(&data) + start,
-            size,
-            marker: PhantomData,
-        }
+    pub(super) fn new(slot: &Slot<S::Resource>, start: u64, size: u64) -> Self {
+        let (Place { resource, page, offset }, hold) = slot.lane().peek().bind(slot);
+        Self { resource, hold, page, offset: offset + start, size, marker: PhantomData }
     }
 
     /// The page or address range that the bytes lie in.
@@ -66,22 +50,22 @@ impl<S: ComputeStorage> Binding<S> {
 
     /// The [id](crate::Handle::id) of the allocation.
     pub fn id(&self) -> u64 {
-        self.slot.id()
+        self.hold.id()
     }
 }
 
 impl<S: ComputeStorage> Clone for Binding<S> {
     fn clone(&self) -> Self {
-        let mut clone = Self::new(self.slot, 0, self.size);
+        let mut clone = Self::new(&self.hold, 0, self.size);
         clone.offset = self.offset;
         clone
     }
 }
 
 impl<S: ComputeStorage> Drop for Binding<S> {
-    fn drop(&mut self) {
-        release(self.slot, true);
-    }
+    /// Ends the hold.
+    #[inline]
+    fn drop(&mut self) {}
 }
 
 impl<S: ComputeStorage> fmt::Debug for Binding<S> {

@@ -45,9 +45,18 @@ pub struct GraphMemory<S: ComputeStorage> {
 }
 
 impl<S: ComputeStorage> MemoryManagement<S> {
-    /// Begins a [`Capture`] of `streams`. More can be included later.
+    /// Begins a [`Capture`] of `streams`. More can be included later. If another thread is in
+    /// [`compact`](Self::compact), this waits until its present copies are submitted.
     pub fn begin_capture(&self, streams: &[StreamId]) -> Result<Capture<S>, Error> {
-        self.shared().lock().begin_capture();
+        let copying = self.shared().copying.lock();
+        let mut central = self.shared().lock();
+        // The last chance to learn what the device has finished.
+        for point in central.lanes.present_points(None) {
+            central.fences.passed(point);
+        }
+        central.service_within_caps();
+        central.fences.begin_capture();
+        drop((copying, central));
         let capture = Capture { shared: self.shared().clone(), scope: Scope::open(true) };
         streams.iter().try_for_each(|&stream| capture.include(stream)).map(|()| capture)
     }
@@ -56,7 +65,13 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 impl<S: ComputeStorage> Capture<S> {
     /// Says that another stream has joined the capture.
     pub fn include(&self, stream: StreamId) -> Result<(), Error> {
-        self.shared.lock().join_capture(stream, self.scope.state())
+        let (central, graph) = (self.shared.lock(), self.scope.state());
+        let mut state = central.lanes[central.check_stream(stream)?].peek();
+        if state.capture().is_some_and(|other| !Arc::ptr_eq(other, graph)) {
+            return Err(Error::InvalidState("the stream is already in another capture"));
+        }
+        state.set_capture(Some(graph.clone()));
+        Ok(())
     }
 
     /// Ends the capture, and keeps its memory for the graph. Dropping the capture instead says that
@@ -69,17 +84,22 @@ impl<S: ComputeStorage> Capture<S> {
 impl<S: ComputeStorage> Drop for Capture<S> {
     fn drop(&mut self) {
         let mut central = self.shared.lock();
-        central.end_capture(self.scope.state());
+        for mut state in central.lanes.iter().map(|lane| lane.peek()) {
+            if state.capture().is_some_and(|graph| Arc::ptr_eq(graph, self.scope.state())) {
+                state.set_capture(None);
+            }
+        }
+        central.fences.end_capture();
         // Ends the scope, unless a `GraphMemory` has it too.
         self.scope = Scope::new();
-        central.tend();
+        central.service_within_caps();
     }
 }
 
 impl<S: ComputeStorage> Drop for GraphMemory<S> {
     fn drop(&mut self) {
         self.scope.end();
-        self.shared.lock().tend();
+        self.shared.lock().service_within_caps();
     }
 }
 

@@ -1,10 +1,12 @@
 //! Runs the rounds of a compaction.
 
+use alloc::vec::Vec;
+
 use super::MemoryManagement;
-use super::release::release;
 use crate::error::Error;
-use crate::manager::central::Round;
+use crate::manager::central::Central;
 use crate::storage::{ComputeStorage, MemoryKind, StorageError};
+use crate::stream::{CompactionPlan, Round};
 
 /// What [`compact`](MemoryManagement::compact) did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,49 +39,102 @@ impl<S: ComputeStorage> MemoryManagement<S> {
             return Err(StorageError::Unsupported("copying bytes").into());
         }
         let mut done = Compaction::default();
-        let (before, instances) = {
+        let before = {
             let mut central = self.shared().lock();
             central.progress();
             central.restore_caps();
-            (central.reserved, central.compactable())
+            central.device.budget.total().reserved
         };
-        for (lane, pool) in instances {
+        for (lane, pool) in self.compactable() {
             for _ in 0..MAX_ROUNDS {
-                let mut central = self.shared().lock();
-                if central.captures > 0 {
-                    return Err(Error::InvalidState(
-                        "memory cannot be compacted during a graph capture",
-                    ));
-                }
-                central.sample();
-                let Some(round) =
-                    central.plan_round(lane, pool, budget.saturating_sub(done.bytes_copied))
-                else {
+                if !self.run_round(
+                    lane,
+                    pool,
+                    budget.saturating_sub(done.bytes_copied),
+                    &mut done,
+                )? {
                     break;
-                };
-                drop(central);
-                self.run_round(round, &mut done)?;
+                }
             }
             let mut central = self.shared().lock();
-            central.give_up_cached(lane, pool);
+            evict_cached(&mut central, pool);
             central.drain_within_caps()?;
         }
-        done.bytes_released = before.saturating_sub(self.shared().lock().reserved);
+        done.bytes_released =
+            before.saturating_sub(self.shared().lock().device.budget.total().reserved);
         Ok(done)
     }
 
-    fn run_round(&self, round: Round<S>, done: &mut Compaction) -> Result<(), Error> {
-        let stream = self.shared().lock().stream_of(round.lane);
-        // SAFETY: the round holds both ends of every copy, and neither has been exported.
-        let copied =
-            stream.and_then(|stream| Ok(unsafe { self.storage().copy(&stream, &round.copies) }?));
-        done.bytes_copied += round.bytes;
-        let slots = self.shared().lock().commit_round(round, copied.is_ok());
-        for (slot, moved) in slots {
-            done.allocations_moved += u64::from(moved);
-            release(slot, true);
+    /// The lanes and pools that can be compacted.
+    fn compactable(&self) -> Vec<(u32, usize)> {
+        let (central, mut found) = (self.shared().lock(), Vec::new());
+        for lane in central.lanes.iter() {
+            for (pool, instance) in lane.peek().instances() {
+                if instance.pool.can_compact() && central.pools.specs()[pool].limits.can_copy {
+                    found.push((lane.index(), pool));
+                }
+            }
         }
-        self.shared().lock().tend();
-        copied
+        found
+    }
+
+    /// Returns false if there was nothing to move, or no stream to move it on.
+    fn run_round(
+        &self,
+        lane: u32,
+        pool: usize,
+        budget: u64,
+        done: &mut Compaction,
+    ) -> Result<bool, Error> {
+        let shared = self.shared();
+        evict_cached(&mut shared.lock(), pool);
+        let copying = shared.copying.lock();
+        let mut central = shared.lock();
+        if central.fences.in_capture() {
+            return Err(Error::InvalidState("memory cannot be compacted during a graph capture"));
+        }
+        let Some(stream) = central.fences.stream(lane).cloned() else { return Ok(false) };
+        let Some(round) = plan_round(&mut central, lane, pool, budget) else { return Ok(false) };
+        drop(central);
+        // SAFETY: the round holds both ends of every copy, and neither has been exported.
+        let copied = shared.submit(lane, &stream, |storage, stream| unsafe {
+            storage.copy(stream, &round.copies)
+        });
+        drop(copying);
+        done.bytes_copied += round.bytes;
+        done.allocations_moved += shared.lanes[lane].lock().commit_round(&round, copied.is_ok());
+        drop(round);
+        shared.lock().service_within_caps();
+        Ok(copied.map(|()| true)?)
+    }
+}
+
+fn evict_cached<S: ComputeStorage>(central: &mut Central<S>, pool: usize) {
+    if !central.fences.in_capture() {
+        let pages = central.oldest_idle([pool], u64::MAX, |idle| !idle.preallocated);
+        central.evict(pages);
+    }
+}
+
+fn plan_round<S: ComputeStorage>(
+    central: &mut Central<S>,
+    lane: u32,
+    pool: usize,
+    budget: u64,
+) -> Option<Round<S::Resource>> {
+    central.take_census();
+    let largest_page = central.pools.specs()[pool].largest(None).min(central.device.budget.room());
+    let plan = central.lanes[lane].lock().plan_round(pool, budget, largest_page);
+    match plan {
+        CompactionPlan::Ready(round) => Some(round),
+        CompactionPlan::NeedsPage(pages, size) => {
+            central
+                .pools
+                .backing_mut(pool)
+                .add_free(&mut central.device, lane, size, false)
+                .ok()?;
+            central.lanes[lane].lock().plan_to_empty(pool, &pages)
+        }
+        CompactionPlan::Nothing => None,
     }
 }

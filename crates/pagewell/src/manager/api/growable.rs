@@ -4,8 +4,10 @@ use alloc::string::String;
 use core::fmt;
 
 use super::{Binding, Handle, MemoryManagement};
+use crate::backing::{GROWABLE, Refusal};
 use crate::error::Error;
-use crate::manager::central::{Central, GROWABLE, frugally_if_refused};
+use crate::manager::central::{Central, limits_of};
+use crate::manager::router::check_alignment;
 use crate::request::{Request, StreamId};
 use crate::scope::Scope;
 use crate::storage::{ComputeStorage, CopyRange, StorageError};
@@ -32,7 +34,7 @@ pub struct GrowableBuffer<S: ComputeStorage> {
     request: Request<'static>,
     label: Option<String>,
     /// The key of its frames, where pages are mapped.
-    strip: Option<u32>,
+    key: Option<u32>,
     memory: MemoryManagement<S>,
 }
 
@@ -44,15 +46,19 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         request: impl Into<Request<'a>>,
     ) -> Result<GrowableBuffer<S>, Error> {
         let request = request.into();
-        Central::<S>::check_alignment(&request)?;
-        let limits = Central::limits_of(self.storage(), request.kind)?;
+        check_alignment(&request)?;
+        let limits = limits_of(self.storage(), request.kind)?;
         let unscoped = Request { scope: None, ..request };
-        let (handle, strip) = if limits.granularity.is_some() {
-            let mut central = self.shared().lock();
-            central.check_stream(request.stream)?;
-            let (slot, key) = central.add_growable(&unscoped, &limits)?;
-            drop(central);
-            (self.issue(slot), Some(key))
+        let (handle, key) = if limits.granularity.is_some() {
+            let mut key = None;
+            let handle =
+                self.reserve_whole(GROWABLE, &Request { size: 0, ..unscoped }, |central| {
+                    let page =
+                        central.pools.growable.add(&mut central.device, &unscoped, &limits)?;
+                    key = Some(page.ticket);
+                    Ok(page)
+                })?;
+            (handle, key)
         } else if limits.can_copy {
             (self.reserve_with(Request { size: 0, ..unscoped })?, None)
         } else {
@@ -71,7 +77,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
             len: 0,
             request: plain,
             label: request.label.map(String::from),
-            strip,
+            key,
             memory: self.clone(),
         })
     }
@@ -95,12 +101,12 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
 
     /// True if its address never changes; false if a resize may copy it.
     pub fn grows_in_place(&self) -> bool {
-        self.strip.is_some()
+        self.key.is_some()
     }
 
     /// Binds the present length.
     pub fn bind(&self) -> Binding<S> {
-        Binding::new(self.handle.slot, 0, self.len)
+        Binding::new(&self.handle.allocation, 0, self.len)
     }
 
     /// See [`Handle::use_on`]. A copy runs on the buffer's own stream, so that must be made to wait
@@ -131,7 +137,7 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
     /// A resize that unmaps or copies is refused while the buffer is bound or in an open scope.
     pub fn resize(&mut self, len: u64) -> Result<(), Error> {
         Error::check_bounds(..len, self.max_len())?;
-        match self.strip {
+        match self.key {
             Some(key) => self.remap(key, len)?,
             None if len > self.handle.len() || len < self.handle.len() / 4 => {
                 self.reallocate(len)?
@@ -143,10 +149,9 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
     }
 
     fn check_unheld(&self) -> Result<(), Error> {
-        let mut state = self.handle.slot.lane().lock();
-        if state.slots.data(self.handle.slot).holds > 0
-            || state.holds.in_open_scope(self.handle.slot)
-        {
+        let slot = &self.handle.allocation;
+        let held = slot.lane().peek().is_held(slot);
+        if held || self.handle.is_in_open_scope() {
             return Err(Error::InvalidState(
                 "the buffer cannot shrink or move while a binding, an unsubmitted encoder or a graph holds it",
             ));
@@ -158,26 +163,38 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
         if len < self.len {
             self.check_unheld()?;
         }
-        let (slot, shared) = (self.handle.slot, self.memory.shared());
+        let (allocation, shared) = (&mut self.handle.allocation, self.memory.shared());
+        let (lane, id) = (&shared.lanes[allocation.lane().index()], allocation.id());
         let mut central = shared.lock();
-        central.sample();
         central.service();
-        let lacks = central.growable_lacks(key, len);
-        if lacks > 0 && central.captures == 0 {
-            central.economise(GROWABLE, lacks, lacks, true);
+        let lacks = central.pools.growable.lacks(key, len);
+        if lacks > 0 {
+            central.make_room(GROWABLE, lacks, lacks, true);
         }
-        let resized =
-            central.insist(&Request { size: lacks, ..self.request }, true, |central, pressed| {
-                frugally_if_refused(pressed, |frugal| {
-                    central.resize_growable(slot, key, len, frugal)
-                })
-            });
+        let resize = |central: &mut Central<S>, exact| {
+            let users = || {
+                let others = lane.peek().lanes_to_fence(id);
+                shared.lanes.present_points(
+                    others.map(|others| [others, alloc::vec![lane.index()]].concat()),
+                )
+            };
+            central.pools.growable.resize(&mut central.device, (key, len, exact), users)
+        };
+        let request = Request { size: lacks, ..self.request };
+        let resized = central.reclaim_and_retry(&request, true, |central, refused| {
+            match resize(central, false) {
+                Err(Refusal::Limit | Refusal::Storage) if refused => resize(central, true),
+                outcome => outcome,
+            }
+        });
+        let resized = resized.map(|size| lane.lock().resize_whole(allocation, len, size));
+        central.send_departures();
         central.restore_caps();
         drop(central);
         #[cfg(feature = "std")]
         if resized.is_ok() {
-            shared.record(|recorder| recorder.free(slot.id()));
-            shared.record_alloc(slot);
+            shared.record(|recorder| recorder.free(id));
+            shared.record_alloc(allocation);
         }
         resized
     }
@@ -198,21 +215,20 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
             .next_multiple_of(self.memory.storage().limits(self.request.kind)?.alignment);
         if kept > 0 {
             let (from, to) = (self.handle.bind(), handle.bind());
-            let stream =
-                self.memory.shared().lock().stream_of(self.request.stream.lane as usize)?;
             let copy = CopyRange::new(
                 (from.resource().clone(), from.offset()),
                 (to.resource().clone(), to.offset()),
                 kept,
             );
             // SAFETY: both ends are bound, and their stream is fenced before they are released.
-            unsafe { self.memory.storage().copy(&stream, &[copy]) }?;
+            self.memory
+                .submit(&handle, |storage, stream| unsafe { storage.copy(stream, &[copy]) })?;
         }
         // The streams that used the old memory are taken to use the new.
-        let streams = self.handle.slot.lane().lock().holds.other_streams(self.handle.slot);
-        streams
-            .into_iter()
-            .for_each(|lane| _ = handle.slot.lane().lock().tie_to_stream(handle.slot, lane));
+        let mut state = handle.allocation.lane().peek();
+        let lanes = state.other_lanes(self.handle.id());
+        lanes.into_iter().for_each(|lane| _ = state.use_on(&handle.allocation, lane));
+        drop(state);
         self.handle = handle;
         Ok(())
     }

@@ -4,13 +4,12 @@ use core::fmt;
 use core::marker::PhantomData;
 use core::ops::{Range, RangeBounds};
 
-use super::release::disown;
 use super::{Binding, LikeManager};
 use crate::error::Error;
-use crate::manager::lane::slot::{PINNED, SlotRef};
 use crate::request::StreamId;
 use crate::scope::Scope;
 use crate::storage::ComputeStorage;
+use crate::stream::Allocation;
 
 /// Owns an allocation. Clones share it, and the last drop returns it to its pool.
 ///
@@ -27,26 +26,26 @@ use crate::storage::ComputeStorage;
 /// # Ok::<(), pagewell::Error>(())
 /// ```
 pub struct Handle<S: ComputeStorage> {
-    pub(super) slot: SlotRef<S>,
+    pub(super) allocation: Allocation<S::Resource>,
     marker: LikeManager<S>,
 }
 
 impl<S: ComputeStorage> Handle<S> {
     #[inline]
-    pub(super) fn new(slot: SlotRef<S>) -> Self {
-        Self { slot, marker: PhantomData }
+    pub(super) fn new(allocation: Allocation<S::Resource>) -> Self {
+        Self { allocation, marker: PhantomData }
     }
 
     /// Names the allocation. It never changes, and the manager never uses it again.
     #[inline]
     pub fn id(&self) -> u64 {
-        self.slot.id()
+        self.allocation.id()
     }
 
     /// The bytes that were asked for.
     #[inline]
     pub fn len(&self) -> u64 {
-        self.slot.len()
+        self.allocation.len()
     }
 
     /// Whether no bytes were asked for.
@@ -57,32 +56,26 @@ impl<S: ComputeStorage> Handle<S> {
 
     /// The bytes that the allocation takes, padding included.
     pub fn alloc_len(&self) -> u64 {
-        self.slot.lane().lock().slots.data(self.slot).block.size.max(self.len())
+        self.allocation.lane().peek().block_size_and_alignment(&self.allocation).0.max(self.len())
     }
 
     /// Whether this is the only handle or slice, so that a runtime may write in place. Bindings do
     /// not count.
     #[inline]
     pub fn is_unique(&self) -> bool {
-        self.slot.has_one_owner()
+        self.allocation.is_unique()
     }
 
     /// Says where the memory lies, and holds it there.
     pub fn bind(&self) -> Binding<S> {
-        Binding::new(self.slot, 0, self.len())
+        Binding::new(&self.allocation, 0, self.len())
     }
 
     /// Keeps the memory in place for life, so that its raw address can be handed out, and returns
     /// its resource and offset. The handle must outlive all use of them.
     pub fn export(&self) -> (S::Resource, u64) {
-        let mut state = self.slot.lane().lock();
-        state.touch(self.slot);
-        state.slots.data(self.slot).flags |= PINNED;
-        let data = *state.slots.data(self.slot);
-        (
-            state.pools[usize::from(data.pool)].pages[data.block.page].resource.clone(),
-            state.offset_of(&data),
-        )
+        let place = self.allocation.lane().peek().pin(&self.allocation);
+        (place.resource, place.offset)
     }
 
     /// A sub-range, which shares ownership of the allocation.
@@ -105,28 +98,19 @@ impl<S: ComputeStorage> Handle<S> {
     ///
     /// [`Error::UnknownStream`] if the stream was retired, or belongs to another manager.
     pub fn use_on(&self, stream: StreamId) -> Result<(), Error> {
-        let lane = self.slot.lane();
-        if stream.lane == lane.index {
-            let mut state = lane.lock();
-            state.touch(self.slot);
-            return if state.serial == Some(stream.serial) {
-                Ok(())
-            } else {
-                Err(Error::UnknownStream)
-            };
+        let (slot, lane) = (&self.allocation, self.allocation.lane());
+        if stream.lane == lane.index() {
+            let mut state = lane.peek();
+            state.touch(slot);
+            return (state.serial == Some(stream.serial)).then_some(()).ok_or(Error::UnknownStream);
         }
-        let shared = lane.shared.upgrade().ok_or(Error::UnknownStream)?;
-        let other = shared
-            .lane(stream)
-            .map(|other| other.lock())
-            .filter(|other| other.serial == Some(stream.serial));
-        let graph = other.map(|other| other.holds.capture.clone()).ok_or(Error::UnknownStream)?;
-        let mut state = lane.lock();
-        graph.map_or(Ok(()), |graph| state.tie_to_scope(self.slot, &graph))?;
-        if state.tie_to_stream(self.slot, stream.lane) && state.recording {
+        let host = lane.peek().host().ok_or(Error::UnknownStream)?;
+        let graph = host.capture_of(stream)?;
+        let mut state = lane.peek();
+        graph.map_or(Ok(()), |graph| state.use_in(slot, &graph))?;
+        if state.use_on(slot, stream.lane) && state.is_recording() {
             drop(state);
-            #[cfg(feature = "std")]
-            shared.record(|recorder| recorder.used(self.id(), stream.lane));
+            host.record_use(self.id(), stream.lane);
         }
         Ok(())
     }
@@ -143,31 +127,27 @@ impl<S: ComputeStorage> Handle<S> {
                 "the scope has ended: its commands were submitted or dropped",
             ));
         }
-        self.slot.lane().lock().tie_to_scope(self.slot, scope.state())
+        self.allocation.lane().peek().use_in(&self.allocation, scope.state())
     }
 
     /// Whether a scope that is still open uses the memory. If so, a write that goes straight to the
     /// stream would overtake that scope's commands.
     pub fn is_in_open_scope(&self) -> bool {
-        self.slot.lane().lock().holds.in_open_scope(self.slot)
+        self.allocation.lane().peek().open_scopes(self.id()).next().is_some()
     }
 }
 
 impl<S: ComputeStorage> Clone for Handle<S> {
     #[inline]
     fn clone(&self) -> Self {
-        self.slot.add_owner();
-        Self::new(self.slot)
+        Self::new(self.allocation.clone())
     }
 }
 
 impl<S: ComputeStorage> Drop for Handle<S> {
+    /// The last drop returns the memory.
     #[inline]
-    fn drop(&mut self) {
-        if self.slot.remove_owner() {
-            disown(self.slot);
-        }
-    }
+    fn drop(&mut self) {}
 }
 
 impl<S: ComputeStorage> fmt::Debug for Handle<S> {
@@ -216,12 +196,8 @@ impl<S: ComputeStorage> Slice<S> {
     ///
     /// [`Error::Misaligned`] if it does not.
     pub fn bind(&self) -> Result<Binding<S>, Error> {
-        let slot = self.handle.slot;
-        let alignment = {
-            let mut state = slot.lane().lock();
-            let pool = state.slots.data(slot).pool;
-            state.pools[usize::from(pool)].alignment
-        };
+        let slot = &self.handle.allocation;
+        let (_, alignment) = slot.lane().peek().block_size_and_alignment(slot);
         Error::check_aligned(self.start, alignment)?;
         Ok(Binding::new(slot, self.start, self.len))
     }

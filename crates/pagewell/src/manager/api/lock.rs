@@ -5,9 +5,9 @@ use core::fmt;
 
 use super::{Binding, Handle, MemoryManagement};
 use crate::error::Error;
-use crate::manager::lane::{Backing, Lane};
 use crate::manager::shared::Shared;
-use crate::storage::ComputeStorage;
+use crate::storage::{ComputeStorage, PageId};
+use crate::stream::Host;
 use crate::sync::Arc;
 
 /// A set of pages, none of whose bytes are handed out or released until the lock is dropped.
@@ -26,8 +26,8 @@ use crate::sync::Arc;
 #[must_use = "dropping it ends the lock"]
 pub struct MemoryLock<S: ComputeStorage> {
     shared: Arc<Shared<S>>,
-    /// Each with its pool and key.
-    pages: Vec<(Arc<Lane<S>>, usize, u32)>,
+    /// The lane, pool and key of each.
+    pages: Vec<(u32, usize, u32)>,
     ranges: Vec<Binding<S>>,
 }
 
@@ -42,42 +42,56 @@ impl<S: ComputeStorage> MemoryLock<S> {
     /// Names the page of an allocation. A virtual pool is all one range, so there it names just the
     /// allocation, as a binding would.
     pub fn add(&mut self, handle: &Handle<S>) -> Result<(), Error> {
-        let lane = handle.slot.lane();
-        let stream = crate::StreamId { lane: lane.index, serial: 0 };
-        let lane = self
-            .shared
-            .lane(stream)
-            .filter(|own| core::ptr::eq(&***own, lane))
-            .ok_or(Error::ForeignHandle)?;
+        if !self.shared.owns(handle) {
+            return Err(Error::ForeignHandle);
+        }
+        let lane = handle.allocation.lane();
         let mut state = lane.lock();
-        state.touch(handle.slot);
-        let data = *state.slots.data(handle.slot);
-        let instance = &mut state.pools[usize::from(data.pool)];
-        if matches!(instance.pages[data.block.page].backing, Backing::Page(_)) {
-            instance.lock_page(data.block.page);
-            state.refresh();
-            self.pages.push((lane.clone(), data.pool.into(), data.block.page));
-        } else {
-            drop(state);
-            self.ranges.push(handle.bind());
+        match state
+            .lockable_page(&handle.allocation)
+            .map(|(pool, key, page)| (pool, key, page.id, page.shared))
+        {
+            Some((pool, key, id, shared)) => {
+                state.lock_page(pool, key);
+                drop(state);
+                self.pages.push((lane.index(), pool, key));
+                if shared {
+                    self.add_parts(pool, id);
+                }
+            }
+            None => {
+                drop(state);
+                self.ranges.push(handle.bind());
+            }
         }
         Ok(())
+    }
+
+    /// Names every part of a page that streams share. None moves while the central lock is held.
+    fn add_parts(&mut self, pool: usize, id: PageId) {
+        let _central = self.shared.lock();
+        for lane in self.shared.lanes.iter() {
+            let mut state = lane.lock();
+            let pages =
+                state.instance(pool).into_iter().flat_map(|instance| instance.pages().iter());
+            let keys: Vec<u32> =
+                pages.filter(|(_, page)| page.id == id).map(|(key, _)| key).collect();
+            keys.iter().for_each(|&key| state.lock_page(pool, key));
+            self.pages.extend(keys.into_iter().map(|key| (lane.index(), pool, key)));
+        }
     }
 }
 
 impl<S: ComputeStorage> Drop for MemoryLock<S> {
     fn drop(&mut self) {
-        let mut tend = false;
+        let mut needs_service = false;
         for (lane, pool, key) in self.pages.drain(..).rev() {
-            let mut state = lane.lock();
-            state.pools[pool].unlock_page(key);
-            state.tick += 1;
-            state.leave_page(pool, key);
-            state.refresh();
-            tend |= state.needs_tending();
+            let mut state = self.shared.lanes[lane].lock();
+            state.unlock_page(pool, key);
+            needs_service |= state.needs_service();
         }
-        if tend {
-            self.shared.lock().tend();
+        if needs_service {
+            self.shared.service();
         }
     }
 }

@@ -5,18 +5,19 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt;
 
+use super::Handle;
 use super::start::start;
-use super::{Binding, Handle};
+use crate::backing::ADOPTED;
 use crate::config::MemoryConfiguration;
+use crate::counters::{LabelUsage, MemoryUsage};
 use crate::error::{Error, OutOfMemory};
-use crate::manager::lane::Lane;
-use crate::manager::lane::slot::SlotRef;
+use crate::manager::central::Central;
 use crate::manager::shared::Shared;
-use crate::request::{Lifetime, Request, StreamId};
+use crate::request::{Request, StreamId};
 use crate::snapshot::Snapshot;
-use crate::storage::{ComputeStorage, MemoryKind, PageId};
+use crate::storage::{ComputeStorage, MemoryKind, PageId, Sharing};
+use crate::stream::{Allocation, Ask, Lane, PageEntry};
 use crate::sync::Arc;
-use crate::usage::{LabelUsage, MemoryUsage};
 
 /// Hands out the memory of one device. It is cheap to clone, is used through `&self` from any
 /// thread, and starts no thread of its own.
@@ -39,7 +40,7 @@ pub struct MemoryManagement<S: ComputeStorage>(Arc<Owner<S>>);
 
 struct Owner<S: ComputeStorage> {
     shared: Arc<Shared<S>>,
-    default_lane: Arc<Lane<S>>,
+    default_lane: Arc<Lane<S::Resource>>,
 }
 
 impl<S: ComputeStorage> Drop for Owner<S> {
@@ -56,7 +57,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// [`Error::Config`] if the configuration is wrong, or asks for what the storage cannot do.
     pub fn new(storage: S, config: impl Into<MemoryConfiguration>) -> Result<Self, Error> {
         let shared = start(storage, &config.into())?;
-        let default_lane = shared.lock().lanes[0].clone();
+        let default_lane = shared.lanes[0].clone();
         Ok(Self(Arc::new(Owner { shared, default_lane })))
     }
 
@@ -101,36 +102,87 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     #[inline(always)]
     fn serve(&self, request: Request<'_>, may_wait: bool) -> Result<Handle<S>, Error> {
         match self.hit(&request) {
-            Some(slot) => Ok(Handle::new(slot)),
+            Some(allocation) => Ok(Handle::new(allocation)),
             // A copy made here lets a hit keep the request in registers.
             None => self.reserve_slowly(&Request { size: request.size, ..request }, may_wait),
         }
     }
 
     #[inline(always)]
-    fn hit(&self, request: &Request<'_>) -> Option<SlotRef<S>> {
+    fn hit(&self, request: &Request<'_>) -> Option<Allocation<S::Resource>> {
         if request.label.is_some() || request.scope.is_some() {
             return None;
         }
+        let (pool, size) = self.0.shared.router.plain(request)?;
         let lane = if request.stream.lane == 0 {
             &self.0.default_lane
         } else {
-            self.0.shared.lane(request.stream)?
+            self.0.shared.lanes.get(request.stream.lane)?
         };
-        lane.lock().hit(request)
+        lane.lock().hit(request.stream.serial, pool, size, request.size)
     }
 
     #[cold]
     #[inline(never)]
     fn reserve_slowly(&self, request: &Request<'_>, may_wait: bool) -> Result<Handle<S>, Error> {
-        self.shared().reserve_slowly(request, may_wait).map(|slot| self.issue(slot))
+        match self.shared().reserve_slowly(request, may_wait) {
+            Ok(allocation) => Ok(self.issue(allocation)),
+            Err(error @ (Error::OutOfMemory(_) | Error::TooLarge { .. })) if request.size == 0 => {
+                self.reserve_nothing(request, error)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Serves a request for no bytes when there is no room even for the smallest block. All that it
+    /// needs is a resource to name.
+    fn reserve_nothing(&self, request: &Request<'_>, refusal: Error) -> Result<Handle<S>, Error> {
+        self.reserve_whole(ADOPTED, &request.align(1), |central| {
+            let specs = central.pools.specs();
+            let suits = |pool: usize| {
+                let spec = &specs[pool];
+                spec.plan.is_some()
+                    && spec.kind == request.kind
+                    && spec.limits.sharing == Sharing::Free
+            };
+            let any_page = || {
+                central.lanes.iter().find_map(|lane| {
+                    let state = lane.peek();
+                    let instances = state.instances().filter(|(pool, _)| suits(*pool));
+                    let mut pages = instances.flat_map(|(_, instance)| instance.pages().iter());
+                    pages.next().map(|(_, page)| page.resource.clone())
+                })
+            };
+            let resource = self.storage().empty_resource(request.kind).or_else(any_page);
+            Ok(central.pools.adopted.add(
+                &mut central.device,
+                resource.ok_or(refusal)?,
+                Box::new(()),
+            ))
+        })
+    }
+
+    /// Makes an allocation that is the whole of a page which no pool placed it in.
+    pub(super) fn reserve_whole(
+        &self,
+        pool: usize,
+        request: &Request<'_>,
+        make_page: impl FnOnce(&mut Central<S>) -> Result<PageEntry<S::Resource>, Error>,
+    ) -> Result<Handle<S>, Error> {
+        let mut central = self.shared().lock();
+        let ask = Ask { request, lane: central.check_stream(request.stream)?, pool, size: 0 };
+        central.add_instance(ask.lane, pool)?;
+        let page = make_page(&mut central)?;
+        let allocation = central.lanes[ask.lane].lock_for(&ask).place_whole(&ask, page);
+        drop(central);
+        Ok(self.issue(allocation))
     }
 
     /// Makes the handle of a new allocation, and records it.
-    pub(super) fn issue(&self, slot: SlotRef<S>) -> Handle<S> {
+    fn issue(&self, allocation: Allocation<S::Resource>) -> Handle<S> {
         #[cfg(feature = "std")]
-        self.shared().record_alloc(slot);
-        Handle::new(slot)
+        self.shared().record_alloc(&allocation);
+        Handle::new(allocation)
     }
 
     /// Wraps memory that something else owns, so that it can be used like the manager's own.
@@ -148,24 +200,25 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         request: impl Into<Request<'a>>,
         owner: impl Send + 'static,
     ) -> Result<Handle<S>, Error> {
-        let (request, mut central) = (request.into(), self.shared().lock());
-        central.check_stream(request.stream)?;
-        let slot = central.adopt(&request, resource, Box::new(owner));
-        drop(central);
-        Ok(self.issue(slot))
+        // If the stream is refused, the owner is dropped here, with no lock held.
+        let mut owner: Option<Box<dyn Send>> = Some(Box::new(owner));
+        self.reserve_whole(ADOPTED, &request.into().align(1), |central| {
+            let owner = owner.take().expect("one page is made");
+            Ok(central.pools.adopted.add(&mut central.device, resource, owner))
+        })
     }
 
     /// Whether `handle` came from this manager.
     pub fn owns(&self, handle: &Handle<S>) -> bool {
-        core::ptr::eq(handle.slot.lane().shared.as_ptr(), Arc::as_ptr(self.shared()))
+        self.shared().owns(handle)
     }
 
     /// The largest request of a kind that could be served if nothing else were live. A larger one
     /// is [`Error::TooLarge`].
     pub fn largest_request(&self, kind: MemoryKind) -> Result<u64, Error> {
-        let mut central = self.shared().lock();
-        let route = central.route(kind, Lifetime::Transient)?;
-        Ok(central.largest_request(&route))
+        let (request, mut central) = (Request::new(0).kind(kind), self.shared().lock());
+        let route = central.route(&request)?;
+        Ok(route.largest_like(&request, central.pools.specs(), central.device.budget.limit()))
     }
 
     /// Registers a stream, once, so that requests and handles can name it. The manager keeps the
@@ -186,54 +239,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// [`Error::InvalidState`] for the default stream, and during a graph capture. The stream then
     /// stays registered.
     pub fn retire_stream(&self, stream: StreamId) -> Result<(), Error> {
-        self.shared().lock().retire_stream(stream)
-    }
-
-    /// Writes `data` at `offset` in an allocation, in order with the work on its stream.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::OutOfBounds`] and [`Error::ForeignHandle`] for a wrong call. [`Error::InvalidState`] if
-    /// it would overtake an encoder that is not yet submitted. [`Error::Storage`] if the storage cannot
-    /// write.
-    pub fn write(&self, handle: &Handle<S>, offset: u64, data: &[u8]) -> Result<(), Error> {
-        let (stream, binding) = self.access(handle, offset, data.len())?;
-        // SAFETY: the bytes lie in the binding, and its stream is fenced before they are released.
-        Ok(unsafe {
-            self.storage().write(&stream, binding.resource(), binding.offset() + offset, data)
-        }?)
-    }
-
-    /// Fills `data` from `offset` in an allocation, after the work on its stream so far.
-    ///
-    /// # Errors
-    ///
-    /// As for [`write`](Self::write).
-    pub fn read(&self, handle: &Handle<S>, offset: u64, data: &mut [u8]) -> Result<(), Error> {
-        let (stream, binding) = self.access(handle, offset, data.len())?;
-        // SAFETY: the bytes lie in the binding, and its stream is fenced before they are released.
-        Ok(unsafe {
-            self.storage().read(&stream, binding.resource(), binding.offset() + offset, data)
-        }?)
-    }
-
-    fn access(
-        &self,
-        handle: &Handle<S>,
-        start: u64,
-        len: usize,
-    ) -> Result<(Arc<S::Stream>, Binding<S>), Error> {
-        if !self.owns(handle) {
-            return Err(Error::ForeignHandle);
-        }
-        Error::check_bounds(start..start.saturating_add(len as u64), handle.len())?;
-        let binding = handle.bind();
-        if handle.slot.lane().lock().holds.in_open_encoder(handle.slot) {
-            return Err(Error::InvalidState(
-                "an encoder that uses this memory is not known to be submitted, and this would overtake its commands; go through that encoder, or say that it is submitted",
-            ));
-        }
-        Ok((self.shared().lock().stream_of(handle.slot.lane().index as usize)?, binding))
+        self.shared().retire_stream(stream)
     }
 
     /// Runs a cleanup pass over every pool, for a runtime that has gone idle. It never waits.
@@ -255,10 +261,11 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         #[cfg(feature = "std")]
         self.shared().record(|recorder| recorder.mark("trim"));
         let mut central = self.shared().lock();
-        if central.captures > 0 {
+        if central.fences.in_capture() {
             return Ok(());
         }
-        central.forget_demand();
+        central.take_census();
+        central.footprint = Default::default();
         let trimmed = central.trim();
         central.restore_caps();
         Ok(trimmed?)
@@ -269,10 +276,9 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     pub fn set_max_cached(&self, bytes: Option<u64>) -> Result<(), Error> {
         let mut central = self.shared().lock();
         central.service();
-        let leaving = central.leaving;
+        let leaving = central.device.budget.total().leaving;
         central.set_max_cached(bytes);
-        central.enforce_caps();
-        if central.leaving > leaving {
+        if central.device.budget.total().leaving > leaving {
             central.drain_within_caps()?;
         }
         Ok(())
@@ -282,15 +288,18 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// touched, so the manager may stay above the limit until enough is freed.
     pub fn set_limit(&self, bytes: Option<u64>) -> Result<(), Error> {
         let mut central = self.shared().lock();
-        central.limit = bytes;
+        central.device.budget.set_limit(bytes);
         central.progress();
-        let over = |reserved: u64| reserved.saturating_sub(bytes.unwrap_or(u64::MAX));
-        if over(central.reserved) > 0 {
+        while central.device.budget.overdraft() > 0 {
             central.drain_within_caps()?;
-            let excess = over(central.reserved);
-            let pages = central.oldest_idle(excess, |_| true);
-            central.give_up(pages);
+            let (pools, excess) = (central.all_pools(), central.device.budget.overdraft());
+            let pages = central.oldest_idle(pools, excess, |_| true);
+            let evicted = central.evict(pages);
             central.drain_within_caps()?;
+            // Only a loan that has gone back can have made more pages idle.
+            if evicted == 0 || central.fences.in_capture() {
+                break;
+            }
         }
         central.restore_caps();
         Ok(())
@@ -312,30 +321,33 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 
     /// The counters, in total and for each pool.
     pub fn usage(&self) -> MemoryUsage {
-        self.shared().lock().usage()
+        self.shared().lock().view().usage()
     }
 
     /// Starts every peak again from its present value.
     pub fn reset_peaks(&self) {
-        self.shared().lock().reset_peaks();
+        let mut central = self.shared().lock();
+        central.take_census();
+        central.census.reset_peaks();
+        central.device.budget.reset_peaks();
     }
 
     /// What is still live, by label, largest first. Where all should have been dropped, these are
     /// the leaks.
     pub fn live_by_label(&self) -> Vec<LabelUsage> {
-        self.shared().lock().labels()
+        self.shared().lock().view().labels()
     }
 
     /// Every pool, page and allocation.
     pub fn snapshot(&self) -> Snapshot {
-        self.shared().lock().snapshot()
+        self.shared().lock().view().snapshot()
     }
 
     /// Checks the invariants of every pool and of the accounts, and describes the first that is
     /// broken. It is for tests: it takes time in proportion to the allocations, and no other thread
     /// may be using the manager.
     pub fn validate(&self) -> Result<(), String> {
-        self.shared().lock().validate()
+        self.shared().lock().view().validate()
     }
 }
 

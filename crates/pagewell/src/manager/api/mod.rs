@@ -1,5 +1,6 @@
 //! What callers hold.
 
+mod access;
 mod binding;
 mod capture;
 mod compact;
@@ -9,7 +10,6 @@ mod lock;
 mod management;
 #[cfg(feature = "std")]
 mod record;
-mod release;
 mod simulate;
 mod start;
 
@@ -24,7 +24,15 @@ pub use management::MemoryManagement;
 use core::marker::PhantomData;
 
 use crate::manager::shared::Shared;
+use crate::storage::ComputeStorage;
 use crate::sync::Arc;
 
 /// Makes a type that holds a slot `Send` and `Sync` exactly where the manager is.
 type LikeManager<S> = PhantomData<Arc<Shared<S>>>;
+
+impl<S: ComputeStorage> Shared<S> {
+    fn owns(&self, handle: &Handle<S>) -> bool {
+        let lane = handle.allocation.lane();
+        self.lanes.get(lane.index()).is_some_and(|own| core::ptr::eq(&**own, lane))
+    }
+}

@@ -3,60 +3,40 @@
 use std::io;
 
 use super::MemoryManagement;
-use crate::manager::lane::LaneState;
-use crate::manager::lane::slot::{RETURNED, SlotRef};
 use crate::manager::shared::Shared;
 use crate::recorder::{AllocRow, Recorder};
 use crate::storage::ComputeStorage;
-
-fn alloc_row<S: ComputeStorage>(state: &mut LaneState<S>, slot: SlotRef<S>) -> AllocRow {
-    let data = *state.slots.data(slot);
-    let route = state.routes.iter().rfind(|route| route.first <= usize::from(data.pool));
-    let (kind, lifetime) = route.map(|route| (route.kind, route.lifetime)).unwrap_or_default();
-    // Adopted memory has a block of no bytes, as in the counters.
-    let bytes = slot.len().min(data.block.size);
-    AllocRow {
-        id: slot.id(),
-        bytes,
-        stream: slot.lane().index,
-        label: state.labels.text(data.label),
-        kind,
-        align: 1 << data.align_bits,
-        lifetime,
-    }
-}
+use crate::stream::{Entry, Slot};
 
 impl<S: ComputeStorage> Shared<S> {
-    pub(super) fn record(&self, write: impl FnOnce(&mut Recorder)) {
-        self.recorder.lock().as_mut().map(write);
+    fn alloc_row(&self, stream: u32, entry: &Entry) -> AllocRow {
+        let (kind, lifetime) = self.router.kind_and_lifetime(entry.pool).unwrap_or_default();
+        // Adopted memory has a block of no bytes, as in the counters.
+        let (bytes, label) = (entry.len.min(entry.block.size), entry.label.clone());
+        AllocRow { id: entry.id, bytes, stream, label, kind, align: entry.align, lifetime }
     }
 
-    pub(super) fn record_alloc(&self, slot: SlotRef<S>) {
-        let mut state = slot.lane().lock();
-        if state.recording {
-            let row = alloc_row(&mut state, slot);
+    pub(super) fn record_alloc(&self, slot: &Slot<S::Resource>) {
+        let mut state = slot.lane().peek();
+        if state.is_recording() {
+            let row = self.alloc_row(slot.lane().index(), &state.entry_of(slot));
             drop(state);
             self.record(|recorder| recorder.alloc(&row));
         }
     }
 
     pub(super) fn start_recording(&self, recorder: Recorder) {
-        let central = self.lock();
+        let _central = self.lock();
         let mut current = self.recorder.lock();
         let recorder = current.insert(recorder);
-        for lane in &central.lanes {
-            let mut state = lane.lock();
-            state.recording = true;
-            state.refresh();
-            let live =
-                state.slots.taken().into_iter().filter(|(_, data)| data.flags & RETURNED == 0);
-            let rows: std::vec::Vec<_> = live
-                .map(|(slot, _)| (alloc_row(&mut state, slot), state.holds.other_streams(slot)))
-                .collect();
+        for lane in self.lanes.iter() {
+            let mut state = lane.peek();
+            state.set_recording(true);
+            let entries = state.entries();
             drop(state);
-            for (row, streams) in rows {
-                recorder.alloc(&row);
-                streams.into_iter().for_each(|stream| recorder.used(row.id, stream));
+            for entry in entries.iter().filter(|entry| !entry.pending) {
+                recorder.alloc(&self.alloc_row(lane.index(), entry));
+                entry.other_lanes.iter().for_each(|&stream| recorder.used(entry.id, stream));
             }
         }
         recorder.flush();
@@ -78,11 +58,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 
     /// Ends the recording, if there is one, and returns the error that cut it short.
     pub fn stop_recording(&self) -> io::Result<()> {
-        for lane in &self.shared().lock().lanes {
-            let mut state = lane.lock();
-            state.recording = false;
-            state.refresh();
-        }
+        self.shared().lock().lanes.iter().for_each(|lane| lane.peek().set_recording(false));
         let recorder = self.shared().recorder.lock().take();
         recorder.map_or(Ok(()), Recorder::finish)
     }

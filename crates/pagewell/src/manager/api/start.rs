@@ -2,11 +2,12 @@
 
 use alloc::format;
 
+use crate::backing::Refusal;
 use crate::config::{Clock, ConfigError, MemoryConfiguration, Period, Plan};
 use crate::error::Error;
-use crate::manager::central::{Central, Refusal};
-use crate::manager::shared::Shared;
-use crate::request::Lifetime;
+use crate::manager::central::limits_of;
+use crate::manager::shared::{Locked, Shared};
+use crate::request::Request;
 use crate::size::ByteSize;
 use crate::storage::{ComputeStorage, MemoryKind};
 use crate::sync::Arc;
@@ -15,7 +16,7 @@ pub(super) fn start<S: ComputeStorage>(
     storage: S,
     config: &MemoryConfiguration,
 ) -> Result<Arc<Shared<S>>, Error> {
-    let limits = Central::limits_of(&storage, MemoryKind::DEFAULT)?;
+    let limits = limits_of(&storage, MemoryKind::DEFAULT)?;
     let mut plan = config.plan(limits)?;
     let blame = |key: &str, cause: &dyn core::fmt::Display| {
         Error::from(config.locate(ConfigError::new(key, cause)))
@@ -23,20 +24,22 @@ pub(super) fn start<S: ComputeStorage>(
     let clock = clock(config, &plan).map_err(|cause| blame("cleanup.every", &cause))?;
     let record = plan.record.take();
 
-    let shared = Arc::new(Shared::new(storage, plan, clock));
-    shared.lock().add_fixed_pools(limits);
-    shared.add_stream(shared.storage.default_stream())?;
-    shared.lock().route(MemoryKind::DEFAULT, Lifetime::Transient)?;
-    let preallocated = shared.lock().preallocate();
-    preallocated.map_err(|(pool, bytes, refusal)| {
-        let (key, bytes) = (format!("pool[{pool}].preallocate"), ByteSize(bytes));
-        match refusal {
-            Refusal::Limit => blame(&key, &format_args!("{bytes} do not fit under `limit`")),
-            Refusal::Storage => blame(&key, &format_args!("the device has no room for {bytes}")),
+    let shared = Shared::new(storage, limits, plan, clock)?;
+    let mut central = shared.lock();
+    for at in 0..central.plans.len() {
+        let bytes = central.plans[at].preallocate;
+        if bytes == 0 {
+            continue;
+        }
+        let (key, size) = (format!("pool[{at}].preallocate"), ByteSize(bytes));
+        preallocate(&mut central, at, bytes).map_err(|refusal| match refusal {
+            Refusal::Limit => blame(&key, &format_args!("{size} do not fit under `limit`")),
+            Refusal::Storage => blame(&key, &format_args!("the device has no room for {size}")),
             Refusal::Fatal(Error::InvalidState(why)) => blame(&key, &why),
             Refusal::Fatal(error) => error,
-        }
-    })?;
+        })?;
+    }
+    drop(central);
 
     #[cfg(feature = "std")]
     if let Some(path) = record {
@@ -52,6 +55,31 @@ pub(super) fn start<S: ComputeStorage>(
         return Err(blame("record", &"recording needs the `std` feature"));
     }
     Ok(shared)
+}
+
+/// Gets, on the default stream, the memory that the configuration of a pool asks for ahead of time.
+fn preallocate<S: ComputeStorage>(
+    central: &mut Locked<'_, S>,
+    at: usize,
+    bytes: u64,
+) -> Result<(), Refusal> {
+    let plan = &central.plans[at];
+    let request = Request::new(bytes)
+        .kind(plan.kind.unwrap_or_default())
+        .lifetime(plan.lifetime.unwrap_or_default());
+    let route = central.route(&request).map_err(Refusal::Fatal)?;
+    let unreached = Error::InvalidState("earlier pools take all requests of its kind and lifetime");
+    let spec = central.pools.specs()[route.pools()].iter().find(|spec| spec.plan == Some(at));
+    let spec = spec.ok_or(Refusal::Fatal(unreached))?;
+    if bytes > central.device.budget.room() {
+        return Err(Refusal::Limit);
+    }
+    if bytes > spec.limits.capacity.unwrap_or(1 << 56) {
+        return Err(Refusal::Storage);
+    }
+    let (pool, central) = (spec.number, &mut **central);
+    central.add_instance(0, pool).map_err(Refusal::Fatal)?;
+    central.pools.backing_mut(pool).add_free(&mut central.device, 0, bytes, true)
 }
 
 /// The clock, if any pool's cleanup is timed.

@@ -222,6 +222,10 @@ impl ComputeStorage for SimStorage {
         self.fence_call(|device| device.streams.get(stream.0).after.join(&fence.0))
     }
 
+    fn empty_resource(&self, _: MemoryKind) -> Option<SimResource> {
+        Some(SimResource(0))
+    }
+
     unsafe fn write(
         &self,
         stream: &SimStream,

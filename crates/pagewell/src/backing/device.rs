@@ -1,0 +1,148 @@
+//! The storage, with the accounts of what the backings take from it.
+
+use alloc::boxed::Box;
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+
+use crate::budget::Budget;
+use crate::counters::Activity;
+use crate::error::Error;
+use crate::fences::Point;
+use crate::storage::{ComputeStorage, MemoryKind, PageId, StorageError};
+use crate::stream::PageEntry;
+use crate::sync::Arc;
+
+/// Why memory could not be had.
+#[derive(Debug)]
+pub(crate) enum Refusal {
+    Limit,
+    Storage,
+    /// Freeing memory would not help.
+    Fatal(Error),
+}
+
+impl From<StorageError> for Refusal {
+    fn from(error: StorageError) -> Self {
+        if error == StorageError::OutOfMemory { Self::Storage } else { Self::Fatal(error.into()) }
+    }
+}
+
+/// Memory or a mapping that is out of use, for its backing to release once `points` have passed.
+#[derive(Debug)]
+pub(crate) struct Departure {
+    pub(crate) pool: usize,
+    pub(crate) ticket: u32,
+    pub(crate) points: Vec<Point>,
+}
+
+/// What must be done after the central lock is dropped, since it runs a caller's code.
+#[derive(Default)]
+pub(crate) struct Notices {
+    pub(crate) released: Vec<PageId>,
+    /// The owners of adopted memory, to be dropped.
+    pub(crate) owners: Vec<Box<dyn Send>>,
+}
+
+pub(crate) struct Device<S: ComputeStorage> {
+    pub(super) storage: Arc<S>,
+    pub(crate) budget: Budget,
+    pub(crate) activity: Activity,
+    last_page_id: u64,
+    departures: VecDeque<Departure>,
+    pub(super) notices: Notices,
+}
+
+impl<S: ComputeStorage> Device<S> {
+    pub(crate) fn new(storage: Arc<S>, limit: Option<u64>) -> Self {
+        Self {
+            storage,
+            budget: Budget::new(limit),
+            activity: Activity::default(),
+            last_page_id: 0,
+            departures: VecDeque::new(),
+            notices: Notices::default(),
+        }
+    }
+
+    pub(super) fn next_page_id(&mut self) -> PageId {
+        self.last_page_id += 1;
+        PageId(self.last_page_id)
+    }
+
+    /// Describes a resource as a page for a lane.
+    pub(super) fn entry(
+        &self,
+        id: PageId,
+        size: u64,
+        resource: S::Resource,
+        ticket: u32,
+    ) -> PageEntry<S::Resource> {
+        let address = self.storage.address(&resource);
+        PageEntry::new(id, size, resource, address, ticket)
+    }
+
+    /// Creates a page or frame for `pool` within the budget, and counts it.
+    pub(super) fn acquire(
+        &mut self,
+        pool: usize,
+        size: u64,
+        create: impl FnOnce(&S) -> Result<S::Page, StorageError>,
+    ) -> Result<S::Page, Refusal> {
+        if size > self.budget.room() {
+            return Err(Refusal::Limit);
+        }
+        let page = create(&self.storage)?;
+        self.budget.add(pool, size);
+        self.activity.pages_created += 1;
+        Ok(page)
+    }
+
+    /// Releases what `acquire` created, each page with its size.
+    pub(super) fn release(&mut self, pool: usize, pages: impl IntoIterator<Item = (u64, S::Page)>) {
+        for (size, page) in pages {
+            self.storage.release(page);
+            self.budget.remove(pool, size);
+            self.activity.pages_released += 1;
+        }
+    }
+
+    /// Creates frames of `size` bytes, the last perhaps smaller, that add up to `total`: all of them,
+    /// or none.
+    pub(super) fn acquire_frames(
+        &mut self,
+        pool: usize,
+        kind: MemoryKind,
+        total: u64,
+        size: u64,
+    ) -> Result<Vec<(u64, S::Page)>, Refusal> {
+        if total > self.budget.room() {
+            return Err(Refusal::Limit);
+        }
+        let mut frames = Vec::new();
+        for start in (0..total.div_ceil(size)).map(|count| count * size) {
+            let size = size.min(total - start);
+            match self.acquire(pool, size, |storage| storage.create_frame(kind, size)) {
+                Ok(page) => frames.push((size, page)),
+                Err(refusal) => {
+                    self.release(pool, frames);
+                    return Err(refusal);
+                }
+            }
+        }
+        Ok(frames)
+    }
+
+    /// Announces a departure, and counts its `bytes` as leaving.
+    pub(super) fn depart(&mut self, pool: usize, ticket: u32, bytes: u64, points: Vec<Point>) {
+        self.budget.start_leaving(pool, bytes);
+        self.departures.push_back(Departure { pool, ticket, points });
+    }
+
+    pub(crate) fn next_departure(&mut self) -> Option<Departure> {
+        self.departures.pop_front()
+    }
+
+    pub(crate) fn take_notices(&mut self) -> Option<Notices> {
+        (!self.notices.released.is_empty()).then(|| core::mem::take(&mut self.notices))
+    }
+}

@@ -1,0 +1,424 @@
+//! Whole pages from the storage, for every pool but the virtual one.
+//!
+//! A page is in one lane at a time, and an idle one can move to another. A lane can also get a hole
+//! of another's page as a page of its own, a *loan*, which goes back when it is evicted.
+
+use alloc::collections::BTreeSet;
+use alloc::format;
+use alloc::vec::Vec;
+
+use super::{Backing, Device, Idle, LaneSet, Means, Offer, Refusal, Served, Spec, keep_oldest};
+use crate::error::Error;
+use crate::fences::Point;
+use crate::pool::{Block, Need};
+use crate::slab::Slab;
+use crate::storage::{ComputeStorage, Sharing, StorageError};
+use crate::stream::{Allocation, Ask, Instance, Lanes, PageEntry};
+use crate::sync::Arc;
+
+/// More pages than this in one preallocation is a mistake in the configuration.
+const MAX_PREALLOCATED: u64 = 1 << 20;
+/// A search looks at no more lanes than this, and no more idle pages of each, so that its cost
+/// does not grow with either.
+const SEARCH_LANES: usize = 64;
+const SEARCH_PAGES: usize = 512;
+
+enum Origin<P> {
+    Storage(P),
+    Loan { lender: u32, block: Block },
+}
+
+struct Owned<S: ComputeStorage> {
+    origin: Origin<S::Page>,
+    /// Once the page has departed: the lane that it left, and its entry there.
+    departed: Option<(u32, PageEntry<S::Resource>)>,
+}
+
+/// What a lane had to spare when it was last looked at.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Spare {
+    /// When its oldest idle page was freed.
+    oldest: Option<u64>,
+    largest_hole: u64,
+}
+
+/// The last offer.
+#[derive(Clone, Copy)]
+enum Plan {
+    Move { lender: u32, key: u32, size: u64 },
+    Loan { lender: u32, size: u64 },
+    Create { size: u64, single_use: bool },
+}
+
+pub(super) struct Pages<S: ComputeStorage> {
+    /// By ticket.
+    owned: Slab<Owned<S>>,
+    spec: Spec,
+    lanes: Arc<Lanes<S::Resource>>,
+    stale: LaneSet,
+    /// By lane.
+    spare: Vec<Spare>,
+    /// The lanes with an idle page, and those with a hole, in the order of their `Spare`.
+    by_age: BTreeSet<(u64, u32)>,
+    by_hole: BTreeSet<(u64, u32)>,
+    plan: Option<Plan>,
+}
+
+impl<S: ComputeStorage> Pages<S> {
+    pub(super) fn new(spec: Spec, lanes: Arc<Lanes<S::Resource>>) -> Self {
+        Self {
+            owned: Slab::default(),
+            spec,
+            lanes,
+            stale: LaneSet::default(),
+            spare: Vec::new(),
+            by_age: BTreeSet::new(),
+            by_hole: BTreeSet::new(),
+            plan: None,
+        }
+    }
+
+    fn peek<T>(&self, lane: u32, read: impl FnOnce(&Instance<S::Resource>) -> T) -> T {
+        read(self.lanes[lane].peek().instance_mut(self.spec.number))
+    }
+
+    /// What the pool wants for a request, within what the storage and the limit could ever give.
+    fn need(&self, device: &Device<S>, ask: &Ask<'_>) -> Need {
+        let need = self.peek(ask.lane, |instance| instance.pool.get().need(ask.size));
+        let size = need.size.min(self.spec.largest(device.budget.limit())).max(ask.size);
+        let size = size.next_multiple_of(self.spec.limits.alignment);
+        Need { size, largest: need.largest.max(size), ..need }
+    }
+
+    /// The smallest idle page of another lane that suits a request. Of those that are as good as a
+    /// new page, it is the oldest.
+    fn find_idle(
+        &self,
+        ask: &Ask<'_>,
+        need: Need,
+        usable: &dyn Fn(Point) -> bool,
+    ) -> Option<(Plan, Point)> {
+        let mut best: Option<(u64, u32, Point)> = None;
+        let lanes = self.by_age.iter().take(SEARCH_LANES).map(|&(tick, lane)| Point { lane, tick });
+        for Point { lane, .. } in lanes.filter(|&oldest| oldest.lane != ask.lane && usable(oldest))
+        {
+            self.peek(lane, |instance| {
+                for (key, page) in instance.idle().take(SEARCH_PAGES) {
+                    let point = Point { lane, tick: page.freed_at() };
+                    let fits =
+                        page.size >= ask.size && (page.size <= need.largest || page.preallocated);
+                    if fits && best.is_none_or(|(size, ..)| page.size < size) && usable(point) {
+                        best = Some((page.size, key, point));
+                    }
+                }
+            });
+            if best.is_some_and(|(size, ..)| size <= need.size) {
+                break;
+            }
+        }
+        best.map(|(size, key, point)| (Plan::Move { lender: point.lane, key, size }, point))
+    }
+
+    /// The lane whose largest hole fits a request best.
+    fn find_hole(
+        &self,
+        ask: &Ask<'_>,
+        need: Need,
+        any_page: bool,
+        usable: &dyn Fn(Point) -> bool,
+    ) -> Option<(Plan, Point)> {
+        let holes = self.by_hole.range((ask.size, 0)..).filter(|(_, lane)| *lane != ask.lane);
+        holes.take(SEARCH_LANES).find_map(|&(hole, lender)| {
+            let mut state = self.lanes[lender].peek();
+            let (point, retired) =
+                (Point { lane: lender, tick: state.tick() }, state.serial.is_none());
+            let willing = any_page || retired || state.instance_mut(ask.pool).has_preallocated();
+            (willing && usable(point))
+                .then(|| (Plan::Loan { lender, size: need.size.min(hole) }, point))
+        })
+    }
+
+    fn create(
+        &mut self,
+        device: &mut Device<S>,
+        size: u64,
+    ) -> Result<PageEntry<S::Resource>, Refusal> {
+        let kind = self.spec.kind;
+        let page = device.acquire(self.spec.number, size, |storage| storage.create(kind, size))?;
+        let (id, resource) = (device.next_page_id(), device.storage.resolve(&page));
+        let ticket = self.owned.insert(Owned { origin: Origin::Storage(page), departed: None });
+        Ok(device.entry(id, size, resource, ticket))
+    }
+
+    /// Takes a page from its lane, if it is still idle.
+    fn take_idle(&self, lane: u32, key: u32, size: u64) -> Option<PageEntry<S::Resource>> {
+        let mut state = self.lanes[lane].lock();
+        let instance = state.instance_mut(self.spec.number);
+        let idle =
+            instance.pages().get(key).is_some_and(|page| page.is_idle() && page.size == size);
+        idle.then(|| instance.remove_page(key))
+    }
+
+    /// Makes a page of a hole of `lender`. Returns it with the tick after which it is safe.
+    fn borrow(&mut self, lender: u32, size: u64) -> Option<(PageEntry<S::Resource>, u64)> {
+        let mut state = self.lanes[lender].lock();
+        let tick = state.tick();
+        let instance = state.instance_mut(self.spec.number);
+        let block = instance.lend(size)?;
+        let whole = &instance.pages()[block.page];
+        let ticket =
+            self.owned.insert(Owned { origin: Origin::Loan { lender, block }, departed: None });
+        let resource = whole.resource.clone();
+        let mut page = PageEntry::new(whole.id, block.size, resource, whole.address.into(), ticket);
+        (page.start, page.shared) = (whole.start + block.offset, true);
+        Some((page, tick))
+    }
+
+    /// Adds a page and serves a request in one step, so that no other thread takes the page first.
+    /// If the lane has just waited for the page, whoever gets it next must wait for that wait.
+    fn serve_from(
+        &mut self,
+        device: &mut Device<S>,
+        ask: &Ask<'_>,
+        page: PageEntry<S::Resource>,
+        waited: bool,
+    ) -> Option<Allocation<S::Resource>> {
+        let mut state = self.lanes[ask.lane].lock_for(ask);
+        let tick = if waited { state.next_tick() } else { 0 };
+        let key = state.instance_mut(ask.pool).add_page(page, tick);
+        state.instance_mut(ask.pool).pool.get_mut().prepare();
+        let allocation = state.place(ask, true);
+        let instance = state.instance_mut(ask.pool);
+        let unused = instance.pages()[key].is_idle().then(|| instance.remove_page(key));
+        drop(state);
+        unused.into_iter().for_each(|page| self.depart(device, ask.lane, page));
+        allocation
+    }
+
+    fn serve_from_new(
+        &mut self,
+        device: &mut Device<S>,
+        ask: &Ask<'_>,
+        size: u64,
+        single_use: bool,
+    ) -> Served<S> {
+        event!("miss: a page of {size} bytes for a request of {}", ask.request.size);
+        let mut page = self.create(device, size)?;
+        page.single_use = single_use;
+        self.serve_from(device, ask, page, false).map(Some).ok_or_else(|| {
+            let failure = self.peek(ask.lane, |instance| instance.pool.failure().map(Into::into));
+            let cause = failure.unwrap_or_else(|| {
+                let asked = ask.size;
+                format!("it did not use the page of {size} bytes that it was given for a request of {asked}")
+            });
+            Refusal::Fatal(Error::PoolFailed { cause })
+        })
+    }
+}
+
+impl<S: ComputeStorage> Backing<S> for Pages<S> {
+    fn note_change(&mut self, lane: u32) {
+        self.stale.insert(lane);
+    }
+
+    fn offer(
+        &mut self,
+        device: &Device<S>,
+        ask: &Ask<'_>,
+        means: Means,
+        usable: &dyn Fn(Point) -> bool,
+    ) -> Option<Offer> {
+        let shares = self.lanes.get(1).is_some();
+        let (plan, lender) = match means {
+            Means::Reuse if shares => {
+                self.refresh();
+                self.find_idle(ask, self.need(device, ask), usable)?
+            }
+            Means::Loan { any_page } if shares && self.spec.limits.sharing != Sharing::Never => {
+                self.refresh();
+                self.find_hole(ask, self.need(device, ask), any_page, usable)?
+            }
+            Means::Reuse | Means::Stitch | Means::Loan { .. } => return None,
+            Means::Grow | Means::GrowLeast | Means::GrowExact => {
+                let Need { size, single_use, .. } = self.need(device, ask);
+                let size = if means == Means::GrowExact { ask.size } else { size };
+                self.plan = Some(Plan::Create { size, single_use });
+                return Some(Offer { growth: size, ..Offer::default() });
+            }
+        };
+        self.plan = Some(plan);
+        Some(Offer { lenders: alloc::vec![lender], ..Offer::default() })
+    }
+
+    fn accept(
+        &mut self,
+        device: &mut Device<S>,
+        ask: &Ask<'_>,
+        order: &mut dyn FnMut(Point) -> bool,
+    ) -> Served<S> {
+        let (lane, taken) = match self.plan.take() {
+            None => return Ok(None),
+            Some(Plan::Create { size, single_use }) => {
+                return self.serve_from_new(device, ask, size, single_use);
+            }
+            Some(Plan::Move { lender, key, size }) => {
+                (lender, self.take_idle(lender, key, size).map(|page| (page.freed_at(), page)))
+            }
+            Some(Plan::Loan { lender, size }) => {
+                (lender, self.borrow(lender, size).map(|(page, tick)| (tick, page)))
+            }
+        };
+        let Some((tick, page)) = taken else { return Ok(None) };
+        if !order(Point { lane, tick }) {
+            self.lanes[lane].lock().instance_mut(ask.pool).add_page(page, tick);
+            return Ok(None);
+        }
+        device.activity.transfers += 1;
+        Ok(self.serve_from(device, ask, page, true))
+    }
+
+    fn add_free(
+        &mut self,
+        device: &mut Device<S>,
+        lane: u32,
+        bytes: u64,
+        preallocated: bool,
+    ) -> Result<(), Refusal> {
+        let spec = &self.spec;
+        let size = spec.strategy.preallocated_page(bytes, spec.up_to).min(spec.largest(None));
+        let size =
+            if preallocated { size.max(1).next_multiple_of(spec.limits.alignment) } else { bytes };
+        if bytes / size > MAX_PREALLOCATED {
+            return Err(Refusal::Fatal(Error::InvalidState("it would take over a million pages")));
+        }
+        for _ in 0..bytes.div_ceil(size) {
+            let mut page = self.create(device, size)?;
+            page.preallocated = preallocated;
+            self.lanes[lane].lock().instance_mut(self.spec.number).add_page(page, 0);
+        }
+        Ok(())
+    }
+
+    fn oldest_idle(&mut self, wanted: u64, admit: &dyn Fn(&Idle) -> bool) -> Vec<Idle> {
+        self.refresh();
+        let (mut found, mut enough) = (Vec::<Idle>::new(), false);
+        for &(oldest, lane) in &self.by_age {
+            if enough && found.last().is_none_or(|newest| newest.freed_at <= oldest) {
+                break;
+            }
+            self.peek(lane, |instance| {
+                let idle = instance.idle().map(|(key, page)| Idle {
+                    pool: self.spec.number,
+                    key: u64::from(lane) << 32 | u64::from(key),
+                    size: page.size,
+                    freed_at: page.freed_at(),
+                    marked: page.freed_at() <= instance.mark,
+                    preallocated: page.preallocated,
+                });
+                let mut bytes = 0;
+                let short = |idle: &Idle| {
+                    bytes += idle.size;
+                    bytes - idle.size < wanted
+                };
+                found.extend(idle.filter(admit).take_while(short));
+            });
+            enough = wanted < u64::MAX && keep_oldest(&mut found, wanted) >= wanted;
+        }
+        found
+    }
+
+    fn mark(&mut self) -> Vec<Point> {
+        self.refresh();
+        let mark = |&(_, lane): &(u64, u32)| {
+            let mut state = self.lanes[lane].peek();
+            let tick = state.tick();
+            let instance = state.instance_mut(self.spec.number);
+            instance.mark = tick;
+            let cached = instance.idle().filter(|(_, page)| !page.preallocated);
+            Some(Point { lane, tick: cached.map(|(_, page)| page.freed_at()).max()? })
+        };
+        self.by_age.iter().filter_map(mark).collect()
+    }
+
+    fn evict(&mut self, device: &mut Device<S>, pages: &[Idle]) -> u64 {
+        let mut count = 0;
+        for idle in pages {
+            let lane = (idle.key >> 32) as u32;
+            if let Some(page) = self.take_idle(lane, idle.key as u32, idle.size) {
+                self.depart(device, lane, page);
+                count += 1;
+            }
+        }
+        count
+    }
+
+    fn depart(&mut self, device: &mut Device<S>, lane: u32, page: PageEntry<S::Resource>) {
+        let (ticket, points) = (page.ticket, alloc::vec![Point { lane, tick: page.freed_at() }]);
+        device.depart(self.spec.number, ticket, page.size, points);
+        self.owned[ticket].departed = Some((lane, page));
+    }
+
+    fn restore(&mut self, device: &mut Device<S>, ticket: u32) -> bool {
+        // A lock on its page would not have reached a loan that had departed.
+        let reusable = |(_, page): &mut (u32, PageEntry<_>)| !page.single_use && !page.shared;
+        let Some((lane, page)) = self.owned[ticket].departed.take_if(reusable) else {
+            return false;
+        };
+        device.budget.stop_leaving(self.spec.number, page.size);
+        let tick = page.freed_at();
+        self.lanes[lane].lock().instance_mut(self.spec.number).add_page(page, tick);
+        true
+    }
+
+    fn release(&mut self, device: &mut Device<S>, ticket: u32) -> Result<(), StorageError> {
+        let Owned { origin, departed } = self.owned.remove(ticket);
+        let (_, page) = departed.expect("only a departure is released");
+        device.budget.stop_leaving(self.spec.number, page.size);
+        match origin {
+            Origin::Storage(owned) => {
+                device.notices.released.push(page.id);
+                device.release(self.spec.number, [(page.size, owned)]);
+            }
+            Origin::Loan { lender, block } => {
+                self.lanes[lender].lock().end_loan(self.spec.number, block)
+            }
+        }
+        Ok(())
+    }
+
+    fn refresh(&mut self) {
+        let shares = self.lanes.get(1).is_some();
+        while let Some(lane) = self.stale.pop() {
+            let new = self.peek(lane, |instance| Spare {
+                oldest: instance.idle().next().map(|(_, page)| page.freed_at()),
+                largest_hole: if shares { instance.pool.get().largest_free_range() } else { 0 },
+            });
+            self.spare.resize(self.spare.len().max(lane as usize + 1), Spare::default());
+            let old = core::mem::replace(&mut self.spare[lane as usize], new);
+            let hole = |spare: Spare| Some(spare.largest_hole).filter(|&size| size > 0);
+            for (index, old, new) in [
+                (&mut self.by_age, old.oldest, new.oldest),
+                (&mut self.by_hole, hole(old), hole(new)),
+            ] {
+                if old != new {
+                    old.map(|key| index.remove(&(key, lane)));
+                    index.extend(new.map(|key| (key, lane)));
+                }
+            }
+        }
+    }
+
+    fn visit_cached(&self, visit: &mut dyn FnMut(u64)) {
+        for &(_, lane) in &self.by_age {
+            self.peek(lane, |instance| {
+                let cached = instance.idle().filter(|(_, page)| !page.preallocated);
+                cached.for_each(|(_, page)| visit(page.size));
+            });
+        }
+    }
+
+    fn spans(&self, _: &Instance<S::Resource>, page: &PageEntry<S::Resource>) -> Vec<(u64, u64)> {
+        let own = matches!(self.owned[page.ticket].origin, Origin::Storage(_));
+        own.then_some((0, page.size)).into_iter().collect()
+    }
+}

@@ -1,0 +1,138 @@
+//! Every pool of a device, by number: its settings, and the backing that they call for.
+
+use alloc::boxed::Box;
+use alloc::vec::Vec;
+
+use super::Backing;
+use super::adopted::Adopted;
+use super::growable::Growable;
+use super::pages::Pages;
+use super::virtual_pool::Arena;
+use crate::config::Strategy;
+use crate::error::Error;
+use crate::request::Lifetime;
+use crate::storage::{ComputeStorage, Limits, MemoryKind};
+use crate::stream::{Instance, Lanes};
+use crate::sync::Arc;
+
+/// The pool that holds memory of the caller's.
+pub(crate) const ADOPTED: usize = 0;
+/// The pool that holds mapped growable buffers.
+pub(crate) const GROWABLE: usize = 1;
+const FIRST_ROUTED: usize = 2;
+
+/// No size above this is ever computed with, so sums and roundings cannot overflow.
+const MAX_SIZE: u64 = 1 << 56;
+
+/// The settings of one pool, for one kind and lifetime.
+#[derive(Clone, Debug)]
+pub(crate) struct Spec {
+    pub(crate) number: usize,
+    /// The index of its configuration; `None` for `ADOPTED` and `GROWABLE`.
+    pub(crate) plan: Option<usize>,
+    pub(crate) strategy: Strategy,
+    pub(crate) kind: MemoryKind,
+    pub(crate) lifetime: Lifetime,
+    pub(crate) limits: Limits,
+    pub(crate) up_to: u64,
+}
+
+impl Spec {
+    pub(crate) fn name(&self) -> &str {
+        match self.number {
+            ADOPTED => "adopted",
+            GROWABLE => "growable",
+            _ => self.strategy.name(),
+        }
+    }
+
+    /// The largest page, or run of frames, that could exist under `limit`.
+    pub(crate) fn largest(&self, limit: Option<u64>) -> u64 {
+        let (page, unit) = match (&self.strategy, self.limits.granularity) {
+            (Strategy::Virtual { .. }, Some(unit)) => {
+                (super::virtual_pool::span(&self.limits), unit)
+            }
+            _ => (self.limits.max_page_size, self.limits.alignment),
+        };
+        let bounds = [limit, self.limits.capacity].into_iter().flatten();
+        bounds.fold(page.min(MAX_SIZE), u64::min) / unit * unit
+    }
+
+    pub(crate) fn new_instance<R>(&self) -> Result<Instance<R>, Error> {
+        Ok(Instance::new(self.strategy.build(&self.limits)?, self.limits.alignment))
+    }
+}
+
+/// An enum and not a `Box<dyn Backing>`, so that it is `Send` exactly where the storage's types are.
+enum Source<S: ComputeStorage> {
+    Pages(Box<Pages<S>>),
+    Frames(Box<Arena<S>>),
+}
+
+pub(crate) struct Pools<S: ComputeStorage> {
+    sources: Vec<Source<S>>,
+    specs: Vec<Spec>,
+    pub(crate) adopted: Adopted,
+    pub(crate) growable: Growable<S>,
+    lanes: Arc<Lanes<S::Resource>>,
+}
+
+impl<S: ComputeStorage> Pools<S> {
+    /// Starts with the two pools that no request is routed to.
+    pub(crate) fn new(lanes: Arc<Lanes<S::Resource>>, limits: Limits) -> Self {
+        let unrouted = |number| Spec {
+            number,
+            plan: None,
+            strategy: Strategy::Direct,
+            kind: MemoryKind::DEFAULT,
+            lifetime: Lifetime::Transient,
+            limits,
+            up_to: u64::MAX,
+        };
+        Self {
+            sources: Vec::new(),
+            specs: [ADOPTED, GROWABLE].map(unrouted).into(),
+            adopted: Adopted::default(),
+            growable: Growable::default(),
+            lanes,
+        }
+    }
+
+    /// Adds a pool, which must have the next number.
+    pub(crate) fn add(&mut self, spec: Spec) {
+        let lanes = self.lanes.clone();
+        self.sources.push(match spec.strategy {
+            Strategy::Virtual { page_size } => {
+                Source::Frames(Box::new(Arena::new(spec.clone(), page_size, lanes)))
+            }
+            _ => Source::Pages(Box::new(Pages::new(spec.clone(), lanes))),
+        });
+        self.specs.push(spec);
+    }
+
+    pub(crate) fn specs(&self) -> &[Spec] {
+        &self.specs
+    }
+
+    pub(crate) fn backing(&self, pool: usize) -> &dyn Backing<S> {
+        match pool {
+            ADOPTED => &self.adopted,
+            GROWABLE => &self.growable,
+            _ => match &self.sources[pool - FIRST_ROUTED] {
+                Source::Pages(pages) => &**pages,
+                Source::Frames(arena) => &**arena,
+            },
+        }
+    }
+
+    pub(crate) fn backing_mut(&mut self, pool: usize) -> &mut dyn Backing<S> {
+        match pool {
+            ADOPTED => &mut self.adopted,
+            GROWABLE => &mut self.growable,
+            _ => match &mut self.sources[pool - FIRST_ROUTED] {
+                Source::Pages(pages) => &mut **pages,
+                Source::Frames(arena) => &mut **arena,
+            },
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Frames coming into the arena.
+
+use alloc::vec::Vec;
+use core::iter::Peekable;
+
+use super::frames::{Frame, Frames};
+use super::free_map::Piece;
+use super::{Arena, span};
+use crate::backing::frame_sizes::{FrameSizes, Growth};
+use crate::backing::{Device, Refusal};
+use crate::fences::Point;
+use crate::pool::Hole;
+use crate::storage::{ComputeStorage, StorageError};
+
+/// Addresses for homes, and for homes and stitches together, as multiples of the span. Homes get
+/// spare room because frames differ in size.
+const HOMES: u64 = 2;
+const WHOLE: u64 = 16;
+
+impl<S: ComputeStorage> Arena<S> {
+    /// How the pool would grow, to gain `bytes`.
+    pub(super) fn growth(&self, device: &Device<S>, bytes: u64) -> Growth {
+        let (limits, reserved) =
+            (&self.spec.limits, device.budget.account(self.spec.number).reserved);
+        let on_device = limits.capacity.unwrap_or(u64::MAX).saturating_sub(reserved);
+        match self.frame_size {
+            Some(size) => FrameSizes::of(limits).fixed(size),
+            None => FrameSizes::of(limits).for_pool(
+                (reserved + bytes) / self.members.lanes.len().max(1) as u64,
+                device.budget.room().min(on_device),
+            ),
+        }
+    }
+
+    /// Gives a lane `total` bytes of new frames of `size`, at the lowest homes that are vacant.
+    pub(super) fn add_frames(
+        &mut self,
+        device: &mut Device<S>,
+        lane: u32,
+        (total, size): (u64, u64),
+        preallocated: bool,
+    ) -> Result<(), Refusal> {
+        event!("miss: {total} bytes of frames of {size}");
+        let frames = device.acquire_frames(self.spec.number, self.spec.kind, total, size)?;
+        let mut frames = frames.into_iter().peekable();
+        let mut outcome = self.open(device).map_err(Refusal::from);
+        while outcome.is_ok() && frames.peek().is_some() {
+            outcome = self.map_run(device, lane, &mut frames, preallocated);
+        }
+        device.release(self.spec.number, frames);
+        self.close_if_empty(device);
+        outcome
+    }
+
+    /// Reserves the addresses, and makes do with fewer if the storage is short of them.
+    fn open(&mut self, device: &mut Device<S>) -> Result<(), StorageError> {
+        if self.range.is_some() {
+            return Ok(());
+        }
+        let granule = FrameSizes::of(&self.spec.limits).granule;
+        let span = span(&self.spec.limits).next_multiple_of(granule);
+        let mut size = WHOLE * span;
+        let range = loop {
+            match device.storage.reserve_range(self.spec.kind, size) {
+                Err(StorageError::OutOfMemory | StorageError::Failed(_))
+                    if size >= 64 * granule =>
+                {
+                    size = (size / 2).next_multiple_of(granule)
+                }
+                outcome => break outcome?,
+            }
+        };
+        let homes = (HOMES * span).min((size / 2).next_multiple_of(granule));
+        self.range = Some((device.next_page_id(), range));
+        self.frames = Frames::new(homes);
+        self.stitches.move_to(homes, size);
+        Ok(())
+    }
+
+    pub(super) fn close_if_empty(&mut self, device: &mut Device<S>) {
+        if let Some((id, range)) = self.range.take_if(|_| self.frames.is_empty()) {
+            while let Some(lane) = self.members.pop() {
+                self.lanes[lane].lock().instance_mut(self.spec.number).set_range(None);
+            }
+            device.notices.released.push(id);
+            device.storage.release(range);
+        }
+    }
+
+    /// Maps as many of `frames` as fit side by side at the lowest vacant home.
+    fn map_run(
+        &mut self,
+        device: &mut Device<S>,
+        lane: u32,
+        frames: &mut Peekable<impl Iterator<Item = (u64, S::Page)>>,
+        preallocated: bool,
+    ) -> Result<(), Refusal> {
+        let vacant = frames.peek().and_then(|(size, _)| self.frames.vacant_homes(*size));
+        let ((start, end), (_, range)) = vacant.zip(self.range.as_ref()).ok_or(Refusal::Storage)?;
+        let (mut run, mut home) = (Vec::new(), start);
+        while let Some((size, page)) = frames.next_if(|(size, _)| home + size <= end) {
+            run.push(Frame { home, size, page, freed_at: 0, marked: false, preallocated });
+            home += size;
+        }
+        let pages: Vec<_> = run.iter().map(|frame| &frame.page).collect();
+        if let Err(error) = device.storage.map(range, start, &pages) {
+            device.release(self.spec.number, run.into_iter().map(|frame| (frame.size, frame.page)));
+            return Err(error.into());
+        }
+        self.frames.insert(run);
+        self.admit(device, lane);
+        let hole = Hole { node: 0, offset: start, size: home - start };
+        self.give(&[Piece { hole, freed: Point { lane, tick: 0 } }]);
+        Ok(())
+    }
+}

@@ -1,0 +1,182 @@
+//! The stitches that are mapped, and the search for one whose frames are free again.
+
+use alloc::vec::Vec;
+
+use crate::backing::addresses::Addresses;
+use crate::pool::Hole;
+use crate::storage::StorageError;
+use crate::sync::Arc;
+
+/// Frames that lie side by side both at home and in a stitch.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Run {
+    pub(super) address: u64,
+    pub(super) home: u64,
+    pub(super) size: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Stitch {
+    pub(super) id: u64,
+    pub(super) address: u64,
+    size: u64,
+    /// What is mapped, in address order. A released frame leaves a gap.
+    pub(super) runs: Vec<Run>,
+    /// Each allocation in the stitch has a clone.
+    pub(super) users: Arc<()>,
+    /// The lanes that have had an allocation in it.
+    pub(super) lanes: Vec<u32>,
+    last_used: u64,
+    /// It is used no more, and waits to be unmapped.
+    evicted: bool,
+}
+
+impl Stitch {
+    /// Looks for `size` bytes of the stitch that are all free at home. If there are, returns their
+    /// address and leaves their home ranges in `pieces`.
+    fn find(&self, size: u64, holes: &[Hole], pieces: &mut Vec<Hole>) -> Option<u64> {
+        let (mut start, mut end) = (0, 0);
+        for run in &self.runs {
+            let first = holes.partition_point(|hole| hole.end() <= run.home);
+            for hole in holes[first..].iter().take_while(|hole| hole.offset < run.home + run.size) {
+                let (from, to) = (hole.offset.max(run.home), hole.end().min(run.home + run.size));
+                let address = run.address + (from - run.home);
+                if address != end {
+                    pieces.clear();
+                    start = address;
+                }
+                end = (address + (to - from)).min(start + size);
+                pieces.push(Hole { node: hole.node, offset: from, size: end - address });
+                if end - start == size {
+                    // A stitch may start and end in one frame, whose bytes must not serve twice.
+                    let twice = matches!(pieces[..], [first, .., last]
+                        if first.offset < last.end() && last.offset < first.end());
+                    return (!twice).then_some(start);
+                }
+            }
+            if self.address + self.size
+                - (if end == run.address + run.size { start } else { run.address + run.size })
+                < size
+            {
+                break;
+            }
+        }
+        None
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Stitches {
+    /// Sorted by size.
+    all: Vec<Stitch>,
+    addresses: Addresses,
+    /// Counts uses. It also gives each new stitch its id.
+    clock: u64,
+}
+
+impl Stitches {
+    /// Puts the stitches in `start..end`, which does not start at zero. There must be none.
+    pub(super) fn move_to(&mut self, start: u64, end: u64) {
+        self.addresses = Addresses::new(start, end);
+    }
+
+    /// How many stitches can be reused, and how many wait to be unmapped.
+    pub(super) fn counts(&self) -> (usize, usize) {
+        let evicted = self.all.iter().filter(|stitch| stitch.evicted).count();
+        (self.all.len() - evicted, evicted)
+    }
+
+    /// Finds `size` free bytes in the smallest stitch that has them, and returns its position and
+    /// their address. See `Stitch::find`.
+    pub(super) fn find(
+        &self,
+        size: u64,
+        holes: &[Hole],
+        pieces: &mut Vec<Hole>,
+    ) -> Option<(usize, u64)> {
+        let first = self.all.partition_point(|stitch| stitch.size < size);
+        let mut usable = (first..self.all.len()).filter(|&at| !self.all[at].evicted);
+        usable.find_map(|at| Some((at, self.all[at].find(size, holes, pieces)?)))
+    }
+
+    /// Notes that `lane` gets an allocation in the stitch at a position, and returns its user.
+    pub(super) fn use_at(&mut self, at: usize, lane: u32) -> Arc<()> {
+        self.clock += 1;
+        let stitch = &mut self.all[at];
+        stitch.last_used = self.clock;
+        if let Err(place) = stitch.lanes.binary_search(&lane) {
+            stitch.lanes.insert(place, lane);
+        }
+        stitch.users.clone()
+    }
+
+    /// Takes the addresses for a stitch that maps nothing yet, and returns its position.
+    pub(super) fn add(&mut self, size: u64) -> Option<(usize, &mut Stitch)> {
+        let address = self.addresses.take(size)?;
+        self.clock += 1;
+        let at = self.all.partition_point(|stitch| stitch.size < size);
+        let stitch = Stitch {
+            id: self.clock,
+            address,
+            size,
+            runs: Vec::new(),
+            users: Arc::new(()),
+            lanes: Vec::new(),
+            last_used: self.clock,
+            evicted: false,
+        };
+        self.all.insert(at, stitch);
+        Some((at, &mut self.all[at]))
+    }
+
+    pub(super) fn get(&mut self, id: u64) -> Option<&mut Stitch> {
+        self.all.iter_mut().find(|stitch| stitch.id == id)
+    }
+
+    /// Takes the least recently used stitch that holds no allocation out of use.
+    pub(super) fn evict(&mut self) -> Option<&Stitch> {
+        let unused = self.all.iter_mut().filter_map(|stitch| {
+            (!stitch.evicted && Arc::get_mut(&mut stitch.users).is_some()).then_some(stitch)
+        });
+        let stitch = unused.min_by_key(|stitch| stitch.last_used)?;
+        stitch.evicted = true;
+        Some(stitch)
+    }
+
+    /// Forgets the stitches that map nothing.
+    pub(super) fn drop_empty(&mut self) {
+        for stitch in self.all.extract_if(.., |stitch| stitch.runs.is_empty()) {
+            self.addresses.give_back(stitch.address, stitch.size);
+        }
+    }
+
+    /// Takes the frame at `home` out of every stitch, calling `unmap` with each of its addresses.
+    pub(super) fn cut(
+        &mut self,
+        home: u64,
+        size: u64,
+        mut unmap: impl FnMut(u64) -> Result<(), StorageError>,
+    ) -> Result<(), StorageError> {
+        let outcome = self.all.iter_mut().try_for_each(|stitch| {
+            while let Some(at) =
+                stitch.runs.iter().position(|run| (run.home..run.home + run.size).contains(&home))
+            {
+                let run = stitch.runs[at];
+                let skip = home - run.home;
+                unmap(run.address + skip)?;
+                let upper = Run {
+                    address: run.address + skip + size,
+                    home: home + size,
+                    size: run.size - skip - size,
+                };
+                stitch.runs.splice(
+                    at..=at,
+                    [Run { size: skip, ..run }, upper].into_iter().filter(|run| run.size > 0),
+                );
+            }
+            Ok(())
+        });
+        self.drop_empty();
+        outcome
+    }
+}

@@ -1,0 +1,123 @@
+//! Reserved bytes, the limit and the caps. Nothing else counts them.
+//!
+//! Bytes are counted in numbered accounts. The manager opens one for each pool.
+
+mod caps;
+
+use alloc::vec::Vec;
+
+pub(crate) use self::caps::{Cap, Caps, UNCAPPED};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Account {
+    /// Bytes held from the storage.
+    pub(crate) reserved: u64,
+    pub(crate) peak: u64,
+    /// Bytes of `reserved` that have been evicted, and wait to be released.
+    pub(crate) leaving: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Budget {
+    limit: Option<u64>,
+    total: Account,
+    accounts: Vec<Account>,
+}
+
+impl Budget {
+    pub(crate) fn new(limit: Option<u64>) -> Self {
+        Self { limit, total: Account::default(), accounts: Vec::new() }
+    }
+
+    pub(crate) fn open_account(&mut self) {
+        self.accounts.push(Account::default());
+    }
+
+    pub(crate) fn limit(&self) -> Option<u64> {
+        self.limit
+    }
+
+    pub(crate) fn set_limit(&mut self, limit: Option<u64>) {
+        self.limit = limit;
+    }
+
+    pub(crate) fn total(&self) -> Account {
+        self.total
+    }
+
+    pub(crate) fn account(&self, account: usize) -> Account {
+        self.accounts[account]
+    }
+
+    /// The bytes that the limit still allows.
+    pub(crate) fn room(&self) -> u64 {
+        self.limit.unwrap_or(u64::MAX).saturating_sub(self.total.reserved)
+    }
+
+    /// The bytes by which a lowered limit is passed.
+    pub(crate) fn overdraft(&self) -> u64 {
+        self.total.reserved.saturating_sub(self.limit.unwrap_or(u64::MAX))
+    }
+
+    fn change(&mut self, account: usize, change: impl Fn(&mut Account)) {
+        change(&mut self.total);
+        change(&mut self.accounts[account]);
+    }
+
+    pub(crate) fn add(&mut self, account: usize, bytes: u64) {
+        self.change(account, |account| {
+            account.reserved += bytes;
+            account.peak = account.peak.max(account.reserved);
+        });
+    }
+
+    pub(crate) fn remove(&mut self, account: usize, bytes: u64) {
+        self.change(account, |account| account.reserved -= bytes);
+    }
+
+    pub(crate) fn start_leaving(&mut self, account: usize, bytes: u64) {
+        self.change(account, |account| account.leaving += bytes);
+    }
+
+    pub(crate) fn stop_leaving(&mut self, account: usize, bytes: u64) {
+        self.change(account, |account| account.leaving -= bytes);
+    }
+
+    pub(crate) fn reset_peaks(&mut self) {
+        let all = self.accounts.iter_mut().chain([&mut self.total]);
+        all.for_each(|account| account.peak = account.reserved);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn two_accounts() -> Budget {
+        let mut budget = Budget::new(Some(100));
+        (0..2).for_each(|_| budget.open_account());
+        budget.add(0, 30);
+        budget.add(1, 50);
+        budget
+    }
+
+    #[test]
+    fn one_limit_covers_every_account() {
+        let mut budget = two_accounts();
+        assert_eq!((budget.room(), budget.overdraft()), (20, 0));
+        budget.set_limit(Some(60));
+        assert_eq!((budget.room(), budget.overdraft()), (0, 20));
+    }
+
+    #[test]
+    fn leaving_bytes_take_room_until_they_are_removed() {
+        let mut budget = two_accounts();
+        budget.start_leaving(1, 50);
+        assert_eq!((budget.room(), budget.total().leaving), (20, 50));
+        budget.stop_leaving(1, 50);
+        budget.remove(1, 50);
+        assert_eq!(budget.total(), Account { reserved: 30, peak: 80, leaving: 0 });
+        budget.reset_peaks();
+        assert_eq!((budget.total().peak, budget.account(1).peak), (30, 0));
+    }
+}

@@ -1,0 +1,173 @@
+//! Bytes and allocations, in total, by pool and by label.
+
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+use core::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::Activity;
+use crate::request::Lifetime;
+use crate::size::ByteSize;
+use crate::storage::MemoryKind;
+
+/// The counters of one pool, or of all together.
+///
+/// `bytes_reserved` is the sum of the bytes in use, padding, cached, preallocated and pending, and
+/// of the holes in used pages.
+///
+/// With one stream every figure is exact. With several, the peaks of live memory add up each
+/// stream's own peak between two misses: they are never below the true peak, and
+/// `peak_bytes_in_use` is never above `peak_bytes_reserved`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Live allocations.
+    pub number_allocs: u64,
+    /// Bytes that live allocations asked for.
+    pub bytes_in_use: u64,
+    /// Bytes that live allocations take beyond what they asked for.
+    pub bytes_padding: u64,
+    /// Bytes held from the storage.
+    pub bytes_reserved: u64,
+    /// The peak of `number_allocs`.
+    pub peak_number_allocs: u64,
+    /// The peak of `bytes_in_use`.
+    pub peak_bytes_in_use: u64,
+    /// The peak of `bytes_padding`.
+    pub peak_bytes_padding: u64,
+    /// The peak of `bytes_reserved`.
+    pub peak_bytes_reserved: u64,
+    /// Bytes of wholly free pages, other than preallocated ones.
+    pub bytes_cached: u64,
+    /// The number of those pages.
+    pub cached_pages: u64,
+    /// Those pages by size, smallest first.
+    pub cached_by_size: Vec<CachedSize>,
+    /// Bytes of wholly free preallocated pages.
+    pub bytes_preallocated: u64,
+    /// Freed bytes that wait for the device, an unsubmitted encoder or a graph.
+    pub bytes_pending: u64,
+    /// Requests served from what their stream's pool already had.
+    pub hits: u64,
+    /// Requests served after getting something: a page, a stitch or room in the pool's own tables.
+    pub misses: u64,
+    /// Allocations given back.
+    pub returns: u64,
+}
+
+impl Usage {
+    /// Free bytes in pages that are partly in use.
+    pub fn bytes_in_holes(&self) -> u64 {
+        let free = [self.bytes_cached, self.bytes_preallocated, self.bytes_pending];
+        [self.bytes_in_use, self.bytes_padding]
+            .into_iter()
+            .chain(free)
+            .fold(self.bytes_reserved, u64::saturating_sub)
+    }
+}
+
+/// The cached pages of one size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CachedSize {
+    /// The bytes of each.
+    pub size: u64,
+    /// How many there are.
+    pub count: u64,
+}
+
+/// The counters of one pool, for one kind and lifetime, over all streams. `Display` names the pool.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PoolUsage {
+    /// The pool's type, such as `sliced`.
+    pub name: String,
+    /// The largest request that is routed to it, unless it takes all the rest.
+    pub up_to: Option<u64>,
+    /// The kind of memory.
+    pub kind: MemoryKind,
+    /// The lifetime hint.
+    pub lifetime: Lifetime,
+    /// The counters.
+    pub usage: Usage,
+}
+
+/// A manager's counters, in total and for each pool. `Display` prints a table.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct MemoryUsage {
+    /// All pools together.
+    pub total: Usage,
+    /// Each pool.
+    pub pools: Vec<PoolUsage>,
+    /// The limit on `bytes_reserved`, if there is one.
+    pub limit: Option<u64>,
+    /// What the manager has done.
+    pub activity: Activity,
+}
+
+impl fmt::Display for MemoryUsage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names: Vec<String> = self.pools.iter().map(ToString::to_string).collect();
+        let width = names.iter().map(|name| name.chars().count()).fold(5, usize::max);
+        write!(f, "{:width$} {:>8}", "pool", "allocs")?;
+        for heading in
+            ["in use", "padding", "cached", "pending", "reserved", "peak", "hits", "misses"]
+        {
+            write!(f, " {heading:>11}")?;
+        }
+        let rows = names.iter().map(String::as_str).zip(self.pools.iter().map(|pool| &pool.usage));
+        for (name, u) in rows.chain([("total", &self.total)]) {
+            write!(f, "\n{name:width$} {:>8}", u.number_allocs)?;
+            let (reserved, peak) = (u.bytes_reserved, u.peak_bytes_reserved);
+            for bytes in
+                [u.bytes_in_use, u.bytes_padding, u.bytes_cached, u.bytes_pending, reserved, peak]
+            {
+                write!(f, " {:>11}", ByteSize(bytes))?;
+            }
+            write!(f, " {:>11} {:>11}", u.hits, u.misses)?;
+        }
+        self.limit.map_or(Ok(()), |limit| write!(f, "\nlimit {}", ByteSize(limit)))
+    }
+}
+
+impl fmt::Display for PoolUsage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.name.escape_debug())?;
+        if let Some(up_to) = self.up_to {
+            write!(f, " up to {}", ByteSize(up_to).exact())?;
+        }
+        if self.kind != MemoryKind::DEFAULT {
+            write!(f, ", kind {}", self.kind.bits())?;
+        }
+        if self.lifetime != Lifetime::Transient {
+            write!(f, ", {}", self.lifetime.name())?;
+        }
+        Ok(())
+    }
+}
+
+/// The live allocations that carry one label.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LabelUsage {
+    /// The label, or `None` for the allocations that have none.
+    pub label: Option<String>,
+    /// How many there are.
+    pub number_allocs: u64,
+    /// The bytes that they asked for.
+    pub bytes_in_use: u64,
+}
+
+impl fmt::Display for LabelUsage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.label {
+            Some(label) => write!(f, "{label:?}")?,
+            None => f.write_str("no label")?,
+        }
+        write!(f, ": {} in {} allocations", ByteSize(self.bytes_in_use), self.number_allocs)
+    }
+}

@@ -1,0 +1,159 @@
+//! Whether a point in a stream's work has passed, and what waits for one.
+//!
+//! Streams are known here by the numbers of their lanes, and time by each lane's ticks.
+
+mod queue;
+#[cfg(test)]
+mod tests;
+mod timeline;
+
+use alloc::vec::Vec;
+
+pub(crate) use self::queue::WaitQueue;
+use self::timeline::Timeline;
+use crate::storage::{ComputeStorage, StorageError};
+use crate::sync::Arc;
+
+/// How many of its latest waits a stream remembers, so as not to repeat them.
+const REMEMBERED_WAITS: usize = 32;
+
+/// The work that a lane's stream had been given when the lane's tick was `tick`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Point {
+    pub(crate) lane: u32,
+    pub(crate) tick: u64,
+}
+
+/// A fence for the host to wait for, and the latest point that it covers.
+pub(crate) struct Milestone<S: ComputeStorage> {
+    point: Point,
+    pub(crate) fence: Arc<S::Fence>,
+}
+
+pub(crate) struct Fences<S: ComputeStorage> {
+    storage: Arc<S>,
+    /// By lane.
+    timelines: Vec<Timeline<S>>,
+    /// By lane: the points of other lanes that it has been made to wait for.
+    waits: Vec<Vec<Point>>,
+    /// Graph captures in progress. During one, no fence is touched.
+    captures: u32,
+    device_waits: u64,
+    host_waits: u64,
+}
+
+impl<S: ComputeStorage> Fences<S> {
+    pub(crate) fn new(storage: Arc<S>) -> Self {
+        let (timelines, waits) = (Vec::new(), Vec::new());
+        Self { storage, timelines, waits, captures: 0, device_waits: 0, host_waits: 0 }
+    }
+
+    /// Gives a stream to a lane that is the next new one, or that `is_finished`.
+    pub(crate) fn open(&mut self, start: Point, stream: S::Stream) {
+        let (lane, timeline) = (start.lane as usize, Timeline::new(stream, start.tick));
+        if lane == self.timelines.len() {
+            self.timelines.push(timeline);
+            self.waits.push(Vec::new());
+        } else {
+            self.timelines[lane] = timeline;
+            self.waits[lane].clear();
+        }
+    }
+
+    /// Records a stream's last fence, and lets go of the stream.
+    pub(crate) fn retire(&mut self, lane: u32) -> Result<(), StorageError> {
+        self.timelines[lane as usize].retire(&self.storage)
+    }
+
+    /// A lane's stream, unless it is retired.
+    pub(crate) fn stream(&self, lane: u32) -> Option<&Arc<S::Stream>> {
+        self.timelines[lane as usize].stream()
+    }
+
+    /// Whether a retired stream has done all its work.
+    pub(crate) fn is_finished(&mut self, lane: u32) -> bool {
+        let timeline = &mut self.timelines[lane as usize];
+        timeline.is_done(u64::MAX) || self.captures == 0 && timeline.poll(&self.storage, u64::MAX)
+    }
+
+    pub(crate) fn begin_capture(&mut self) {
+        self.captures += 1;
+    }
+
+    pub(crate) fn end_capture(&mut self) {
+        self.captures -= 1;
+    }
+
+    pub(crate) fn in_capture(&self) -> bool {
+        self.captures > 0
+    }
+
+    /// Notes that a lane has got to `point`, so that the next fence covers it too.
+    pub(crate) fn observe(&mut self, point: Point) {
+        self.timelines[point.lane as usize].observe(point.tick);
+    }
+
+    /// Whether the work before `point` is known to be done. It makes no call.
+    pub(crate) fn is_done(&self, point: Point) -> bool {
+        self.timelines[point.lane as usize].is_done(point.tick)
+    }
+
+    /// Whether new work on `lane` is known to come after `point`. It makes no call.
+    pub(crate) fn is_ordered(&self, lane: u32, point: Point) -> bool {
+        let covers = |wait: &Point| wait.lane == point.lane && wait.tick >= point.tick;
+        // A graph may be launched on another stream, which the waits of this one do not hold back.
+        let waited = || !self.in_capture() && self.waits[lane as usize].iter().any(covers);
+        lane == point.lane || self.is_done(point) || waited()
+    }
+
+    /// Whether the work before `point` is done. If that is unknown, a fence is recorded to find
+    /// out. A failure counts as not done.
+    pub(crate) fn passed(&mut self, point: Point) -> bool {
+        let timeline = &mut self.timelines[point.lane as usize];
+        if !timeline.is_done(point.tick) && self.captures == 0 {
+            let _ = timeline.fence_for(&self.storage, point.tick);
+            timeline.poll(&self.storage, point.tick);
+        }
+        timeline.is_done(point.tick)
+    }
+
+    /// Makes new work on `lane` come after `point`, by a wait on the device if it must. Returns
+    /// false if that cannot be done.
+    pub(crate) fn order(&mut self, lane: u32, point: Point) -> bool {
+        if self.is_ordered(lane, point) || self.passed(point) {
+            return true;
+        }
+        let Ok(milestone) = self.milestone(point) else { return false };
+        let wait = |stream: &Arc<_>| self.storage.wait_on_device(stream, &milestone.fence).is_ok();
+        if !self.stream(lane).is_some_and(wait) {
+            return false;
+        }
+        self.device_waits += 1;
+        let waits = &mut self.waits[lane as usize];
+        waits.retain(|wait| wait.lane != point.lane);
+        waits.insert(0, milestone.point);
+        waits.truncate(REMEMBERED_WAITS);
+        true
+    }
+
+    /// A fence that covers `point`.
+    pub(crate) fn milestone(&mut self, point: Point) -> Result<Milestone<S>, StorageError> {
+        if self.in_capture() {
+            return Err(StorageError::Unsupported("fences during a capture"));
+        }
+        let timeline = &mut self.timelines[point.lane as usize];
+        let (tick, fence) = timeline.fence_for(&self.storage, point.tick)?;
+        Ok(Milestone { point: Point { tick, ..point }, fence })
+    }
+
+    /// Notes that the host has waited for a milestone.
+    pub(crate) fn reached(&mut self, milestone: &Milestone<S>) {
+        self.timelines[milestone.point.lane as usize].reach(milestone.point.tick);
+        self.host_waits += 1;
+    }
+
+    /// The waits so far: of streams for each other, and of the host.
+    pub(crate) fn wait_counts(&self) -> (u64, u64) {
+        (self.device_waits, self.host_waits)
+    }
+}

@@ -1,0 +1,106 @@
+//! How far one stream's work has got. A fence is recorded only when somebody needs to know.
+
+use alloc::collections::VecDeque;
+
+use crate::storage::{ComputeStorage, StorageError};
+use crate::sync::Arc;
+
+/// The most fences that a stream keeps. Past it, old ones are dropped: a later fence covers all
+/// that they did.
+const MAX_FENCES: usize = 64;
+
+pub(super) struct Timeline<S: ComputeStorage> {
+    /// `None` once the stream is retired.
+    stream: Option<Arc<S::Stream>>,
+    /// All work up to this tick is done.
+    done: u64,
+    /// The latest tick that is known to have been reached. A new fence covers it.
+    latest: u64,
+    /// Outstanding fences with the ticks that they cover, oldest first.
+    fences: VecDeque<(u64, Arc<S::Fence>)>,
+}
+
+impl<S: ComputeStorage> Timeline<S> {
+    /// For a stream that has no work up to `tick`.
+    pub(super) fn new(stream: S::Stream, tick: u64) -> Self {
+        Self { stream: Some(Arc::new(stream)), done: tick, latest: tick, fences: VecDeque::new() }
+    }
+
+    pub(super) fn stream(&self) -> Option<&Arc<S::Stream>> {
+        self.stream.as_ref()
+    }
+
+    /// Records a last fence. It covers every free still to come, as the stream gets no more work.
+    pub(super) fn retire(&mut self, storage: &S) -> Result<(), StorageError> {
+        if let Some(stream) = &self.stream {
+            self.fences.push_back((u64::MAX, Arc::new(storage.record_fence(stream)?)));
+        }
+        self.stream = None;
+        Ok(())
+    }
+
+    pub(super) fn observe(&mut self, tick: u64) {
+        self.latest = self.latest.max(tick);
+    }
+
+    pub(super) fn is_done(&self, tick: u64) -> bool {
+        tick <= self.done
+    }
+
+    fn covering(&self, tick: u64) -> Option<&(u64, Arc<S::Fence>)> {
+        self.fences.get(self.fences.partition_point(|(covered, _)| *covered < tick))
+    }
+
+    /// The earliest fence that covers `tick`, which is recorded if there is none, and the latest
+    /// tick that it is known to cover.
+    pub(super) fn fence_for(
+        &mut self,
+        storage: &S,
+        tick: u64,
+    ) -> Result<(u64, Arc<S::Fence>), StorageError> {
+        self.observe(tick);
+        if let Some((covered, fence)) = self.covering(tick) {
+            return Ok((self.latest.min(*covered), fence.clone()));
+        }
+        if self.fences.len() >= MAX_FENCES {
+            let mut at = 0;
+            self.fences.retain(|_| {
+                at += 1;
+                at > MAX_FENCES / 2 || at % 2 == 0
+            });
+        }
+        let retired = StorageError::Unsupported("fences on a retired stream");
+        let fence = storage.record_fence(self.stream.as_ref().ok_or(retired)?);
+        if matches!(fence, Err(StorageError::DeviceLost(_))) {
+            self.reach(self.latest);
+        }
+        let fence = Arc::new(fence?);
+        self.fences.push_back((self.latest, fence.clone()));
+        Ok((self.latest, fence))
+    }
+
+    /// Polls the outstanding fences, and says whether the work up to `tick` is done.
+    pub(super) fn poll(&mut self, storage: &S, tick: u64) -> bool {
+        while let Some((covered, fence)) = self.fences.front().filter(|_| self.done < tick) {
+            // A lost device runs nothing more.
+            if !matches!(storage.poll_fence(fence), Ok(true) | Err(StorageError::DeviceLost(_))) {
+                break;
+            }
+            self.reach(*covered);
+        }
+        self.is_done(tick)
+    }
+
+    /// Notes that the work up to `tick` is done.
+    pub(super) fn reach(&mut self, tick: u64) {
+        self.done = self.done.max(tick);
+        while self.fences.front().is_some_and(|(covered, _)| *covered <= self.done) {
+            self.fences.pop_front();
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn outstanding(&self) -> usize {
+        self.fences.len()
+    }
+}

@@ -1,0 +1,268 @@
+//! The parts that all streams of a device share, behind the one lock that may be held across a
+//! storage call; and the work that waits for the device.
+
+use alloc::collections::BTreeSet;
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use super::roster::Roster;
+use super::router::Route;
+use crate::backing::{Device, Pools, Spec};
+use crate::budget::Caps;
+use crate::config::{Clock, Period, Plan, PoolPlan};
+use crate::counters::Activity;
+use crate::error::Error;
+use crate::fences::{Fences, Point, WaitQueue};
+use crate::policy::{Footprint, Schedule};
+use crate::report::View;
+use crate::request::{Lifetime, StreamId};
+use crate::storage::{ComputeStorage, Limits, MemoryKind, StorageError};
+use crate::stream::{Census, Lanes, Outgoing};
+use crate::sync::Arc;
+
+const MAX_POOLS: usize = 1024;
+
+/// What waits for the device. Items sort by where they belong, and then by age.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Deferred {
+    /// A pending block, which other streams used.
+    Block { lane: u32, pool: usize, serial: u64, key: u32 },
+    /// A departure, for its backing to release.
+    Release { pool: usize, serial: u64, ticket: u32 },
+}
+
+/// Lanes that have something for the manager to do, as of the last census.
+#[derive(Default)]
+pub(super) struct Inbox {
+    /// Those with something in their outbox, and those past an allowance.
+    outgoing: Vec<u32>,
+    pub(super) over_allowance: BTreeSet<u32>,
+}
+
+pub(super) struct Central<S: ComputeStorage> {
+    pub(super) device: Device<S>,
+    pub(super) pools: Pools<S>,
+    pub(super) fences: Fences<S>,
+    pub(super) lanes: Arc<Lanes<S::Resource>>,
+    pub(super) census: Census,
+    pub(super) caps: Caps,
+    pub(super) footprint: Footprint,
+    /// By pool.
+    pub(super) schedules: Vec<Schedule>,
+    pub(super) roster: Roster,
+    pub(super) queue: WaitQueue<Deferred>,
+    pub(super) inbox: Inbox,
+    /// The lanes that have a share of the room under the caps. The others may cache nothing.
+    pub(super) shareholders: BTreeSet<u32>,
+    pub(super) plans: Vec<PoolPlan>,
+    clock: Option<Clock>,
+    last_serial: u64,
+    /// What last kept a departure from being released.
+    failure: Option<StorageError>,
+    /// The manager is gone, so nothing is cached any more.
+    pub(super) closed: bool,
+}
+
+pub(super) fn limits_of<S: ComputeStorage>(storage: &S, kind: MemoryKind) -> Result<Limits, Error> {
+    let invalid = || {
+        StorageError::Failed("it states an alignment or granularity that is not a power of two, or no room for a page".into())
+    };
+    Ok(Some(storage.limits(kind)?).filter(Limits::is_valid).ok_or_else(invalid)?)
+}
+
+impl<S: ComputeStorage> Central<S> {
+    pub(super) fn new(storage: &Arc<S>, limits: Limits, plan: Plan, clock: Option<Clock>) -> Self {
+        let lanes = Arc::new(Lanes::new());
+        let mut central = Self {
+            device: Device::new(storage.clone(), plan.limit),
+            pools: Pools::new(lanes.clone(), limits),
+            fences: Fences::new(storage.clone()),
+            lanes,
+            census: Census::default(),
+            caps: Caps::new(plan.max_cached, plan.pools.iter().map(|pool| pool.max_parked)),
+            footprint: Footprint::default(),
+            schedules: Vec::new(),
+            roster: Roster::default(),
+            queue: WaitQueue::default(),
+            inbox: Inbox::default(),
+            shareholders: BTreeSet::new(),
+            plans: plan.pools,
+            clock,
+            last_serial: 0,
+            failure: None,
+            closed: false,
+        };
+        (0..central.pools.specs().len()).for_each(|_| central.open_accounts(Period::Never));
+        central
+    }
+
+    fn open_accounts(&mut self, period: Period) {
+        self.device.budget.open_account();
+        self.census.add_pool();
+        self.schedules.push(Schedule::new(period, self.census.tally(None).reserves, self.now()));
+    }
+
+    pub(super) fn now(&self) -> Duration {
+        self.clock.as_ref().map_or(Duration::ZERO, |clock| clock())
+    }
+
+    /// Makes the pools for a kind and lifetime.
+    pub(super) fn add_route(
+        &mut self,
+        kind: MemoryKind,
+        lifetime: Lifetime,
+        limits: Limits,
+    ) -> Result<Route, Error> {
+        let first = self.pools.specs().len();
+        if first > MAX_POOLS {
+            return Err(Error::InvalidState("too many kinds of memory are in use"));
+        }
+        self.take_census();
+        let mut above = None;
+        for at in 0..self.plans.len() {
+            let (plan, number) = (&self.plans[at], self.pools.specs().len());
+            if plan.serves(kind, lifetime) && above < Some(plan.up_to) {
+                let (strategy, up_to) = (plan.strategy.adapt(&limits), plan.up_to);
+                self.pools.add(Spec {
+                    number,
+                    plan: Some(at),
+                    strategy,
+                    kind,
+                    lifetime,
+                    limits,
+                    up_to,
+                });
+                self.caps.add_account(number, at);
+                self.open_accounts(plan.period);
+                above = Some(up_to);
+            }
+        }
+        Ok(Route::new(&self.pools.specs()[first..]))
+    }
+
+    pub(super) fn check_stream(&self, stream: StreamId) -> Result<u32, Error> {
+        let known =
+            self.lanes.get(stream.lane).filter(|lane| lane.peek().serial == Some(stream.serial));
+        known.map(|_| stream.lane).ok_or(Error::UnknownStream)
+    }
+
+    /// Tells every part what has changed on the lanes. It comes before memory moves or grows, so
+    /// that the lanes' peaks between two calls add up to no more than was reserved.
+    pub(super) fn take_census(&mut self) {
+        let capped = self.caps.active().next().is_some();
+        let live = self.census.take(&self.lanes, |lane, state| {
+            self.fences.observe(Point { lane, tick: state.tick() });
+            state.instances().for_each(|(pool, _)| self.pools.backing_mut(pool).note_change(lane));
+            if state.has_outgoing() {
+                self.inbox.outgoing.push(lane);
+            }
+            if capped && state.is_over_allowance() {
+                self.inbox.over_allowance.insert(lane);
+            }
+            if state.serial.is_none() && state.live().count == 0 {
+                self.roster.note_emptied(lane);
+            }
+        });
+        self.footprint.observe(live);
+    }
+
+    pub(super) fn view(&mut self) -> View<'_, S> {
+        self.take_census();
+        (0..self.pools.specs().len()).for_each(|pool| self.pools.backing_mut(pool).refresh());
+        let (device_waits, host_waits) = self.fences.wait_counts();
+        View {
+            pools: &self.pools,
+            lanes: &self.lanes,
+            census: &self.census,
+            budget: &self.device.budget,
+            activity: Activity { device_waits, host_waits, ..self.device.activity },
+        }
+    }
+
+    /// Finishes `item` once every point has passed, which may be now.
+    fn defer(&mut self, item: impl FnOnce(u64) -> Deferred, mut points: Vec<Point>) {
+        self.last_serial += 1;
+        let item = item(self.last_serial);
+        points.retain(|&point| !self.fences.passed(point));
+        if points.is_empty() { self.finish(item) } else { self.queue.add(item, points) }
+    }
+
+    /// Does what `item` waited for or, if that cannot be done just now, queues it again.
+    pub(super) fn finish(&mut self, item: Deferred) {
+        match item {
+            Deferred::Block { lane, key, .. } => self.lanes[lane].lock().free_pending(key),
+            Deferred::Release { .. } if self.fences.in_capture() => {
+                self.queue.add(item, Vec::new())
+            }
+            Deferred::Release { pool, ticket, .. } => {
+                if let Err(error) = self.pools.backing_mut(pool).release(&mut self.device, ticket) {
+                    self.failure = Some(error);
+                    self.queue.add(item, Vec::new());
+                }
+            }
+        }
+    }
+
+    /// Releases, or queues, what the backings have taken out of use.
+    pub(super) fn send_departures(&mut self) {
+        while let Some(departure) = self.device.next_departure() {
+            let (pool, ticket) = (departure.pool, departure.ticket);
+            self.defer(|serial| Deferred::Release { pool, serial, ticket }, departure.points);
+        }
+    }
+
+    /// Collects what the lanes have handed over, and finishes all that no longer waits.
+    pub(super) fn service(&mut self) {
+        self.collect();
+        if !self.queue.is_empty() {
+            let ready = self.queue.take_ready(|point| self.fences.passed(point));
+            ready.into_iter().for_each(|item| self.finish(item));
+            // Freed blocks may have emptied pages that cannot be cached.
+            self.collect();
+        }
+    }
+
+    fn collect(&mut self) {
+        self.take_census();
+        for lane in self.census.lanes_with_scopes().map(|lane| &self.lanes[lane]) {
+            if lane.peek().has_ended_scopes() {
+                lane.lock().reap_scopes();
+            }
+        }
+        loop {
+            self.take_census();
+            let Some(lane) = self.inbox.outgoing.pop() else { return };
+            let outbox = self.lanes[lane].peek().take_outbox();
+            for outgoing in outbox {
+                match outgoing {
+                    Outgoing::Block { pool, key, lanes } => {
+                        let points = self.lanes.present_points(lanes);
+                        self.defer(|serial| Deferred::Block { lane, pool, serial, key }, points);
+                    }
+                    Outgoing::Page { pool, page } => {
+                        self.pools.backing_mut(pool).depart(&mut self.device, lane, page);
+                        self.send_departures();
+                    }
+                }
+            }
+        }
+    }
+
+    /// The lanes on which memory waits for an encoder, whose end polling the device may reveal.
+    pub(super) fn lanes_with_encoders(&self) -> impl Iterator<Item = u32> {
+        self.census.lanes_with_scopes().filter(|&lane| self.lanes[lane].peek().awaits_encoders())
+    }
+
+    /// Whether polling or waiting for the device could free anything.
+    pub(super) fn awaits_device(&mut self) -> bool {
+        self.take_census();
+        !self.fences.in_capture()
+            && (!self.queue.is_empty() || self.lanes_with_encoders().next().is_some())
+    }
+
+    /// The failure that last kept something from being released, if there was one since the last
+    /// call.
+    pub(super) fn take_failure(&mut self) -> Option<StorageError> {
+        self.failure.take()
+    }
+}

@@ -1,0 +1,171 @@
+//! Picks a request's pool, by its kind, lifetime and size. It is read with no lock.
+
+use alloc::boxed::Box;
+
+use spin::Once;
+
+use crate::backing::Spec;
+use crate::error::Error;
+use crate::request::{Lifetime, Request};
+use crate::storage::MemoryKind;
+use crate::stream::Ask;
+
+const MAX_ALIGNMENT: u64 = 1 << 32;
+
+/// The pools of one kind and lifetime. Their numbers are consecutive, in order of size.
+#[derive(Debug)]
+pub(super) struct Route {
+    kind: MemoryKind,
+    lifetime: Lifetime,
+    first: usize,
+    /// The first pool's `up_to`, and those of all.
+    split: u64,
+    up_to: Box<[u64]>,
+    alignment: u64,
+    /// A larger request cannot fit in any page.
+    largest: u64,
+    next: Once<Box<Route>>,
+}
+
+impl Route {
+    /// The last of `pools` has no `up_to`.
+    pub(super) fn new(pools: &[Spec]) -> Self {
+        let first = &pools[0];
+        Self {
+            kind: first.kind,
+            lifetime: first.lifetime,
+            first: first.number,
+            split: first.up_to,
+            up_to: pools.iter().map(|spec| spec.up_to).collect(),
+            alignment: first.limits.alignment,
+            largest: pools.iter().map(|spec| spec.largest(None)).fold(0, u64::max),
+            next: Once::new(),
+        }
+    }
+
+    pub(super) fn pools(&self) -> core::ops::Range<usize> {
+        self.first..self.first + self.up_to.len()
+    }
+
+    #[inline(always)]
+    fn pool_for(&self, size: u64) -> usize {
+        // The first step is arithmetic, because a branch on the size is often mispredicted.
+        let mut at = usize::from(size > self.split);
+        while size > self.up_to[at] {
+            at += 1;
+        }
+        self.first + at
+    }
+
+    /// Routes a request whose alignment is a power of two, unless it is too large for any page.
+    pub(super) fn ask<'a>(&self, request: &'a Request<'a>) -> Option<Ask<'a>> {
+        let padded = request.size.max(1).checked_add(self.padding(request))?;
+        let size = (padded <= self.largest).then(|| padded.next_multiple_of(self.alignment))?;
+        Some(Ask { request, lane: request.stream.lane, pool: self.pool_for(padded), size })
+    }
+
+    /// The room that a request needs in order to be aligned further than the storage aligns it.
+    fn padding(&self, request: &Request<'_>) -> u64 {
+        request.align.saturating_sub(self.alignment)
+    }
+
+    /// The largest request like `request` that an empty manager could serve.
+    pub(super) fn largest_like(
+        &self,
+        request: &Request<'_>,
+        specs: &[Spec],
+        limit: Option<u64>,
+    ) -> u64 {
+        let (mut above, mut largest) = (0, 0);
+        for spec in &specs[self.pools()] {
+            let most = spec.largest(limit).min(spec.up_to);
+            largest = if most > above { most } else { largest };
+            above = spec.up_to;
+        }
+        largest.saturating_sub(self.padding(request))
+    }
+}
+
+/// A list of routes that only grows. The first is for the default kind and lifetime.
+#[derive(Debug)]
+pub(super) struct Router(Route);
+
+impl Router {
+    pub(super) fn new(default: Route) -> Self {
+        Self(default)
+    }
+
+    #[inline(always)]
+    pub(super) fn route(&self, request: &Request<'_>) -> Option<&Route> {
+        let mut route = &self.0;
+        while route.kind != request.kind || route.lifetime != request.lifetime {
+            route = route.next.get()?;
+        }
+        Some(route)
+    }
+
+    #[cfg(feature = "std")]
+    pub(super) fn kind_and_lifetime(&self, pool: usize) -> Option<(MemoryKind, Lifetime)> {
+        let mut routes =
+            core::iter::successors(Some(&self.0), |route| route.next.get().map(|next| &**next));
+        routes.find(|route| route.pools().contains(&pool)).map(|route| (route.kind, route.lifetime))
+    }
+
+    /// Adds a route. Only one thread may do so at a time.
+    pub(super) fn add(&self, route: Route) -> &Route {
+        let mut last = &self.0;
+        while let Some(next) = last.next.get() {
+            last = next;
+        }
+        last.next.call_once(|| Box::new(route))
+    }
+
+    /// The pool and the rounded size of a request that needs no alignment of its own.
+    #[inline(always)]
+    pub(super) fn plain(&self, request: &Request<'_>) -> Option<(usize, u64)> {
+        let route = self.route(request)?;
+        let plain = request.size <= route.largest
+            && request.align <= route.alignment
+            && request.align.is_power_of_two();
+        let rounded = || (request.size.saturating_sub(1) | (route.alignment - 1)) + 1;
+        plain.then(|| (route.pool_for(request.size), rounded()))
+    }
+}
+
+pub(super) fn check_alignment(request: &Request<'_>) -> Result<(), Error> {
+    let valid = request.align.is_power_of_two() && request.align <= MAX_ALIGNMENT;
+    if valid { Ok(()) } else { Err(Error::InvalidAlignment { align: request.align }) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Strategy;
+    use crate::storage::Limits;
+
+    fn route(first: usize, lifetime: Lifetime, up_to: [u64; 3]) -> Route {
+        let (kind, limits) = (MemoryKind::DEFAULT, Limits::new(16, 4096));
+        Route::new(&core::array::from_fn::<_, 3, _>(|at| {
+            let (number, strategy, up_to) = (first + at, Strategy::Direct, up_to[at]);
+            Spec { number, plan: None, strategy, kind, lifetime, limits, up_to }
+        }))
+    }
+
+    #[test]
+    fn a_request_goes_to_the_first_pool_of_its_lifetime_that_admits_its_size() {
+        let router = Router::new(route(2, Lifetime::Transient, [100, 200, u64::MAX]));
+        let routed = [0, 100, 101, 201, 4097].map(|size| router.plain(&Request::new(size)));
+        assert_eq!(routed, [Some((2, 16)), Some((2, 112)), Some((3, 112)), Some((4, 208)), None]);
+        let persistent = Request::new(1).lifetime(Lifetime::Persistent);
+        assert_eq!(router.plain(&persistent), None);
+        router.add(route(5, Lifetime::Persistent, [100, 200, u64::MAX]));
+        assert_eq!(router.plain(&persistent), Some((5, 16)));
+    }
+
+    #[test]
+    fn room_to_align_counts_towards_the_size() {
+        let request = Request::new(90).align(64);
+        let ask = route(2, Lifetime::Transient, [100, 200, u64::MAX]).ask(&request).unwrap();
+        assert_eq!((ask.pool, ask.size), (3, 144));
+    }
+}

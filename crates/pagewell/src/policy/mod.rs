@@ -1,0 +1,8 @@
+//! From numbers to decisions: whether a miss may grow the footprint, how much must go back, and when
+//! cleanup runs. It has no lock, pool or storage.
+
+mod footprint;
+mod schedule;
+
+pub(crate) use self::footprint::{Footprint, Situation};
+pub(crate) use self::schedule::Schedule;

@@ -1,0 +1,20 @@
+//! Says where the bytes are. It reads the other parts, and changes nothing.
+
+mod snapshot;
+mod usage;
+mod validate;
+
+use crate::backing::Pools;
+use crate::budget::Budget;
+use crate::counters::Activity;
+use crate::storage::ComputeStorage;
+use crate::stream::{Census, Lanes};
+
+/// The parts that a report reads. The census and the backings are up to date.
+pub(crate) struct View<'a, S: ComputeStorage> {
+    pub(crate) pools: &'a Pools<S>,
+    pub(crate) lanes: &'a Lanes<S::Resource>,
+    pub(crate) census: &'a Census,
+    pub(crate) budget: &'a Budget,
+    pub(crate) activity: Activity,
+}

@@ -1,0 +1,46 @@
+//! The manager's check of itself.
+
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use super::View;
+use crate::pool::ensure;
+use crate::storage::ComputeStorage;
+
+impl<S: ComputeStorage> View<'_, S> {
+    /// Checks each pool's own invariants, and the accounts against what they count.
+    pub(crate) fn validate(&self) -> Result<(), String> {
+        let specs = self.pools.specs();
+        let mut held: Vec<u64> =
+            specs.iter().map(|spec| self.budget.account(spec.number).leaving).collect();
+        for lane in self.lanes.iter() {
+            let state = lane.peek();
+            let entries = state.entries();
+            for (pool, instance) in state.instances() {
+                let blocks = entries.iter().filter(|entry| entry.pool == pool);
+                instance.validate(blocks.map(|entry| entry.block.size).sum()).map_err(|why| {
+                    format!("{} pool on stream {}: {why}", specs[pool].name(), lane.index())
+                })?;
+                held[pool] += instance.held();
+            }
+            state.outgoing_pages().for_each(|(pool, size)| held[pool] += size);
+        }
+        for (spec, held) in specs.iter().zip(&held) {
+            let (name, mut cached) = (spec.name(), 0);
+            ensure!(
+                *held == self.budget.account(spec.number).reserved,
+                "{name} pool: a page is in no lane"
+            );
+            self.pools.backing(spec.number).visit_cached(&mut |size| cached += size);
+            let counted = self.counters(Some(spec.number)).bytes_cached;
+            ensure!(
+                cached == counted,
+                "{name} pool: {cached} bytes are cached, and {counted} counted"
+            );
+        }
+        let total = self.budget.total().reserved;
+        ensure!(held.iter().sum::<u64>() == total, "the pools do not add up to the bytes reserved");
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! The totals of all lanes. Taking them costs time only for the lanes that have changed.
+
+use alloc::collections::BTreeSet;
+use alloc::vec::Vec;
+
+use super::gauge::{Level, Tally};
+use super::lane::LaneState;
+use super::lanes::Lanes;
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Totals {
+    now: Tally,
+    peak: Level,
+    /// Within `take`: the level before, plus each lane's own rise.
+    bound: Level,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Census {
+    all: Totals,
+    pools: Vec<Totals>,
+    /// The lanes on which something waits for a scope. They are not told when one ends.
+    with_scopes: BTreeSet<u32>,
+}
+
+impl Census {
+    pub(crate) fn add_pool(&mut self) {
+        self.pools.push(Totals::default());
+    }
+
+    /// Brings the totals up to date, and shows `visit` each lane that has changed.
+    ///
+    /// Returns a number of bytes that were live at one moment since the last call. It is the peak
+    /// if one lane has changed; with more, their peaks may have come at different times.
+    pub(crate) fn take<R>(
+        &mut self,
+        lanes: &Lanes<R>,
+        mut visit: impl FnMut(u32, &mut LaneState<R>),
+    ) -> u64 {
+        let add = |a, b| a + b;
+        let (mut lows, mut highest_rise) = (self.all.now.live.bytes, 0);
+        let any = lanes.drain_changed(|index, state| {
+            visit(index, state);
+            let mut before = 0;
+            for (totals, instance) in self.pools.iter_mut().zip(&mut state.pools) {
+                let Some(instance) = instance else { continue };
+                let now = instance.tally();
+                let old = core::mem::replace(&mut instance.counted, now);
+                let change = now.zip(old, u64::wrapping_sub);
+                totals.now = totals.now.zip(change, u64::wrapping_add);
+                self.all.now = self.all.now.zip(change, u64::wrapping_add);
+                totals.bound = totals.bound.zip(instance.gauge.take_rise(), add);
+                before += old.live.bytes;
+            }
+            let rise = state.gauge.take_rise();
+            let low = core::mem::replace(&mut state.low, state.gauge.now.bytes);
+            self.all.bound = self.all.bound.zip(rise, add);
+            lows -= before - low;
+            highest_rise = highest_rise.max(before + rise.bytes - low);
+            if state.holds.waits_for_scopes() {
+                self.with_scopes.insert(index);
+            } else if !self.with_scopes.is_empty() {
+                self.with_scopes.remove(&index);
+            }
+        });
+        for totals in self.pools.iter_mut().chain([&mut self.all]).take_while(|_| any) {
+            totals.peak = totals.peak.zip(totals.bound, u64::max);
+            totals.bound = totals.now.live;
+        }
+        (lows + highest_rise).max(self.all.now.live.bytes)
+    }
+
+    /// The counters of a pool or, with `None`, of all.
+    pub(crate) fn tally(&self, pool: Option<usize>) -> &Tally {
+        &pool.map_or(&self.all, |pool| &self.pools[pool]).now
+    }
+
+    /// No less than the true peak: between two censuses, the lanes' own peaks are added up.
+    pub(crate) fn peak(&self, pool: Option<usize>) -> Level {
+        pool.map_or(&self.all, |pool| &self.pools[pool]).peak
+    }
+
+    pub(crate) fn reset_peaks(&mut self) {
+        let all = self.pools.iter_mut().chain([&mut self.all]);
+        all.for_each(|totals| totals.peak = totals.now.live);
+    }
+
+    pub(crate) fn lanes_with_scopes(&self) -> impl Iterator<Item = u32> {
+        self.with_scopes.iter().copied()
+    }
+}

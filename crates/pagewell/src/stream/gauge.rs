@@ -1,0 +1,95 @@
+//! The counters that change on a hit.
+
+/// Live allocations, the bytes that they asked for, and their padding.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Level {
+    pub(crate) count: u64,
+    pub(crate) bytes: u64,
+    pub(crate) padding: u64,
+}
+
+impl Level {
+    #[inline]
+    pub(super) fn one(len: u64, block: u64) -> Self {
+        // Adopted memory has a block of no bytes: it is counted, but is not ours.
+        let bytes = len.min(block);
+        Self { count: 1, bytes, padding: block - bytes }
+    }
+
+    #[inline]
+    pub(super) fn zip(self, other: Self, join: impl Fn(u64, u64) -> u64) -> Self {
+        Self {
+            count: join(self.count, other.count),
+            bytes: join(self.bytes, other.bytes),
+            padding: join(self.padding, other.padding),
+        }
+    }
+
+    pub(crate) fn footprint(self) -> u64 {
+        self.bytes + self.padding
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Gauge {
+    pub(super) now: Level,
+    /// The peak since the last census.
+    peak: Level,
+    /// The level at the last census.
+    counted: Level,
+}
+
+impl Gauge {
+    #[inline]
+    pub(super) fn add(&mut self, level: Level) {
+        self.now = self.now.zip(level, |a, b| a + b);
+        self.peak = self.peak.zip(self.now, u64::max);
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, level: Level) {
+        self.now = self.now.zip(level, |a, b| a - b);
+    }
+
+    /// Starts a new interval, and returns how far the last one rose above its start.
+    pub(super) fn take_rise(&mut self) -> Level {
+        let rise = self.peak.zip(self.counted, |a, b| a - b);
+        (self.peak, self.counted) = (self.now, self.now);
+        rise
+    }
+}
+
+/// The counters of an instance, or the sum of several.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Tally {
+    pub(crate) live: Level,
+    /// Bytes of blocks that are dropped but not yet free.
+    pub(crate) pending: u64,
+    /// The bytes and number of idle pages, other than preallocated ones.
+    pub(crate) cached: u64,
+    pub(crate) cached_pages: u64,
+    /// Bytes of idle pages that are preallocated.
+    pub(crate) preallocated: u64,
+    /// What counts against a cap until the exact figure is known: no less than the cached bytes.
+    pub(crate) cached_bound: u64,
+    /// Bytes of blocks that other instances use as pages.
+    pub(crate) lent: u64,
+    pub(crate) reserves: u64,
+    pub(crate) misses: u64,
+}
+
+impl Tally {
+    pub(crate) fn zip(self, other: Self, join: impl Fn(u64, u64) -> u64 + Copy) -> Self {
+        Self {
+            live: self.live.zip(other.live, join),
+            pending: join(self.pending, other.pending),
+            cached: join(self.cached, other.cached),
+            cached_pages: join(self.cached_pages, other.cached_pages),
+            preallocated: join(self.preallocated, other.preallocated),
+            cached_bound: join(self.cached_bound, other.cached_bound),
+            lent: join(self.lent, other.lent),
+            reserves: join(self.reserves, other.reserves),
+            misses: join(self.misses, other.misses),
+        }
+    }
+}

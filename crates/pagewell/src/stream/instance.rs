@@ -1,0 +1,343 @@
+//! One pool on one stream, with the accounts that are kept for it.
+//!
+//! `owned` = live + padding + pending + lent + free.
+
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use super::gauge::{Gauge, Tally};
+use crate::budget::UNCAPPED;
+use crate::pool::{AnyPool, Block, Page, ensure};
+use crate::slab::Slab;
+use crate::storage::PageId;
+
+/// The end of the list of idle pages.
+const END: u32 = u32::MAX;
+
+pub(crate) struct PageEntry<R> {
+    pub(crate) id: PageId,
+    pub(crate) size: u64,
+    pub(crate) resource: R,
+    /// Where the page starts in its resource. Only a part of another page starts past zero.
+    pub(crate) start: u64,
+    /// The low bits of the resource's address, for alignment.
+    pub(crate) address: u32,
+    /// What the backing knows the page by.
+    pub(crate) ticket: u32,
+    pub(crate) preallocated: bool,
+    /// It leaves the pool as soon as it is idle.
+    pub(crate) single_use: bool,
+    /// Parts of it are, or were, pages of other instances.
+    pub(crate) shared: bool,
+    /// The lane's tick when the page last became idle.
+    freed_at: u64,
+    /// Blocks and locks. With none the page is idle.
+    users: u32,
+    older: u32,
+    newer: u32,
+    locked: bool,
+}
+
+impl<R> PageEntry<R> {
+    pub(crate) fn new(id: PageId, size: u64, resource: R, address: u64, ticket: u32) -> Self {
+        Self {
+            id,
+            size,
+            resource,
+            start: 0,
+            address: address as u32,
+            ticket,
+            preallocated: false,
+            single_use: false,
+            shared: false,
+            freed_at: 0,
+            users: 0,
+            older: END,
+            newer: END,
+            locked: false,
+        }
+    }
+
+    pub(crate) fn freed_at(&self) -> u64 {
+        self.freed_at
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.users == 0
+    }
+
+    pub(super) fn users(&self) -> u32 {
+        self.users
+    }
+
+    pub(super) fn is_locked(&self) -> bool {
+        self.locked
+    }
+
+    fn as_page(&self, key: u32) -> Page {
+        Page { preallocated: self.preallocated, ..Page::new(key, self.size) }
+    }
+}
+
+pub(crate) struct Instance<R> {
+    pub(crate) pool: AnyPool,
+    pub(super) alignment: u64,
+    pub(super) gauge: Gauge,
+    pub(super) reserves: u64,
+    pub(super) misses: u64,
+    pub(super) pending: u64,
+    /// What the census last saw.
+    pub(super) counted: Tally,
+    pages: Slab<PageEntry<R>>,
+    oldest: u32,
+    newest: u32,
+    /// The bytes and number of idle pages: those that are cached, then the preallocated ones.
+    idle: [(u64, u64); 2],
+    owned: u64,
+    preallocated_pages: u32,
+    /// Bytes of blocks that other instances use as pages.
+    lent: u64,
+    /// The one page is an address range, of which the instance holds only some bytes.
+    is_range: bool,
+    /// Its pages can be locked. A range cannot, nor can a page that no pool places blocks in.
+    pub(super) lockable: bool,
+    /// Pages that were idle at this tick are marked.
+    pub(crate) mark: u64,
+    /// This instance's share of its pool's `max_parked`.
+    pub(super) allowance: u64,
+    /// A page above this could never be cached under the caps, so it goes at once.
+    pub(super) largest_cached: u64,
+    /// The key of each locked page, once for each lock.
+    locks: Vec<u32>,
+    /// Free blocks of locked pages, kept from the pool until a lock ends.
+    set_aside: Vec<Block>,
+}
+
+impl<R> Instance<R> {
+    pub(crate) fn new(pool: AnyPool, alignment: u64) -> Self {
+        Self {
+            pool,
+            alignment,
+            gauge: Gauge::default(),
+            reserves: 0,
+            misses: 0,
+            pending: 0,
+            counted: Tally::default(),
+            pages: Slab::default(),
+            oldest: END,
+            newest: END,
+            idle: [(0, 0); 2],
+            owned: 0,
+            preallocated_pages: 0,
+            lent: 0,
+            is_range: false,
+            lockable: true,
+            mark: 0,
+            allowance: UNCAPPED,
+            largest_cached: UNCAPPED,
+            locks: Vec::new(),
+            set_aside: Vec::new(),
+        }
+    }
+
+    pub(crate) fn pages(&self) -> &Slab<PageEntry<R>> {
+        &self.pages
+    }
+
+    pub(crate) fn has_preallocated(&self) -> bool {
+        self.preallocated_pages > 0
+    }
+
+    /// Counts a user of a page.
+    #[inline]
+    pub(super) fn enter(&mut self, key: u32) {
+        let page = &mut self.pages[key];
+        page.users += 1;
+        if page.users == 1 {
+            self.unlist(key);
+        }
+    }
+
+    /// Counts a user out. Returns true if that left the page idle, and it cannot stay cached.
+    #[inline]
+    pub(super) fn leave(&mut self, key: u32, tick: u64) -> bool {
+        let page = &mut self.pages[key];
+        page.users -= 1;
+        if page.users > 0 {
+            return false;
+        }
+        let goes = page.single_use || page.size > self.largest_cached && !page.preallocated;
+        self.list(key, tick);
+        goes
+    }
+
+    #[inline]
+    fn list(&mut self, key: u32, tick: u64) {
+        let older = core::mem::replace(&mut self.newest, key);
+        let page = &mut self.pages[key];
+        (page.freed_at, page.older, page.newer) = (tick, older, END);
+        let idle = &mut self.idle[usize::from(page.preallocated)];
+        *idle = (idle.0 + page.size, idle.1 + 1);
+        *(if older == END { &mut self.oldest } else { &mut self.pages[older].newer }) = key;
+    }
+
+    #[inline]
+    fn unlist(&mut self, key: u32) {
+        let page = &self.pages[key];
+        let (older, newer) = (page.older, page.newer);
+        let idle = &mut self.idle[usize::from(page.preallocated)];
+        *idle = (idle.0 - page.size, idle.1 - 1);
+        *(if older == END { &mut self.oldest } else { &mut self.pages[older].newer }) = newer;
+        *(if newer == END { &mut self.newest } else { &mut self.pages[newer].older }) = older;
+    }
+
+    /// The idle pages, oldest first.
+    pub(crate) fn idle(&self) -> impl Iterator<Item = (u32, &PageEntry<R>)> {
+        let entry = |key: u32| Some((key, self.pages.get(key)?));
+        core::iter::successors(entry(self.oldest), move |(_, page)| entry(page.newer))
+    }
+
+    /// Gives the pool a page, idle since `tick`.
+    pub(crate) fn add_page(&mut self, entry: PageEntry<R>, tick: u64) -> u32 {
+        self.owned += entry.size;
+        self.preallocated_pages += u32::from(entry.preallocated);
+        let key = self.pages.insert(entry);
+        self.list(key, tick);
+        self.pool.get_mut().add_page(self.pages[key].as_page(key));
+        key
+    }
+
+    /// Takes an idle page from the pool.
+    pub(crate) fn remove_page(&mut self, key: u32) -> PageEntry<R> {
+        self.unlist(key);
+        let entry = self.pages.remove(key);
+        self.owned -= entry.size;
+        self.preallocated_pages -= u32::from(entry.preallocated);
+        self.pool.get_mut().remove_page(entry.as_page(key));
+        entry
+    }
+
+    /// Changes the size of a page that is in use, and that its pool does not place blocks in.
+    pub(super) fn resize_page(&mut self, key: u32, size: u64) {
+        self.owned = self.owned + size - core::mem::replace(&mut self.pages[key].size, size);
+    }
+
+    /// Makes an address range the one page, which is never idle, or with `None` forgets it.
+    pub(crate) fn set_range(&mut self, range: Option<PageEntry<R>>) {
+        (self.pages, self.is_range, self.lockable) = (Slab::default(), true, false);
+        if let Some(range) = range {
+            self.pages.insert(PageEntry { users: 1, ..range });
+        }
+    }
+
+    /// Counts bytes of the range that come to the instance.
+    pub(crate) fn gain(&mut self, bytes: u64) {
+        self.owned += bytes;
+    }
+
+    /// Counts bytes of the range that go from the instance.
+    pub(crate) fn lose(&mut self, bytes: u64) {
+        self.owned -= bytes;
+    }
+
+    /// Takes a block for another instance to use as a page.
+    pub(crate) fn lend(&mut self, size: u64) -> Option<Block> {
+        self.pool.get_mut().prepare();
+        let block = self.find_unlocked(size)?;
+        self.enter(block.page);
+        self.pages[block.page].shared = true;
+        self.lent += block.size;
+        Some(block)
+    }
+
+    pub(super) fn end_loan(&mut self, block: Block) {
+        self.lent -= block.size;
+    }
+
+    /// The bytes that the instance holds, less those that it has lent.
+    pub(crate) fn held(&self) -> u64 {
+        self.owned - self.lent
+    }
+
+    /// Bytes in no block.
+    pub(super) fn free_bytes(&self) -> u64 {
+        self.held().saturating_sub(self.gauge.now.footprint() + self.pending)
+    }
+
+    /// At least the cached bytes. In a range, only the backing can tell which frames are idle.
+    pub(crate) fn cached_bound(&self) -> u64 {
+        if self.is_range { self.free_bytes() } else { self.idle[0].0 }
+    }
+
+    pub(super) fn tally(&self) -> Tally {
+        Tally {
+            live: self.gauge.now,
+            pending: self.pending,
+            cached: self.idle[0].0,
+            cached_pages: self.idle[0].1,
+            preallocated: self.idle[1].0,
+            cached_bound: self.cached_bound(),
+            lent: self.lent,
+            reserves: self.reserves,
+            misses: self.misses,
+        }
+    }
+
+    /// Asks the pool for a block outside the locked pages. Blocks inside them are set aside, in
+    /// doubling sizes so that a large locked page is used up quickly.
+    pub(super) fn find_unlocked(&mut self, size: u64) -> Option<Block> {
+        let mut asked = size;
+        loop {
+            match self.pool.reserve(asked) {
+                Some(block) if self.pages[block.page].locked => {
+                    self.set_aside.push(block);
+                    self.pool.get_mut().prepare();
+                    asked = asked.checked_mul(2).unwrap_or(size);
+                    continue;
+                }
+                found if asked == size => return found,
+                Some(block) => self.pool.get_mut().free(block),
+                None => {}
+            }
+            asked = size;
+        }
+    }
+
+    pub(super) fn has_locks(&self) -> bool {
+        !self.locks.is_empty()
+    }
+
+    pub(super) fn lock_page(&mut self, key: u32) {
+        self.enter(key);
+        self.pages[key].locked = true;
+        self.locks.push(key);
+    }
+
+    /// Ends one lock. The caller then lets it `leave` the page.
+    pub(super) fn unlock_page(&mut self, key: u32) {
+        if let Some(at) = self.locks.iter().rposition(|&locked| locked == key) {
+            self.locks.swap_remove(at);
+        }
+        if !self.locks.contains(&key) {
+            self.pages[key].locked = false;
+            self.set_aside
+                .extract_if(.., |block| block.page == key)
+                .for_each(|block| self.pool.get_mut().free(block));
+        }
+    }
+
+    /// Checks the pool, and the accounts against `blocks`, the bytes of its allocations.
+    pub(crate) fn validate(&self, blocks: u64) -> Result<(), String> {
+        self.pool.get().validate()?;
+        let counted = self.gauge.now.footprint() + self.pending;
+        ensure!(blocks == counted, "its counters do not match its blocks");
+        let listed = self.idle().fold((0, 0), |sum, (_, page)| (sum.0 + page.size, sum.1 + 1));
+        let [cached, preallocated] = self.idle;
+        let idle = self.pages.iter().filter(|(_, page)| page.is_idle()).count() as u64;
+        ensure!(
+            listed == (cached.0 + preallocated.0, cached.1 + preallocated.1) && listed.1 == idle,
+            "its idle pages are listed wrongly"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+//! The labels of one lane, as small numbers, with the live bytes of each.
+
+use alloc::vec::Vec;
+
+use hashbrown::HashMap;
+
+use crate::sync::Arc;
+
+/// A longer label is cut to this many bytes.
+const MAX_LABEL: usize = 1024;
+const OVERFLOW: &str = "(too many labels)";
+
+#[derive(Debug)]
+pub(super) struct Label {
+    pub(super) text: Arc<str>,
+    pub(super) count: u64,
+    pub(super) bytes: u64,
+}
+
+/// Number zero is no label; label `n` is at `n - 1`.
+#[derive(Debug, Default)]
+pub(super) struct Labels {
+    pub(super) entries: Vec<Label>,
+    numbers: HashMap<Arc<str>, u16>,
+    /// Once the table is full, where the search for a label with nothing live goes on.
+    cursor: usize,
+}
+
+fn clip(text: &str) -> &str {
+    let end = (0..=text.len().min(MAX_LABEL)).rfind(|&end| text.is_char_boundary(end));
+    &text[..end.unwrap_or(0)]
+}
+
+impl Labels {
+    pub(super) fn find(&self, text: Option<&str>) -> Option<u16> {
+        text.map_or(Some(0), |text| self.numbers.get(clip(text)).copied())
+    }
+
+    pub(super) fn intern(&mut self, text: Option<&str>) -> u16 {
+        if let Some(number) = self.find(text) {
+            return number;
+        }
+        let mut text = clip(text.unwrap_or_default());
+        let mut at = self.entries.len();
+        if at >= usize::from(u16::MAX) - 1 {
+            let unused = (0..64)
+                .map(|step| (self.cursor + step) % at)
+                .find(|&at| self.entries[at].count == 0);
+            self.cursor = unused.unwrap_or(self.cursor + 64) + 1;
+            match (unused, self.numbers.get(OVERFLOW)) {
+                (Some(unused), _) => at = unused,
+                (None, Some(&number)) => return number,
+                (None, None) => (text, at) = (OVERFLOW, usize::from(u16::MAX) - 1),
+            }
+        }
+        let label = Label { text: text.into(), count: 0, bytes: 0 };
+        self.numbers.insert(label.text.clone(), at as u16 + 1);
+        match self.entries.get_mut(at) {
+            Some(old) if old.count == 0 => {
+                self.numbers.remove(&core::mem::replace(old, label).text);
+            }
+            Some(_) => {}
+            None => self.entries.push(label),
+        }
+        at as u16 + 1
+    }
+
+    #[inline]
+    pub(super) fn get_mut(&mut self, number: u16) -> Option<&mut Label> {
+        self.entries.get_mut(usize::from(number).checked_sub(1)?)
+    }
+
+    pub(super) fn text(&self, number: u16) -> Option<Arc<str>> {
+        Some(self.entries.get(usize::from(number).checked_sub(1)?)?.text.clone())
+    }
+}

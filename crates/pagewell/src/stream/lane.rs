@@ -1,0 +1,557 @@
+//! One stream's memory behind one short lock: the hit, and the plain free.
+
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use super::gauge::{Gauge, Level};
+use super::holds::{Holds, Outgoing};
+use super::instance::{Instance, PageEntry};
+use super::labels::Labels;
+use super::slot::{Allocation, HAS_USERS, Hold, PINNED, Record, Slot, Slots};
+use crate::budget::UNCAPPED;
+use crate::error::Error;
+use crate::pool::Block;
+use crate::request::{Request, StreamId};
+use crate::scope::ScopeState;
+use crate::storage::PageId;
+use crate::sync::{Arc, AtomicU32, AtomicUsize, Ordering, ShortGuard, ShortLock, Weak};
+
+/// With timed cleanup, the clock is read once in this many reserves.
+const CLOCK_STRIDE: u64 = 16;
+
+/// What a lane's handles need of the manager. It is called with no lock held.
+pub(crate) trait Host {
+    /// Collects what lanes have handed over, and restores the caps.
+    fn service(&self);
+    /// The graph that a stream is capturing, if it is, or an error if there is no such stream.
+    fn capture_of(&self, stream: StreamId) -> Result<Option<Arc<ScopeState>>, Error>;
+    fn record_free(&self, _id: u64) {}
+    fn record_use(&self, _id: u64, _lane: u32) {}
+}
+
+pub(crate) struct HostRef {
+    weak: Weak<dyn Host>,
+    /// Once the manager is gone, this keeps the host for the claims that are left.
+    strong: Option<Arc<dyn Host>>,
+}
+
+// SAFETY: a lane is reached only through its host, and through public types that are `Send` and
+// `Sync` exactly where the host is.
+unsafe impl Send for HostRef {}
+
+impl HostRef {
+    pub(crate) fn new(weak: Weak<dyn Host>) -> Self {
+        Self { weak, strong: None }
+    }
+}
+
+/// What a drop leaves to do once the lane's lock is released.
+pub(super) struct AfterDrop {
+    /// Taken under the lock, so the lane outlives this work even if the manager is dropped.
+    host: Arc<dyn Host>,
+    record: Option<u64>,
+    service: bool,
+}
+
+impl AfterDrop {
+    #[cold]
+    pub(super) fn run(self) {
+        if let Some(id) = self.record {
+            self.host.record_free(id);
+        }
+        if self.service {
+            self.host.service();
+        }
+    }
+}
+
+/// The lanes that have changed since the last census: a stack that is linked through them. A lane
+/// joins it at its first change, without waiting, and touches nothing shared after that.
+#[derive(Default)]
+pub(super) struct ChangeList {
+    /// The number of the last lane to join, plus one.
+    head: AtomicU32,
+    /// The latest tick that a census has seen. A lane that joins catches up with it, so that ages
+    /// can be compared across lanes.
+    tick: AtomicUsize,
+}
+
+impl ChangeList {
+    pub(super) fn take(&self) -> Option<u32> {
+        self.head.load(Ordering::Acquire).checked_sub(1)?;
+        self.head.swap(0, Ordering::AcqRel).checked_sub(1)
+    }
+}
+
+/// Apart from other lanes in the cache, so that their threads do not slow each other.
+#[repr(align(128))]
+pub(crate) struct Lane<R> {
+    state: ShortLock<LaneState<R>>,
+    index: u32,
+    changes: Arc<ChangeList>,
+}
+
+/// A request that has been routed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ask<'a> {
+    pub(crate) request: &'a Request<'a>,
+    pub(crate) lane: u32,
+    pub(crate) pool: usize,
+    /// The bytes to ask the pool for: aligned, and with room to align further.
+    pub(crate) size: u64,
+}
+
+/// Where an allocation's bytes start.
+pub(crate) struct Place<R> {
+    pub(crate) resource: R,
+    pub(crate) page: PageId,
+    pub(crate) offset: u64,
+}
+
+pub(crate) struct LaneState<R> {
+    pub(super) slots: Slots<R>,
+    /// By pool. An instance is made at the stream's first request to its pool.
+    pub(super) pools: Vec<Option<Instance<R>>>,
+    pub(super) gauge: Gauge,
+    /// The fewest live bytes since the last census.
+    pub(super) low: u64,
+    pub(super) labels: Labels,
+    pub(super) holds: Holds<R>,
+    /// The serial of the stream that has the lane; `None` once it is retired.
+    pub(crate) serial: Option<u32>,
+    /// Rises with every free. A fence recorded at tick `t` covers the frees up to `t`.
+    tick: u64,
+    reserves: u64,
+    first_id: u64,
+    /// From this many reserves on, the fast path is closed. Zero while every reserve needs care.
+    careful_at: u64,
+    /// Every free needs care.
+    watched: bool,
+    /// While the lane is in the change list: the link to the lane before it.
+    changed: Option<u32>,
+    /// A cleanup pass may be due at this many reserves, or at this time.
+    visit_at: u64,
+    deadline: Option<Duration>,
+    /// The clock is next read at this many reserves.
+    clock_at: u64,
+    /// This lane's share of `max_cached`.
+    allowance: u64,
+    recording: bool,
+    closed: bool,
+    /// Threads that are serving a miss on this lane.
+    pub(crate) missing: u32,
+    host: HostRef,
+}
+
+impl<R> Lane<R> {
+    pub(super) fn new(index: u32, host: HostRef, changes: Arc<ChangeList>) -> Arc<Self> {
+        let state = LaneState {
+            slots: Slots::new(),
+            pools: Vec::new(),
+            gauge: Gauge::default(),
+            low: 0,
+            labels: Labels::default(),
+            holds: Holds::default(),
+            serial: None,
+            tick: 0,
+            reserves: 0,
+            first_id: u64::from(index) << 52,
+            careful_at: 0,
+            watched: false,
+            changed: None,
+            visit_at: 0,
+            deadline: None,
+            clock_at: 0,
+            allowance: UNCAPPED,
+            recording: false,
+            closed: false,
+            missing: 0,
+            host,
+        };
+        Arc::new(Self { state: ShortLock::new(state), index, changes })
+    }
+
+    pub(crate) fn index(&self) -> u32 {
+        self.index
+    }
+
+    /// Locks the lane, and puts it in the change list.
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> ShortGuard<'_, LaneState<R>> {
+        let mut state = self.state.lock();
+        if state.changed.is_none() {
+            self.join_change_list(&mut state);
+        }
+        state
+    }
+
+    #[cold]
+    fn join_change_list(&self, state: &mut LaneState<R>) {
+        state.changed = Some(self.changes.head.swap(self.index + 1, Ordering::AcqRel));
+        state.tick = state.tick.max(self.changes.tick.load(Ordering::Relaxed) as u64);
+    }
+
+    /// Locks the lane for something that changes no counter and no hole.
+    #[inline]
+    pub(crate) fn peek(&self) -> ShortGuard<'_, LaneState<R>> {
+        self.state.lock()
+    }
+
+    /// Locks the lane with room for one more allocation.
+    pub(crate) fn lock_for(&self, ask: &Ask<'_>) -> ShortGuard<'_, LaneState<R>> {
+        let mut state = self.lock();
+        // SAFETY: the slots are this lane's, and a lane is only ever made in an `Arc`.
+        unsafe { state.slots.prepare(self) };
+        state.instance_mut(ask.pool).pool.get_mut().prepare();
+        state
+    }
+
+    /// Whether a thread is serving a miss on the lane, or has changed it since the last census.
+    pub(crate) fn is_active(&self) -> bool {
+        let state = self.peek();
+        state.missing > 0 || state.changed.is_some()
+    }
+
+    /// Takes the lane out of the change list, and returns the next one in it.
+    pub(super) fn visit_changed(&self, visit: impl FnOnce(&mut LaneState<R>)) -> Option<u32> {
+        let mut state = self.state.lock();
+        visit(&mut state);
+        // Where this truncates, only the order of ages across lanes suffers.
+        let tick = (state.tick as usize).max(self.changes.tick.load(Ordering::Relaxed));
+        self.changes.tick.store(tick, Ordering::Relaxed);
+        state.changed.take()?.checked_sub(1)
+    }
+}
+
+impl<R> LaneState<R> {
+    /// The fast path of a reserve that has no label, scope or alignment of its own. `size` is `len`
+    /// rounded up to the pool's alignment.
+    #[inline(always)]
+    pub(crate) fn hit(
+        &mut self,
+        serial: u32,
+        pool: usize,
+        size: u64,
+        len: u64,
+    ) -> Option<Allocation<R>> {
+        if self.reserves >= self.careful_at
+            || self.serial != Some(serial)
+            || !self.slots.has_spare()
+        {
+            return None;
+        }
+        let instance = self.pools.get_mut(pool)?.as_mut()?;
+        let block = instance.pool.reserve(size)?;
+        instance.enter(block.page);
+        Some(
+            self.commit(
+                len,
+                Record { block, label: 0, pool: pool as u16, flags: 0, align_bits: 0 },
+            ),
+        )
+    }
+
+    /// Turns a block that counts as a user of its page into an allocation. A slot must be spare.
+    #[inline(always)]
+    fn commit(&mut self, len: u64, record: Record) -> Allocation<R> {
+        self.instance_mut(record.pool.into()).reserves += 1;
+        self.reserves += 1;
+        self.count_in(len, &record);
+        self.slots.take(self.first_id + self.reserves, len, record)
+    }
+
+    /// Called when the last claim on an allocation has ended.
+    #[inline(always)]
+    pub(super) fn unclaimed(&mut self, id: u64, len: u64, record: Record) -> Option<AfterDrop> {
+        if record.flags & HAS_USERS != 0 || self.watched {
+            return self.unclaimed_with_care(id, len, record);
+        }
+        self.count_out(len, &record);
+        self.free_block(record.pool.into(), record.block);
+        if self.holds.outbox.is_empty() { None } else { self.after_drop(id) }
+    }
+
+    #[inline(never)]
+    fn unclaimed_with_care(&mut self, id: u64, len: u64, record: Record) -> Option<AfterDrop> {
+        self.count_out(len, &record);
+        self.free_when_unused(id, len, record);
+        self.after_drop(id)
+    }
+
+    #[inline(never)]
+    fn after_drop(&mut self, id: u64) -> Option<AfterDrop> {
+        let (record, service) = (self.recording.then_some(id), self.needs_service());
+        let host = (record.is_some() || service).then(|| self.host()).flatten();
+        if self.gauge.now.count == 0 {
+            self.host.strong = None;
+        }
+        host.map(|host| AfterDrop { host, record, service })
+    }
+
+    #[inline(always)]
+    fn count_in(&mut self, len: u64, record: &Record) {
+        let level = Level::one(len, record.block.size);
+        self.instance_mut(record.pool.into()).gauge.add(level);
+        self.gauge.add(level);
+        if let Some(label) = self.labels.get_mut(record.label) {
+            (label.count, label.bytes) = (label.count + 1, label.bytes + level.bytes);
+        }
+    }
+
+    #[inline(always)]
+    fn count_out(&mut self, len: u64, record: &Record) {
+        let level = Level::one(len, record.block.size);
+        self.instance_mut(record.pool.into()).gauge.remove(level);
+        self.gauge.remove(level);
+        self.low = self.low.min(self.gauge.now.bytes);
+        if let Some(label) = self.labels.get_mut(record.label) {
+            (label.count, label.bytes) = (label.count - 1, label.bytes - level.bytes);
+        }
+    }
+
+    /// Gives a block back to its pool, for this stream to reuse at once.
+    #[inline(always)]
+    pub(super) fn free_block(&mut self, pool: usize, block: Block) {
+        let tick = self.next_tick();
+        let instance = self.instance_mut(pool);
+        instance.pool.free(block, tick);
+        if instance.leave(block.page, tick) {
+            self.expel(pool, block.page);
+        }
+    }
+
+    #[cold]
+    fn expel(&mut self, pool: usize, key: u32) {
+        let page = self.instance_mut(pool).remove_page(key);
+        self.holds.outbox.push(Outgoing::Page { pool, page });
+    }
+
+    /// Serves a routed request from what the lane has, with every care. Unless it has `missed`, no
+    /// table grows.
+    pub(crate) fn place(&mut self, ask: &Ask<'_>, missed: bool) -> Option<Allocation<R>> {
+        self.instance(ask.pool)?;
+        if !self.slots.has_spare() || !missed && self.labels.find(ask.request.label).is_none() {
+            return None;
+        }
+        if let Some(block) = self.take_from_scope(ask) {
+            return Some(self.commit_entered(ask, block, missed));
+        }
+        let block = self.instance_mut(ask.pool).find_unlocked(ask.size)?;
+        self.instance_mut(ask.pool).enter(block.page);
+        Some(self.commit_entered(ask, block, missed))
+    }
+
+    /// Serves a request that missed with a block that the backing found.
+    pub(crate) fn place_at(&mut self, ask: &Ask<'_>, block: Block) -> Allocation<R> {
+        self.instance_mut(ask.pool).enter(block.page);
+        self.commit_entered(ask, block, true)
+    }
+
+    /// Makes an allocation that is the whole of a page of no bytes, and that never moves.
+    pub(crate) fn place_whole(&mut self, ask: &Ask<'_>, mut page: PageEntry<R>) -> Allocation<R> {
+        (page.single_use, self.instance_mut(ask.pool).lockable) = (true, false);
+        let key = self.instance_mut(ask.pool).add_page(page, 0);
+        let allocation = self.place_at(ask, Block::new(key, 0, 0));
+        self.slots.record(&allocation).flags |= PINNED;
+        allocation
+    }
+
+    /// Gives an allocation from `place_whole` a new length, and its page a new size.
+    pub(crate) fn resize_whole(&mut self, allocation: &mut Allocation<R>, len: u64, size: u64) {
+        let mut record = *self.slots.record(allocation);
+        self.count_out(allocation.len(), &record);
+        record.block.size = size;
+        *self.slots.record(allocation) = record;
+        self.slots.set_len(allocation, len);
+        self.count_in(len, &record);
+        self.instance_mut(record.pool.into()).resize_page(record.block.page, size);
+    }
+
+    fn commit_entered(&mut self, ask: &Ask<'_>, block: Block, missed: bool) -> Allocation<R> {
+        let request = ask.request;
+        let (label, align_bits) = (self.labels.intern(request.label), request.align.ilog2() as u8);
+        let record = Record { block, label, pool: ask.pool as u16, flags: 0, align_bits };
+        let allocation = self.commit(request.size, record);
+        self.instance_mut(ask.pool).misses += u64::from(missed);
+        self.join_scope_at_birth(&allocation, request);
+        allocation
+    }
+
+    pub(crate) fn instance(&self, pool: usize) -> Option<&Instance<R>> {
+        self.pools.get(pool)?.as_ref()
+    }
+
+    #[inline(always)]
+    pub(crate) fn instance_mut(&mut self, pool: usize) -> &mut Instance<R> {
+        self.pools[pool].as_mut().expect("the lane has used the pool")
+    }
+
+    pub(crate) fn instances(&self) -> impl Iterator<Item = (usize, &Instance<R>)> {
+        self.pools
+            .iter()
+            .enumerate()
+            .filter_map(|(pool, instance)| Some((pool, instance.as_ref()?)))
+    }
+
+    pub(crate) fn add_instance(&mut self, pool: usize, instance: Instance<R>) {
+        self.pools.resize_with(self.pools.len().max(pool + 1), || None);
+        self.pools[pool] = Some(instance);
+    }
+
+    /// Takes back a block that was lent.
+    pub(crate) fn end_loan(&mut self, pool: usize, block: Block) {
+        self.instance_mut(pool).end_loan(block);
+        self.free_block(pool, block);
+    }
+
+    pub(crate) fn tick(&self) -> u64 {
+        self.tick
+    }
+
+    /// A tick that no fence covers yet.
+    #[inline(always)]
+    pub(crate) fn next_tick(&mut self) -> u64 {
+        self.tick += 1;
+        self.tick
+    }
+
+    pub(crate) fn live(&self) -> Level {
+        self.gauge.now
+    }
+
+    pub(crate) fn host(&self) -> Option<Arc<dyn Host>> {
+        self.host.weak.upgrade()
+    }
+
+    /// The bytes of an allocation's block, and the alignment of its pool.
+    pub(crate) fn block_size_and_alignment(&mut self, slot: &Slot<R>) -> (u64, u64) {
+        let record = *self.slots.record(slot);
+        (record.block.size, self.instance_mut(record.pool.into()).alignment)
+    }
+
+    pub(crate) fn is_held(&mut self, slot: &Slot<R>) -> bool {
+        self.slots.is_held(slot)
+    }
+
+    /// The pool and key of an allocation's page, and the page, unless locking it would do no more
+    /// than a hold.
+    pub(crate) fn lockable_page(&mut self, slot: &Slot<R>) -> Option<(usize, u32, &PageEntry<R>)> {
+        self.touch(slot);
+        let record = *self.slots.record(slot);
+        let (pool, key) = (usize::from(record.pool), record.block.page);
+        let instance = self.instance(pool).filter(|instance| instance.lockable)?;
+        Some((pool, key, &instance.pages()[key]))
+    }
+
+    pub(crate) fn lock_page(&mut self, pool: usize, key: u32) {
+        self.instance_mut(pool).lock_page(key);
+        self.refresh();
+    }
+
+    pub(crate) fn unlock_page(&mut self, pool: usize, key: u32) {
+        let tick = self.next_tick();
+        self.instance_mut(pool).unlock_page(key);
+        if self.instance_mut(pool).leave(key, tick) {
+            self.expel(pool, key);
+        }
+        self.refresh();
+    }
+
+    /// Asks the lane to see whether a cleanup pass is due, after some more reserves or at a time.
+    pub(crate) fn schedule_visit(&mut self, reserves: u64, deadline: Option<Duration>) {
+        (self.visit_at, self.deadline) = (self.reserves.saturating_add(reserves), deadline);
+        self.refresh();
+    }
+
+    /// Whether a cleanup pass may be due. `now` is called only if passes are timed.
+    pub(crate) fn visit_is_due(&mut self, now: impl FnOnce() -> Duration) -> bool {
+        if self.reserves < self.careful_at {
+            return false;
+        }
+        self.clock_at = self.reserves + CLOCK_STRIDE;
+        self.refresh();
+        self.reserves >= self.visit_at || self.deadline.is_some_and(|deadline| now() >= deadline)
+    }
+
+    /// Sets the lane's share of `max_cached`. `of_pool` is given an instance's pool and cached
+    /// bytes, and returns its share of `max_parked` and the largest page that it may cache.
+    pub(crate) fn set_allowances(&mut self, own: u64, of_pool: impl Fn(usize, u64) -> (u64, u64)) {
+        self.allowance = own;
+        for (pool, instance) in self.pools.iter_mut().enumerate() {
+            if let Some(instance) = instance {
+                (instance.allowance, instance.largest_cached) =
+                    of_pool(pool, instance.cached_bound());
+            }
+        }
+        self.refresh();
+    }
+
+    pub(crate) fn cached_bound(&self) -> u64 {
+        self.instances().map(|(_, instance)| instance.cached_bound()).sum()
+    }
+
+    pub(crate) fn is_over_allowance(&self) -> bool {
+        let over = |(_, instance): (_, &Instance<R>)| instance.cached_bound() > instance.allowance;
+        self.watched && (self.instances().any(over) || self.cached_bound() > self.allowance)
+    }
+
+    /// Whether the manager has work to do for this lane after a free.
+    pub(crate) fn needs_service(&self) -> bool {
+        self.has_outgoing() || self.closed || self.is_over_allowance()
+    }
+
+    pub(crate) fn is_recording(&self) -> bool {
+        self.recording
+    }
+
+    pub(crate) fn set_recording(&mut self, recording: bool) {
+        self.recording = recording;
+        self.refresh();
+    }
+
+    /// The manager is gone. From now on the lane keeps its host, and so itself, until its last
+    /// claim has ended.
+    pub(crate) fn close(&mut self) {
+        self.closed = true;
+        self.host.strong = self.host().filter(|_| self.gauge.now.count > 0);
+        self.refresh();
+    }
+
+    /// Opens or closes the fast paths, after a change to what they skip.
+    pub(super) fn refresh(&mut self) {
+        let always = self.recording || self.holds.capture.is_some();
+        let locked = self.instances().any(|(_, instance)| instance.has_locks());
+        let clock = self.deadline.map_or(u64::MAX, |_| self.clock_at);
+        self.careful_at = if always || locked { 0 } else { self.visit_at.min(clock) };
+        let capped = self.allowance != UNCAPPED
+            || self.instances().any(|(_, instance)| instance.allowance != UNCAPPED);
+        self.watched = always || capped || self.closed;
+    }
+}
+
+impl<R: Clone> LaneState<R> {
+    /// Where a block's bytes start: the block's start, aligned as was asked.
+    pub(super) fn place_of(&mut self, record: &Record) -> Place<R> {
+        let page = &self.instance_mut(record.pool.into()).pages()[record.block.page];
+        let address = u64::from(page.address);
+        let start = address + page.start + record.block.offset;
+        let offset = start.next_multiple_of(1 << record.align_bits) - address;
+        Place { resource: page.resource.clone(), page: page.id, offset }
+    }
+
+    /// Holds an allocation, for a use on its own stream.
+    pub(crate) fn bind(&mut self, slot: &Slot<R>) -> (Place<R>, Hold<R>) {
+        self.touch(slot);
+        let record = *self.slots.record(slot);
+        (self.place_of(&record), self.slots.hold(slot))
+    }
+
+    /// Keeps an allocation in place for life.
+    pub(crate) fn pin(&mut self, slot: &Slot<R>) -> Place<R> {
+        self.touch(slot);
+        let record = self.slots.record(slot);
+        record.flags |= PINNED;
+        let record = *record;
+        self.place_of(&record)
+    }
+}

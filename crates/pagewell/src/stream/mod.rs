@@ -1,0 +1,36 @@
+//! One stream's pool instances, slots and holds: all of a hit. It makes no storage call.
+//!
+//! A stream's memory is its *lane*, behind one short lock. `R` is the storage's resource.
+//!
+//! ```text
+//! slot        an allocation's record, and the two claims on it: Allocation and Hold
+//! lane        the lock, the hit and the plain free
+//! instance    one pool on this stream, and its pages
+//! holds       decides when a dropped allocation is free
+//! scope_pool  the temporaries that an encoder or a capture may reuse
+//! compaction  plans and commits moves
+//! lanes       the table of lanes, and which of them have changed
+//! census      the totals of all lanes
+//! ```
+
+mod census;
+mod compaction;
+mod gauge;
+mod holds;
+mod instance;
+mod labels;
+mod lane;
+mod lanes;
+mod scope_pool;
+mod slot;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use self::census::Census;
+pub(crate) use self::compaction::{Plan as CompactionPlan, Round};
+pub(crate) use self::gauge::Tally;
+pub(crate) use self::holds::{Entry, Outgoing};
+pub(crate) use self::instance::{Instance, PageEntry};
+pub(crate) use self::lane::{Ask, Host, HostRef, Lane, LaneState, Place};
+pub(crate) use self::lanes::{Lanes, MAX_LANES};
+pub(crate) use self::slot::{Allocation, Hold, Slot};

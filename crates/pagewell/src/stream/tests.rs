@@ -1,0 +1,104 @@
+//! Lanes on their own, with pages that have no resource and a host that only counts.
+
+use core::cell::Cell;
+
+use super::*;
+use crate::error::Error;
+use crate::pool::{AnyPool, SlicedPool};
+use crate::request::{Request, StreamId};
+use crate::scope::{Scope, ScopeState};
+use crate::storage::PageId;
+use crate::sync::Arc;
+
+#[derive(Default)]
+struct Services(Cell<u32>);
+
+impl Host for Services {
+    fn service(&self) {
+        self.0.set(self.0.get() + 1);
+    }
+
+    fn capture_of(&self, _: StreamId) -> Result<Option<Arc<ScopeState>>, Error> {
+        Ok(None)
+    }
+}
+
+/// Two lanes, each with one page of 4,096 bytes in pool zero.
+#[expect(clippy::arc_with_non_send_sync)]
+fn two_lanes() -> (Lanes<()>, Arc<Services>) {
+    let (lanes, host) = (Lanes::new(), Arc::new(Services::default()));
+    for index in 0..2 {
+        lanes.add(index, HostRef::new(Arc::<Services>::downgrade(&host)));
+        let mut instance = Instance::new(AnyPool::Sliced(SlicedPool::new(4096, true)), 16);
+        instance.add_page(PageEntry::new(PageId(index.into()), 4096, (), 0, 0), 0);
+        lanes[index].lock().add_instance(0, instance);
+    }
+    (lanes, host)
+}
+
+fn reserve(lanes: &Lanes<()>, lane: u32, request: Request<'_>) -> Option<Allocation<()>> {
+    let ask = Ask { request: &request, lane, pool: 0, size: request.size };
+    lanes[lane].lock_for(&ask).place(&ask, true)
+}
+
+#[test]
+fn memory_is_free_after_its_last_claim_of_either_kind() {
+    let (lanes, host) = two_lanes();
+    let allocation = reserve(&lanes, 0, 4096.into()).unwrap();
+    let (_, hold) = lanes[0].peek().bind(&allocation);
+    drop((allocation.clone(), allocation));
+    assert!(reserve(&lanes, 0, 16.into()).is_none());
+    drop(hold);
+    assert!(reserve(&lanes, 0, 4096.into()).is_some());
+    assert_eq!(host.0.get(), 0);
+}
+
+#[test]
+#[should_panic = "the slot is of this lane"]
+fn a_lane_refuses_the_slot_of_another() {
+    let (lanes, _host) = two_lanes();
+    let allocation = reserve(&lanes, 0, 16.into()).unwrap();
+    lanes[1].peek().touch(&allocation);
+}
+
+#[test]
+fn a_block_waits_for_its_scope_and_then_for_other_streams() {
+    let ((lanes, _host), scope) = (two_lanes(), Scope::new());
+    let allocation = reserve(&lanes, 0, Request::new(4096).within(&scope)).unwrap();
+    lanes[0].peek().use_on(&allocation, 1);
+    drop(allocation);
+    assert!(reserve(&lanes, 0, Request::new(16).within(&scope)).is_none());
+    assert!(!lanes[0].peek().has_outgoing());
+    scope.end();
+    lanes[0].lock().reap_scopes();
+    let Some(Outgoing::Block { key, lanes: users, .. }) = lanes[0].peek().take_outbox().pop()
+    else {
+        panic!("the block was not handed over");
+    };
+    assert_eq!(users, Some(alloc::vec![1]));
+    lanes[0].lock().free_pending(key);
+    assert!(reserve(&lanes, 0, 4096.into()).is_some());
+}
+
+#[test]
+fn a_census_visits_only_the_lanes_that_have_changed() {
+    let ((lanes, _host), mut census) = (two_lanes(), Census::default());
+    census.add_pool();
+    census.take(&lanes, |_, _| {});
+    let _live = reserve(&lanes, 1, 64.into());
+    let mut visited = alloc::vec![];
+    (0..2).for_each(|_| _ = census.take(&lanes, |lane, _| visited.push(lane)));
+    assert_eq!((visited, census.tally(None).live.bytes), (alloc::vec![1], 64));
+}
+
+#[test]
+fn peaks_of_lanes_that_take_turns_add_up_only_in_the_upper_bound() {
+    let ((lanes, _host), mut census) = (two_lanes(), Census::default());
+    census.add_pool();
+    let first = reserve(&lanes, 0, 1024.into());
+    assert_eq!(census.take(&lanes, |_, _| {}), 1024);
+    drop(first);
+    drop(reserve(&lanes, 1, 2048.into()));
+    let _again = reserve(&lanes, 0, 1024.into());
+    assert_eq!((census.take(&lanes, |_, _| {}), census.peak(None).bytes), (2048, 3072));
+}

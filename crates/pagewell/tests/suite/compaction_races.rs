@@ -1,0 +1,119 @@
+//! What other threads do at the moment when a compaction is about to submit its copies.
+
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+
+use pagewell::storage::{
+    CopyRange, Limits, SimFence, SimPage, SimResource, SimStorage, SimStream, StorageError,
+};
+use pagewell::{
+    ComputeStorage, Handle, MemoryConfiguration, MemoryKind, MemoryManagement, PoolConfiguration,
+    Request, StreamId,
+};
+
+use crate::support::*;
+
+type Hook = Box<dyn FnOnce() -> bool + Send>;
+
+/// Calls a hook before its next copy. If that returns true the copy lands in a graph, and is not run.
+struct Interrupted(SimStorage, Arc<Mutex<Option<Hook>>>);
+
+impl ComputeStorage for Interrupted {
+    type Page = SimPage;
+    type Resource = SimResource;
+    type Stream = SimStream;
+    type Fence = SimFence;
+
+    fn limits(&self, _: MemoryKind) -> Result<Limits, StorageError> {
+        Ok(Limits::new(256, GIB).with_copy())
+    }
+    fn create(&self, kind: MemoryKind, size: u64) -> Result<SimPage, StorageError> {
+        self.0.create(kind, size)
+    }
+    fn release(&self, page: SimPage) {
+        self.0.release(page);
+    }
+    fn resolve(&self, page: &SimPage) -> SimResource {
+        self.0.resolve(page)
+    }
+    fn default_stream(&self) -> SimStream {
+        SimStream::DEFAULT
+    }
+    fn record_fence(&self, stream: &SimStream) -> Result<SimFence, StorageError> {
+        self.0.record_fence(stream)
+    }
+    fn poll_fence(&self, fence: &SimFence) -> Result<bool, StorageError> {
+        self.0.poll_fence(fence)
+    }
+    fn wait_fence(&self, fence: &SimFence) -> Result<(), StorageError> {
+        self.0.wait_fence(fence)
+    }
+    unsafe fn copy(
+        &self,
+        stream: &SimStream,
+        copies: &[CopyRange<SimResource>],
+    ) -> Result<(), StorageError> {
+        let hook = self.1.lock().unwrap().take();
+        if hook.is_some_and(|hook| hook()) {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.0.copy(stream, copies) }
+    }
+}
+
+type Memory = MemoryManagement<Interrupted>;
+
+fn start() -> (Device, Memory) {
+    let device = SimStorage::new();
+    let config = MemoryConfiguration::new().pool(PoolConfiguration::sliced().page_size(2 * MIB));
+    (Device(device.clone()), Memory::new(Interrupted(device, Arc::default()), config).unwrap())
+}
+
+/// Leaves two pages half full.
+fn scatter(device: &Device, memory: &Memory, stream: StreamId) -> Vec<Handle<Interrupted>> {
+    let all: Vec<_> =
+        (0..4).map(|_| memory.reserve_with(Request::new(MIB).on(stream)).unwrap()).collect();
+    all.into_iter().step_by(2).inspect(|handle| device.fill(&handle.bind(), handle.id())).collect()
+}
+
+fn intact(device: &Device, handles: &[Handle<Interrupted>]) -> bool {
+    handles.iter().all(|handle| device.holds(&handle.bind(), handle.id()))
+}
+
+#[test]
+fn no_copy_of_a_compaction_lands_in_a_capture_that_begins_meanwhile() {
+    let (device, memory) = start();
+    let kept = scatter(&device, &memory, StreamId::DEFAULT);
+    let ((copying, wake), (begun, in_capture)) = (mpsc::channel(), mpsc::channel());
+    *memory.storage().1.lock().unwrap() = Some(Box::new(move || {
+        copying.send(()).unwrap();
+        in_capture.recv_timeout(Duration::from_millis(200)).is_ok()
+    }));
+    let capturer = memory.clone();
+    let capturer = std::thread::spawn(move || {
+        wake.recv().unwrap();
+        let capture = capturer.begin_capture(&[StreamId::DEFAULT]).unwrap();
+        let _ = begun.send(());
+        capture
+    });
+    // Its later rounds are refused once the capture has begun.
+    let _ = memory.compact(u64::MAX);
+    drop(capturer.join().unwrap());
+    assert!(intact(&device, &kept));
+}
+
+#[test]
+fn compaction_goes_on_while_streams_are_retired() {
+    let (device, memory) = start();
+    let streams = [1, 2, 3].map(|number| memory.register_stream(SimStream::new(number)).unwrap());
+    let kept = streams.map(|stream| scatter(&device, &memory, stream));
+    let retirer = memory.clone();
+    // One is the stream that the copy is about to go to, and one has yet to be compacted.
+    *memory.storage().1.lock().unwrap() = Some(Box::new(move || {
+        streams[..2].iter().for_each(|&stream| retirer.retire_stream(stream).unwrap());
+        false
+    }));
+    assert_eq!(memory.compact(u64::MAX).unwrap().allocations_moved, 2);
+    assert!(kept.iter().all(|handles| intact(&device, handles)));
+}
