@@ -2,13 +2,15 @@
 # Runs what needs a GPU, from the root of a checkout. `cargo xtask gpu FOLDER` puts this script and
 # the programs in FOLDER. It needs CUDA 13, compute-sanitizer, Vulkan, PyTorch, CuPy and pytest.
 #
-#   FOLDER/run [tests] [sanitizer] [replay] [direct] [python] [bench] [workloads]
+#   FOLDER/run [tests] [sanitizer] [replay] [direct] [python] [bench] [scenarios] [overlap] [workloads]
 set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export PAGEWELL_REQUIRE_GPU=1 PYTHONUNBUFFERED=1 PYTHONPATH=$scratch
 failed=0
+scenarios=(two_streams many_streams kv_streams random_sizes random_streams sharded offload padded_batches
+  sharded_varlen far_behind spike stream_per_request holes pieces)
 
 run() {
   local start=$SECONDS
@@ -19,7 +21,7 @@ run() {
 
 wheel() { python3 -m pip install -q --no-index --no-deps --upgrade --target "$scratch" "$here"/pagewell-*.whl; }
 
-[ $# -gt 0 ] || set -- tests sanitizer replay direct python bench workloads
+[ $# -gt 0 ] || set -- tests sanitizer replay direct python bench scenarios overlap workloads
 for part in "$@"; do
   case $part in
     tests)
@@ -47,6 +49,13 @@ for part in "$@"; do
     direct) run "$here/pagewell" replay --backend cuda --verify --preset direct ;;
     python) wheel && run python3 -m pytest -q -p no:cacheprovider crates/pagewell-ffi/tests ;;
     bench) run "$here/pagewell-bench" --chart docs/images/benchmark.svg ;;
+    scenarios)
+      run "$here/pagewell-bench" --scenarios
+      for preset in auto sliced exclusive size-class; do
+        run "$here/pagewell" replay --backend cuda --verify --passes 0 --preset $preset "${scenarios[@]}"
+      done
+      ;;
+    overlap) run "$here/overlap" ;;
     workloads) wheel && run python3 crates/pagewell-ffi/bench/compare.py ;;
     *) echo "there is no part $part"; exit 2 ;;
   esac

@@ -9,7 +9,8 @@ use serde_json::Value;
 use crate::python;
 use crate::shell::{Run, cargo, root, target};
 
-const PROGRAMS: [&str; 9] = [
+const PROGRAMS: [&str; 10] = [
+    "overlap",
     "pagewell",
     "pagewell-bench",
     "staging_speed",

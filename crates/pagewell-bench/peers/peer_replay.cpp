@@ -17,14 +17,14 @@ int main(int argc, char** argv) {
   bool torch = mode.rfind("torch", 0) == 0, async = mode == "async";
   ok(cudaFree(0));
   if (torch) cca::init(1);
-  cudaStream_t streams[8];
-  for (auto& s : streams) ok(cudaStreamCreate(&s));
+  std::vector<cudaStream_t> streams;
   for (int f = 2; f < argc; f++) {
     std::vector<Event> events; std::vector<Event> allocs; char line[200];
     FILE* in = fopen(argv[f], "r");
     while (fgets(line, sizeof line, in)) {
       Event e{};
       if (sscanf(line, "alloc,%u,%zu,%u", &e.id, &e.bytes, &e.stream) == 3) {
+        while (streams.size() <= e.stream) ok(cudaStreamCreate(&streams.emplace_back()));
         e.alloc = true; allocs.push_back(e); events.push_back(e);
       } else if (sscanf(line, "free,%u", &e.id) == 1) {
         e = allocs[e.id]; e.alloc = false; events.push_back(e);

@@ -30,11 +30,17 @@ fn csv(trace: &Trace, most: usize) -> (String, u64, u64) {
     (text, peak, allocs)
 }
 
-pub fn run(traces: &[(String, Trace)], rows: &mut Vec<Row>) -> Result<()> {
-    ensure!(
-        traces.iter().all(|(_, trace)| trace.streams() <= 8),
-        "they take at most eight streams"
-    );
+/// A name, the program's mode, and PyTorch's settings.
+pub type Peer = (&'static str, &'static str, &'static str);
+
+pub const ALL: [Peer; 4] = [
+    (ASYNC, "async", ""),
+    (TORCH, "torch", ""),
+    ("PyTorch expandable segments", "torch", "expandable_segments:True"),
+    ("cudaMalloc", "raw", ""),
+];
+
+pub fn run(traces: &[(String, Trace)], peers: &[Peer], rows: &mut Vec<Row>) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let folder = folder.path();
     fs::write(folder.join("peer_replay.cpp"), include_str!("../peers/peer_replay.cpp"))?;
@@ -44,13 +50,7 @@ pub fn run(traces: &[(String, Trace)], rows: &mut Vec<Row>) -> Result<()> {
         .status()?;
     ensure!(built.success(), "they need nvcc, g++ and PyTorch");
 
-    let peers = [
-        (ASYNC, "async", ""),
-        (TORCH, "torch", ""),
-        ("PyTorch expandable segments", "torch", "expandable_segments:True"),
-        ("cudaMalloc", "raw", ""),
-    ];
-    for (name, mode, settings) in peers {
+    for &(name, mode, settings) in peers {
         let mut command = Command::new(folder.join("peer_replay"));
         command.arg(mode).env("PYTORCH_CUDA_ALLOC_CONF", settings).current_dir(folder);
         let mut facts = Vec::new();

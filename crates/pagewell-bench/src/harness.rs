@@ -1,16 +1,17 @@
 //! One replay loop for every allocator.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use pagewell_trace::{Event, Trace};
 
 const WARM_PASSES: u32 = 5;
-/// An allocator whose pass takes longer is timed on the steps that it got through.
-const PATIENCE: Duration = Duration::from_millis(1500);
 
 /// An allocator. It panics if it cannot serve a request, since no figure would then be fair.
 pub trait Subject {
     type Allocation;
+    /// If a pass takes longer, it is timed on the steps that it got through.
+    const PATIENCE: Duration = Duration::from_millis(1500);
 
     fn alloc(&mut self, bytes: u64, stream: u16) -> Self::Allocation;
 
@@ -85,7 +86,7 @@ impl<S: Subject> Replay<'_, S> {
             .for_each(|allocation| self.subject.free(allocation));
         let (mut time, mut count) = (Duration::ZERO, 0);
         for at in 0..self.steps.len() {
-            if time > PATIENCE {
+            if time > S::PATIENCE {
                 break;
             }
             self.subject.step(&self.steps[at].1);
@@ -111,10 +112,11 @@ pub fn percentile(values: &mut [f64], share: f64) -> f64 {
 
 pub fn measure<S: Subject>(trace: &Trace, subject: S) -> Figures {
     let streams_of = |events: &[Event]| {
-        let works = |number| {
-            events.iter().any(|event| matches!(*event, Event::Alloc { stream, .. } | Event::Use { stream, .. } if stream == number))
+        let stream_of = |event: &Event| match *event {
+            Event::Alloc { stream, .. } | Event::Use { stream, .. } => Some(stream),
+            _ => None,
         };
-        (0..trace.streams()).filter(|&number| works(number)).collect()
+        events.iter().filter_map(stream_of).collect::<BTreeSet<_>>().into_iter().collect()
     };
     let steps: Vec<_> = trace
         .events()
@@ -139,7 +141,7 @@ pub fn measure<S: Subject>(trace: &Trace, subject: S) -> Figures {
     });
     let ((reserved, calls), whole) = (replay.subject.accounts(), played == events);
 
-    let passes = if cold > PATIENCE / 3 { 1 } else { WARM_PASSES };
+    let passes = if cold > S::PATIENCE / 3 { 1 } else { WARM_PASSES };
     let warm = (0..passes)
         .map(|_| replay.pass(Replay::play))
         .map(|(time, count)| time.as_nanos() as f64 / count as f64);

@@ -5,6 +5,7 @@ mod cuda_peers;
 mod harness;
 mod micro;
 mod report;
+mod scenarios;
 mod subjects;
 
 use std::path::PathBuf;
@@ -24,6 +25,9 @@ use crate::subjects::{Cubecl, Offset, Pagewell, PlainWgpu};
 struct Args {
     /// Trace files; with none, the bundled traces
     traces: Vec<PathBuf>,
+    /// Replay the generated scenarios through `auto` and, with an NVIDIA GPU, cudaMallocAsync
+    #[arg(long, conflicts_with_all = ["traces", "chart", "quick"])]
+    scenarios: bool,
     /// Draw the chart into this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
@@ -37,6 +41,9 @@ struct Args {
 
 fn main() -> Result<()> {
     let args = Args::parse();
+    if args.scenarios {
+        return scenarios::print();
+    }
     let mut traces = Vec::new();
     for path in &args.traces {
         traces.push((path.display().to_string(), Trace::read(std::fs::File::open(path)?)?));
@@ -95,7 +102,7 @@ fn main() -> Result<()> {
                         measure(trace, Pagewell::on_cuda(trace, &context)?),
                     );
                 }
-                if let Err(error) = cuda_peers::run(&traces, &mut rows) {
+                if let Err(error) = cuda_peers::run(&traces, &cuda_peers::ALL, &mut rows) {
                     println!("skipped the CUDA peers: {error:#}");
                 }
             }

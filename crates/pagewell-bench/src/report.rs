@@ -14,7 +14,7 @@ pub const TORCH: &str = "PyTorch default";
 /// One allocator, on each trace.
 pub struct Row {
     pub name: String,
-    figures: Vec<Figures>,
+    pub figures: Vec<Figures>,
 }
 
 fn geometric_mean(values: &[f64]) -> f64 {

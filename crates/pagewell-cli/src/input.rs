@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use pagewell::MemoryConfiguration;
-use pagewell_trace::{Contents, ReadOptions, Trace, TraceErrorKind};
+use pagewell_trace::{Contents, ReadOptions, Scenario, Trace, TraceErrorKind};
 
 /// The options of every command that reads traces.
 #[derive(Debug, clap::Args)]
@@ -19,13 +19,15 @@ pub struct Input {
 }
 
 impl Input {
-    /// Reads a file, standard input for `-`, or the bundled trace of that name if there is no such
-    /// file. Warnings go to standard error.
+    /// Reads a file, standard input for `-`, or the bundled trace or scenario of that name if there
+    /// is no such file. Warnings go to standard error.
     pub fn contents(&self, path: &Path) -> Result<Contents> {
         let options = self.device.into_iter().fold(ReadOptions::new(), ReadOptions::device);
         let bundled = pagewell_trace::bundled().find(|(name, _)| path == Path::new(name));
-        let read = match bundled {
-            Some((_, file)) if !path.is_file() => options.read_any(file),
+        let scenario = path.to_str().and_then(Scenario::named).filter(|_| !path.is_file());
+        let read = match (bundled, scenario) {
+            (Some((_, file)), _) if !path.is_file() => options.read_any(file),
+            (_, Some(scenario)) => Ok(Contents::Trace(scenario.trace())),
             _ if path == Path::new("-") => options.read_any(io::stdin().lock()),
             _ => options.open(path),
         };

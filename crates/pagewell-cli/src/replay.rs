@@ -15,7 +15,7 @@ use crate::terminal::{plain, progress_bar};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Traces in any format, names of bundled ones, or - for standard input; with none, all bundled ones
+    /// Traces in any format, names of bundled ones or of scenarios, or - for standard input; with none, all bundled ones
     #[arg(value_name = "TRACE")]
     traces: Vec<PathBuf>,
     /// auto, virtual, sliced, exclusive, size-class or direct; with none, all that the backend can serve
@@ -31,6 +31,9 @@ pub struct Args {
     /// Fill every allocation of the first pass, and check it before its free
     #[arg(long)]
     verify: bool,
+    /// Timed passes after the first, of which the best counts
+    #[arg(long, value_name = "N", default_value_t = 5)]
+    passes: u32,
     /// Print one JSON object a line, for each trace and preset
     #[arg(long)]
     json: bool,
@@ -62,7 +65,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             let title = format!("{} with {preset}", plain(name));
             bar.set_message(title.clone());
             let outcome = match device.replay(
-                &Replay::new(trace).verify(args.verify),
+                &Replay::new(trace).verify(args.verify).timed_passes(args.passes),
                 args.target.limited(config.clone()),
             ) {
                 Ok(outcome) => outcome,

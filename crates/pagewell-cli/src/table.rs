@@ -48,7 +48,8 @@ pub fn render(rows: &[Row<'_>], strategies: usize, verified: bool) -> String {
         "reserved",
         "efficiency",
         "calls",
-        "waits",
+        "host waits",
+        "device waits",
         "ns/event",
         "failed",
     ])];
@@ -61,6 +62,7 @@ pub fn render(rows: &[Row<'_>], strategies: usize, verified: bool) -> String {
             format!("{:.3}", outcome.efficiency),
             percent(outcome.storage_calls, outcome.allocs),
             outcome.host_waits.to_string(),
+            outcome.device_waits.to_string(),
             format!("{:.1}", outcome.ns_per_event),
             (outcome.failed_allocs + outcome.failed_checks).to_string(),
         ]);

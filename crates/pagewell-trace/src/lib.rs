@@ -13,6 +13,7 @@
 mod bundled;
 mod format;
 mod replay;
+mod scenario;
 mod trace;
 mod warning;
 
@@ -22,5 +23,6 @@ pub use pagewell::Recorder;
 pub use replay::{
     Counted, CountedPage, Counts, Device, HostDevice, Outcome, Player, Replay, SimDevice,
 };
+pub use scenario::Scenario;
 pub use trace::{Details, Event, Trace};
 pub use warning::Warning;

@@ -179,28 +179,71 @@ pub struct OutOfMemory {
     pub largest_free_range: u64,
     /// The labels with the most live bytes, largest first.
     pub labels: Vec<LabelUsage>,
+    pub(crate) compaction: Compaction,
+}
+
+/// What `compact` would do for a request that found the free memory in pieces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Compaction {
+    MakesRoom,
+    FallsShort,
+    /// The request's pool cannot move its allocations.
+    DoesNotApply,
 }
 
 impl OutOfMemory {
+    /// Whether the request would fit if `freed` of the reserved bytes were released.
+    fn fits_without(&self, freed: u64) -> bool {
+        let most = if self.refused_by_storage { self.capacity } else { self.limit };
+        let needed = self.bytes_reserved.saturating_sub(freed).saturating_add(self.requested);
+        most.is_none_or(|most| needed <= most)
+    }
+
+    /// Whether the request would fit beside the live bytes, if nothing else were reserved.
+    pub(crate) fn is_in_pieces(&self) -> bool {
+        self.fits_without(self.bytes_reserved.saturating_sub(self.bytes_in_use))
+    }
+
+    /// Notes that `compact` would release `gain` bytes, of which up to `rounding` may be lost again.
+    pub(crate) fn set_compaction(&mut self, gain: u64, pool_can_compact: bool, rounding: u64) {
+        let gain = if pool_can_compact { gain } else { gain.saturating_sub(rounding) };
+        self.compaction = match (gain > 0 && self.fits_without(gain), pool_can_compact) {
+            (true, _) => Compaction::MakesRoom,
+            (false, true) => Compaction::FallsShort,
+            (false, false) => Compaction::DoesNotApply,
+        };
+    }
+
     /// What would help, in a sentence.
     pub fn advice(&self) -> &'static str {
-        let needed = self.bytes_in_use.saturating_add(self.requested);
-        let ceiling = if self.refused_by_storage { self.capacity } else { self.limit };
-        let fits = |bytes: u64| ceiling.is_none_or(|ceiling| bytes <= ceiling);
-        let after_growth = self.bytes_reserved.saturating_add(self.requested);
-        let idle = self.bytes_pending + self.bytes_cached;
-        if !fits(needed) && self.refused_by_storage {
+        let held = self.bytes_pending + self.bytes_cached;
+        let unused = self.bytes_reserved.saturating_sub(self.bytes_in_use);
+        if !self.is_in_pieces() && self.refused_by_storage {
             "the live allocations and this request exceed the device: free some, or ask for less"
-        } else if !fits(needed) {
+        } else if !self.is_in_pieces() {
             "the live allocations and this request exceed the limit: free some, or raise `limit`"
-        } else if idle > 0 && fits(after_growth.saturating_sub(idle)) {
+        } else if held > 0 && self.fits_without(held) {
             "freed memory is still held: submit or drop open encoders, release graphs, or use a call that may wait"
-        } else if self.refused_by_storage && fits(after_growth) {
+        } else if self.refused_by_storage && self.fits_without(0) {
             "the rest of the device is taken outside this manager: look for other allocators and processes"
-        } else if self.bytes_padding > self.bytes_reserved.saturating_sub(self.bytes_in_use) / 2 {
+        } else if self.bytes_padding > unused / 2 && self.fits_without(self.bytes_padding) {
             "the live allocations take more than they asked for: lower the pool's `borrow`, or use finer classes or a `sliced` pool"
         } else {
-            "the free memory is in pieces: call `compact()`, or use a `virtual` pool with a small `page_size`"
+            match (self.compaction, self.refused_by_storage) {
+                (Compaction::MakesRoom, _) => "the free memory is in pieces: call `compact()`",
+                (Compaction::FallsShort, false) => {
+                    "the free memory is in pieces, and compaction is unlikely to be enough: free some allocations, or raise `limit`"
+                }
+                (Compaction::FallsShort, true) => {
+                    "the free memory is in pieces, and compaction is unlikely to be enough: free some allocations"
+                }
+                (Compaction::DoesNotApply, false) => {
+                    "the free memory is in pieces, in pages that live allocations keep: free some, or raise `limit`"
+                }
+                (Compaction::DoesNotApply, true) => {
+                    "the free memory is in pieces, in pages that live allocations keep: free some"
+                }
+            }
         }
     }
 }

@@ -1,6 +1,7 @@
 //! pagewell, through its public thread-safe handles, with the preset as it ships.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use pagewell::storage::{SimStorage, SimStream};
@@ -64,6 +65,7 @@ impl Pagewell<CudaStorage> {
 
 impl<S: ComputeStorage> Subject for Pagewell<S> {
     type Allocation = Handle<Counted<S>>;
+    const PATIENCE: Duration = Duration::MAX;
 
     #[inline]
     fn alloc(&mut self, bytes: u64, stream: u16) -> Self::Allocation {

@@ -52,20 +52,20 @@ pub unsafe extern "C" fn pagewell_get_usage(
     size: usize,
 ) -> Status {
     let read = |manager: &Manager| {
-        let (all, limits) = with_memory!(manager, memory => (memory.usage(), memory.storage().limits(MemoryKind::DEFAULT)?));
+        let (total, limit, limits) = with_memory!(manager, memory => (memory.totals(), memory.limit(), memory.storage().limits(MemoryKind::DEFAULT)?));
         let usage = Usage {
-            number_allocs: all.total.number_allocs,
-            bytes_in_use: all.total.bytes_in_use,
-            bytes_padding: all.total.bytes_padding,
-            bytes_reserved: all.total.bytes_reserved,
-            bytes_cached: all.total.bytes_cached,
-            bytes_pending: all.total.bytes_pending,
-            peak_number_allocs: all.total.peak_number_allocs,
-            peak_bytes_in_use: all.total.peak_bytes_in_use,
-            peak_bytes_reserved: all.total.peak_bytes_reserved,
-            hits: all.total.hits,
-            misses: all.total.misses,
-            limit: all.limit.unwrap_or(PAGEWELL_UNLIMITED),
+            number_allocs: total.number_allocs,
+            bytes_in_use: total.bytes_in_use,
+            bytes_padding: total.bytes_padding,
+            bytes_reserved: total.bytes_reserved,
+            bytes_cached: total.bytes_cached,
+            bytes_pending: total.bytes_pending,
+            peak_number_allocs: total.peak_number_allocs,
+            peak_bytes_in_use: total.peak_bytes_in_use,
+            peak_bytes_reserved: total.peak_bytes_reserved,
+            hits: total.hits,
+            misses: total.misses,
+            limit: limit.unwrap_or(PAGEWELL_UNLIMITED),
             capacity: limits.capacity.unwrap_or(PAGEWELL_UNLIMITED),
         };
         // SAFETY: see the module: unless it is null, which `store` refuses, `out` has `size` bytes.

@@ -130,6 +130,11 @@ pub(super) fn config(device: &Device, bytes: &[u8]) -> MemoryConfiguration {
     if caps % 4 == 3 {
         config = config.limit(unit * u64::from(least_limit + caps / 8));
     }
+    config = match caps % 8 {
+        0 => config.ceiling(1.0),
+        4 => config.no_ceiling(),
+        _ => config,
+    };
     match caps / 4 % 4 {
         2 => config.cleanup(Period::Reserves(u64::from(caps / 16) + 1)),
         3 if caps >= 128 => config.max_cached(unit * u64::from(caps / 16 - 8)),

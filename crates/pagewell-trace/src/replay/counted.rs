@@ -17,6 +17,8 @@ pub struct Counts {
     pub storage_calls: u64,
     /// Waits for a fence.
     pub host_waits: u64,
+    /// Waits of a stream for a fence.
+    pub device_waits: u64,
 }
 
 /// A storage that passes every call on, and keeps [`Counts`].
@@ -107,6 +109,7 @@ impl<S: ComputeStorage> ComputeStorage for Counted<S> {
     }
 
     fn wait_on_device(&self, stream: &S::Stream, fence: &S::Fence) -> Result<(), StorageError> {
+        self.count(|counts| counts.device_waits += 1);
         self.inner.wait_on_device(stream, fence)
     }
 

@@ -36,6 +36,8 @@ pub struct Outcome {
     pub storage_calls_by_step: Vec<u64>,
     /// Times that the manager waited for device work.
     pub host_waits: u64,
+    /// Times that the manager made a stream wait for another, on the device.
+    pub device_waits: u64,
     /// The time of the first pass outside `step` and `trim` rows, unless it was verified.
     pub cold_ms: Option<f64>,
     /// The mean time of an `alloc` or `free` row in the best of the further passes; zero if there

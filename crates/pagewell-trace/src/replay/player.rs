@@ -219,6 +219,7 @@ impl<'a, D: Device> Player<'a, D> {
             },
             storage_calls: counts.storage_calls,
             host_waits: counts.host_waits,
+            device_waits: counts.device_waits,
             failed_checks: self.device.failed_checks()?,
             cold_ms: (!self.verify).then_some(elapsed.as_secs_f64() * 1e3),
             ..std::mem::take(&mut self.outcome)

@@ -56,7 +56,7 @@ struct SettleOnDrop(WgpuMemory);
 
 impl Drop for SettleOnDrop {
     fn drop(&mut self) {
-        if self.0.usage().total.number_allocs > 0 {
+        if self.0.totals().number_allocs > 0 {
             let _ = self.0.storage().wait();
         }
     }

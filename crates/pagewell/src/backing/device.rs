@@ -4,6 +4,7 @@ use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
+use super::frame_sizes::Batch;
 use crate::budget::Budget;
 use crate::counters::Activity;
 use crate::error::Error;
@@ -106,21 +107,18 @@ impl<S: ComputeStorage> Device<S> {
         }
     }
 
-    /// Creates frames of `size` bytes, the last perhaps smaller, that add up to `total`: all of them,
-    /// or none.
+    /// Creates all the frames of a batch, or none.
     pub(super) fn acquire_frames(
         &mut self,
         pool: usize,
         kind: MemoryKind,
-        total: u64,
-        size: u64,
+        batch: Batch,
     ) -> Result<Vec<(u64, S::Page)>, Refusal> {
-        if total > self.budget.room() {
+        if batch.total > self.budget.room() {
             return Err(Refusal::Limit);
         }
         let mut frames = Vec::new();
-        for start in (0..total.div_ceil(size)).map(|count| count * size) {
-            let size = size.min(total - start);
+        for size in batch.sizes() {
             match self.acquire(pool, size, |storage| storage.create_frame(kind, size)) {
                 Ok(page) => frames.push((size, page)),
                 Err(refusal) => {

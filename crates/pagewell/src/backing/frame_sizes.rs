@@ -4,6 +4,10 @@
 //! frames grow. The memory that is lost in partly used frames rises with them. The sum of the two is
 //! least where a frame is in proportion to the square root of the pool. Near a limit, lost memory
 //! fails requests, so frames shrink again with the room that is left.
+//!
+//! What is left over at the end of a growth goes to the next small request, which may outlive the
+//! large one by far. So where frames are large, the step suits the request and not the frame, and
+//! the last step is a frame of its own.
 
 use crate::storage::Limits;
 
@@ -13,6 +17,10 @@ const FRAMES_PER_GRANULE: u64 = 4;
 const ROOM_PER_POOL: u64 = 8;
 /// A pool grows in steps of this fraction of a frame, so that it overshoots its peak by little.
 const STEPS_PER_FRAME: u64 = 8;
+/// From this many granules on, a frame is too large for what is left over of it to serve others.
+const LARGE_FRAME: u64 = 16;
+/// There, a step is one granule, or this fraction of the request.
+const STEPS_PER_REQUEST: u64 = 1024;
 /// A growable buffer keeps its last frame to itself, so that is at most this fraction of it...
 const FRAMES_PER_BUFFER: u64 = 24;
 /// ...and at most this many granules.
@@ -29,8 +37,27 @@ pub(super) struct FrameSizes {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Growth {
     pub(super) frame: u64,
-    pub(super) step: u64,
+    step: u64,
     granule: u64,
+    /// A step that is only partly needed is short, and a frame of its own.
+    splits_leftover: bool,
+}
+
+/// The frames of one growth.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Batch {
+    pub(super) total: u64,
+    size: u64,
+    /// The bytes at the end that are a frame of their own.
+    leftover: u64,
+}
+
+impl Batch {
+    pub(super) fn sizes(self) -> impl Iterator<Item = u64> {
+        let body = self.total - self.leftover;
+        let frame = move |count: u64| self.size.min(body - count * self.size);
+        (0..body.div_ceil(self.size)).map(frame).chain(Some(self.leftover).filter(|&size| size > 0))
+    }
 }
 
 impl FrameSizes {
@@ -41,7 +68,12 @@ impl FrameSizes {
 
     fn growth(self, granules: u64, steps: u64) -> Growth {
         let (granules, granule) = (granules.clamp(1, self.max_granules), self.granule);
-        Growth { frame: granules * granule, step: granules.div_ceil(steps) * granule, granule }
+        Growth {
+            frame: granules * granule,
+            step: granules.div_ceil(steps) * granule,
+            granule,
+            splits_leftover: false,
+        }
     }
 
     /// Frames of the size that a configuration names.
@@ -53,7 +85,8 @@ impl FrameSizes {
     pub(super) fn for_pool(self, bytes: u64, room: u64) -> Growth {
         let granules =
             (bytes.min(room / ROOM_PER_POOL) / self.granule / FRAMES_PER_GRANULE).isqrt();
-        self.growth(power_of_two_below(granules), STEPS_PER_FRAME)
+        let growth = self.growth(power_of_two_below(granules), STEPS_PER_FRAME);
+        Growth { splits_leftover: growth.frame >= LARGE_FRAME * self.granule, ..growth }
     }
 
     /// For a growable buffer that will have `bytes`.
@@ -64,12 +97,46 @@ impl FrameSizes {
 }
 
 impl Growth {
-    /// What to add in order to gain `bytes`: whole steps or, if `frugal`, whole granules.
-    pub(super) fn total(self, bytes: u64, frugal: bool) -> u64 {
-        bytes.next_multiple_of(if frugal { self.granule } else { self.step })
+    pub(super) fn step(self, bytes: u64, exact: bool) -> u64 {
+        let short = power_of_two_below(bytes / STEPS_PER_REQUEST / self.granule) * self.granule;
+        match (exact, self.splits_leftover) {
+            (true, _) => self.granule,
+            (false, true) => short.min(self.step),
+            (false, false) => self.step,
+        }
+    }
+
+    /// What to add in order to gain `bytes`: whole steps or, if `exact`, whole granules.
+    pub(super) fn batch(self, bytes: u64, exact: bool) -> Batch {
+        let step = self.step(bytes, exact);
+        let total = bytes.next_multiple_of(step);
+        let leftover = if self.splits_leftover && total > bytes { step } else { 0 };
+        Batch { total, size: self.frame, leftover }
     }
 }
 
 fn power_of_two_below(count: u64) -> u64 {
     1 << count.max(1).ilog2()
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::vec::Vec;
+
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    fn frames_in_mib(pool: u64, bytes: u64) -> Vec<u64> {
+        let sizes = FrameSizes::of(&Limits::new(256, u64::MAX).with_mapping(2 * MIB));
+        sizes.for_pool(pool, u64::MAX).batch(bytes, false).sizes().map(|size| size / MIB).collect()
+    }
+
+    #[test]
+    fn only_a_small_frame_has_room_left_over() {
+        assert_eq!(frames_in_mib(512 * MIB, 21 * MIB), [16, 6]);
+        assert_eq!(frames_in_mib(8192 * MIB, 85 * MIB), [64, 20, 2]);
+        assert_eq!(frames_in_mib(8192 * MIB, 86 * MIB), [64, 22]);
+        assert_eq!(frames_in_mib(8192 * MIB, MIB), [2]);
+    }
 }

@@ -102,8 +102,8 @@ impl<S: ComputeStorage> Growable<S> {
         let buffer = &mut self.ranges[key];
         if lacks > 0 {
             let growth = buffer.sizes.for_buffer(len);
-            let total = growth.total(lacks, exact).min(buffer.span - buffer.mapped);
-            let frames = device.acquire_frames(GROWABLE, buffer.kind, total, growth.frame)?;
+            let total = growth.batch(lacks, exact).total.min(buffer.span - buffer.mapped);
+            let frames = device.acquire_frames(GROWABLE, buffer.kind, growth.batch(total, true))?;
             let pages: Vec<_> = frames.iter().map(|(_, page)| page).collect();
             if let Err(error) = device.storage.map(&buffer.range, buffer.mapped, &pages) {
                 device.release(GROWABLE, frames);

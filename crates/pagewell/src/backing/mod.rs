@@ -31,8 +31,9 @@ use crate::stream::{Allocation, Ask, Instance, PageEntry, Tally};
 pub(crate) enum Means {
     /// Free memory as it lies, with no storage call.
     Reuse,
-    /// Free memory, mapped side by side at a new address.
-    Stitch,
+    /// Free memory, mapped side by side at a new address: with the fewest maps, or else so as to
+    /// leave the large holes.
+    Stitch { fewest_maps: bool },
     /// A hole in another lane's page. Unless `any_page`, the page must be preallocated or its lane
     /// retired, since the loan keeps the page from being released.
     Loan { any_page: bool },
@@ -107,6 +108,11 @@ pub(crate) trait Backing<S: ComputeStorage> {
         _order: &mut dyn FnMut(Point) -> bool,
     ) -> Served<S> {
         Ok(None)
+    }
+
+    /// The number of frames, which are what a stitch maps.
+    fn frames(&self) -> u64 {
+        0
     }
 
     /// Whether an offer to grow counts on every idle page, so that evicting one would make no room.

@@ -238,7 +238,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
                 self.refresh();
                 self.find_hole(ask, self.need(device, ask), any_page, usable)?
             }
-            Means::Reuse | Means::Stitch | Means::Loan { .. } => return None,
+            Means::Reuse | Means::Stitch { .. } | Means::Loan { .. } => return None,
             Means::Grow | Means::GrowLeast | Means::GrowExact => {
                 let Need { size, single_use, .. } = self.need(device, ask);
                 let size = if means == Means::GrowExact { ask.size } else { size };

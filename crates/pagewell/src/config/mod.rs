@@ -106,6 +106,17 @@ impl MemoryConfiguration {
         self.set("limit", Value::Text(format!("{percent}%")))
     }
 
+    /// Keeps the footprint under `factor` times the recent live peak, and 64 MiB, as far as live
+    /// allocations allow. The default is 1.45. A pool's own `headroom` raises it for that pool.
+    pub fn ceiling(self, factor: f64) -> Self {
+        self.set("ceiling", Value::Real(factor))
+    }
+
+    /// Lets a workload that repeats have all the memory that it needs in order to settle.
+    pub fn no_ceiling(self) -> Self {
+        self.set("ceiling", "none".into())
+    }
+
     /// Caps the wholly free pages of all pools. Zero turns their reuse off.
     pub fn max_cached(self, bytes: u64) -> Self {
         self.set("max_cached", size_value(bytes))

@@ -12,6 +12,9 @@ use crate::request::Lifetime;
 use crate::storage::MemoryKind;
 
 const MAX_POOLS: usize = 64;
+/// The default ceiling. It leaves a little of one and a half times the live peak for what live
+/// allocations pin, which no eviction can release.
+const CEILING: f64 = 1.45;
 
 #[derive(Debug)]
 pub(crate) struct Plan {
@@ -31,6 +34,8 @@ pub(crate) struct PoolPlan {
     pub(crate) preallocate: u64,
     pub(crate) period: Period,
     pub(crate) headroom: Option<f64>,
+    /// Infinite if there is none.
+    pub(crate) ceiling: f64,
 }
 
 impl Plan {
@@ -43,6 +48,7 @@ impl Plan {
         let (limit, max_cached) = (amount(top, "limit")?, amount(top, "max_cached")?);
         let record = top.text("record")?.map(str::to_string);
         let period = Period::read(top)?.unwrap_or_default();
+        let ceiling = ceiling(top)?;
         let preset: Option<Preset> = top.text("preset")?.map(str::parse).transpose()?;
         let listed =
             top.typed("pool", "a list of tables, each written [[pool]]", |value| match value {
@@ -75,7 +81,7 @@ impl Plan {
         for (at, table) in tables.iter().enumerate() {
             pools.push(PoolPlan::read(
                 &top.nested(&format!("pool[{at}]"), table)?,
-                period,
+                (period, ceiling),
                 registry,
             )?);
         }
@@ -87,7 +93,7 @@ impl Plan {
 impl PoolPlan {
     fn read(
         options: &PoolOptions<'_>,
-        period: Period,
+        (period, ceiling): (Period, f64),
         registry: Option<&Registry>,
     ) -> Result<Self, ConfigError> {
         let up_to = options.size("up_to")?.unwrap_or(u64::MAX);
@@ -95,6 +101,7 @@ impl PoolPlan {
             .typed("kind", "the number of a memory kind", |value| whole(value)?.try_into().ok())?;
         let lifetimes =
             [Lifetime::Transient, Lifetime::Persistent].map(|lifetime| (lifetime.name(), lifetime));
+        let headroom = options.factor("headroom")?;
         let plan = Self {
             up_to,
             kind: kind.map(MemoryKind::new),
@@ -102,7 +109,8 @@ impl PoolPlan {
             max_parked: amount(options, "max_parked")?,
             preallocate: amount(options, "preallocate")?.unwrap_or(0),
             period: Period::read(options)?.unwrap_or(period),
-            headroom: options.factor("headroom")?,
+            headroom,
+            ceiling: ceiling.max(headroom.unwrap_or(1.0)),
             strategy: Strategy::read(options, registry)?,
         };
         if plan.preallocate > 0 {
@@ -158,6 +166,16 @@ fn check_routes(pools: &[PoolPlan]) -> Result<(), ConfigError> {
         }
     }
     Ok(())
+}
+
+fn ceiling(top: &PoolOptions<'_>) -> Result<f64, ConfigError> {
+    match top.get("ceiling") {
+        Some(Value::Text(text)) if text.trim().starts_with(char::is_alphabetic) => {
+            top.word("ceiling", &[("none", f64::INFINITY)])
+        }
+        _ => top.factor("ceiling"),
+    }
+    .map(|ceiling| ceiling.unwrap_or(CEILING))
 }
 
 /// Reads a size, or a percentage of the device.

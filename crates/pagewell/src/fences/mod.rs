@@ -2,6 +2,7 @@
 //!
 //! Streams are known here by the numbers of their lanes, and time by each lane's ticks.
 
+mod probe;
 mod queue;
 #[cfg(test)]
 mod tests;
@@ -9,6 +10,7 @@ mod timeline;
 
 use alloc::vec::Vec;
 
+use self::probe::Probe;
 pub(crate) use self::queue::WaitQueue;
 use self::timeline::Timeline;
 use crate::storage::{ComputeStorage, StorageError};
@@ -36,6 +38,7 @@ pub(crate) struct Fences<S: ComputeStorage> {
     timelines: Vec<Timeline<S>>,
     /// By lane: the points of other lanes that it has been made to wait for.
     waits: Vec<Vec<Point>>,
+    probe: Option<Probe<S>>,
     /// Graph captures in progress. During one, no fence is touched.
     captures: u32,
     device_waits: u64,
@@ -45,7 +48,7 @@ pub(crate) struct Fences<S: ComputeStorage> {
 impl<S: ComputeStorage> Fences<S> {
     pub(crate) fn new(storage: Arc<S>) -> Self {
         let (timelines, waits) = (Vec::new(), Vec::new());
-        Self { storage, timelines, waits, captures: 0, device_waits: 0, host_waits: 0 }
+        Self { storage, timelines, waits, probe: None, captures: 0, device_waits: 0, host_waits: 0 }
     }
 
     /// Gives a stream to a lane that is the next new one, or that `is_finished`.
@@ -118,12 +121,16 @@ impl<S: ComputeStorage> Fences<S> {
     }
 
     /// Makes new work on `lane` come after `point`, by a wait on the device if it must. Returns
-    /// false if that cannot be done.
-    pub(crate) fn order(&mut self, lane: u32, point: Point) -> bool {
+    /// false if that cannot be done. If the wait keeps the stream idle,
+    /// [`take_stall`](Self::take_stall) may report that, as the number in `watch`.
+    pub(crate) fn order(&mut self, lane: u32, point: Point, watch: Option<u64>) -> bool {
         if self.is_ordered(lane, point) || self.passed(point) {
             return true;
         }
         let Ok(milestone) = self.milestone(point) else { return false };
+        if let Some(tag) = watch {
+            self.watch(lane, milestone.point, tag);
+        }
         let wait = |stream: &Arc<_>| self.storage.wait_on_device(stream, &milestone.fence).is_ok();
         if !self.stream(lane).is_some_and(wait) {
             return false;

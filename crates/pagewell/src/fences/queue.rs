@@ -42,7 +42,10 @@ impl<T: Copy + Ord> WaitQueue<T> {
     }
 
     /// Some of the items in their own order, each with the points that it waits for.
-    pub(crate) fn range(&self, items: impl RangeBounds<T>) -> impl Iterator<Item = (T, &[Point])> {
+    pub(crate) fn range(
+        &self,
+        items: impl RangeBounds<T>,
+    ) -> impl DoubleEndedIterator<Item = (T, &[Point])> {
         self.items.range(items).map(|(item, points)| (*item, &points[..]))
     }
 

@@ -17,7 +17,7 @@ use crate::policy::{Footprint, Schedule};
 use crate::report::View;
 use crate::request::{Lifetime, StreamId};
 use crate::storage::{ComputeStorage, Limits, MemoryKind, StorageError};
-use crate::stream::{Census, Lanes, Outgoing};
+use crate::stream::{Census, Lanes, Life, Outgoing};
 use crate::sync::Arc;
 
 const MAX_POOLS: usize = 1024;
@@ -26,9 +26,16 @@ const MAX_POOLS: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Deferred {
     /// A pending block, which other streams used.
-    Block { lane: u32, pool: usize, serial: u64, key: u32 },
+    Block { pool: usize, lane: u32, serial: u64, key: u32, life: Life },
     /// A departure, for its backing to release.
     Release { pool: usize, serial: u64, ticket: u32 },
+}
+
+impl Deferred {
+    /// Sorts before every block of a pool and lane.
+    pub(super) fn first_block(pool: usize, lane: u32) -> Self {
+        Self::Block { pool, lane, serial: 0, key: 0, life: (0, 0) }
+    }
 }
 
 /// Lanes that have something for the manager to do, as of the last census.
@@ -146,6 +153,23 @@ impl<S: ComputeStorage> Central<S> {
         known.map(|_| stream.lane).ok_or(Error::UnknownStream)
     }
 
+    /// The lanes and pools that can be compacted.
+    pub(super) fn compactable(&self) -> Vec<(u32, usize)> {
+        let mut found = Vec::new();
+        for lane in self.lanes.iter().filter(|lane| self.fences.stream(lane.index()).is_some()) {
+            for (pool, instance) in lane.peek().instances() {
+                if instance.pool.can_compact() && self.pools.specs()[pool].limits.can_copy {
+                    found.push((lane.index(), pool));
+                }
+            }
+        }
+        found
+    }
+
+    pub(super) fn largest_new_page(&self, pool: usize) -> u64 {
+        self.pools.specs()[pool].largest(None).min(self.device.budget.room())
+    }
+
     /// Tells every part what has changed on the lanes. It comes before memory moves or grows, so
     /// that the lanes' peaks between two calls add up to no more than was reserved.
     pub(super) fn take_census(&mut self) {
@@ -235,9 +259,12 @@ impl<S: ComputeStorage> Central<S> {
             let outbox = self.lanes[lane].peek().take_outbox();
             for outgoing in outbox {
                 match outgoing {
-                    Outgoing::Block { pool, key, lanes } => {
+                    Outgoing::Block { pool, key, lanes, life } => {
                         let points = self.lanes.present_points(lanes);
-                        self.defer(|serial| Deferred::Block { lane, pool, serial, key }, points);
+                        self.defer(
+                            |serial| Deferred::Block { lane, pool, serial, key, life },
+                            points,
+                        );
                     }
                     Outgoing::Page { pool, page } => {
                         self.pools.backing_mut(pool).depart(&mut self.device, lane, page);

@@ -8,6 +8,7 @@ use super::shared::{Locked, Shared};
 use crate::backing::{Means, Offer, Refusal, Served};
 use crate::error::Error;
 use crate::fences::Point;
+use crate::policy::{Cost, Situation};
 use crate::request::Request;
 use crate::storage::ComputeStorage;
 use crate::stream::{Allocation, Ask, Lane};
@@ -22,6 +23,8 @@ struct Miss<'a> {
     refused: bool,
     /// The pool has grown for this request, and should not grow again if that can be helped.
     grown: bool,
+    /// The last step has changed what is free, so the list starts again.
+    restart: bool,
 }
 
 /// Whose free memory an offer may use.
@@ -35,16 +38,15 @@ enum Reach<'a> {
 const ALL: Reach<'static> = Reach::AllBut(&[]);
 
 impl<S: ComputeStorage> Locked<'_, S> {
-    /// The steps, in order. The first that serves the request ends the miss. The last grows the pool,
-    /// and then the list starts again.
+    /// The first step that serves the request ends the miss.
     fn run_steps(&mut self, miss: &mut Miss<'_>) -> Result<Allocation<S::Resource>, Refusal> {
         let steps = [
             Self::use_own_memory,
             Self::grow_within_target,
             Self::take_from_finished_lanes,
-            Self::grow_if_repeated,
             Self::wait_for_own_blocks,
             Self::take_from_busy_lanes,
+            Self::wait_for_other_blocks,
             Self::stitch,
             Self::borrow_a_hole,
             Self::take_back_evicted,
@@ -52,11 +54,10 @@ impl<S: ComputeStorage> Locked<'_, S> {
             Self::grow,
         ];
         loop {
-            let grown = miss.grown;
             for step in steps {
                 if let Some(allocation) = step(self, miss)? {
                     return Ok(allocation);
-                } else if miss.grown != grown {
+                } else if core::mem::take(&mut miss.restart) {
                     break;
                 }
             }
@@ -67,11 +68,8 @@ impl<S: ComputeStorage> Locked<'_, S> {
     fn use_own_memory(&mut self, miss: &mut Miss<'_>) -> Served<S> {
         self.service();
         if miss.refused {
-            self.lanes[miss.ask.lane]
-                .lock()
-                .instance_mut(miss.ask.pool)
-                .pool
-                .search_fully(miss.ask.size);
+            let mut state = self.lanes[miss.ask.lane].lock();
+            state.instance_mut(miss.ask.pool).pool.search_fully(miss.ask.size);
         }
         if self.awaits_device() {
             if let found @ Some(_) = self.place(miss)? {
@@ -79,152 +77,134 @@ impl<S: ComputeStorage> Locked<'_, S> {
             }
             self.progress();
         }
-        match self.place(miss)? {
-            None => self.take(miss, Means::Reuse, Reach::Own),
-            found => Ok(found),
-        }
+        self.reuse_own(miss)
     }
 
+    /// Only memory that was earned is spent on saving a stitch.
     fn grow_within_target(&mut self, miss: &mut Miss<'_>) -> Served<S> {
-        let Some(offer) =
-            self.offer(miss, Means::GrowLeast, Reach::Own).filter(|_| !miss.grown && !miss.refused)
-        else {
-            return Ok(None);
-        };
-        let situation = self.situation(miss.ask.pool, miss.ask.size, offer.growth);
-        if self.footprint.excess(&situation) > 0 {
+        if let Some(size) = self.fences.take_stall() {
+            let stalled = self.situation(miss.ask.pool, size, size);
+            self.footprint.earn(Cost::Wait, &stalled);
+        }
+        let least = self.situation(miss.ask.pool, miss.ask.size, 1);
+        if miss.grown || miss.refused || self.footprint.excess(&least) > 0 {
             return Ok(None);
         }
-        // If the device is fuller than the target knows, the other steps may still do.
-        self.accept(miss, &offer).or_else(|refusal| match refusal {
-            Refusal::Limit | Refusal::Storage => Ok(None),
-            fatal => Err(fatal),
-        })
+        let at = |offer: &Offer| Situation { growth: offer.growth, ..least };
+        let plain =
+            self.footprint.has_earned(&least).then(|| self.offer(miss, Means::Grow, Reach::Own));
+        let offer =
+            plain.flatten().filter(|offer| self.footprint.has_earned(&at(offer))).or_else(|| {
+                let offer = self.offer(miss, Means::GrowLeast, Reach::Own);
+                offer.filter(|offer| self.footprint.excess(&at(offer)) == 0)
+            });
+        match self.accept(miss, offer) {
+            // The device is fuller than the policy knows, but a later step may still do.
+            Err(Refusal::Limit | Refusal::Storage) => Ok(None),
+            outcome => outcome,
+        }
     }
 
     fn take_from_finished_lanes(&mut self, miss: &mut Miss<'_>) -> Served<S> {
         let mut busy = Vec::new();
-        for _ in 0..POLLED_OFFERS {
-            let Some(offer) = self.offer_of_others(miss, Means::Reuse, Reach::AllBut(&busy)) else {
-                break;
+        while busy.len() < POLLED_OFFERS
+            && let Some(offer) = self.offer_of_others(miss, Reach::AllBut(&busy))
+        {
+            let is_busy = |point: &&Point| {
+                !self.fences.is_ordered(miss.ask.lane, **point) && !self.fences.passed(**point)
             };
-            if offer.lenders.iter().any(|&point| !self.fences.is_done(point)) {
-                if let found @ Some(_) = self.grow_if_repeated(miss)? {
-                    return Ok(found);
-                } else if self.offer(miss, Means::Reuse, Reach::AllBut(&busy)).is_none() {
-                    break;
-                }
-            }
-            let is_ready = |point: Point| {
-                self.fences.is_ordered(miss.ask.lane, point) || self.fences.passed(point)
-            };
-            match offer.lenders.iter().copied().find(negate(is_ready)) {
+            match offer.lenders.iter().find(is_busy) {
                 Some(point) => busy.push(point.lane),
-                None => return self.accept(miss, &offer),
+                None => return self.accept(miss, Some(offer)),
             }
         }
         Ok(None)
     }
 
-    fn grow_if_repeated(&mut self, miss: &mut Miss<'_>) -> Served<S> {
-        let Some(offer) = self.offer(miss, Means::GrowLeast, Reach::Own) else { return Ok(None) };
-        let situation = self.situation(miss.ask.pool, miss.ask.size, offer.growth);
-        if miss.refused
-            || self.fences.in_capture()
-            || self.footprint.excess(&situation) == 0
-            || !self.footprint.is_repeating(&situation)
-        {
-            return Ok(None);
-        }
-        if self.lanes[miss.ask.lane]
-            .lock()
-            .instance_mut(miss.ask.pool)
-            .pool
-            .open_oversized(miss.ask.size)
-        {
-            return self.place(miss);
-        }
-        self.footprint.grant(&situation);
-        self.grow_within_target(miss)
-    }
-
-    /// Frees the lane's blocks that other streams still use, oldest first, by making it wait for
-    /// those streams on the device.
+    /// Frees the lane's blocks that other streams still use, oldest first.
     fn wait_for_own_blocks(&mut self, miss: &mut Miss<'_>) -> Served<S> {
-        let Ask { lane, pool, .. } = miss.ask;
-        let first = |pool| Deferred::Block { lane, pool, serial: 0, key: 0 };
-        loop {
-            let central = &mut **self;
-            let Some((item, points)) = central.queue.range(first(pool)..first(pool + 1)).next()
-            else {
-                return Ok(None);
-            };
-            if !points.iter().all(|&point| central.fences.order(lane, point)) {
-                return Ok(None);
-            }
-            self.queue.remove(item);
-            self.finish(item);
-            if let found @ Some(_) = self.use_own_memory(miss)? {
+        while self.free_oldest_block(miss, miss.ask.lane) {
+            if let found @ Some(_) = self.reuse_own(miss)? {
                 return Ok(found);
             }
         }
+        Ok(None)
     }
 
     fn take_from_busy_lanes(&mut self, miss: &mut Miss<'_>) -> Served<S> {
-        self.offer_of_others(miss, Means::Reuse, ALL)
-            .map_or(Ok(None), |offer| self.accept(miss, &offer))
+        let offer = self.offer_of_others(miss, ALL);
+        self.accept(miss, offer)
+    }
+
+    /// Frees the blocks that other lanes have in flight, and takes those.
+    fn wait_for_other_blocks(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        while let Some(lane) = self.lane_with_blocks(miss.ask.pool)
+            && self.free_oldest_block(miss, lane)
+        {
+            if let found @ Some(_) = self.take_from_busy_lanes(miss)? {
+                return Ok(found);
+            }
+        }
+        Ok(None)
     }
 
     fn stitch(&mut self, miss: &mut Miss<'_>) -> Served<S> {
-        match self.take(miss, Means::Stitch, Reach::Own)? {
-            None => self
-                .offer_of_others(miss, Means::Stitch, ALL)
-                .map_or(Ok(None), |offer| self.accept(miss, &offer)),
-            found => Ok(found),
+        let at = self.situation(miss.ask.pool, miss.ask.size, miss.ask.size);
+        let frames = self.pools.backing(miss.ask.pool).frames();
+        let means = Means::Stitch { fewest_maps: self.footprint.is_short_of_maps(&at, frames) };
+        // The second try is for a storage on which one stream cannot wait for another.
+        for reach in [ALL, Reach::Own] {
+            let Some(offer) = self.offer(miss, means, reach) else { break };
+            let maps = offer.maps;
+            if let found @ Some(_) = self.accept(miss, Some(offer))? {
+                self.footprint.note_stitch(&at, maps, frames);
+                return Ok(found);
+            }
         }
+        Ok(None)
     }
 
     fn borrow_a_hole(&mut self, miss: &mut Miss<'_>) -> Served<S> {
-        let means = Means::Loan { any_page: miss.refused };
-        self.offer_of_others(miss, means, ALL).map_or(Ok(None), |offer| self.accept(miss, &offer))
+        let offer = self.offer(miss, Means::Loan { any_page: miss.refused }, ALL);
+        self.accept(miss, offer)
     }
 
     /// Nothing is released during a capture, so what was evicted is better used than left waiting.
     fn take_back_evicted(&mut self, miss: &mut Miss<'_>) -> Served<S> {
-        if self.fences.in_capture() && self.restore(miss.ask.pool) {
-            return self.run_steps(miss).map(Some);
-        }
+        miss.restart = self.fences.in_capture() && self.restore(miss.ask.pool);
         Ok(None)
     }
 
+    /// Makes room under the target. If this miss has had to before, it first uses a page that was
+    /// thought too large for it or, failing that, earns the room.
     fn evict_and_wait(&mut self, miss: &mut Miss<'_>) -> Served<S> {
-        let Some(offer) = self.offer(miss, Means::GrowLeast, ALL).filter(|_| !miss.refused) else {
-            return Ok(None);
-        };
-        let may_wait = core::mem::take(&mut miss.may_wait);
-        if self.make_room(miss.ask.pool, miss.ask.size, offer.growth, may_wait) {
-            return self.run_steps(miss).map(Some);
+        let Ask { lane, pool, size, .. } = miss.ask;
+        let offer = (!miss.refused).then(|| self.offer(miss, Means::GrowLeast, ALL)).flatten();
+        let at = offer.map(|offer| self.situation(pool, size, offer.growth));
+        let Some(at) = at.filter(|at| self.footprint.excess(at) > 0) else { return Ok(None) };
+        if self.footprint.is_refault(&at) {
+            let opened = self.lanes[lane].lock().instance_mut(pool).pool.open_oversized(size);
+            if opened && let found @ Some(_) = self.place(miss)? {
+                return Ok(found);
+            }
+            self.footprint.earn(Cost::Refault, &at);
+        }
+        let pending = self.census.tally(None).pending;
+        miss.restart = self.make_room(pool, size, at.growth, core::mem::take(&mut miss.may_wait));
+        if miss.restart && self.census.tally(None).pending < pending {
+            self.footprint.earn(Cost::Wait, &at);
         }
         Ok(None)
     }
 
     fn grow(&mut self, miss: &mut Miss<'_>) -> Served<S> {
-        // Once the pool has grown in vain, the memory of other lanes is not counted on.
-        let mut grow = |central: &mut Self, means| {
-            let offer = (!miss.grown).then(|| central.offer(miss, means, ALL)).flatten();
-            let offer = offer.or_else(|| central.offer(miss, means, Reach::Own));
-            let outcome = offer.map_or(Ok(None), |offer| central.accept(miss, &offer));
-            (outcome, miss.refused)
-        };
-        match grow(self, Means::GrowLeast) {
-            (Err(Refusal::Limit | Refusal::Storage), true) => grow(self, Means::GrowExact).0,
-            (outcome, _) => outcome,
+        match self.grow_by(miss, Means::GrowLeast) {
+            Err(Refusal::Limit | Refusal::Storage) if miss.refused => {
+                self.grow_by(miss, Means::GrowExact)
+            }
+            outcome => outcome,
         }
     }
-}
-
-fn negate(mut test: impl FnMut(Point) -> bool) -> impl FnMut(&Point) -> bool {
-    move |point| !test(*point)
 }
 
 /// What the steps are made of.
@@ -239,52 +219,96 @@ impl<S: ComputeStorage> Locked<'_, S> {
         }
     }
 
+    /// Like `place`, and also in a stitch that is still mapped.
+    fn reuse_own(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        if let found @ Some(_) = self.place(miss)? {
+            return Ok(found);
+        }
+        let offer = self.offer(miss, Means::Reuse, Reach::Own);
+        self.accept(miss, offer)
+    }
+
+    /// Once the pool has grown in vain, the memory of other lanes is not counted on.
+    fn grow_by(&mut self, miss: &mut Miss<'_>, means: Means) -> Served<S> {
+        let offer = (!miss.grown).then(|| self.offer(miss, means, ALL)).flatten();
+        let offer = offer.or_else(|| self.offer(miss, means, Reach::Own));
+        self.accept(miss, offer)
+    }
+
     fn offer(&mut self, miss: &Miss<'_>, means: Means, reach: Reach<'_>) -> Option<Offer> {
         self.take_census();
         let central = &mut **self;
         let (fences, lane) = (&central.fences, miss.ask.lane);
         let usable = |point: Point| match reach {
             Reach::Own => false,
-            Reach::AllBut(busy) if fences.in_capture() || busy.contains(&point.lane) => {
-                fences.is_ordered(lane, point)
+            Reach::AllBut(busy) => {
+                !fences.in_capture() && !busy.contains(&point.lane)
+                    || fences.is_ordered(lane, point)
             }
-            Reach::AllBut(_) => true,
         };
         central.pools.backing_mut(miss.ask.pool).offer(&central.device, &miss.ask, means, &usable)
     }
 
-    /// An offer that may use other lanes' memory. It leaves alone those that other threads are
-    /// using, which would only take it back, unless memory has been refused.
-    fn offer_of_others(
-        &mut self,
-        miss: &Miss<'_>,
-        means: Means,
-        reach: Reach<'_>,
-    ) -> Option<Offer> {
-        let offer = (self.roster.lanes() > 1).then(|| self.offer(miss, means, reach))??;
-        let contended = offer.lenders.iter().any(|point| self.lanes[point.lane].is_active());
-        (miss.refused || !contended).then_some(offer)
+    fn offer_of_others(&mut self, miss: &Miss<'_>, reach: Reach<'_>) -> Option<Offer> {
+        (self.roster.lanes() > 1).then(|| self.offer(miss, Means::Reuse, reach))?
     }
 
-    /// Carries out the last offer.
-    fn accept(&mut self, miss: &mut Miss<'_>, offer: &Offer) -> Served<S> {
+    /// Carries out the last offer, if there is one.
+    fn accept(&mut self, miss: &mut Miss<'_>, offer: Option<Offer>) -> Served<S> {
+        let (Some(offer), Ask { lane, pool, size, .. }) = (offer, miss.ask) else {
+            return Ok(None);
+        };
+        if !offer.lenders.is_empty() {
+            // A lender that another thread is using would only take the memory back.
+            let contended = offer.lenders.iter().any(|point| self.lanes[point.lane].is_active());
+            let at = self.situation(pool, size, size);
+            self.footprint.earn(if contended { Cost::Wait } else { Cost::Fence }, &at);
+        }
         let central = &mut **self;
-        let mut order = |point| central.fences.order(miss.ask.lane, point);
-        let served = central.pools.backing_mut(miss.ask.pool).accept(
-            &mut central.device,
-            &miss.ask,
-            &mut order,
-        );
+        let mut order = |point| central.fences.order(lane, point, Some(size));
+        let served =
+            central.pools.backing_mut(pool).accept(&mut central.device, &miss.ask, &mut order);
         self.send_departures();
         if offer.growth > 0 && served.is_ok() {
-            self.schedules[miss.ask.pool].note_growth();
-            miss.grown = true;
+            self.schedules[pool].note_growth();
+            (miss.grown, miss.restart) = (true, true);
         }
         served
     }
 
-    fn take(&mut self, miss: &mut Miss<'_>, means: Means, reach: Reach<'_>) -> Served<S> {
-        self.offer(miss, means, reach).map_or(Ok(None), |offer| self.accept(miss, &offer))
+    /// A lane that has a block of `pool` in flight.
+    fn lane_with_blocks(&self, pool: usize) -> Option<u32> {
+        match self
+            .queue
+            .range(Deferred::first_block(pool, 0)..Deferred::first_block(pool + 1, 0))
+            .next()?
+        {
+            (Deferred::Block { lane, .. }, _) => Some(lane),
+            (Deferred::Release { .. }, _) => None,
+        }
+    }
+
+    /// Frees the oldest block that a lane has in flight, by making it wait on the device for the
+    /// streams that use the block. Returns false if there is none, or it cannot wait.
+    fn free_oldest_block(&mut self, miss: &Miss<'_>, lane: u32) -> bool {
+        let (central, pool) = (&mut **self, miss.ask.pool);
+        let range = Deferred::first_block(pool, lane)..Deferred::first_block(pool, lane + 1);
+        let Some((oldest, points)) = central.queue.range(range.clone()).next() else {
+            return false;
+        };
+        // If a whole later use is in flight too, the other stream has work to go on with, and more
+        // memory would only let this one run further ahead of it.
+        let pipelined = matches!((oldest, central.queue.range(range).next_back()),
+            (Deferred::Block { life: (_, dropped), .. }, Some((Deferred::Block { life: (born, _), .. }, _)))
+                if born > dropped);
+        let watch = (!pipelined).then_some(miss.ask.size);
+        let ordered = points.iter().all(|&point| central.fences.order(lane, point, watch));
+        if ordered {
+            self.queue.remove(oldest);
+            self.finish(oldest);
+            self.service();
+        }
+        ordered
     }
 
     /// Routes a request, or says that it can never fit.
@@ -306,8 +330,12 @@ impl<S: ComputeStorage> Locked<'_, S> {
         may_wait: bool,
     ) -> Result<Allocation<S::Resource>, Error> {
         let ask = self.ask(request)?;
+        // A lane that makes few reserves would be long in coming to see whether a pass is due.
+        if self.roster.lanes() > 1 {
+            self.run_passes(false);
+        }
         self.reclaim_and_retry(request, may_wait, |central, refused| {
-            central.run_steps(&mut Miss { ask, may_wait, refused, grown: false })
+            central.run_steps(&mut Miss { ask, may_wait, refused, grown: false, restart: false })
         })
     }
 }

@@ -8,6 +8,7 @@ use crate::error::{Error, OutOfMemory};
 use crate::policy::Situation;
 use crate::request::Request;
 use crate::storage::ComputeStorage;
+use crate::stream::Ask;
 
 /// How often a request gathers again because other threads have undone its gathering.
 const MAX_REPEATS: u32 = 256;
@@ -17,14 +18,17 @@ impl<S: ComputeStorage> Locked<'_, S> {
     pub(super) fn situation(&self, pool: usize, size: u64, growth: u64) -> Situation {
         let (spec, tally, budget) =
             (&self.pools.specs()[pool], self.census.tally(None), &self.device.budget);
-        let headroom = spec.plan.and_then(|plan| self.plans[plan].headroom);
+        // Growable buffers have no configuration of their own.
+        let plan = &self.plans[spec.plan.unwrap_or(0)];
+        let headroom = spec.plan.and(plan.headroom);
         Situation {
             size,
             growth,
             live: tally.live.bytes,
             reserved: budget.total().reserved,
             limit: budget.limit().unwrap_or(u64::MAX),
-            reserves: tally.reserves,
+            ceiling: plan.ceiling,
+            allocations: tally.reserves,
             headroom: headroom.unwrap_or_else(|| spec.strategy.headroom()),
         }
     }
@@ -115,7 +119,21 @@ impl<S: ComputeStorage> Locked<'_, S> {
 
     fn out_of_memory(&mut self, request: &Request<'_>, by_storage: bool) -> OutOfMemory {
         let capacity = self.capacity(request);
-        self.view().out_of_memory(request.size, capacity, by_storage)
+        let mut report = self.view().out_of_memory(request.size, capacity, by_storage);
+        let ask = self.shared.router.route(request).and_then(|route| route.ask(request));
+        let can_compact = |ask: Ask<'_>| {
+            self.lanes[ask.lane].peek().instance(ask.pool).is_some_and(|it| it.pool.can_compact())
+        };
+        if report.is_in_pieces() {
+            let gain = |(lane, pool): (u32, usize)| {
+                self.lanes[lane].lock().compactable_bytes(pool, self.largest_new_page(pool))
+            };
+            let gain = self.compactable().into_iter().map(gain).sum();
+            // Frames come in whole granules, so some of the gain may go to rounding.
+            let rounding = ask.and_then(|ask| self.pools.specs()[ask.pool].limits.granularity);
+            report.set_compaction(gain, ask.is_some_and(can_compact), rounding.unwrap_or(0));
+        }
+        report
     }
 
     /// Changes with every reserve and every free.

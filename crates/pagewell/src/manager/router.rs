@@ -18,8 +18,8 @@ pub(super) struct Route {
     kind: MemoryKind,
     lifetime: Lifetime,
     first: usize,
-    /// The first pool's `up_to`, and those of all.
-    split: u64,
+    /// The `up_to` of the first two pools, and of all.
+    splits: [u64; 2],
     up_to: Box<[u64]>,
     alignment: u64,
     /// A larger request cannot fit in any page.
@@ -35,7 +35,7 @@ impl Route {
             kind: first.kind,
             lifetime: first.lifetime,
             first: first.number,
-            split: first.up_to,
+            splits: [first.up_to, pools.get(1).unwrap_or(first).up_to],
             up_to: pools.iter().map(|spec| spec.up_to).collect(),
             alignment: first.limits.alignment,
             largest: pools.iter().map(|spec| spec.largest(None)).fold(0, u64::max),
@@ -50,11 +50,9 @@ impl Route {
     #[inline(always)]
     fn pool_for(&self, size: u64) -> usize {
         // The first step is arithmetic, because a branch on the size is often mispredicted.
-        let mut at = usize::from(size > self.split);
-        while size > self.up_to[at] {
-            at += 1;
-        }
-        self.first + at
+        let at = usize::from(size > self.splits[0]);
+        let further = || self.up_to.partition_point(|&up_to| up_to < size);
+        self.first + if size <= self.splits[1] { at } else { further() }
     }
 
     /// Routes a request whose alignment is a power of two, unless it is too large for any page.

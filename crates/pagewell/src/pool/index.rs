@@ -23,7 +23,7 @@ const PROBES: usize = 4;
 const LAST_PROBES: usize = 64;
 /// The `bin` of a node that is not a hole.
 const USED: u32 = u32::MAX;
-const LOG_BITS: usize = 2048;
+const LOG_FLAGS: usize = 2048;
 
 #[derive(Clone, Copy, Debug)]
 struct Node {
@@ -72,8 +72,8 @@ pub(super) struct RangeIndex<const LOGGED: bool> {
     nodes: Vec<Node>,
     spare: u32,
     bins: Box<Bins>,
-    /// The log: nodes share a bit if they are a multiple of `LOG_BITS` apart.
-    changed: [u64; LOG_BITS / 64],
+    /// The log: nodes share a flag if they are a multiple of `LOG_FLAGS` apart.
+    changed: Box<[u8; LOG_FLAGS]>,
     /// Nodes that were made and removed with pages, for counting merges.
     pages: u64,
     splits: u64,
@@ -85,7 +85,7 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
             nodes: alloc::vec![BLANK],
             spare: NONE,
             bins: Bins::new(),
-            changed: [0; LOG_BITS / 64],
+            changed: Box::new([0; LOG_FLAGS]),
             pages: 0,
             splits: 0,
         }
@@ -94,18 +94,19 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
     #[inline(always)]
     fn log(&mut self, node: u32) {
         if LOGGED {
-            self.changed[node as usize % LOG_BITS / 64] |= 1 << (node % 64);
+            self.changed[node as usize % LOG_FLAGS] = 1;
         }
     }
 
     /// Empties the log. Gives every node that may have changed, with its range if it is a hole.
     pub(super) fn drain_log(&mut self, mut visit: impl FnMut(&Self, u32, Option<Hole>)) {
-        for word in 0..self.nodes.len().min(LOG_BITS).div_ceil(64) {
-            let mut bits = core::mem::take(&mut self.changed[word]);
+        for start in (0..self.nodes.len().min(LOG_FLAGS)).step_by(8) {
+            let flags = self.changed[start..].first_chunk_mut().map(core::mem::take);
+            let mut bits = flags.map_or(0, u64::from_le_bytes);
             while bits != 0 {
-                let first = word * 64 + bits.trailing_zeros() as usize;
+                let first = start + bits.trailing_zeros() as usize / 8;
                 bits &= bits - 1;
-                for node in (first..self.nodes.len()).step_by(LOG_BITS) {
+                for node in (first..self.nodes.len()).step_by(LOG_FLAGS) {
                     let hole = (self.nodes[node].bin != USED).then(|| self.range(node as u32));
                     visit(self, node as u32, hole);
                 }

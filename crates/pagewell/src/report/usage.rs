@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use super::View;
 use crate::backing::Spec;
 use crate::counters::{CachedSize, LabelUsage, MemoryUsage, PoolUsage, Usage};
-use crate::error::OutOfMemory;
+use crate::error::{Compaction, OutOfMemory};
 use crate::storage::ComputeStorage;
 
 /// How many labels the report on running out lists.
@@ -140,6 +140,7 @@ impl<S: ComputeStorage> View<'_, S> {
             bytes_pending: usage.bytes_pending,
             largest_free_range,
             labels: self.labels().into_iter().take(TOP_LABELS).collect(),
+            compaction: Compaction::DoesNotApply,
         }
     }
 }

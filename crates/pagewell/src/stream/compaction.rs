@@ -22,6 +22,9 @@ struct Sparse {
     allocations: Vec<Listed>,
 }
 
+/// Allocations, each with the block that it would move to.
+type Moves = Vec<(Listed, Block)>;
+
 /// The moves of one round. It must not be dropped while its lane is locked.
 pub(crate) struct Round<R> {
     pool: usize,
@@ -44,6 +47,34 @@ impl<R: Clone> LaneState<R> {
     /// `largest_page` bytes.
     pub(crate) fn plan_round(&mut self, pool: usize, budget: u64, largest_page: u64) -> Plan<R> {
         let sparse = self.sparse_pages(pool);
+        if let Some((_, moves)) = self.fit_in_holes(pool, &sparse, budget) {
+            return Plan::Ready(self.begin_round(pool, moves));
+        }
+        let pages = self.fit_in_new_page(pool, &sparse, largest_page.min(budget));
+        let (keys, live) = (pages.iter().map(|page| page.key), pages.iter().map(|page| page.live));
+        if pages.is_empty() { Plan::Nothing } else { Plan::NeedsPage(keys.collect(), live.sum()) }
+    }
+
+    /// The bytes that the next round would release, with no budget.
+    pub(crate) fn compactable_bytes(&mut self, pool: usize, largest_page: u64) -> u64 {
+        let sparse = self.sparse_pages(pool);
+        let Some((emptied, moves)) = self.fit_in_holes(pool, &sparse, u64::MAX) else {
+            let pages = self.fit_in_new_page(pool, &sparse, largest_page);
+            return pages.iter().map(|page| page.size - page.live).sum();
+        };
+        moves
+            .into_iter()
+            .for_each(|(_, target)| self.instance_mut(pool).pool.get_mut().free(target));
+        emptied
+    }
+
+    /// Finds moves into the holes of fuller pages, and the bytes of the pages that they empty.
+    fn fit_in_holes(
+        &mut self,
+        pool: usize,
+        sparse: &[Sparse],
+        budget: u64,
+    ) -> Option<(u64, Moves)> {
         let (mut room, mut left) = (self.instance_mut(pool).free_bytes(), budget);
         // Emptying a page takes its holes away, and fills as many bytes elsewhere as it has live.
         let fits = |page: &&Sparse| {
@@ -52,29 +83,38 @@ impl<R: Clone> LaneState<R> {
             fits
         };
         let chosen: Vec<&Sparse> = sparse.iter().filter(fits).collect();
-        // Holes may be too small to use. Each retry leaves the fuller half where it is.
-        let mut counts = core::iter::successors(Some(chosen.len()), |count| Some(count / 2))
+        // Holes may be too small to use. Each retry leaves the fullest eighth of the pages alone.
+        let mut counts = core::iter::successors(Some(chosen.len()), |count| Some(count * 7 / 8))
             .take_while(|&count| count > 0);
-        if let Some(round) = counts.find_map(|count| self.evacuate(pool, &chosen[..count])) {
-            return Plan::Ready(round);
-        }
-        let mut live = 0;
+        counts.find_map(|count| {
+            let emptied = chosen[..count].iter().map(|page| page.size).sum();
+            Some((emptied, self.find_targets(pool, &chosen[..count])?))
+        })
+    }
+
+    /// The pages whose allocations would fit in a new one that is much smaller.
+    fn fit_in_new_page<'a>(
+        &mut self,
+        pool: usize,
+        sparse: &'a [Sparse],
+        largest: u64,
+    ) -> Vec<&'a Sparse> {
+        let (possible, mut live) = (self.instance_mut(pool).pool.takes_any_page_size(), 0);
         let worthwhile = |page: &&Sparse| {
-            let most = largest_page.min(budget).min(page.size.max(live));
-            let take = page.live <= page.size / 4 * 3 && live + page.live <= most;
+            let take = page.live <= page.size / 4 * 3
+                && live + page.live <= largest.min(page.size.max(live));
             live += if take { page.live } else { 0 };
-            take
+            take && possible
         };
-        let keys = sparse.iter().filter(worthwhile).map(|page| page.key).collect();
-        let possible = live > 0 && self.instance_mut(pool).pool.takes_any_page_size();
-        if possible { Plan::NeedsPage(keys, live) } else { Plan::Nothing }
+        sparse.iter().filter(worthwhile).collect()
     }
 
     /// Plans to empty those of the pages `keys` that still can be.
     pub(crate) fn plan_to_empty(&mut self, pool: usize, keys: &[u32]) -> Option<Round<R>> {
         let sparse = self.sparse_pages(pool);
         let chosen: Vec<_> = sparse.iter().filter(|page| keys.contains(&page.key)).collect();
-        self.evacuate(pool, &chosen).filter(|round| !round.moves.is_empty())
+        let moves = self.find_targets(pool, &chosen).filter(|moves| !moves.is_empty())?;
+        Some(self.begin_round(pool, moves))
     }
 
     /// Moves the allocations that were `copied` and not used meanwhile, and returns how many.
@@ -116,7 +156,7 @@ impl<R: Clone> LaneState<R> {
     }
 
     /// Finds a new block for every allocation of `pages`, largest first, or changes nothing.
-    fn evacuate(&mut self, pool: usize, pages: &[&Sparse]) -> Option<Round<R>> {
+    fn find_targets(&mut self, pool: usize, pages: &[&Sparse]) -> Option<Moves> {
         let mut movers: Vec<&Listed> = pages.iter().flat_map(|page| &page.allocations).collect();
         movers.sort_by_key(|listed| core::cmp::Reverse(listed.record.block.size));
         let instance = self.instance_mut(pool);
@@ -130,11 +170,14 @@ impl<R: Clone> LaneState<R> {
         let complete = targets.len() == movers.len();
         let unused = if complete { Vec::new() } else { core::mem::take(&mut targets) };
         unused.into_iter().chain(holes).for_each(|block| instance.pool.get_mut().free(block));
-        let alignment = instance.alignment;
+        complete.then(|| movers.into_iter().copied().zip(targets).collect())
+    }
 
+    fn begin_round(&mut self, pool: usize, moves: Moves) -> Round<R> {
+        let alignment = self.instance_mut(pool).alignment;
         let mut round = Round { pool, moves: Vec::new(), copies: Vec::new(), bytes: 0 };
-        for (listed, target) in movers.into_iter().zip(targets) {
-            let hold = self.slots.hold_listed(listed).expect("the lane has been locked since");
+        for (listed, target) in moves {
+            let hold = self.slots.hold_listed(&listed).expect("the lane has been locked since");
             self.instance_mut(pool).enter(target.page);
             self.slots.record(&hold).flags |= MOVING;
             let [from, to] = [listed.record, Record { block: target, ..listed.record }]
@@ -145,6 +188,6 @@ impl<R: Clone> LaneState<R> {
             round.moves.push((hold, target));
             round.bytes += target.size;
         }
-        complete.then_some(round)
+        round
     }
 }

@@ -81,11 +81,14 @@ struct ScopeBlocks {
     others: Vec<u32>,
 }
 
+/// The id of an allocation, and the id of its lane's latest allocation when it was dropped.
+pub(crate) type Life = (u64, u64);
+
 /// What a lane hands to the manager, which can record fences.
 pub(crate) enum Outgoing<R> {
     /// A pending block, which is free once these lanes, or with `None` all lanes, have done the work
     /// that they have now.
-    Block { pool: usize, key: u32, lanes: Option<Vec<u32>> },
+    Block { pool: usize, key: u32, lanes: Option<Vec<u32>>, life: Life },
     /// To be released once its own lane has passed its `freed_at`.
     Page { pool: usize, page: PageEntry<R> },
 }
@@ -244,7 +247,8 @@ impl<R> LaneState<R> {
 
     /// Sends a pending block to the next thing that it must wait for.
     fn resolve(&mut self, key: u32) {
-        let Pending { record, users, .. } = &mut self.holds.pending[key];
+        let latest = self.latest_id();
+        let Pending { id, record, users, .. } = &mut self.holds.pending[key];
         let (pool, page) = (usize::from(record.pool), record.block.page);
         users.drop_ended_scopes();
         let elsewhere = users.all_lanes || !users.lanes.is_empty();
@@ -263,7 +267,7 @@ impl<R> LaneState<R> {
             }
         } else if elsewhere {
             let lanes = (!users.all_lanes).then(|| users.lanes.clone());
-            self.holds.outbox.push(Outgoing::Block { pool, key, lanes });
+            self.holds.outbox.push(Outgoing::Block { pool, key, lanes, life: (*id, latest) });
         } else {
             self.free_pending(key);
         }

@@ -243,38 +243,44 @@ impl<R> LaneState<R> {
         let instance = self.pools.get_mut(pool)?.as_mut()?;
         let block = instance.pool.reserve(size)?;
         instance.enter(block.page);
-        Some(
-            self.commit(
-                len,
-                Record { block, label: 0, pool: pool as u16, flags: 0, align_bits: 0 },
-            ),
-        )
+        instance.reserves += 1;
+        let level = Level { count: 1, bytes: len, padding: block.size - len };
+        instance.gauge.add(level);
+        self.gauge.add(level);
+        self.reserves += 1;
+        let record = Record { block, label: 0, pool: pool as u16, flags: 0, align_bits: 0 };
+        Some(self.slots.take(self.latest_id(), len, record))
     }
 
-    /// Turns a block that counts as a user of its page into an allocation. A slot must be spare.
     #[inline(always)]
-    fn commit(&mut self, len: u64, record: Record) -> Allocation<R> {
-        self.instance_mut(record.pool.into()).reserves += 1;
-        self.reserves += 1;
-        self.count_in(len, &record);
-        self.slots.take(self.first_id + self.reserves, len, record)
+    pub(super) fn latest_id(&self) -> u64 {
+        self.first_id + self.reserves
     }
 
     /// Called when the last claim on an allocation has ended.
     #[inline(always)]
-    pub(super) fn unclaimed(&mut self, id: u64, len: u64, record: Record) -> Option<AfterDrop> {
-        if record.flags & HAS_USERS != 0 || self.watched {
+    pub(super) fn unclaimed(&mut self, id: u64, len: u64, record: &Record) -> Option<AfterDrop> {
+        if record.flags & (HAS_USERS | PINNED) != 0 || record.label != 0 || self.watched {
             return self.unclaimed_with_care(id, len, record);
         }
-        self.count_out(len, &record);
-        self.free_block(record.pool.into(), record.block);
-        if self.holds.outbox.is_empty() { None } else { self.after_drop(id) }
+        let (pool, block, tick) = (usize::from(record.pool), record.block, self.next_tick());
+        let level = Level { count: 1, bytes: len, padding: block.size - len };
+        self.gauge.remove(level);
+        self.low = self.low.min(self.gauge.now.bytes);
+        let instance = self.instance_mut(pool);
+        instance.gauge.remove(level);
+        instance.pool.free(block, tick);
+        if !instance.leave(block.page, tick) {
+            return None;
+        }
+        self.expel(pool, block.page);
+        self.after_drop(id)
     }
 
     #[inline(never)]
-    fn unclaimed_with_care(&mut self, id: u64, len: u64, record: Record) -> Option<AfterDrop> {
-        self.count_out(len, &record);
-        self.free_when_unused(id, len, record);
+    fn unclaimed_with_care(&mut self, id: u64, len: u64, record: &Record) -> Option<AfterDrop> {
+        self.count_out(len, record);
+        self.free_when_unused(id, len, *record);
         self.after_drop(id)
     }
 
@@ -288,7 +294,6 @@ impl<R> LaneState<R> {
         host.map(|host| AfterDrop { host, record, service })
     }
 
-    #[inline(always)]
     fn count_in(&mut self, len: u64, record: &Record) {
         let level = Level::one(len, record.block.size);
         self.instance_mut(record.pool.into()).gauge.add(level);
@@ -298,7 +303,6 @@ impl<R> LaneState<R> {
         }
     }
 
-    #[inline(always)]
     fn count_out(&mut self, len: u64, record: &Record) {
         let level = Level::one(len, record.block.size);
         self.instance_mut(record.pool.into()).gauge.remove(level);
@@ -310,7 +314,6 @@ impl<R> LaneState<R> {
     }
 
     /// Gives a block back to its pool, for this stream to reuse at once.
-    #[inline(always)]
     pub(super) fn free_block(&mut self, pool: usize, block: Block) {
         let tick = self.next_tick();
         let instance = self.instance_mut(pool);
@@ -371,8 +374,12 @@ impl<R> LaneState<R> {
         let request = ask.request;
         let (label, align_bits) = (self.labels.intern(request.label), request.align.ilog2() as u8);
         let record = Record { block, label, pool: ask.pool as u16, flags: 0, align_bits };
-        let allocation = self.commit(request.size, record);
-        self.instance_mut(ask.pool).misses += u64::from(missed);
+        let instance = self.instance_mut(ask.pool);
+        instance.reserves += 1;
+        instance.misses += u64::from(missed);
+        self.reserves += 1;
+        self.count_in(request.size, &record);
+        let allocation = self.slots.take(self.latest_id(), request.size, record);
         self.join_scope_at_birth(&allocation, request);
         allocation
     }

@@ -29,7 +29,7 @@ mod tests;
 pub(crate) use self::census::Census;
 pub(crate) use self::compaction::{Plan as CompactionPlan, Round};
 pub(crate) use self::gauge::Tally;
-pub(crate) use self::holds::{Entry, Outgoing};
+pub(crate) use self::holds::{Entry, Life, Outgoing};
 pub(crate) use self::instance::{Instance, PageEntry};
 pub(crate) use self::lane::{Ask, Host, HostRef, Lane, LaneState, Place};
 pub(crate) use self::lanes::{Lanes, MAX_LANES};

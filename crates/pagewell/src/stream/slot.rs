@@ -14,46 +14,37 @@ use super::lane::{AfterDrop, Lane, LaneState};
 use crate::pool::Block;
 use crate::sync::{AtomicU32, Ordering};
 
-/// The slot is in use.
-const TAKEN: u8 = 1;
-/// No `Allocation` is left, though a `Hold` may be.
-const UNOWNED: u8 = 1 << 1;
+/// What a slot's owners together, and each hold, add to its claims.
+const OWNED: u32 = 1;
+const HOLD: u32 = 2;
+
 /// The lane has `Users` for the slot.
-pub(super) const HAS_USERS: u8 = 1 << 2;
+pub(super) const HAS_USERS: u8 = 1;
 /// The address was exported, so the block never moves.
-pub(super) const PINNED: u8 = 1 << 3;
+pub(super) const PINNED: u8 = 1 << 1;
 /// Compaction is copying the block. Any use clears the flag, which cancels the move.
-pub(super) const MOVING: u8 = 1 << 4;
+pub(super) const MOVING: u8 = 1 << 2;
 
 /// What the lane knows of an allocation.
 #[derive(Clone, Copy, Debug)]
-#[repr(C, packed(2))]
 pub(super) struct Record {
     pub(super) block: Block,
     pub(super) label: u16,
     pub(super) pool: u16,
-    /// The flags above that are not private.
     pub(super) flags: u8,
     pub(super) align_bits: u8,
 }
 
-/// What only the holder of the lane's lock may touch.
-#[repr(C, packed(4))]
-struct Guarded {
-    holds: u32,
-    record: Record,
-    /// `TAKEN` and `UNOWNED`.
-    claims: u8,
-}
-
-/// One cache line.
+/// One cache line. Only the holder of the lane's lock may touch `record` and `claims`.
 #[repr(C, align(64))]
 pub(crate) struct Slot<R> {
     lane: NonNull<Lane<R>>,
     /// While the slot is spare: the address of the next spare one.
     id: Cell<u64>,
     len: Cell<u64>,
-    guarded: UnsafeCell<Guarded>,
+    record: UnsafeCell<Record>,
+    /// Zero while the slot is spare.
+    claims: Cell<u32>,
     owners: AtomicU32,
 }
 
@@ -83,8 +74,9 @@ pub(crate) struct Hold<R>(NonNull<Slot<R>>);
 
 macro_rules! claim {
     ($name:ident) => {
-        // SAFETY: `guarded` is behind the lane's lock, `owners` is atomic, and `id` and `len` are
-        // written only under that lock. The public types that hold a claim add the storage's bounds.
+        // SAFETY: `record` and `claims` are behind the lane's lock, `owners` is atomic, and `id` and
+        // `len` change only while no other thread has a claim.
+        // The public types that hold a claim add the storage's bounds.
         unsafe impl<R> Send for $name<R> {}
         // SAFETY: as above.
         unsafe impl<R> Sync for $name<R> {}
@@ -128,7 +120,7 @@ impl<R> Drop for Allocation<R> {
         // The last owner cannot be racing with a clone, and so need not count.
         if self.is_unique() || self.owners.fetch_sub(1, Ordering::AcqRel) == 1 {
             // SAFETY: the last owner's claim ends here, once.
-            unsafe { end_claim(self.0, |guarded| guarded.claims |= UNOWNED) };
+            unsafe { end_claim(self.0, OWNED) };
         }
     }
 }
@@ -136,32 +128,30 @@ impl<R> Drop for Allocation<R> {
 impl<R> Drop for Hold<R> {
     fn drop(&mut self) {
         // SAFETY: this hold ends here, once.
-        unsafe { end_claim(self.0, |guarded| guarded.holds -= 1) };
+        unsafe { end_claim(self.0, HOLD) };
     }
 }
 
-/// Counts a claim out with `uncount` and, if it was the last, gives the slot back.
+/// Ends a claim and, if it was the last, gives the slot back.
 ///
 /// # Safety
 ///
 /// The caller has that claim on `slot`, and does not use it again.
 #[inline(always)]
-unsafe fn end_claim<R>(slot: NonNull<Slot<R>>, uncount: impl FnOnce(&mut Guarded)) {
+unsafe fn end_claim<R>(slot: NonNull<Slot<R>>, claim: u32) {
     let after: Option<AfterDrop> = {
         // SAFETY: the claim keeps the slot and its lane until the lock is taken. From then on
         // `after` keeps the lane, if nothing else does.
         let claimed = unsafe { slot.as_ref() };
         let mut state = claimed.lane().lock();
-        // SAFETY: the slot's lane is locked.
-        let guarded = unsafe { &mut *claimed.guarded.get() };
-        uncount(guarded);
-        if guarded.holds != 0 || guarded.claims & UNOWNED == 0 {
+        claimed.claims.set(claimed.claims.get() - claim);
+        if claimed.claims.get() != 0 {
             return;
         }
-        guarded.claims = 0;
-        let (id, len, record) = (claimed.id(), claimed.len(), guarded.record);
+        let (id, len) = (claimed.id(), claimed.len());
         state.slots.push_spare(slot);
-        LaneState::unclaimed(&mut state, id, len, record)
+        // SAFETY: the lane is locked, and `unclaimed` takes no slot, so nothing writes the record.
+        LaneState::unclaimed(&mut state, id, len, unsafe { &*claimed.record.get() })
     };
     if let Some(after) = after {
         after.run();
@@ -219,7 +209,8 @@ impl<R> Slots<R> {
             id: Cell::new(0),
             len: Cell::new(0),
             owners: AtomicU32::new(0),
-            guarded: UnsafeCell::new(Guarded { holds: 0, record, claims: 0 }),
+            record: UnsafeCell::new(record),
+            claims: Cell::new(0),
         };
         let chunk: Box<[Slot<R>]> = (0..16usize << self.chunks.len().min(6)).map(blank).collect();
         let chunk = NonNull::from(Box::leak(chunk));
@@ -242,55 +233,54 @@ impl<R> Slots<R> {
         self.spare = core::ptr::with_exposed_provenance_mut(taken.id.replace(id) as usize);
         taken.len.set(len);
         taken.owners.store(1, Ordering::Relaxed);
-        // SAFETY: the slot is ours, and `&mut self` is the only way to what it guards.
-        unsafe { *taken.guarded.get() = Guarded { holds: 0, record, claims: TAKEN } };
+        taken.claims.set(OWNED);
+        // SAFETY: the slot is ours, and `&mut self` is the only way to its record.
+        unsafe { *taken.record.get() = record };
         taken
     }
 
+    /// Returns the slot, once it is known that `self` guards it.
     #[inline]
-    fn guarded(&mut self, slot: &Slot<R>) -> &mut Guarded {
+    fn own<'a>(&self, slot: &'a Slot<R>) -> &'a Slot<R> {
         assert!(core::ptr::eq(slot.lane.as_ptr(), self.lane), "the slot is of this lane");
-        // SAFETY: the slot is ours, and `&mut self` is the only way to what it guards.
-        unsafe { &mut *slot.guarded.get() }
+        slot
     }
 
     #[inline]
     pub(super) fn record(&mut self, slot: &Slot<R>) -> &mut Record {
-        &mut self.guarded(slot).record
+        // SAFETY: the slot is ours, and `&mut self` is the only way to its record.
+        unsafe { &mut *self.own(slot).record.get() }
     }
 
-    pub(super) fn is_held(&mut self, slot: &Slot<R>) -> bool {
-        self.guarded(slot).holds > 0
+    pub(super) fn is_held(&self, slot: &Slot<R>) -> bool {
+        self.own(slot).claims.get() >= HOLD
     }
 
-    pub(super) fn hold(&mut self, slot: &Slot<R>) -> Hold<R> {
-        let guarded = self.guarded(slot);
-        let holds = guarded.holds.checked_add(1);
-        guarded.holds = holds.expect("fewer than 2^32 bindings of one allocation are alive");
+    pub(super) fn hold(&self, slot: &Slot<R>) -> Hold<R> {
+        let claims = self.own(slot).claims.get().checked_add(HOLD);
+        slot.claims.set(claims.expect("fewer than 2^31 bindings of one allocation are alive"));
         Hold(slot.into())
     }
 
-    /// Changes the length of an allocation. With one owner, only the lane could be reading it.
+    /// Changes the length of an allocation that has one owner. A hold never reads it unlocked.
     pub(super) fn set_len(&mut self, allocation: &mut Allocation<R>, len: u64) {
-        assert!(self.guarded(allocation).claims == TAKEN && allocation.is_unique());
-        allocation.len.set(len);
+        assert!(allocation.is_unique(), "no other owner can be reading the length");
+        self.own(allocation).len.set(len);
     }
 
-    fn get(&self, chunk: usize, at: usize) -> Option<(&Slot<R>, &Guarded)> {
+    fn get(&self, chunk: usize, at: usize) -> Option<&Slot<R>> {
         // SAFETY: the chunk lives as long as `self`, and what changes in it is in cells.
-        let slot = unsafe { self.chunks.get(chunk)?.as_ref() }.get(at)?;
-        // SAFETY: `&self` keeps out every writer.
-        let guarded = unsafe { &*slot.guarded.get() };
-        (guarded.claims & TAKEN != 0).then_some((slot, guarded))
+        unsafe { self.chunks.get(chunk)?.as_ref() }.get(at).filter(|slot| slot.claims.get() != 0)
     }
 
     /// The slots in use, in the order of their ids.
     pub(super) fn list(&self) -> Vec<Listed> {
         let places = |chunk: usize| (0..self.chunks[chunk].len()).map(move |at| (chunk, at));
         let listed = |(chunk, at)| {
-            let (slot, guarded) = self.get(chunk, at)?;
-            let only_owned = guarded.holds == 0 && guarded.claims == TAKEN;
-            let (id, len, record) = (slot.id(), slot.len(), guarded.record);
+            let slot = self.get(chunk, at)?;
+            // SAFETY: `&self` keeps out every writer.
+            let record = unsafe { *slot.record.get() };
+            let (id, len, only_owned) = (slot.id(), slot.len(), slot.claims.get() == OWNED);
             Some(Listed { id, len, record, only_owned, chunk, at })
         };
         let mut all: Vec<_> = (0..self.chunks.len()).flat_map(places).filter_map(listed).collect();
@@ -299,11 +289,9 @@ impl<R> Slots<R> {
     }
 
     /// Holds an allocation that was listed, if it is still live.
-    pub(super) fn hold_listed(&mut self, listed: &Listed) -> Option<Hold<R>> {
-        let slot = self.get(listed.chunk, listed.at).filter(|(slot, _)| slot.id() == listed.id);
-        let slot = NonNull::from(slot?.0);
-        // SAFETY: the slot is in use, and stays so while `self` is borrowed.
-        Some(self.hold(unsafe { slot.as_ref() }))
+    pub(super) fn hold_listed(&self, listed: &Listed) -> Option<Hold<R>> {
+        let slot = self.get(listed.chunk, listed.at).filter(|slot| slot.id() == listed.id);
+        slot.map(|slot| self.hold(slot))
     }
 }
 

@@ -68,8 +68,8 @@ fn frames_shrink_as_the_limit_or_the_device_runs_out() {
 }
 
 #[test]
-fn frames_suit_one_streams_share_of_the_pool() {
-    for (holders, frames) in [(1, 1), (4, 2)] {
+fn frames_suit_the_whole_pool_however_many_streams_share_it() {
+    for (holders, frames) in [(1, 1), (4, 1)] {
         let (device, memory) = sim(Preset::Virtual);
         let streams = streams::<4>(&memory);
         let reserve = |at: usize, size| memory.reserve_with(Request::new(size).on(streams[at].0));
@@ -130,8 +130,9 @@ fn a_stitch_starts_and_ends_in_frames_that_are_partly_used() {
 fn the_cache_of_stitches_is_bounded_and_addresses_are_used_again() {
     let limits = Limits::new(256, MIB).with_capacity(64 * MIB).with_mapping(4 * KIB);
     let pool = PoolConfiguration::virtual_range().page_size(4 * KIB);
-    let (device, memory) =
-        sim_on(SimStorage::with_limits(limits), MemoryConfiguration::new().pool(pool));
+    // With room to grow, the pool would soon stop stitching.
+    let config = MemoryConfiguration::new().pool(pool).limit(2 * MIB);
+    let (device, memory) = sim_on(SimStorage::with_limits(limits), config);
     let (mut live, mut random) = (reserve_many(&memory, 512, 4 * KIB), Random(2));
     for _ in 0..2500 {
         (0..3).for_each(|_| drop(random.take(&mut live)));

@@ -106,6 +106,47 @@ fn the_advice_fits_the_cause() {
 }
 
 #[test]
+fn compaction_is_advised_only_where_it_serves_the_request() {
+    let sliced = |page: &str| format!("[[pool]]\ntype = 'sliced'\npage_size = '{page}'");
+    for (pools, advised) in
+        [(sliced("8MiB"), true), (sliced("400MiB"), false), (String::new(), false)]
+    {
+        let (_device, memory) = sim(toml(&format!("limit = '400MiB'\n{pools}")));
+        let _comb: Vec<_> = reserve_many(&memory, 288, 1200 * KIB).into_iter().step_by(2).collect();
+        let advice = refusal(&memory, 150 * MIB).advice();
+        assert_eq!(advice.contains("call `compact()`"), advised, "{pools}: {advice}");
+        memory.compact(u64::MAX).unwrap();
+        assert_eq!(memory.reserve(150 * MIB).is_ok(), advised, "{pools}");
+        assert!(advised || advice.contains("raise `limit`"), "{pools}: {advice}");
+    }
+}
+
+#[test]
+fn the_totals_are_those_of_the_usage() {
+    for preset in PRESETS {
+        let ((_device, memory), mut random) = (sim(preset), Random(1));
+        let (streams, mut live) = (streams::<3>(&memory), Vec::new());
+        for turn in 0..300 {
+            live.push(
+                memory
+                    .reserve_with(pagewell::Request::new(random.size(26)).on(streams[turn % 3].0))
+                    .unwrap(),
+            );
+            while live.len() as u64 > random.below(60) {
+                drop(random.take(&mut live));
+            }
+            let mut total = memory.usage().total;
+            let sizes = std::mem::take(&mut total.cached_by_size);
+            assert_eq!(
+                sizes.iter().map(|cached| cached.size * cached.count).sum::<u64>(),
+                total.bytes_cached
+            );
+            assert_eq!(memory.totals(), total, "{preset}");
+        }
+    }
+}
+
+#[test]
 fn a_snapshot_shows_every_block_and_survives_serde() {
     let (device, memory) = sim(Preset::Virtual);
     let second = memory.register_stream(SimStream::new(1)).unwrap();

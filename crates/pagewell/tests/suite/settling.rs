@@ -7,7 +7,9 @@ use crate::support::*;
 
 /// Repeats one random step sixty times, and returns the storage calls and host waits of the last ten.
 fn cost_once_settled<const STREAMS: usize>(preset: Preset, seed: u64) -> (u64, u64) {
-    let (device, memory) = sim(preset);
+    // On several streams, size classes can need more than the ceiling in order to settle.
+    let lifted = STREAMS > 1 && preset == Preset::SizeClass;
+    let (device, memory) = sim(if lifted { config(preset).no_ceiling() } else { config(preset) });
     let streams = streams::<STREAMS>(&memory);
     let mut settled = device.stats();
     for step in 0..60 {
@@ -63,7 +65,7 @@ fn hold_in_pieces(device: &Device, memory: &Memory, pieces: u64) {
 }
 
 #[test]
-fn shapes_that_vary_at_random_hold_about_twice_the_live_peak_at_most() {
+fn shapes_that_vary_at_random_stay_under_the_ceiling() {
     for preset in POOLING {
         let ((device, memory), mut random) = (sim(preset), Random(1));
         for _ in 0..2000 {
@@ -71,19 +73,57 @@ fn shapes_that_vary_at_random_hold_about_twice_the_live_peak_at_most() {
             hold_in_pieces(&device, &memory, octave + random.below(octave));
         }
         let peak = memory.usage().total.peak_bytes_reserved;
-        assert!(peak <= (2 * 241 + 64) * MIB, "{preset}: {} MiB", peak / MIB);
+        assert!(peak <= (241 * 3 / 2 + 64) * MIB, "{preset}: {} MiB", peak / MIB);
     }
 }
 
 #[test]
 fn an_exact_cycle_settles_even_if_that_takes_many_times_the_live_peak() {
     for preset in POOLING {
-        let (device, memory) = sim(preset);
+        let (device, memory) = sim(config(preset).no_ceiling());
         let cycle = |_| [1, 3, 9, 27, 81].map(|pieces| hold_in_pieces(&device, &memory, pieces));
         (0..20).map(cycle).for_each(drop);
         let settled = device.stats().storage_calls;
         (0..10).map(cycle).for_each(drop);
         assert_eq!(device.stats().storage_calls, settled, "{preset}");
+    }
+}
+
+#[test]
+fn the_ceiling_wins_over_settling_unless_a_key_raises_it() {
+    let peak_in_mib = |keys: &str, pool_keys: &str| {
+        let (device, memory) =
+            sim(toml(&format!("{keys}\n[[pool]]\ntype = 'exclusive'\n{pool_keys}")));
+        let cycle = |_| [1, 3, 9, 27, 81].map(|pieces| hold_in_pieces(&device, &memory, pieces));
+        (0..20).map(cycle).for_each(drop);
+        memory.totals().peak_bytes_reserved / MIB
+    };
+    for (keys, pool_keys, factor) in [
+        ("", "", 1.45),
+        ("ceiling = 1", "", 1.0),
+        ("ceiling = 3", "", 3.0),
+        ("", "headroom = 2.5", 2.5),
+    ] {
+        let (peak, ceiling) = (peak_in_mib(keys, pool_keys), (240.0 * factor) as u64 + 64);
+        assert!((ceiling - 90..=ceiling).contains(&peak), "{keys}{pool_keys}: {peak} MiB");
+    }
+    assert!(peak_in_mib("ceiling = 'none'", "") >= 5 * 240);
+}
+
+#[test]
+fn small_buffers_that_are_made_during_a_spike_do_not_keep_its_memory() {
+    for kept in [3 * MIB / 2, 3 * MIB, 7 * MIB] {
+        let ((device, memory), mut random) = (sim(Preset::Auto), Random(1));
+        let reserve = |_| {
+            (
+                memory.reserve(20 * MIB + random.below(400 * MIB)).unwrap(),
+                memory.reserve(kept).unwrap(),
+            )
+        };
+        let (spike, _survivors): (Vec<_>, Vec<_>) = (0..150).map(reserve).unzip();
+        drop(spike);
+        memory.trim().unwrap();
+        assert!(device.held() <= 150 * (kept + 4 * MIB), "{kept}: {} MiB", device.held() / MIB);
     }
 }
 
@@ -118,7 +158,7 @@ fn a_sliced_pools_pages_grow_with_it() {
 }
 
 #[test]
-fn a_trifle_is_not_worth_a_wait() {
+fn a_small_gain_is_not_worth_a_wait() {
     let (device, memory) = sim(toml("[[pool]]\ntype = 'exclusive'\nheadroom = 1"));
     let _padded = memory.reserve(GIB + 1).unwrap();
     device.launch(SimStream::DEFAULT, &memory.reserve(MIB).unwrap().bind());

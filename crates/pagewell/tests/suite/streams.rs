@@ -135,3 +135,109 @@ fn a_handle_of_a_retired_stream_can_be_read_and_written() {
         memory.trim().unwrap();
     }
 }
+
+#[test]
+fn every_stream_can_use_preallocated_memory() {
+    for pool in
+        ["'virtual'", "'sliced'", "'exclusive'\nup_to = '80MiB'", "'size-class'\nup_to = '80MiB'"]
+    {
+        let rest = if pool.contains("up_to") { "[[pool]]\ntype = 'direct'" } else { "" };
+        let text =
+            format!("limit = '1200MiB'\n[[pool]]\ntype = {pool}\npreallocate = '1200MiB'\n{rest}");
+        let (device, memory) = sim(toml(&text));
+        let (streams, calls) = (streams::<3>(&memory), device.stats().storage_calls);
+        for _ in 0..3 {
+            let reserve = |(id, queue)| {
+                let handle = memory.reserve_with(Request::new(80 * MIB).on(id)).unwrap();
+                device.launch(queue, &handle.bind());
+                device.fill(&handle.bind(), handle.id());
+                handle
+            };
+            let live: Vec<_> = streams.into_iter().cycle().take(12).map(reserve).collect();
+            assert!(live.iter().all(|handle| device.holds(&handle.bind(), handle.id())), "{pool}");
+            let blocks = memory.snapshot().pages.into_iter().flat_map(|page| page.blocks);
+            assert_eq!(blocks.map(|block| block.size).sum::<u64>(), 960 * MIB, "{pool}");
+            memory.validate().unwrap();
+        }
+        assert_eq!(device.stats().storage_calls, calls, "{pool}");
+        memory.trim().unwrap();
+        assert_eq!(device.held(), 0, "{pool}");
+    }
+}
+
+#[test]
+fn a_lock_covers_the_parts_of_its_page_that_other_streams_have() {
+    let (_device, memory) = sim(toml("[[pool]]\ntype = 'sliced'\npreallocate = '64MiB'"));
+    let requests = streams::<2>(&memory).map(|(id, _)| Request::new(16 * MIB).on(id));
+    for locked in 0..2 {
+        let handles = requests.map(|request| memory.reserve_with(request).unwrap());
+        let (page, mut lock) = (place(&handles[0]).0, memory.lock());
+        assert_eq!(place(&handles[1]).0, page);
+        lock.add(&handles[locked]).unwrap();
+        drop(handles);
+        let outside = requests.map(|request| memory.reserve_with(request).unwrap());
+        assert!(outside.iter().all(|handle| place(handle).0 != page));
+        drop((lock, outside));
+        (0..2).for_each(|_| memory.cleanup());
+    }
+}
+
+#[test]
+fn retired_streams_leave_only_what_is_still_live() {
+    for preset in POOLING {
+        let (device, memory) = sim(preset);
+        let serve = |number| {
+            let (queue, id) =
+                (SimStream::new(number), memory.register_stream(SimStream::new(number)).unwrap());
+            device
+                .launch(queue, &memory.reserve_with(Request::new(3 * MIB).on(id)).unwrap().bind());
+            let kept = memory.reserve_with(Request::new(700).on(id)).unwrap();
+            memory.retire_stream(id).unwrap();
+            device.step();
+            (kept, device.stats().fence_calls)
+        };
+        let served: Vec<_> = (1..=2400).map(serve).collect();
+        assert!(memory.totals().peak_bytes_reserved < 16 * MIB, "{preset}: {}", memory.usage());
+        let calls = |quarter: usize| served[600 * quarter + 599].1 - served[600 * quarter].1;
+        assert!(calls(3) <= 2 * calls(0), "{preset}: {} and {}", calls(0), calls(3));
+        drop(served);
+        memory.trim().unwrap();
+        assert_eq!(device.held(), 0, "{preset}");
+    }
+}
+
+#[test]
+fn a_stream_takes_from_another_only_what_it_needs() {
+    let (device, memory) = sim(pagewell::Preset::Virtual);
+    let [_, (second, _)] = streams(&memory);
+    drop(memory.reserve(GIB).unwrap());
+    let _taken = memory.reserve_with(Request::new(3 * MIB).on(second)).unwrap();
+    let misses = memory.totals().misses;
+    let _rest = memory.reserve(GIB - 3 * MIB).unwrap();
+    assert_eq!((device.held(), memory.totals().misses), (GIB, misses));
+}
+
+#[test]
+fn a_stream_that_stalls_behind_a_wait_earns_memory_of_its_own() {
+    for (has_other_work, settles) in [(false, true), (true, false)] {
+        let (device, memory) = sim(pagewell::Preset::Virtual);
+        let (streams, _weights) = (streams::<3>(&memory), memory.reserve(GIB).unwrap());
+        let step = |_| {
+            let before = memory.usage().activity.device_waits;
+            streams
+                .iter()
+                .filter(|_| has_other_work)
+                .for_each(|&(_, queue)| device.keep_busy(queue));
+            for (id, queue) in streams {
+                let request = Request::new(32 * MIB).on(id);
+                let layer = [(); 3].map(|()| memory.reserve_with(request).unwrap());
+                layer.iter().for_each(|handle| device.launch(queue, &handle.bind()));
+            }
+            device.step();
+            memory.usage().activity.device_waits - before
+        };
+        let waits: Vec<u64> = (0..30).map(step).collect();
+        assert_eq!(waits[29] == 0, settles, "{waits:?}");
+        assert_eq!(device.held() > GIB + 128 * MIB, settles);
+    }
+}

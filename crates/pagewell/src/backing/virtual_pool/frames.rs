@@ -39,6 +39,10 @@ impl<P> Frames<P> {
         self.all.is_empty()
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.all.len()
+    }
+
     pub(super) fn slice(&self, indices: Range<usize>) -> &[Frame<P>] {
         &self.all[indices]
     }

@@ -6,7 +6,7 @@ use core::iter::Peekable;
 use super::frames::{Frame, Frames};
 use super::free_map::Piece;
 use super::{Arena, span};
-use crate::backing::frame_sizes::{FrameSizes, Growth};
+use crate::backing::frame_sizes::{Batch, FrameSizes, Growth};
 use crate::backing::{Device, Refusal};
 use crate::fences::Point;
 use crate::pool::Hole;
@@ -25,23 +25,21 @@ impl<S: ComputeStorage> Arena<S> {
         let on_device = limits.capacity.unwrap_or(u64::MAX).saturating_sub(reserved);
         match self.frame_size {
             Some(size) => FrameSizes::of(limits).fixed(size),
-            None => FrameSizes::of(limits).for_pool(
-                (reserved + bytes) / self.members.lanes.len().max(1) as u64,
-                device.budget.room().min(on_device),
-            ),
+            None => FrameSizes::of(limits)
+                .for_pool(reserved + bytes, device.budget.room().min(on_device)),
         }
     }
 
-    /// Gives a lane `total` bytes of new frames of `size`, at the lowest homes that are vacant.
+    /// Gives a lane new frames, at the lowest homes that are vacant.
     pub(super) fn add_frames(
         &mut self,
         device: &mut Device<S>,
         lane: u32,
-        (total, size): (u64, u64),
+        batch: Batch,
         preallocated: bool,
     ) -> Result<(), Refusal> {
-        event!("miss: {total} bytes of frames of {size}");
-        let frames = device.acquire_frames(self.spec.number, self.spec.kind, total, size)?;
+        event!("miss: {} bytes of frames", batch.total);
+        let frames = device.acquire_frames(self.spec.number, self.spec.kind, batch)?;
         let mut frames = frames.into_iter().peekable();
         let mut outcome = self.open(device).map_err(Refusal::from);
         while outcome.is_ok() && frames.peek().is_some() {

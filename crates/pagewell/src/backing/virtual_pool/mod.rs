@@ -186,6 +186,10 @@ impl<S: ComputeStorage> Backing<S> for Arena<S> {
         self.carry_out(device, ask, order)
     }
 
+    fn frames(&self) -> u64 {
+        self.frames.len() as u64
+    }
+
     fn uses_all_idle(&self) -> bool {
         true
     }
@@ -197,8 +201,7 @@ impl<S: ComputeStorage> Backing<S> for Arena<S> {
         bytes: u64,
         preallocated: bool,
     ) -> Result<(), Refusal> {
-        let growth = self.growth(device, bytes);
-        self.add_frames(device, lane, (growth.total(bytes, true), growth.frame), preallocated)
+        self.add_frames(device, lane, self.growth(device, bytes).batch(bytes, true), preallocated)
     }
 
     fn oldest_idle(&mut self, wanted: u64, admit: &dyn Fn(&Idle) -> bool) -> Vec<Idle> {

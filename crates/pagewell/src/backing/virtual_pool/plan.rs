@@ -40,12 +40,18 @@ impl<P> Frames<P> {
     pub(super) fn plan(
         &self,
         size: u64,
+        fewest_maps: bool,
         holes: &[Hole],
         pieces: &mut Vec<Hole>,
     ) -> Result<(), u64> {
         let mut parts: Vec<Parts> = holes.iter().filter_map(|hole| self.parts(*hole)).collect();
-        // Small holes go first, so that the large ones are left for requests that need no stitch.
-        parts.sort_by_key(|part| part.body);
+        if fewest_maps {
+            let frames = |part: &Parts| self.within(part.hole.offset, part.hole.end()).len().max(1);
+            parts.sort_by_cached_key(|part| core::cmp::Reverse(part.body / frames(part) as u64));
+        } else {
+            // Small holes go first, so that the large ones are left for requests that need no stitch.
+            parts.sort_by_key(|part| part.body);
+        }
         let longest = |parts: &[Parts], end: fn(&Parts) -> u64| {
             (0..parts.len()).filter(|&at| end(&parts[at]) > 0).max_by_key(|&at| end(&parts[at]))
         };

@@ -3,8 +3,8 @@
 use alloc::vec::Vec;
 
 use super::free_map::add_point;
-use super::stitches::Run;
 use super::{Arena, pool_mut};
+use crate::backing::frame_sizes::Batch;
 use crate::backing::{Backing, Device, Means, Offer, Refusal, Served};
 use crate::fences::Point;
 use crate::pool::Hole;
@@ -24,11 +24,8 @@ pub(super) enum Plan {
         address: u64,
     },
     NewStitch,
-    /// New frames of a size, which the lane then finds among its holes.
-    Frames {
-        total: u64,
-        size: u64,
-    },
+    /// New frames, which the lane then finds among its holes.
+    Frames(Batch),
 }
 
 impl<S: ComputeStorage> Arena<S> {
@@ -46,23 +43,25 @@ impl<S: ComputeStorage> Arena<S> {
         self.free.runs(|freed| freed.lane == ask.lane || usable(freed), &mut self.runs);
         let mut offer = Offer::default();
         self.plan = Some(match means {
-            Means::Reuse | Means::Stitch if self.free_bytes() < ask.size => return None,
+            Means::Reuse | Means::Stitch { .. } if self.free_bytes() < ask.size => {
+                return None;
+            }
             Means::Reuse => self.plan_plain(ask).or_else(|| {
                 let (stitch, address) =
                     self.stitches.find(ask.size, &self.runs, &mut self.ranges)?;
                 Some(Plan::Mapped { stitch, address })
             })?,
-            Means::Stitch => {
-                self.frames.plan(ask.size, &self.runs, &mut self.ranges).ok()?;
+            Means::Stitch { fewest_maps } => {
+                self.frames.plan(ask.size, fewest_maps, &self.runs, &mut self.ranges).ok()?;
                 let frames = |range: &Hole| self.frames.touching(range.offset, range.end()).len();
                 offer.maps = self.ranges.iter().map(frames).sum::<usize>() as u64;
                 Plan::NewStitch
             }
             _ => {
-                let (total, size) = self.plan_growth(device, ask.size, means)?;
+                let batch = self.plan_growth(device, ask.size, means)?;
                 self.ranges.clear();
-                offer.growth = total;
-                Plan::Frames { total, size }
+                offer.growth = batch.total;
+                Plan::Frames(batch)
             }
         });
         offer.lenders = self.lenders(ask.lane);
@@ -101,22 +100,23 @@ impl<S: ComputeStorage> Arena<S> {
         Some(Plan::Plain)
     }
 
-    /// The bytes and the size of the frames to add. `None` if a stitch would do with none.
-    fn plan_growth(&mut self, device: &Device<S>, size: u64, means: Means) -> Option<(u64, u64)> {
+    /// The frames to add. `None` if a stitch would do with none.
+    fn plan_growth(&mut self, device: &Device<S>, size: u64, means: Means) -> Option<Batch> {
         let growth = self.growth(device, size);
-        let plain = self.frames.plain_growth(size, growth.step, &self.runs);
+        let plain = self.frames.plain_growth(size, growth.step(size, false), &self.runs);
         let bytes = if means == Means::Grow {
             plain.unwrap_or(size)
         } else {
-            let missing = self.frames.plan(size, &self.runs, &mut self.ranges).err()?;
+            let missing = self.frames.plan(size, false, &self.runs, &mut self.ranges).err()?;
             // A stitch maps all of the request, so a plain hole is worth up to half a frame more.
-            let worth = (growth.total(missing, false) + growth.frame / 2).min(device.budget.room());
-            let cheap =
-                |plain: &u64| means == Means::GrowLeast && growth.total(*plain, false) <= worth;
+            let worth =
+                (growth.batch(missing, false).total + growth.frame / 2).min(device.budget.room());
+            let cheap = |plain: &u64| {
+                means == Means::GrowLeast && growth.batch(*plain, false).total <= worth
+            };
             plain.filter(cheap).unwrap_or(missing)
         };
-        let growth = self.growth(device, bytes);
-        Some((growth.total(bytes, means == Means::GrowExact), growth.frame))
+        Some(self.growth(device, bytes).batch(bytes, means == Means::GrowExact))
     }
 
     pub(super) fn carry_out(
@@ -126,8 +126,8 @@ impl<S: ComputeStorage> Arena<S> {
         order: &mut dyn FnMut(Point) -> bool,
     ) -> Served<S> {
         let Some(plan) = self.plan.take() else { return Ok(None) };
-        if let Plan::Frames { total, size } = plan {
-            return self.add_frames(device, ask.lane, (total, size), false).map(|()| None);
+        if let Plan::Frames(batch) = plan {
+            return self.add_frames(device, ask.lane, batch, false).map(|()| None);
         }
         self.admit(device, ask.lane);
         let mut taken = Vec::new();
@@ -163,7 +163,7 @@ impl<S: ComputeStorage> Arena<S> {
                     self.blocks.iter().for_each(|block| pool.free_at(*block, tick));
                 })?
             }
-            Plan::Plain | Plan::Frames { .. } => {
+            Plan::Plain | Plan::Frames(_) => {
                 return Ok(Some(state.place_at(ask, self.blocks[0])));
             }
         };
@@ -223,13 +223,11 @@ impl<S: ComputeStorage> Arena<S> {
             self.stitches.drop_empty();
             return Err(error.into());
         }
-        let mut address = stitch.address;
-        for run in self.ranges.iter().map(frames_of) {
-            let size = run.iter().map(|frame| frame.size).sum();
-            stitch.runs.push(Run { address, home: run[0].home, size });
-            address += size;
-        }
+        let address = stitch.address + self.ranges[0].offset - frames[0].home;
+        let runs = self.ranges.iter().map(frames_of);
+        self.stitches
+            .set_runs(at, runs.map(|run| (run[0].home, run.iter().map(|frame| frame.size).sum())));
         device.activity.stitches += 1;
-        Ok((at, stitch.address + self.ranges[0].offset - frames[0].home))
+        Ok((at, address))
     }
 }

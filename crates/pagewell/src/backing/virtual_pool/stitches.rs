@@ -1,6 +1,7 @@
 //! The stitches that are mapped, and the search for one whose frames are free again.
 
 use alloc::vec::Vec;
+use core::cmp::Reverse;
 
 use crate::backing::addresses::Addresses;
 use crate::pool::Hole;
@@ -32,6 +33,10 @@ pub(super) struct Stitch {
 }
 
 impl Stitch {
+    fn key(&self) -> Key {
+        (self.size, Reverse(self.id))
+    }
+
     /// Looks for `size` bytes of the stitch that are all free at home. If there are, returns their
     /// address and leaves their home ranges in `pieces`.
     fn find(&self, size: u64, holes: &[Hole], pieces: &mut Vec<Hole>) -> Option<u64> {
@@ -65,10 +70,26 @@ impl Stitch {
     }
 }
 
+/// Where a stitch goes from one run to the next. Only a request that spans a seam needs a stitch.
+#[derive(Clone, Copy, Debug)]
+struct Seam {
+    /// The homes of the last byte before it, and of the first byte after.
+    before: u64,
+    after: u64,
+    stitch: Key,
+}
+
+/// The size of a stitch, and its id. Of one size, the newest sorts first.
+type Key = (u64, Reverse<u64>);
+
 #[derive(Debug, Default)]
 pub(super) struct Stitches {
-    /// Sorted by size.
+    /// Sorted by key.
     all: Vec<Stitch>,
+    /// Sorted by `before`.
+    seams: Vec<Seam>,
+    /// Kept so that a search does not allocate.
+    candidates: Vec<Key>,
     addresses: Addresses,
     /// Counts uses. It also gives each new stitch its id.
     clock: u64,
@@ -89,14 +110,46 @@ impl Stitches {
     /// Finds `size` free bytes in the smallest stitch that has them, and returns its position and
     /// their address. See `Stitch::find`.
     pub(super) fn find(
-        &self,
+        &mut self,
         size: u64,
         holes: &[Hole],
         pieces: &mut Vec<Hole>,
     ) -> Option<(usize, u64)> {
-        let first = self.all.partition_point(|stitch| stitch.size < size);
-        let mut usable = (first..self.all.len()).filter(|&at| !self.all[at].evicted);
-        usable.find_map(|at| Some((at, self.all[at].find(size, holes, pieces)?)))
+        let is_free = |home: u64| {
+            holes
+                .get(holes.partition_point(|hole| hole.end() <= home))
+                .is_some_and(|hole| hole.offset <= home)
+        };
+        self.candidates.clear();
+        let mut seams = &self.seams[..];
+        for hole in holes {
+            seams = &seams[seams.partition_point(|seam| seam.before < hole.offset)..];
+            let within = seams.iter().take_while(|seam| seam.before < hole.end());
+            let open = within.filter(|seam| seam.stitch.0 >= size && is_free(seam.after));
+            self.candidates.extend(open.map(|seam| seam.stitch));
+        }
+        self.candidates.sort_unstable();
+        self.candidates.dedup();
+        self.candidates.iter().find_map(|key| {
+            let at = self.all.binary_search_by_key(key, Stitch::key).ok()?;
+            Some((at, self.all[at].find(size, holes, pieces)?))
+        })
+    }
+
+    /// Notes what the stitch at a position maps, as the start and size of each run of homes.
+    pub(super) fn set_runs(&mut self, at: usize, homes: impl Iterator<Item = (u64, u64)>) {
+        let stitch = &mut self.all[at];
+        let mut address = stitch.address;
+        for (home, size) in homes {
+            if let Some(last) = stitch.runs.last() {
+                let seam =
+                    Seam { before: last.home + last.size - 1, after: home, stitch: stitch.key() };
+                self.seams
+                    .insert(self.seams.partition_point(|other| other.before < seam.before), seam);
+            }
+            stitch.runs.push(Run { address, home, size });
+            address += size;
+        }
     }
 
     /// Notes that `lane` gets an allocation in the stitch at a position, and returns its user.
@@ -140,6 +193,7 @@ impl Stitches {
         });
         let stitch = unused.min_by_key(|stitch| stitch.last_used)?;
         stitch.evicted = true;
+        self.seams.retain(|seam| seam.stitch != stitch.key());
         Some(stitch)
     }
 
@@ -157,6 +211,8 @@ impl Stitches {
         size: u64,
         mut unmap: impl FnMut(u64) -> Result<(), StorageError>,
     ) -> Result<(), StorageError> {
+        let frame = home..home + size;
+        self.seams.retain(|seam| !frame.contains(&seam.before) && !frame.contains(&seam.after));
         let outcome = self.all.iter_mut().try_for_each(|stitch| {
             while let Some(at) =
                 stitch.runs.iter().position(|run| (run.home..run.home + run.size).contains(&home))

@@ -64,7 +64,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
                     "this memory's stream is retired, and the default stream cannot take its place during a capture",
                 ));
             }
-            if !central.fences.order(lane, last) {
+            if !central.fences.order(lane, last, None) {
                 let milestone = central.fences.milestone(last)?;
                 central.unlocked(|storage| storage.wait_fence(&milestone.fence))?;
                 central.fences.reached(&milestone);

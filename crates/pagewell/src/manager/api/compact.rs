@@ -1,7 +1,5 @@
 //! Runs the rounds of a compaction.
 
-use alloc::vec::Vec;
-
 use super::MemoryManagement;
 use crate::error::Error;
 use crate::manager::central::Central;
@@ -45,7 +43,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
             central.restore_caps();
             central.device.budget.total().reserved
         };
-        for (lane, pool) in self.compactable() {
+        let instances = self.shared().lock().compactable();
+        for (lane, pool) in instances {
             for _ in 0..MAX_ROUNDS {
                 if !self.run_round(
                     lane,
@@ -63,19 +62,6 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         done.bytes_released =
             before.saturating_sub(self.shared().lock().device.budget.total().reserved);
         Ok(done)
-    }
-
-    /// The lanes and pools that can be compacted.
-    fn compactable(&self) -> Vec<(u32, usize)> {
-        let (central, mut found) = (self.shared().lock(), Vec::new());
-        for lane in central.lanes.iter() {
-            for (pool, instance) in lane.peek().instances() {
-                if instance.pool.can_compact() && central.pools.specs()[pool].limits.can_copy {
-                    found.push((lane.index(), pool));
-                }
-            }
-        }
-        found
     }
 
     /// Returns false if there was nothing to move, or no stream to move it on.
@@ -123,7 +109,7 @@ fn plan_round<S: ComputeStorage>(
     budget: u64,
 ) -> Option<Round<S::Resource>> {
     central.take_census();
-    let largest_page = central.pools.specs()[pool].largest(None).min(central.device.budget.room());
+    let largest_page = central.largest_new_page(pool);
     let plan = central.lanes[lane].lock().plan_round(pool, budget, largest_page);
     match plan {
         CompactionPlan::Ready(round) => Some(round),

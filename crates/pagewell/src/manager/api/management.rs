@@ -9,7 +9,7 @@ use super::Handle;
 use super::start::start;
 use crate::backing::ADOPTED;
 use crate::config::MemoryConfiguration;
-use crate::counters::{LabelUsage, MemoryUsage};
+use crate::counters::{LabelUsage, MemoryUsage, Usage};
 use crate::error::{Error, OutOfMemory};
 use crate::manager::central::Central;
 use crate::manager::shared::Shared;
@@ -322,6 +322,17 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// The counters, in total and for each pool.
     pub fn usage(&self) -> MemoryUsage {
         self.shared().lock().view().usage()
+    }
+
+    /// The counters of all pools together, but for `cached_by_size`, which is left empty. Unlike
+    /// [`usage`](Self::usage), it takes no longer with more pages, allocations or streams.
+    pub fn totals(&self) -> Usage {
+        self.shared().lock().view().counters(None)
+    }
+
+    /// The limit on the bytes reserved, if there is one.
+    pub fn limit(&self) -> Option<u64> {
+        self.shared().lock().device.budget.limit()
     }
 
     /// Starts every peak again from its present value.

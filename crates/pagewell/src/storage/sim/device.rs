@@ -123,7 +123,7 @@ impl Device {
             if page.mappings > 0 {
                 self.violate(format!("frame {id} was released while mapped"));
             }
-            if page.accesses.iter().any(|access| !self.streams.done.covers(access.work)) {
+            if page.accesses.iter().any(|access| !self.streams.is_done(access.work)) {
                 self.violate(format!("page {id} was released under work in flight"));
             }
         } else {
@@ -183,7 +183,7 @@ impl Device {
         if page
             .accesses
             .iter()
-            .any(|access| here(&access.span) && !self.streams.done.covers(access.work))
+            .any(|access| here(&access.span) && !self.streams.is_done(access.work))
         {
             self.violate(format!("frame {frame} was unmapped under work in flight"));
         }
@@ -234,10 +234,10 @@ impl Device {
         offset: u64,
         len: u64,
     ) -> Result<(), StorageError> {
-        let after = self.streams.get(work.stream).after.clone();
+        let after = self.streams.after(work.stream);
         for span in self.spans(resource, offset, len)? {
             let Some(page) = self.pages.get_mut(&span.page) else { continue };
-            page.accesses.retain(|access| !self.streams.done.covers(access.work));
+            page.accesses.retain(|access| !self.streams.is_done(access.work));
             let races = page.accesses.iter().any(|access| {
                 let overlaps = access.span.start < span.end && span.start < access.span.end;
                 overlaps && owner.is_some() && access.owner != owner && !after.covers(access.work)

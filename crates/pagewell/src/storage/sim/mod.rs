@@ -117,12 +117,12 @@ impl SimStorage {
 
     /// Until the next step, `stream` has unfinished work before every new fence.
     pub fn keep_busy(&self, stream: SimStream) {
-        self.device.lock().streams.get(stream.0).busy = true;
+        self.device.lock().streams.keep_busy(stream.0);
     }
 
     /// Finishes the work before `fence`, as the device would by itself.
     pub fn finish(&self, fence: &SimFence) {
-        self.device.lock().streams.done.join(&fence.0);
+        self.device.lock().streams.finish(&fence.0);
     }
 
     /// Finishes all work.
@@ -208,18 +208,18 @@ impl ComputeStorage for SimStorage {
     }
 
     fn poll_fence(&self, fence: &SimFence) -> Result<bool, StorageError> {
-        self.fence_call(|device| device.streams.done.covers_all(&fence.0))
+        self.fence_call(|device| device.streams.has_passed(&fence.0))
     }
 
     fn wait_fence(&self, fence: &SimFence) -> Result<(), StorageError> {
         self.fence_call(|device| {
             device.stats.host_waits += 1;
-            device.streams.done.join(&fence.0);
+            device.streams.finish(&fence.0);
         })
     }
 
     fn wait_on_device(&self, stream: &SimStream, fence: &SimFence) -> Result<(), StorageError> {
-        self.fence_call(|device| device.streams.get(stream.0).after.join(&fence.0))
+        self.fence_call(|device| device.streams.wait(stream.0, &fence.0))
     }
 
     fn empty_resource(&self, _: MemoryKind) -> Option<SimResource> {
@@ -250,7 +250,7 @@ impl ComputeStorage for SimStorage {
         declared(self.limits.can_access, "reading bytes")?;
         let mut device = self.device.lock();
         let before = device.streams.fence(stream.0);
-        device.streams.done.join(&before);
+        device.streams.finish(&before);
         data.fill(0);
         for (at, piece) in device.load(from.0, offset, data.len() as u64)? {
             let part = &mut data[at as usize..][..piece.len as usize];

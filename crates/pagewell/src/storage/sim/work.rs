@@ -1,31 +1,7 @@
-//! The streams of the simulated device, as vector clocks.
+//! The streams of the simulated device, as vector clocks. A clock lists only unfinished work, so
+//! idle streams cost nothing.
 
 use alloc::vec::Vec;
-
-/// For each stream, a count of its pieces of work.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Clock(Vec<u64>);
-
-impl Clock {
-    pub(super) fn covers(&self, work: Work) -> bool {
-        self.0.get(work.stream).is_some_and(|&count| count >= work.number)
-    }
-
-    pub(super) fn covers_all(&self, other: &Self) -> bool {
-        other
-            .0
-            .iter()
-            .enumerate()
-            .all(|(stream, &number)| number == 0 || self.covers(Work { stream, number }))
-    }
-
-    pub(super) fn join(&mut self, other: &Self) {
-        self.0.resize(self.0.len().max(other.0.len()), 0);
-        for (mine, theirs) in self.0.iter_mut().zip(&other.0) {
-            *mine = (*mine).max(*theirs);
-        }
-    }
-}
 
 /// The `number`th piece of work on a stream.
 #[derive(Clone, Copy, Debug)]
@@ -34,46 +10,106 @@ pub(super) struct Work {
     number: u64,
 }
 
+/// The latest piece of work of some streams, in the order of the streams.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Clock(Vec<Work>);
+
+impl Clock {
+    fn find(&self, stream: usize) -> Result<usize, usize> {
+        self.0.binary_search_by_key(&stream, |work| work.stream)
+    }
+
+    pub(super) fn covers(&self, work: Work) -> bool {
+        self.find(work.stream).is_ok_and(|at| self.0[at].number >= work.number)
+    }
+
+    fn add(&mut self, work: Work) {
+        match self.find(work.stream) {
+            Ok(at) => self.0[at].number = self.0[at].number.max(work.number),
+            Err(at) => self.0.insert(at, work),
+        }
+    }
+}
+
 #[derive(Debug, Default)]
-pub(super) struct Stream {
-    /// All that the stream's next work comes after.
-    pub(super) after: Clock,
+struct Stream {
+    issued: u64,
+    done: u64,
+    /// The work that the stream's next work comes after. What is done may be left out.
+    after: Clock,
     /// The stream has work before every fence, until the next step.
-    pub(super) busy: bool,
+    busy: bool,
+    /// It is in `active`.
+    listed: bool,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Streams {
     streams: Vec<Stream>,
-    pub(super) done: Clock,
+    /// The streams that have been used since the last step.
+    active: Vec<usize>,
 }
 
 impl Streams {
-    pub(super) fn get(&mut self, stream: usize) -> &mut Stream {
+    fn get(&mut self, stream: usize) -> &mut Stream {
         if stream >= self.streams.len() {
             self.streams.resize_with(stream + 1, Stream::default);
+        }
+        if !core::mem::replace(&mut self.streams[stream].listed, true) {
+            self.active.push(stream);
         }
         &mut self.streams[stream]
     }
 
+    pub(super) fn keep_busy(&mut self, stream: usize) {
+        self.get(stream).busy = true;
+    }
+
     pub(super) fn issue(&mut self, stream: usize) -> Work {
-        let counts = &mut self.get(stream).after.0;
-        counts.resize(counts.len().max(stream + 1), 0);
-        counts[stream] += 1;
-        Work { stream, number: counts[stream] }
+        let state = self.get(stream);
+        state.issued += 1;
+        let work = Work { stream, number: state.issued };
+        state.after.add(work);
+        work
+    }
+
+    /// All that the stream's next work comes after.
+    pub(super) fn after(&mut self, stream: usize) -> Clock {
+        self.get(stream).after.clone()
     }
 
     pub(super) fn fence(&mut self, stream: usize) -> Clock {
         if self.get(stream).busy {
             self.issue(stream);
         }
-        self.get(stream).after.clone()
+        self.after(stream)
+    }
+
+    pub(super) fn wait(&mut self, stream: usize, fence: &Clock) {
+        let after = &mut self.get(stream).after;
+        fence.0.iter().for_each(|work| after.add(*work));
+    }
+
+    pub(super) fn is_done(&self, work: Work) -> bool {
+        self.streams.get(work.stream).is_some_and(|stream| stream.done >= work.number)
+    }
+
+    pub(super) fn has_passed(&self, fence: &Clock) -> bool {
+        fence.0.iter().all(|work| self.is_done(*work))
+    }
+
+    pub(super) fn finish(&mut self, fence: &Clock) {
+        for work in &fence.0 {
+            let stream = self.get(work.stream);
+            stream.done = stream.done.max(work.number);
+        }
     }
 
     pub(super) fn finish_all(&mut self) {
-        for stream in &mut self.streams {
-            self.done.join(&stream.after);
-            stream.busy = false;
+        for stream in self.active.drain(..) {
+            let stream = &mut self.streams[stream];
+            (stream.done, stream.busy, stream.listed) = (stream.issued, false, false);
+            stream.after.0.clear();
         }
     }
 }

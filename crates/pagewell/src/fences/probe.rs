@@ -1,0 +1,46 @@
+//! Finds out whether a wait on the device has kept a stream idle.
+//!
+//! A fence is recorded on the waiting stream just before its wait. If that fence is seen to have
+//! passed while the point that the stream waits for has not, the stream has nothing to do but wait.
+
+use super::{Fences, Point};
+use crate::storage::ComputeStorage;
+
+pub(super) struct Probe<S: ComputeStorage> {
+    tag: u64,
+    before_wait: S::Fence,
+    awaited: Point,
+    stalled: bool,
+}
+
+impl<S: ComputeStorage> Fences<S> {
+    /// Watches the wait that `lane` is about to make. One wait is watched at a time, so that the
+    /// cost is a poll or two for each miss.
+    pub(super) fn watch(&mut self, lane: u32, awaited: Point, tag: u64) {
+        if self.probe.is_none() {
+            let fence = self.stream(lane).and_then(|stream| self.storage.record_fence(stream).ok());
+            self.probe =
+                fence.map(|before_wait| Probe { tag, before_wait, awaited, stalled: false });
+            self.check_probe();
+        }
+    }
+
+    /// Ends the watch once the awaited point has passed, unless the stream was seen to stall first.
+    fn check_probe(&mut self) {
+        let Some(mut probe) = self.probe.take_if(|probe| !probe.stalled && self.captures == 0)
+        else {
+            return;
+        };
+        let Ok(idle) = self.storage.poll_fence(&probe.before_wait) else { return };
+        if !idle || !self.passed(probe.awaited) {
+            probe.stalled = idle;
+            self.probe = Some(probe);
+        }
+    }
+
+    /// The tag of the wait that is watched, once its stream has been seen to stall.
+    pub(crate) fn take_stall(&mut self) -> Option<u64> {
+        self.check_probe();
+        self.probe.take_if(|probe| probe.stalled).map(|probe| probe.tag)
+    }
+}
