@@ -3,8 +3,11 @@
 //! A backing offers ways to serve a request, and carries out the one that the manager accepts. It
 //! does not decide between them, and touches no fence.
 //!
+//! Memory that is evicted *departs*: it is announced with a ticket and the points to wait for, counts
+//! as leaving, and is released when the manager hands the ticket back.
+//!
 //! To add a source of pages, implement [`Backing`] in a new file here, and give it a variant in
-//! `pools.rs`.
+//! `pools.rs`, which picks one from a pool's settings.
 
 mod addresses;
 mod adopted;
@@ -29,8 +32,8 @@ use crate::stream::{Allocation, Ask, Instance, PageEntry, Tally};
 /// A way to serve a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Means {
-    /// Free memory as it lies, with no storage call.
-    Reuse,
+    /// Free memory as it lies, with no storage call. Looking in the stitches that are mapped takes longer.
+    Reuse { in_stitches: bool },
     /// Free memory, mapped side by side at a new address: with the fewest maps, or else so as to
     /// leave the large holes.
     Stitch { fewest_maps: bool },
@@ -48,8 +51,8 @@ pub(crate) enum Means {
 /// What serving a request by some means would cost.
 #[derive(Debug, Default)]
 pub(crate) struct Offer {
-    /// The memory is safe after these points of other lanes.
-    pub(crate) lenders: Vec<Point>,
+    /// The other lanes that the memory comes from, each with the point after which it is safe.
+    pub(crate) donors: Vec<Point>,
     /// Bytes of new memory.
     pub(crate) growth: u64,
     /// Frames to map for a stitch.
@@ -153,7 +156,7 @@ pub(crate) trait Backing<S: ComputeStorage> {
     fn depart(&mut self, _: &mut Device<S>, _lane: u32, _page: PageEntry<S::Resource>) {}
 
     /// Undoes a departure, and returns true, if its memory can be used again.
-    fn restore(&mut self, _: &mut Device<S>, _ticket: u32) -> bool {
+    fn take_back(&mut self, _: &mut Device<S>, _ticket: u32) -> bool {
         false
     }
 

@@ -45,7 +45,7 @@ struct Spare {
 /// The last offer.
 #[derive(Clone, Copy)]
 enum Plan {
-    Move { lender: u32, key: u32, size: u64 },
+    Move { donor: u32, key: u32, size: u64 },
     Loan { lender: u32, size: u64 },
     Create { size: u64, single_use: bool },
 }
@@ -116,7 +116,7 @@ impl<S: ComputeStorage> Pages<S> {
                 break;
             }
         }
-        best.map(|(size, key, point)| (Plan::Move { lender: point.lane, key, size }, point))
+        best.map(|(size, key, point)| (Plan::Move { donor: point.lane, key, size }, point))
     }
 
     /// The lane whose largest hole fits a request best.
@@ -189,7 +189,8 @@ impl<S: ComputeStorage> Pages<S> {
         state.instance_mut(ask.pool).pool.get_mut().prepare();
         let allocation = state.place(ask, true);
         let instance = state.instance_mut(ask.pool);
-        let unused = instance.pages()[key].is_idle().then(|| instance.remove_page(key));
+        let page = &instance.pages()[key];
+        let unused = (page.is_idle() && !page.preallocated).then(|| instance.remove_page(key));
         drop(state);
         unused.into_iter().for_each(|page| self.depart(device, ask.lane, page));
         allocation
@@ -229,8 +230,8 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         usable: &dyn Fn(Point) -> bool,
     ) -> Option<Offer> {
         let shares = self.lanes.get(1).is_some();
-        let (plan, lender) = match means {
-            Means::Reuse if shares => {
+        let (plan, donor) = match means {
+            Means::Reuse { .. } if shares => {
                 self.refresh();
                 self.find_idle(ask, self.need(device, ask), usable)?
             }
@@ -238,7 +239,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
                 self.refresh();
                 self.find_hole(ask, self.need(device, ask), any_page, usable)?
             }
-            Means::Reuse | Means::Stitch { .. } | Means::Loan { .. } => return None,
+            Means::Reuse { .. } | Means::Stitch { .. } | Means::Loan { .. } => return None,
             Means::Grow | Means::GrowLeast | Means::GrowExact => {
                 let Need { size, single_use, .. } = self.need(device, ask);
                 let size = if means == Means::GrowExact { ask.size } else { size };
@@ -247,7 +248,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
             }
         };
         self.plan = Some(plan);
-        Some(Offer { lenders: alloc::vec![lender], ..Offer::default() })
+        Some(Offer { donors: alloc::vec![donor], ..Offer::default() })
     }
 
     fn accept(
@@ -261,8 +262,8 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
             Some(Plan::Create { size, single_use }) => {
                 return self.serve_from_new(device, ask, size, single_use);
             }
-            Some(Plan::Move { lender, key, size }) => {
-                (lender, self.take_idle(lender, key, size).map(|page| (page.freed_at(), page)))
+            Some(Plan::Move { donor, key, size }) => {
+                (donor, self.take_idle(donor, key, size).map(|page| (page.freed_at(), page)))
             }
             Some(Plan::Loan { lender, size }) => {
                 (lender, self.borrow(lender, size).map(|(page, tick)| (tick, page)))
@@ -358,7 +359,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         self.owned[ticket].departed = Some((lane, page));
     }
 
-    fn restore(&mut self, device: &mut Device<S>, ticket: u32) -> bool {
+    fn take_back(&mut self, device: &mut Device<S>, ticket: u32) -> bool {
         // A lock on its page would not have reached a loan that had departed.
         let reusable = |(_, page): &mut (u32, PageEntry<_>)| !page.single_use && !page.shared;
         let Some((lane, page)) = self.owned[ticket].departed.take_if(reusable) else {

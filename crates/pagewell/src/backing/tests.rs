@@ -11,6 +11,7 @@ use crate::sync::{Arc, Weak};
 
 const MIB: u64 = 1 << 20;
 const POOL: usize = 2;
+const REUSE: Means = Means::Reuse { in_stitches: true };
 const VIRTUAL: Strategy = Strategy::Virtual { page_size: Some(8 * MIB) };
 const SLICED: Strategy = Strategy::Sliced { page_size: Some(8 * MIB) };
 
@@ -68,7 +69,7 @@ impl Rig {
 
     fn fill(&mut self, lane: u32, size: u64) -> Allocation<SimResource> {
         self.take(lane, size, Means::Grow, true)
-            .or_else(|| self.take(lane, size, Means::Reuse, true))
+            .or_else(|| self.take(lane, size, REUSE, true))
             .unwrap()
     }
 
@@ -85,8 +86,8 @@ fn memory_stays_with_its_lane_if_the_borrower_cannot_be_ordered_after_it() {
     for strategy in [VIRTUAL, SLICED] {
         let mut rig = Rig::new(strategy);
         drop(rig.fill(0, 8 * MIB));
-        assert!(rig.take(1, 8 * MIB, Means::Reuse, false).is_none());
-        assert!(rig.take(1, 8 * MIB, Means::Reuse, true).is_some());
+        assert!(rig.take(1, 8 * MIB, REUSE, false).is_none());
+        assert!(rig.take(1, 8 * MIB, REUSE, true).is_some());
         assert_eq!(rig.device.activity.pages_created, 1);
     }
 }
@@ -94,7 +95,7 @@ fn memory_stays_with_its_lane_if_the_borrower_cannot_be_ordered_after_it() {
 #[test]
 fn a_frame_that_two_lanes_share_departs_after_both() {
     let mut rig = Rig::new(VIRTUAL);
-    let (first, second) = (rig.fill(0, 3 * MIB), rig.take(1, 3 * MIB, Means::Reuse, true));
+    let (first, second) = (rig.fill(0, 3 * MIB), rig.take(1, 3 * MIB, REUSE, true));
     drop(first);
     assert!(rig.evict_idle().is_empty());
     drop(second);
@@ -109,7 +110,7 @@ fn a_frame_that_two_lanes_share_departs_after_both() {
 fn a_loan_keeps_its_page_until_it_has_gone_back() {
     let mut rig = Rig::new(SLICED);
     let first = rig.fill(0, 3 * MIB);
-    assert!(rig.take(1, 3 * MIB, Means::Reuse, true).is_none());
+    assert!(rig.take(1, 3 * MIB, REUSE, true).is_none());
     drop((rig.take(1, 3 * MIB, Means::Loan { any_page: true }, true).unwrap(), first));
     for reserved in [8 * MIB, 0] {
         let departures = rig.evict_idle();
@@ -126,9 +127,9 @@ fn a_departure_can_be_undone() {
         let mut rig = Rig::new(strategy);
         drop(rig.fill(0, 8 * MIB));
         let ticket = rig.evict_idle()[0].ticket;
-        assert!(rig.take(1, 8 * MIB, Means::Reuse, true).is_none());
+        assert!(rig.take(1, 8 * MIB, REUSE, true).is_none());
         let (backing, device) = rig.backing();
-        assert!(backing.restore(device, ticket) && device.budget.total().leaving == 0);
-        assert!(rig.take(1, 8 * MIB, Means::Reuse, true).is_some());
+        assert!(backing.take_back(device, ticket) && device.budget.total().leaving == 0);
+        assert!(rig.take(1, 8 * MIB, REUSE, true).is_some());
     }
 }

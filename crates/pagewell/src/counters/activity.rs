@@ -1,5 +1,5 @@
-//! Counts of events. To add one, give it a field here and raise it where the event happens: usage,
-//! snapshots and their JSON then carry it.
+//! Counts of events. To add one, give it a field here and raise it in `Device::activity` where the
+//! event happens, under the central lock: usage, snapshots and their JSON then carry it.
 
 use serde::{Deserialize, Serialize};
 

@@ -26,15 +26,15 @@ const MAX_POOLS: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Deferred {
     /// A pending block, which other streams used.
-    Block { pool: usize, lane: u32, serial: u64, key: u32, life: Life },
+    Block { pool: usize, lane: u32, order: u64, key: u32, life: Life },
     /// A departure, for its backing to release.
-    Release { pool: usize, serial: u64, ticket: u32 },
+    Release { pool: usize, order: u64, ticket: u32 },
 }
 
 impl Deferred {
     /// Sorts before every block of a pool and lane.
     pub(super) fn first_block(pool: usize, lane: u32) -> Self {
-        Self::Block { pool, lane, serial: 0, key: 0, life: (0, 0) }
+        Self::Block { pool, lane, order: 0, key: 0, life: (0, 0) }
     }
 }
 
@@ -63,7 +63,7 @@ pub(super) struct Central<S: ComputeStorage> {
     pub(super) shareholders: BTreeSet<u32>,
     pub(super) plans: Vec<PoolPlan>,
     clock: Option<Clock>,
-    last_serial: u64,
+    last_order: u64,
     /// What last kept a departure from being released.
     failure: Option<StorageError>,
     /// The manager is gone, so nothing is cached any more.
@@ -95,7 +95,7 @@ impl<S: ComputeStorage> Central<S> {
             shareholders: BTreeSet::new(),
             plans: plan.pools,
             clock,
-            last_serial: 0,
+            last_order: 0,
             failure: None,
             closed: false,
         };
@@ -205,8 +205,8 @@ impl<S: ComputeStorage> Central<S> {
 
     /// Finishes `item` once every point has passed, which may be now.
     fn defer(&mut self, item: impl FnOnce(u64) -> Deferred, mut points: Vec<Point>) {
-        self.last_serial += 1;
-        let item = item(self.last_serial);
+        self.last_order += 1;
+        let item = item(self.last_order);
         points.retain(|&point| !self.fences.passed(point));
         if points.is_empty() { self.finish(item) } else { self.queue.add(item, points) }
     }
@@ -231,7 +231,7 @@ impl<S: ComputeStorage> Central<S> {
     pub(super) fn send_departures(&mut self) {
         while let Some(departure) = self.device.next_departure() {
             let (pool, ticket) = (departure.pool, departure.ticket);
-            self.defer(|serial| Deferred::Release { pool, serial, ticket }, departure.points);
+            self.defer(|order| Deferred::Release { pool, order, ticket }, departure.points);
         }
     }
 
@@ -246,7 +246,8 @@ impl<S: ComputeStorage> Central<S> {
         }
     }
 
-    fn collect(&mut self) {
+    /// Moves on what waited for scopes that have ended, and empties the lanes' outboxes.
+    pub(super) fn collect(&mut self) {
         self.take_census();
         for lane in self.census.lanes_with_scopes().map(|lane| &self.lanes[lane]) {
             if lane.peek().has_ended_scopes() {
@@ -262,7 +263,7 @@ impl<S: ComputeStorage> Central<S> {
                     Outgoing::Block { pool, key, lanes, life } => {
                         let points = self.lanes.present_points(lanes);
                         self.defer(
-                            |serial| Deferred::Block { lane, pool, serial, key, life },
+                            |order| Deferred::Block { lane, pool, order, key, life },
                             points,
                         );
                     }

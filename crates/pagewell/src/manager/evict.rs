@@ -42,32 +42,38 @@ impl<S: ComputeStorage> Central<S> {
             |pages: &[Idle]| self.pools.backing_mut(pages[0].pool).evict(&mut self.device, pages);
         let count = pages.chunk_by(|a, b| a.pool == b.pool).map(evict).sum();
         self.send_departures();
+        if count > 0 {
+            // A loan that has gone back may have emptied a page that cannot be cached.
+            self.collect();
+        }
         count
     }
 
-    /// Evicts every idle page, and every mapping that nothing uses. Returns true if there was a page.
-    pub(super) fn evict_all(&mut self) -> bool {
-        let mut any = false;
+    /// Evicts every idle page, and every mapping that nothing uses.
+    pub(super) fn evict_all(&mut self) {
         // A loan that goes back may leave its page idle.
         while let pages = self.oldest_idle(self.all_pools(), u64::MAX, |_| true)
             && self.evict(pages) > 0
-        {
-            any = true;
-        }
+        {}
         self.all_pools()
             .for_each(|pool| self.pools.backing_mut(pool).evict_mappings(&mut self.device));
         self.send_departures();
-        any
+    }
+
+    /// The bytes that are on loan between lanes. When they fall, more pages may be idle.
+    pub(super) fn lent(&mut self) -> u64 {
+        self.take_census();
+        self.census.tally(None).lent
     }
 
     /// Puts back what was evicted from a pool and is not yet released. Returns true if there was any.
-    pub(super) fn restore(&mut self, pool: usize) -> bool {
-        let first = |pool| Deferred::Release { pool, serial: 0, ticket: 0 };
+    pub(super) fn take_back(&mut self, pool: usize) -> bool {
+        let first = |pool| Deferred::Release { pool, order: 0, ticket: 0 };
         let mut items: Vec<_> =
             self.queue.range(first(pool)..first(pool + 1)).map(|(item, _)| item).collect();
         items.retain(|item| {
             matches!(*item, Deferred::Release { ticket, .. }
-                if self.pools.backing_mut(pool).restore(&mut self.device, ticket))
+                if self.pools.backing_mut(pool).take_back(&mut self.device, ticket))
         });
         items.iter().for_each(|&item| self.queue.remove(item));
         !items.is_empty()

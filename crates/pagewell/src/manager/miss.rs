@@ -13,7 +13,7 @@ use crate::request::Request;
 use crate::storage::ComputeStorage;
 use crate::stream::{Allocation, Ask, Lane};
 
-/// How many offers are polled for one whose lenders have finished. Each costs a fence.
+/// How many offers are polled for one whose donors have finished. Each costs a fence.
 const POLLED_OFFERS: usize = 2;
 
 struct Miss<'a> {
@@ -25,6 +25,9 @@ struct Miss<'a> {
     grown: bool,
     /// The last step has changed what is free, so the list starts again.
     restart: bool,
+    /// A point that the lane could not be made to wait for, on the device.
+    unordered: Option<Point>,
+    host_waits: u32,
 }
 
 /// Whose free memory an offer may use.
@@ -49,6 +52,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
             Self::wait_for_other_blocks,
             Self::stitch,
             Self::borrow_a_hole,
+            Self::wait_for_donors,
             Self::take_back_evicted,
             Self::evict_and_wait,
             Self::grow,
@@ -108,12 +112,12 @@ impl<S: ComputeStorage> Locked<'_, S> {
     fn take_from_finished_lanes(&mut self, miss: &mut Miss<'_>) -> Served<S> {
         let mut busy = Vec::new();
         while busy.len() < POLLED_OFFERS
-            && let Some(offer) = self.offer_of_others(miss, Reach::AllBut(&busy))
+            && let Some(offer) = self.offer_of_others(miss, false, Reach::AllBut(&busy))
         {
             let is_busy = |point: &&Point| {
                 !self.fences.is_ordered(miss.ask.lane, **point) && !self.fences.passed(**point)
             };
-            match offer.lenders.iter().find(is_busy) {
+            match offer.donors.iter().find(is_busy) {
                 Some(point) => busy.push(point.lane),
                 None => return self.accept(miss, Some(offer)),
             }
@@ -132,7 +136,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
     }
 
     fn take_from_busy_lanes(&mut self, miss: &mut Miss<'_>) -> Served<S> {
-        let offer = self.offer_of_others(miss, ALL);
+        let offer = self.offer_of_others(miss, true, ALL);
         self.accept(miss, offer)
     }
 
@@ -169,9 +173,20 @@ impl<S: ComputeStorage> Locked<'_, S> {
         self.accept(miss, offer)
     }
 
+    /// Where one stream cannot wait for another, the host does, once memory has been refused.
+    fn wait_for_donors(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        if let Some(point) = miss.unordered.take().filter(|_| miss.refused && miss.may_wait) {
+            miss.restart = self.wait_for(point).is_ok();
+            // A donor that goes on freeing would have a new point each time.
+            miss.host_waits += 1;
+            miss.may_wait = miss.host_waits < self.roster.lanes();
+        }
+        Ok(None)
+    }
+
     /// Nothing is released during a capture, so what was evicted is better used than left waiting.
     fn take_back_evicted(&mut self, miss: &mut Miss<'_>) -> Served<S> {
-        miss.restart = self.fences.in_capture() && self.restore(miss.ask.pool);
+        miss.restart = self.fences.in_capture() && self.take_back(miss.ask.pool);
         Ok(None)
     }
 
@@ -224,7 +239,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
         if let found @ Some(_) = self.place(miss)? {
             return Ok(found);
         }
-        let offer = self.offer(miss, Means::Reuse, Reach::Own);
+        let offer = self.offer(miss, Means::Reuse { in_stitches: true }, Reach::Own);
         self.accept(miss, offer)
     }
 
@@ -249,8 +264,13 @@ impl<S: ComputeStorage> Locked<'_, S> {
         central.pools.backing_mut(miss.ask.pool).offer(&central.device, &miss.ask, means, &usable)
     }
 
-    fn offer_of_others(&mut self, miss: &Miss<'_>, reach: Reach<'_>) -> Option<Offer> {
-        (self.roster.lanes() > 1).then(|| self.offer(miss, Means::Reuse, reach))?
+    fn offer_of_others(
+        &mut self,
+        miss: &Miss<'_>,
+        in_stitches: bool,
+        reach: Reach<'_>,
+    ) -> Option<Offer> {
+        (self.roster.lanes() > 1).then(|| self.offer(miss, Means::Reuse { in_stitches }, reach))?
     }
 
     /// Carries out the last offer, if there is one.
@@ -258,14 +278,18 @@ impl<S: ComputeStorage> Locked<'_, S> {
         let (Some(offer), Ask { lane, pool, size, .. }) = (offer, miss.ask) else {
             return Ok(None);
         };
-        if !offer.lenders.is_empty() {
-            // A lender that another thread is using would only take the memory back.
-            let contended = offer.lenders.iter().any(|point| self.lanes[point.lane].is_active());
+        if !offer.donors.is_empty() {
+            // A donor that another thread is using would only take the memory back.
+            let contended = offer.donors.iter().any(|point| self.lanes[point.lane].is_active());
             let at = self.situation(pool, size, size);
             self.footprint.earn(if contended { Cost::Wait } else { Cost::Fence }, &at);
         }
         let central = &mut **self;
-        let mut order = |point| central.fences.order(lane, point, Some(size));
+        let mut order = |point| {
+            let ordered = central.fences.order(lane, point, Some(size));
+            miss.unordered = miss.unordered.or((!ordered).then_some(point));
+            ordered
+        };
         let served =
             central.pools.backing_mut(pool).accept(&mut central.device, &miss.ask, &mut order);
         self.send_departures();
@@ -335,7 +359,17 @@ impl<S: ComputeStorage> Locked<'_, S> {
             self.run_passes(false);
         }
         self.reclaim_and_retry(request, may_wait, |central, refused| {
-            central.run_steps(&mut Miss { ask, may_wait, refused, grown: false, restart: false })
+            // Another thread, or a callback, may have retired the stream.
+            central.check_stream(request.stream).map_err(Refusal::Fatal)?;
+            central.run_steps(&mut Miss {
+                ask,
+                may_wait,
+                refused,
+                grown: false,
+                restart: false,
+                unordered: None,
+                host_waits: 0,
+            })
         })
     }
 }

@@ -48,19 +48,24 @@ impl<S: ComputeStorage> Locked<'_, S> {
         if excess == 0 || self.fences.in_capture() {
             return false;
         }
-        let useless = self
+        let pools = self
             .all_pools()
             .filter(|&other| other != pool || !self.pools.backing(pool).uses_all_idle());
-        let useless: alloc::vec::Vec<usize> = useless.filter(|_| excess > leaving).collect();
+        let pools: alloc::vec::Vec<usize> = pools.filter(|_| excess > leaving).collect();
         let pages =
-            self.oldest_idle(useless, excess.saturating_sub(leaving), |idle| !idle.preallocated);
+            self.oldest_idle(pools, excess.saturating_sub(leaving), |idle| !idle.preallocated);
         let gain = pages.iter().map(|idle| idle.size).sum::<u64>()
             + leaving
             + self.census.tally(None).pending;
         if !self.footprint.is_worth_evicting(&situation, gain) {
             return false;
         }
+        let lent = self.lent();
         self.evict(pages);
+        if self.lent() < lent {
+            // A loan makes no room by going back, but its page may now be idle.
+            return self.make_room(pool, size, growth, may_wait);
+        }
         let waits = may_wait
             && self.footprint.excess(&self.situation(pool, size, growth)) > 0
             && self.awaits_device();

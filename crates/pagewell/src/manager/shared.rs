@@ -214,22 +214,33 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
         ticks.extend(
             self.lanes_with_encoders().map(|lane| (lane, self.lanes[lane].lock().next_tick())),
         );
-        let mut milestones = Vec::new();
-        for point in ticks.into_iter().map(|(lane, tick)| Point { lane, tick }) {
-            if !self.fences.passed(point) {
-                milestones.push(self.fences.milestone(point)?);
-            }
-        }
+        let mut points: Vec<Point> =
+            ticks.into_iter().map(|(lane, tick)| Point { lane, tick }).collect();
+        // Every fence is recorded before the first wait, so that none covers more work than it must.
+        points.retain(|&point| !self.fences.passed(point));
         let mut outcome = Ok(());
-        for milestone in milestones {
-            match self.unlocked(|storage| storage.wait_fence(&milestone.fence)) {
-                Ok(()) | Err(StorageError::DeviceLost(_)) => self.fences.reached(&milestone),
-                Err(StorageError::Unsupported(_)) => {}
+        for point in points {
+            match self.wait_for(point) {
+                Ok(()) | Err(StorageError::Unsupported(_)) => {}
                 Err(error) => outcome = Err(error),
             }
         }
         self.progress();
         outcome
+    }
+
+    /// Waits on the host, with no lock held. That is `Unsupported` during a capture.
+    pub(super) fn wait_for(&mut self, point: Point) -> Result<(), StorageError> {
+        if self.fences.is_done(point) {
+            return Ok(());
+        }
+        let milestone = self.fences.milestone(point)?;
+        match self.unlocked(|storage| storage.wait_fence(&milestone.fence)) {
+            // A lost device runs nothing more.
+            Ok(()) | Err(StorageError::DeviceLost(_)) => self.fences.reached(&milestone),
+            Err(error) => return Err(error),
+        }
+        Ok(())
     }
 
     /// Drains, and restores the caps even if that fails.
@@ -246,9 +257,10 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
         // Blocks in flight come first, because freeing them makes more pages idle.
         let mut outcome = self.drain();
         loop {
-            let on_loan = self.evict_all() && self.census.tally(None).lent > 0;
+            let lent = self.lent();
+            self.evict_all();
             outcome = outcome.and(self.drain());
-            if !on_loan {
+            if self.lent() >= lent {
                 return outcome.and(self.take_failure().map_or(Ok(()), Err));
             }
         }

@@ -43,19 +43,24 @@ pub(crate) enum Plan<R> {
 }
 
 impl<R: Clone> LaneState<R> {
-    /// Plans moves of at most `budget` bytes that empty some pages. A new page may have at most
+    /// Plans moves of at most `max_copied` bytes that empty some pages. A new page may have at most
     /// `largest_page` bytes.
-    pub(crate) fn plan_round(&mut self, pool: usize, budget: u64, largest_page: u64) -> Plan<R> {
+    pub(crate) fn plan_round(
+        &mut self,
+        pool: usize,
+        max_copied: u64,
+        largest_page: u64,
+    ) -> Plan<R> {
         let sparse = self.sparse_pages(pool);
-        if let Some((_, moves)) = self.fit_in_holes(pool, &sparse, budget) {
+        if let Some((_, moves)) = self.fit_in_holes(pool, &sparse, max_copied) {
             return Plan::Ready(self.begin_round(pool, moves));
         }
-        let pages = self.fit_in_new_page(pool, &sparse, largest_page.min(budget));
+        let pages = self.fit_in_new_page(pool, &sparse, largest_page.min(max_copied));
         let (keys, live) = (pages.iter().map(|page| page.key), pages.iter().map(|page| page.live));
         if pages.is_empty() { Plan::Nothing } else { Plan::NeedsPage(keys.collect(), live.sum()) }
     }
 
-    /// The bytes that the next round would release, with no budget.
+    /// The bytes that the next round would release, however much it copied.
     pub(crate) fn compactable_bytes(&mut self, pool: usize, largest_page: u64) -> u64 {
         let sparse = self.sparse_pages(pool);
         let Some((emptied, moves)) = self.fit_in_holes(pool, &sparse, u64::MAX) else {
@@ -73,9 +78,9 @@ impl<R: Clone> LaneState<R> {
         &mut self,
         pool: usize,
         sparse: &[Sparse],
-        budget: u64,
+        max_copied: u64,
     ) -> Option<(u64, Moves)> {
-        let (mut room, mut left) = (self.instance_mut(pool).free_bytes(), budget);
+        let (mut room, mut left) = (self.instance_mut(pool).free_bytes(), max_copied);
         // Emptying a page takes its holes away, and fills as many bytes elsewhere as it has live.
         let fits = |page: &&Sparse| {
             let fits = page.size <= room && page.live <= left;

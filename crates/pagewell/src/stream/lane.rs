@@ -1,69 +1,17 @@
 //! One stream's memory behind one short lock: the hit, and the plain free.
 
 use alloc::vec::Vec;
-use core::time::Duration;
 
+use super::gates::Gates;
 use super::gauge::{Gauge, Level};
 use super::holds::{Holds, Outgoing};
+use super::host::{AfterDrop, Host, HostRef};
 use super::instance::{Instance, PageEntry};
 use super::labels::Labels;
-use super::slot::{Allocation, HAS_USERS, Hold, PINNED, Record, Slot, Slots};
-use crate::budget::UNCAPPED;
-use crate::error::Error;
+use super::slot::{Allocation, HAS_USERS, PINNED, Record, Slots};
 use crate::pool::Block;
-use crate::request::{Request, StreamId};
-use crate::scope::ScopeState;
-use crate::storage::PageId;
-use crate::sync::{Arc, AtomicU32, AtomicUsize, Ordering, ShortGuard, ShortLock, Weak};
-
-/// With timed cleanup, the clock is read once in this many reserves.
-const CLOCK_STRIDE: u64 = 16;
-
-/// What a lane's handles need of the manager. It is called with no lock held.
-pub(crate) trait Host {
-    /// Collects what lanes have handed over, and restores the caps.
-    fn service(&self);
-    /// The graph that a stream is capturing, if it is, or an error if there is no such stream.
-    fn capture_of(&self, stream: StreamId) -> Result<Option<Arc<ScopeState>>, Error>;
-    fn record_free(&self, _id: u64) {}
-    fn record_use(&self, _id: u64, _lane: u32) {}
-}
-
-pub(crate) struct HostRef {
-    weak: Weak<dyn Host>,
-    /// Once the manager is gone, this keeps the host for the claims that are left.
-    strong: Option<Arc<dyn Host>>,
-}
-
-// SAFETY: a lane is reached only through its host, and through public types that are `Send` and
-// `Sync` exactly where the host is.
-unsafe impl Send for HostRef {}
-
-impl HostRef {
-    pub(crate) fn new(weak: Weak<dyn Host>) -> Self {
-        Self { weak, strong: None }
-    }
-}
-
-/// What a drop leaves to do once the lane's lock is released.
-pub(super) struct AfterDrop {
-    /// Taken under the lock, so the lane outlives this work even if the manager is dropped.
-    host: Arc<dyn Host>,
-    record: Option<u64>,
-    service: bool,
-}
-
-impl AfterDrop {
-    #[cold]
-    pub(super) fn run(self) {
-        if let Some(id) = self.record {
-            self.host.record_free(id);
-        }
-        if self.service {
-            self.host.service();
-        }
-    }
-}
+use crate::request::Request;
+use crate::sync::{Arc, AtomicU32, AtomicUsize, Ordering, ShortGuard, ShortLock};
 
 /// The lanes that have changed since the last census: a stack that is linked through them. A lane
 /// joins it at its first change, without waiting, and touches nothing shared after that.
@@ -101,13 +49,6 @@ pub(crate) struct Ask<'a> {
     pub(crate) size: u64,
 }
 
-/// Where an allocation's bytes start.
-pub(crate) struct Place<R> {
-    pub(crate) resource: R,
-    pub(crate) page: PageId,
-    pub(crate) offset: u64,
-}
-
 pub(crate) struct LaneState<R> {
     pub(super) slots: Slots<R>,
     /// By pool. An instance is made at the stream's first request to its pool.
@@ -121,26 +62,14 @@ pub(crate) struct LaneState<R> {
     pub(crate) serial: Option<u32>,
     /// Rises with every free. A fence recorded at tick `t` covers the frees up to `t`.
     tick: u64,
-    reserves: u64,
+    pub(super) reserves: u64,
     first_id: u64,
-    /// From this many reserves on, the fast path is closed. Zero while every reserve needs care.
-    careful_at: u64,
-    /// Every free needs care.
-    watched: bool,
+    pub(super) gates: Gates,
     /// While the lane is in the change list: the link to the lane before it.
     changed: Option<u32>,
-    /// A cleanup pass may be due at this many reserves, or at this time.
-    visit_at: u64,
-    deadline: Option<Duration>,
-    /// The clock is next read at this many reserves.
-    clock_at: u64,
-    /// This lane's share of `max_cached`.
-    allowance: u64,
-    recording: bool,
-    closed: bool,
     /// Threads that are serving a miss on this lane.
     pub(crate) missing: u32,
-    host: HostRef,
+    pub(super) host: HostRef,
 }
 
 impl<R> Lane<R> {
@@ -156,15 +85,8 @@ impl<R> Lane<R> {
             tick: 0,
             reserves: 0,
             first_id: u64::from(index) << 52,
-            careful_at: 0,
-            watched: false,
+            gates: Gates::default(),
             changed: None,
-            visit_at: 0,
-            deadline: None,
-            clock_at: 0,
-            allowance: UNCAPPED,
-            recording: false,
-            closed: false,
             missing: 0,
             host,
         };
@@ -234,7 +156,7 @@ impl<R> LaneState<R> {
         size: u64,
         len: u64,
     ) -> Option<Allocation<R>> {
-        if self.reserves >= self.careful_at
+        if self.reserves >= self.gates.slow_from
             || self.serial != Some(serial)
             || !self.slots.has_spare()
         {
@@ -260,8 +182,8 @@ impl<R> LaneState<R> {
     /// Called when the last claim on an allocation has ended.
     #[inline(always)]
     pub(super) fn unclaimed(&mut self, id: u64, len: u64, record: &Record) -> Option<AfterDrop> {
-        if record.flags & (HAS_USERS | PINNED) != 0 || record.label != 0 || self.watched {
-            return self.unclaimed_with_care(id, len, record);
+        if record.flags & (HAS_USERS | PINNED) != 0 || record.label != 0 || self.gates.watched {
+            return self.unclaimed_slowly(id, len, record);
         }
         let (pool, block, tick) = (usize::from(record.pool), record.block, self.next_tick());
         let level = Level { count: 1, bytes: len, padding: block.size - len };
@@ -278,7 +200,7 @@ impl<R> LaneState<R> {
     }
 
     #[inline(never)]
-    fn unclaimed_with_care(&mut self, id: u64, len: u64, record: &Record) -> Option<AfterDrop> {
+    fn unclaimed_slowly(&mut self, id: u64, len: u64, record: &Record) -> Option<AfterDrop> {
         self.count_out(len, record);
         self.free_when_unused(id, len, *record);
         self.after_drop(id)
@@ -286,7 +208,7 @@ impl<R> LaneState<R> {
 
     #[inline(never)]
     fn after_drop(&mut self, id: u64) -> Option<AfterDrop> {
-        let (record, service) = (self.recording.then_some(id), self.needs_service());
+        let (record, service) = (self.gates.recording.then_some(id), self.needs_service());
         let host = (record.is_some() || service).then(|| self.host()).flatten();
         if self.gauge.now.count == 0 {
             self.host.strong = None;
@@ -324,12 +246,12 @@ impl<R> LaneState<R> {
     }
 
     #[cold]
-    fn expel(&mut self, pool: usize, key: u32) {
+    pub(super) fn expel(&mut self, pool: usize, key: u32) {
         let page = self.instance_mut(pool).remove_page(key);
         self.holds.outbox.push(Outgoing::Page { pool, page });
     }
 
-    /// Serves a routed request from what the lane has, with every care. Unless it has `missed`, no
+    /// Serves a routed request from what the lane has, by the slow path. Unless it has `missed`, no
     /// table grows.
     pub(crate) fn place(&mut self, ask: &Ask<'_>, missed: bool) -> Option<Allocation<R>> {
         self.instance(ask.pool)?;
@@ -428,137 +350,5 @@ impl<R> LaneState<R> {
 
     pub(crate) fn host(&self) -> Option<Arc<dyn Host>> {
         self.host.weak.upgrade()
-    }
-
-    /// The bytes of an allocation's block, and the alignment of its pool.
-    pub(crate) fn block_size_and_alignment(&mut self, slot: &Slot<R>) -> (u64, u64) {
-        let record = *self.slots.record(slot);
-        (record.block.size, self.instance_mut(record.pool.into()).alignment)
-    }
-
-    pub(crate) fn is_held(&mut self, slot: &Slot<R>) -> bool {
-        self.slots.is_held(slot)
-    }
-
-    /// The pool and key of an allocation's page, and the page, unless locking it would do no more
-    /// than a hold.
-    pub(crate) fn lockable_page(&mut self, slot: &Slot<R>) -> Option<(usize, u32, &PageEntry<R>)> {
-        self.touch(slot);
-        let record = *self.slots.record(slot);
-        let (pool, key) = (usize::from(record.pool), record.block.page);
-        let instance = self.instance(pool).filter(|instance| instance.lockable)?;
-        Some((pool, key, &instance.pages()[key]))
-    }
-
-    pub(crate) fn lock_page(&mut self, pool: usize, key: u32) {
-        self.instance_mut(pool).lock_page(key);
-        self.refresh();
-    }
-
-    pub(crate) fn unlock_page(&mut self, pool: usize, key: u32) {
-        let tick = self.next_tick();
-        self.instance_mut(pool).unlock_page(key);
-        if self.instance_mut(pool).leave(key, tick) {
-            self.expel(pool, key);
-        }
-        self.refresh();
-    }
-
-    /// Asks the lane to see whether a cleanup pass is due, after some more reserves or at a time.
-    pub(crate) fn schedule_visit(&mut self, reserves: u64, deadline: Option<Duration>) {
-        (self.visit_at, self.deadline) = (self.reserves.saturating_add(reserves), deadline);
-        self.refresh();
-    }
-
-    /// Whether a cleanup pass may be due. `now` is called only if passes are timed.
-    pub(crate) fn visit_is_due(&mut self, now: impl FnOnce() -> Duration) -> bool {
-        if self.reserves < self.careful_at {
-            return false;
-        }
-        self.clock_at = self.reserves + CLOCK_STRIDE;
-        self.refresh();
-        self.reserves >= self.visit_at || self.deadline.is_some_and(|deadline| now() >= deadline)
-    }
-
-    /// Sets the lane's share of `max_cached`. `of_pool` is given an instance's pool and cached
-    /// bytes, and returns its share of `max_parked` and the largest page that it may cache.
-    pub(crate) fn set_allowances(&mut self, own: u64, of_pool: impl Fn(usize, u64) -> (u64, u64)) {
-        self.allowance = own;
-        for (pool, instance) in self.pools.iter_mut().enumerate() {
-            if let Some(instance) = instance {
-                (instance.allowance, instance.largest_cached) =
-                    of_pool(pool, instance.cached_bound());
-            }
-        }
-        self.refresh();
-    }
-
-    pub(crate) fn cached_bound(&self) -> u64 {
-        self.instances().map(|(_, instance)| instance.cached_bound()).sum()
-    }
-
-    pub(crate) fn is_over_allowance(&self) -> bool {
-        let over = |(_, instance): (_, &Instance<R>)| instance.cached_bound() > instance.allowance;
-        self.watched && (self.instances().any(over) || self.cached_bound() > self.allowance)
-    }
-
-    /// Whether the manager has work to do for this lane after a free.
-    pub(crate) fn needs_service(&self) -> bool {
-        self.has_outgoing() || self.closed || self.is_over_allowance()
-    }
-
-    pub(crate) fn is_recording(&self) -> bool {
-        self.recording
-    }
-
-    pub(crate) fn set_recording(&mut self, recording: bool) {
-        self.recording = recording;
-        self.refresh();
-    }
-
-    /// The manager is gone. From now on the lane keeps its host, and so itself, until its last
-    /// claim has ended.
-    pub(crate) fn close(&mut self) {
-        self.closed = true;
-        self.host.strong = self.host().filter(|_| self.gauge.now.count > 0);
-        self.refresh();
-    }
-
-    /// Opens or closes the fast paths, after a change to what they skip.
-    pub(super) fn refresh(&mut self) {
-        let always = self.recording || self.holds.capture.is_some();
-        let locked = self.instances().any(|(_, instance)| instance.has_locks());
-        let clock = self.deadline.map_or(u64::MAX, |_| self.clock_at);
-        self.careful_at = if always || locked { 0 } else { self.visit_at.min(clock) };
-        let capped = self.allowance != UNCAPPED
-            || self.instances().any(|(_, instance)| instance.allowance != UNCAPPED);
-        self.watched = always || capped || self.closed;
-    }
-}
-
-impl<R: Clone> LaneState<R> {
-    /// Where a block's bytes start: the block's start, aligned as was asked.
-    pub(super) fn place_of(&mut self, record: &Record) -> Place<R> {
-        let page = &self.instance_mut(record.pool.into()).pages()[record.block.page];
-        let address = u64::from(page.address);
-        let start = address + page.start + record.block.offset;
-        let offset = start.next_multiple_of(1 << record.align_bits) - address;
-        Place { resource: page.resource.clone(), page: page.id, offset }
-    }
-
-    /// Holds an allocation, for a use on its own stream.
-    pub(crate) fn bind(&mut self, slot: &Slot<R>) -> (Place<R>, Hold<R>) {
-        self.touch(slot);
-        let record = *self.slots.record(slot);
-        (self.place_of(&record), self.slots.hold(slot))
-    }
-
-    /// Keeps an allocation in place for life.
-    pub(crate) fn pin(&mut self, slot: &Slot<R>) -> Place<R> {
-        self.touch(slot);
-        let record = self.slots.record(slot);
-        record.flags |= PINNED;
-        let record = *record;
-        self.place_of(&record)
     }
 }

@@ -6,7 +6,8 @@ use core::ops::Index;
 
 use spin::Once;
 
-use super::lane::{ChangeList, HostRef, Lane, LaneState};
+use super::host::HostRef;
+use super::lane::{ChangeList, Lane, LaneState};
 use crate::fences::Point;
 use crate::sync::Arc;
 

@@ -10,7 +10,8 @@ use core::cell::{Cell, UnsafeCell};
 use core::ops::Deref;
 use core::ptr::NonNull;
 
-use super::lane::{AfterDrop, Lane, LaneState};
+use super::host::AfterDrop;
+use super::lane::{Lane, LaneState};
 use crate::pool::Block;
 use crate::sync::{AtomicU32, Ordering};
 

@@ -216,3 +216,12 @@ fn a_virtual_pool_gives_up_its_oldest_frames_first() {
     let runs: Vec<_> = memory.snapshot().pages.iter().map(|run| (run.offset, run.size)).collect();
     assert_eq!(runs, [(4 * MIB, 12 * MIB)]);
 }
+
+#[test]
+fn a_lower_limit_evicts_only_its_excess_where_nothing_can_be_released_yet() {
+    let (_device, memory) = sim(Preset::Exclusive);
+    drop(reserve_many(&memory, 100, MIB));
+    let _capture = memory.begin_capture(&[]).unwrap();
+    (0..2).for_each(|_| memory.set_limit(Some(99 * MIB)).unwrap());
+    assert_eq!(memory.totals().bytes_cached, 99 * MIB);
+}

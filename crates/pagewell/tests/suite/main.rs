@@ -5,12 +5,12 @@
 mod callbacks;
 mod cleanup;
 mod compaction;
-mod compaction_races;
 mod config;
 mod growable;
 mod handles;
 mod hits;
 mod in_flight;
+mod interrupted;
 mod mapping;
 mod policies;
 mod recorder;

@@ -241,3 +241,34 @@ fn a_stream_that_stalls_behind_a_wait_earns_memory_of_its_own() {
         assert_eq!(device.held() > GIB + 128 * MIB, settles);
     }
 }
+
+#[test]
+fn a_trim_releases_a_page_that_only_a_loan_kept() {
+    for cap in ["", "max_cached = '8MiB'"] {
+        let (device, memory) = sim(toml(&format!(
+            "{cap}\nlimit = '64MiB'\n[[pool]]\ntype = 'sliced'\npage_size = '64MiB'"
+        )));
+        let reserve = |(id, queue)| {
+            let handle = memory.reserve_with(Request::new(4 * MIB).on(id)).unwrap();
+            device.launch(queue, &handle.bind());
+            handle
+        };
+        drop(streams::<3>(&memory).map(reserve));
+        memory.trim().unwrap();
+        assert_eq!(device.held(), 0, "{cap}");
+    }
+}
+
+#[test]
+fn a_preallocated_page_that_moves_to_another_stream_is_kept() {
+    let pools = "[[pool]]\ntype = 'exclusive'\nup_to = '16MiB'\npreallocate = '16MiB'\n[[pool]]\ntype = 'direct'";
+    let (device, memory) = sim(toml(pools));
+    let [_, (second, _)] = streams(&memory);
+    let taken = memory.reserve(MIB).unwrap();
+    drop(memory.reserve_with(Request::new(4 * MIB).on(second)).unwrap());
+    drop(taken);
+    drop(memory.reserve_with(Request::new(KIB).on(second)).unwrap());
+    device.step();
+    memory.cleanup();
+    assert_eq!(memory.totals().bytes_preallocated, 16 * MIB);
+}

@@ -62,7 +62,7 @@ impl<P> Frames<P> {
 
     /// The frame that `home` lies in.
     pub(super) fn at(&self, home: u64) -> &Frame<P> {
-        &self.all[self.touching(home, home + 1).start]
+        &self.all[self.all.partition_point(|frame| frame.end() <= home)]
     }
 
     pub(super) fn remove(&mut self, home: u64) -> Frame<P> {

@@ -70,6 +70,9 @@ impl FreeMap {
             }
             end = upper.hole.end();
         }
+        if end - start < first.size.min(last.size) && first.end() >= last.home {
+            return;
+        }
         let count = frames.count_within(start.max(first.home), end.min(last.end()));
         self.idle = Cached {
             bytes: apply(self.idle.bytes, count.bytes),

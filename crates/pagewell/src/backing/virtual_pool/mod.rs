@@ -220,8 +220,8 @@ impl<S: ComputeStorage> Backing<S> for Arena<S> {
         while self.evict_stitch(device) {}
     }
 
-    fn restore(&mut self, device: &mut Device<S>, ticket: u32) -> bool {
-        self.restore_frame(device, ticket)
+    fn take_back(&mut self, device: &mut Device<S>, ticket: u32) -> bool {
+        self.take_back_frame(device, ticket)
     }
 
     fn release(&mut self, device: &mut Device<S>, ticket: u32) -> Result<(), StorageError> {

@@ -130,7 +130,7 @@ impl<S: ComputeStorage> Arena<S> {
         true
     }
 
-    pub(super) fn restore_frame(&mut self, device: &mut Device<S>, ticket: u32) -> bool {
+    pub(super) fn take_back_frame(&mut self, device: &mut Device<S>, ticket: u32) -> bool {
         let Leaving::Frame { home, parts } = &mut self.leaving[ticket] else { return false };
         let (size, parts) = (self.frames.at(*home).size, core::mem::take(parts));
         if parts.is_empty() {

@@ -43,10 +43,11 @@ impl<S: ComputeStorage> Arena<S> {
         self.free.runs(|freed| freed.lane == ask.lane || usable(freed), &mut self.runs);
         let mut offer = Offer::default();
         self.plan = Some(match means {
-            Means::Reuse | Means::Stitch { .. } if self.free_bytes() < ask.size => {
+            Means::Reuse { .. } | Means::Stitch { .. } if self.free_bytes() < ask.size => {
                 return None;
             }
-            Means::Reuse => self.plan_plain(ask).or_else(|| {
+            Means::Reuse { in_stitches: false } => self.plan_plain(ask)?,
+            Means::Reuse { in_stitches: true } => self.plan_plain(ask).or_else(|| {
                 let (stitch, address) =
                     self.stitches.find(ask.size, &self.runs, &mut self.ranges)?;
                 Some(Plan::Mapped { stitch, address })
@@ -64,7 +65,7 @@ impl<S: ComputeStorage> Arena<S> {
                 Plan::Frames(batch)
             }
         });
-        offer.lenders = self.lenders(ask.lane);
+        offer.donors = self.donors(ask.lane);
         Some(offer)
     }
 
@@ -73,7 +74,7 @@ impl<S: ComputeStorage> Arena<S> {
     }
 
     /// The latest point of each other lane that has a part of `ranges`.
-    fn lenders(&self, lane: u32) -> Vec<Point> {
+    fn donors(&self, lane: u32) -> Vec<Point> {
         let mut points = Vec::new();
         let parts = self.ranges.iter().flat_map(|range| self.free.parts(*range));
         parts
@@ -131,7 +132,7 @@ impl<S: ComputeStorage> Arena<S> {
         }
         self.admit(device, ask.lane);
         let mut taken = Vec::new();
-        self.lenders(ask.lane).iter().for_each(|lender| self.take_from(lender.lane, &mut taken));
+        self.donors(ask.lane).iter().for_each(|donor| self.take_from(donor.lane, &mut taken));
         let mut points = Vec::new();
         taken.iter().for_each(|piece| add_point(&mut points, piece.freed));
         let ordered = points.iter().all(|&point| order(point));

@@ -76,7 +76,18 @@ struct Seam {
     /// The homes of the last byte before it, and of the first byte after.
     before: u64,
     after: u64,
+    /// On either side: the bytes of the next run, and of all the stitch.
+    below: (u64, u64),
+    above: (u64, u64),
     stitch: Key,
+}
+
+impl Seam {
+    /// No more than this can be free around the seam, given the free bytes at home on either side.
+    fn most_free(&self, below: u64, above: u64) -> u64 {
+        let side = |free: u64, (run, all): (u64, u64)| if free < run { free } else { all };
+        side(below, self.below) + side(above, self.above)
+    }
 }
 
 /// The size of a stitch, and its id. Of one size, the newest sorts first.
@@ -86,7 +97,7 @@ type Key = (u64, Reverse<u64>);
 pub(super) struct Stitches {
     /// Sorted by key.
     all: Vec<Stitch>,
-    /// Sorted by `before`.
+    /// Sorted by `before`, and then by `after`.
     seams: Vec<Seam>,
     /// Kept so that a search does not allocate.
     candidates: Vec<Key>,
@@ -115,18 +126,21 @@ impl Stitches {
         holes: &[Hole],
         pieces: &mut Vec<Hole>,
     ) -> Option<(usize, u64)> {
-        let is_free = |home: u64| {
-            holes
-                .get(holes.partition_point(|hole| hole.end() <= home))
-                .is_some_and(|hole| hole.offset <= home)
+        let free_from = |home: u64| {
+            let hole = holes.get(holes.partition_point(|hole| hole.end() <= home));
+            hole.filter(|hole| hole.offset <= home).map(|hole| hole.end() - home)
         };
         self.candidates.clear();
         let mut seams = &self.seams[..];
         for hole in holes {
             seams = &seams[seams.partition_point(|seam| seam.before < hole.offset)..];
-            let within = seams.iter().take_while(|seam| seam.before < hole.end());
-            let open = within.filter(|seam| seam.stitch.0 >= size && is_free(seam.after));
-            self.candidates.extend(open.map(|seam| seam.stitch));
+            let within = &seams[..seams.iter().take_while(|seam| seam.before < hole.end()).count()];
+            for alike in within.chunk_by(|a, b| a.after == b.after) {
+                let Some(above) = free_from(alike[0].after) else { continue };
+                let roomy =
+                    |seam: &&Seam| seam.most_free(seam.before + 1 - hole.offset, above) >= size;
+                self.candidates.extend(alike.iter().filter(roomy).map(|seam| seam.stitch));
+            }
         }
         self.candidates.sort_unstable();
         self.candidates.dedup();
@@ -142,10 +156,12 @@ impl Stitches {
         let mut address = stitch.address;
         for (home, size) in homes {
             if let Some(last) = stitch.runs.last() {
-                let seam =
-                    Seam { before: last.home + last.size - 1, after: home, stitch: stitch.key() };
+                let (before, offset) = (last.home + last.size - 1, address - stitch.address);
+                let (below, above) = ((last.size, offset), (size, stitch.size - offset));
+                let at =
+                    self.seams.partition_point(|seam| (seam.before, seam.after) < (before, home));
                 self.seams
-                    .insert(self.seams.partition_point(|other| other.before < seam.before), seam);
+                    .insert(at, Seam { before, after: home, below, above, stitch: stitch.key() });
             }
             stitch.runs.push(Run { address, home, size });
             address += size;

@@ -65,9 +65,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
                 ));
             }
             if !central.fences.order(lane, last, None) {
-                let milestone = central.fences.milestone(last)?;
-                central.unlocked(|storage| storage.wait_fence(&milestone.fence))?;
-                central.fences.reached(&milestone);
+                central.wait_for(last)?;
             }
             own.peek().use_on(&handle.allocation, lane);
         }

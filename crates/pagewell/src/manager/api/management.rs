@@ -1,22 +1,19 @@
 //! The manager.
 
-use alloc::boxed::Box;
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt;
 
 use super::Handle;
 use super::start::start;
-use crate::backing::ADOPTED;
 use crate::config::MemoryConfiguration;
 use crate::counters::{LabelUsage, MemoryUsage, Usage};
 use crate::error::{Error, OutOfMemory};
-use crate::manager::central::Central;
 use crate::manager::shared::Shared;
 use crate::request::{Request, StreamId};
 use crate::snapshot::Snapshot;
-use crate::storage::{ComputeStorage, MemoryKind, PageId, Sharing};
-use crate::stream::{Allocation, Ask, Lane, PageEntry};
+use crate::storage::{ComputeStorage, MemoryKind, PageId};
+use crate::stream::{Allocation, Lane};
 use crate::sync::Arc;
 
 /// Hands out the memory of one device. It is cheap to clone, is used through `&self` from any
@@ -134,78 +131,11 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         }
     }
 
-    /// Serves a request for no bytes when there is no room even for the smallest block. All that it
-    /// needs is a resource to name.
-    fn reserve_nothing(&self, request: &Request<'_>, refusal: Error) -> Result<Handle<S>, Error> {
-        self.reserve_whole(ADOPTED, &request.align(1), |central| {
-            let specs = central.pools.specs();
-            let suits = |pool: usize| {
-                let spec = &specs[pool];
-                spec.plan.is_some()
-                    && spec.kind == request.kind
-                    && spec.limits.sharing == Sharing::Free
-            };
-            let any_page = || {
-                central.lanes.iter().find_map(|lane| {
-                    let state = lane.peek();
-                    let instances = state.instances().filter(|(pool, _)| suits(*pool));
-                    let mut pages = instances.flat_map(|(_, instance)| instance.pages().iter());
-                    pages.next().map(|(_, page)| page.resource.clone())
-                })
-            };
-            let resource = self.storage().empty_resource(request.kind).or_else(any_page);
-            Ok(central.pools.adopted.add(
-                &mut central.device,
-                resource.ok_or(refusal)?,
-                Box::new(()),
-            ))
-        })
-    }
-
-    /// Makes an allocation that is the whole of a page which no pool placed it in.
-    pub(super) fn reserve_whole(
-        &self,
-        pool: usize,
-        request: &Request<'_>,
-        make_page: impl FnOnce(&mut Central<S>) -> Result<PageEntry<S::Resource>, Error>,
-    ) -> Result<Handle<S>, Error> {
-        let mut central = self.shared().lock();
-        let ask = Ask { request, lane: central.check_stream(request.stream)?, pool, size: 0 };
-        central.add_instance(ask.lane, pool)?;
-        let page = make_page(&mut central)?;
-        let allocation = central.lanes[ask.lane].lock_for(&ask).place_whole(&ask, page);
-        drop(central);
-        Ok(self.issue(allocation))
-    }
-
     /// Makes the handle of a new allocation, and records it.
-    fn issue(&self, allocation: Allocation<S::Resource>) -> Handle<S> {
+    pub(super) fn issue(&self, allocation: Allocation<S::Resource>) -> Handle<S> {
         #[cfg(feature = "std")]
         self.shared().record_alloc(&allocation);
         Handle::new(allocation)
-    }
-
-    /// Wraps memory that something else owns, so that it can be used like the manager's own.
-    /// `request` gives its size, stream and label. `owner` is dropped once the last handle is gone
-    /// and the device has finished with the memory, and is leaked if a scope that uses it outlives the
-    /// manager. Its bytes are outside the budget and counters.
-    ///
-    /// # Safety
-    ///
-    /// Until `owner` is dropped, that many bytes at the start of `resource` are valid for this
-    /// storage, and no Rust reference points into them.
-    pub unsafe fn adopt<'a>(
-        &self,
-        resource: S::Resource,
-        request: impl Into<Request<'a>>,
-        owner: impl Send + 'static,
-    ) -> Result<Handle<S>, Error> {
-        // If the stream is refused, the owner is dropped here, with no lock held.
-        let mut owner: Option<Box<dyn Send>> = Some(Box::new(owner));
-        self.reserve_whole(ADOPTED, &request.into().align(1), |central| {
-            let owner = owner.take().expect("one page is made");
-            Ok(central.pools.adopted.add(&mut central.device, resource, owner))
-        })
     }
 
     /// Whether `handle` came from this manager.
@@ -240,69 +170,6 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// stays registered.
     pub fn retire_stream(&self, stream: StreamId) -> Result<(), Error> {
         self.shared().retire_stream(stream)
-    }
-
-    /// Runs a cleanup pass over every pool, for a runtime that has gone idle. It never waits.
-    pub fn cleanup(&self) {
-        let mut central = self.shared().lock();
-        central.progress();
-        central.run_passes(true);
-        central.restore_caps();
-    }
-
-    /// Releases all that can be released, preallocated pages included, waiting for submitted work
-    /// where it must. During a graph capture it does nothing.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Storage`] if a wait or an unmapping fails. What could not be released stays counted,
-    /// and a later call tries again.
-    pub fn trim(&self) -> Result<(), Error> {
-        #[cfg(feature = "std")]
-        self.shared().record(|recorder| recorder.mark("trim"));
-        let mut central = self.shared().lock();
-        if central.fences.in_capture() {
-            return Ok(());
-        }
-        central.take_census();
-        central.footprint = Default::default();
-        let trimmed = central.trim();
-        central.restore_caps();
-        Ok(trimmed?)
-    }
-
-    /// Changes the cap on cached bytes. Any excess is released, oldest first, waiting for submitted
-    /// work where it must.
-    pub fn set_max_cached(&self, bytes: Option<u64>) -> Result<(), Error> {
-        let mut central = self.shared().lock();
-        central.service();
-        let leaving = central.device.budget.total().leaving;
-        central.set_max_cached(bytes);
-        if central.device.budget.total().leaving > leaving {
-            central.drain_within_caps()?;
-        }
-        Ok(())
-    }
-
-    /// Changes the limit. If more is reserved, cached pages are released; live memory is not
-    /// touched, so the manager may stay above the limit until enough is freed.
-    pub fn set_limit(&self, bytes: Option<u64>) -> Result<(), Error> {
-        let mut central = self.shared().lock();
-        central.device.budget.set_limit(bytes);
-        central.progress();
-        while central.device.budget.overdraft() > 0 {
-            central.drain_within_caps()?;
-            let (pools, excess) = (central.all_pools(), central.device.budget.overdraft());
-            let pages = central.oldest_idle(pools, excess, |_| true);
-            let evicted = central.evict(pages);
-            central.drain_within_caps()?;
-            // Only a loan that has gone back can have made more pages idle.
-            if evicted == 0 || central.fences.in_capture() {
-                break;
-            }
-        }
-        central.restore_caps();
-        Ok(())
     }
 
     /// Adds something to call when a request is about to fail for lack of memory, with no lock held. The

@@ -12,6 +12,8 @@ mod management;
 mod record;
 mod simulate;
 mod start;
+mod upkeep;
+mod whole;
 
 pub use binding::Binding;
 pub use capture::{Capture, GraphMemory};

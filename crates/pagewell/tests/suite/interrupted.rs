@@ -1,4 +1,5 @@
-//! What other threads do at the moment when a compaction is about to submit its copies.
+//! A storage with few abilities, whose copies can be interrupted: what other threads do while a
+//! compaction submits them, and streams that cannot wait for each other.
 
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
@@ -116,4 +117,19 @@ fn compaction_goes_on_while_streams_are_retired() {
     }));
     assert_eq!(memory.compact(u64::MAX).unwrap().allocations_moved, 2);
     assert!(kept.iter().all(|handles| intact(&device, handles)));
+}
+
+#[test]
+fn where_streams_cannot_wait_for_each_other_the_host_waits_before_memory_runs_out() {
+    let device = Device(SimStorage::new());
+    let config = toml("limit = '64MiB'\n[[pool]]\ntype = 'sliced'\npreallocate = '64MiB'");
+    let memory = Memory::new(Interrupted(device.clone(), Arc::default()), config).unwrap();
+    let second = memory.register_stream(SimStream::new(1)).unwrap();
+    let _live = memory.reserve(MIB).unwrap();
+    device.launch(SimStream::DEFAULT, &memory.reserve(32 * MIB).unwrap().bind());
+    device.keep_busy(SimStream::DEFAULT);
+    device.launch(
+        SimStream::new(1),
+        &memory.reserve_with(Request::new(32 * MIB).on(second)).unwrap().bind(),
+    );
 }

@@ -1,0 +1,71 @@
+//! Giving memory back on request.
+
+use super::MemoryManagement;
+use crate::error::Error;
+use crate::storage::ComputeStorage;
+
+impl<S: ComputeStorage> MemoryManagement<S> {
+    /// Runs a cleanup pass over every pool, for a runtime that has gone idle. It never waits.
+    pub fn cleanup(&self) {
+        let mut central = self.shared().lock();
+        central.progress();
+        central.run_passes(true);
+        central.restore_caps();
+    }
+
+    /// Releases all that can be released, preallocated pages included, waiting for submitted work
+    /// where it must. During a graph capture it does nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Storage`] if a wait or an unmapping fails. What could not be released stays counted,
+    /// and a later call tries again.
+    pub fn trim(&self) -> Result<(), Error> {
+        #[cfg(feature = "std")]
+        self.shared().record(|recorder| recorder.mark("trim"));
+        let mut central = self.shared().lock();
+        if central.fences.in_capture() {
+            return Ok(());
+        }
+        central.take_census();
+        central.footprint = Default::default();
+        let trimmed = central.trim();
+        central.restore_caps();
+        Ok(trimmed?)
+    }
+
+    /// Changes the cap on cached bytes. Any excess is released, oldest first, waiting for submitted
+    /// work where it must.
+    pub fn set_max_cached(&self, bytes: Option<u64>) -> Result<(), Error> {
+        let mut central = self.shared().lock();
+        central.service();
+        let leaving = central.device.budget.total().leaving;
+        central.set_max_cached(bytes);
+        if central.device.budget.total().leaving > leaving {
+            central.drain_within_caps()?;
+        }
+        Ok(())
+    }
+
+    /// Changes the limit. If more is reserved, cached pages are released; live memory is not
+    /// touched, so the manager may stay above the limit until enough is freed.
+    pub fn set_limit(&self, bytes: Option<u64>) -> Result<(), Error> {
+        let mut central = self.shared().lock();
+        central.device.budget.set_limit(bytes);
+        central.progress();
+        while central.device.budget.overdraft() > 0 {
+            central.drain_within_caps()?;
+            let (budget, lent) = (&central.device.budget, central.census.tally(None).lent);
+            let (pools, excess) =
+                (central.all_pools(), budget.overdraft().saturating_sub(budget.total().leaving));
+            let pages = central.oldest_idle(pools, excess, |_| true);
+            central.evict(pages);
+            central.drain_within_caps()?;
+            if central.lent() >= lent {
+                break;
+            }
+        }
+        central.restore_caps();
+        Ok(())
+    }
+}

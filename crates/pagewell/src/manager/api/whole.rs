@@ -1,0 +1,84 @@
+//! Allocations that no pool places: adopted memory, and the like.
+
+use alloc::boxed::Box;
+
+use super::{Handle, MemoryManagement};
+use crate::backing::ADOPTED;
+use crate::error::Error;
+use crate::manager::central::Central;
+use crate::request::Request;
+use crate::storage::{ComputeStorage, Sharing};
+use crate::stream::{Ask, PageEntry};
+
+impl<S: ComputeStorage> MemoryManagement<S> {
+    /// Serves a request for no bytes when there is no room even for the smallest block. All that it
+    /// needs is a resource to name.
+    pub(super) fn reserve_nothing(
+        &self,
+        request: &Request<'_>,
+        refusal: Error,
+    ) -> Result<Handle<S>, Error> {
+        self.reserve_whole(ADOPTED, &request.align(1), |central| {
+            let specs = central.pools.specs();
+            let suits = |pool: usize| {
+                let spec = &specs[pool];
+                spec.plan.is_some()
+                    && spec.kind == request.kind
+                    && spec.limits.sharing == Sharing::Free
+            };
+            let any_page = || {
+                central.lanes.iter().find_map(|lane| {
+                    let state = lane.peek();
+                    let instances = state.instances().filter(|(pool, _)| suits(*pool));
+                    let mut pages = instances.flat_map(|(_, instance)| instance.pages().iter());
+                    pages.next().map(|(_, page)| page.resource.clone())
+                })
+            };
+            let resource = self.storage().empty_resource(request.kind).or_else(any_page);
+            Ok(central.pools.adopted.add(
+                &mut central.device,
+                resource.ok_or(refusal)?,
+                Box::new(()),
+            ))
+        })
+    }
+
+    /// Makes an allocation that is the whole of a page which no pool placed it in.
+    pub(super) fn reserve_whole(
+        &self,
+        pool: usize,
+        request: &Request<'_>,
+        make_page: impl FnOnce(&mut Central<S>) -> Result<PageEntry<S::Resource>, Error>,
+    ) -> Result<Handle<S>, Error> {
+        let mut central = self.shared().lock();
+        let ask = Ask { request, lane: central.check_stream(request.stream)?, pool, size: 0 };
+        central.add_instance(ask.lane, pool)?;
+        let page = make_page(&mut central)?;
+        let allocation = central.lanes[ask.lane].lock_for(&ask).place_whole(&ask, page);
+        drop(central);
+        Ok(self.issue(allocation))
+    }
+
+    /// Wraps memory that something else owns, so that it can be used like the manager's own.
+    /// `request` gives its size, stream and label. `owner` is dropped once the last handle is gone
+    /// and the device has finished with the memory, and is leaked if a scope that uses it outlives the
+    /// manager. Its bytes are outside the budget and counters.
+    ///
+    /// # Safety
+    ///
+    /// Until `owner` is dropped, that many bytes at the start of `resource` are valid for this
+    /// storage, and no Rust reference points into them.
+    pub unsafe fn adopt<'a>(
+        &self,
+        resource: S::Resource,
+        request: impl Into<Request<'a>>,
+        owner: impl Send + 'static,
+    ) -> Result<Handle<S>, Error> {
+        // If the stream is refused, the owner is dropped here, with no lock held.
+        let mut owner: Option<Box<dyn Send>> = Some(Box::new(owner));
+        self.reserve_whole(ADOPTED, &request.into().align(1), |central| {
+            let owner = owner.take().expect("one page is made");
+            Ok(central.pools.adopted.add(&mut central.device, resource, owner))
+        })
+    }
+}

@@ -1,0 +1,105 @@
+//! What closes a lane's fast paths, and sends a reserve or a free to the manager: cleanup, caps,
+//! locks, captures, recording, and the end of the manager.
+
+use core::time::Duration;
+
+use super::instance::Instance;
+use super::lane::LaneState;
+use crate::budget::UNCAPPED;
+
+/// With timed cleanup, the clock is read once in this many reserves.
+const CLOCK_STRIDE: u64 = 16;
+
+#[derive(Debug, Default)]
+pub(super) struct Gates {
+    /// From this many reserves on, the fast path is closed. Zero while it is closed to all.
+    pub(super) slow_from: u64,
+    /// Every free takes the slow path.
+    pub(super) watched: bool,
+    /// A cleanup pass may be due at this many reserves, or at this time.
+    visit_at: u64,
+    deadline: Option<Duration>,
+    /// The clock is next read at this many reserves.
+    clock_at: u64,
+    /// This lane's share of `max_cached`, if that is set.
+    allowance: Option<u64>,
+    pub(super) recording: bool,
+    closed: bool,
+}
+
+impl<R> LaneState<R> {
+    /// Asks the lane to see whether a cleanup pass is due, after some more reserves or at a time.
+    pub(crate) fn schedule_visit(&mut self, reserves: u64, deadline: Option<Duration>) {
+        (self.gates.visit_at, self.gates.deadline) =
+            (self.reserves.saturating_add(reserves), deadline);
+        self.refresh();
+    }
+
+    /// Whether a cleanup pass may be due. `now` is called only if passes are timed.
+    pub(crate) fn visit_is_due(&mut self, now: impl FnOnce() -> Duration) -> bool {
+        if self.reserves < self.gates.slow_from {
+            return false;
+        }
+        self.gates.clock_at = self.reserves + CLOCK_STRIDE;
+        self.refresh();
+        self.reserves >= self.gates.visit_at
+            || self.gates.deadline.is_some_and(|deadline| now() >= deadline)
+    }
+
+    /// Sets the lane's share of `max_cached`. `of_pool` is given an instance's pool and cached
+    /// bytes, and returns its share of `max_parked` and the largest page that it may cache.
+    pub(crate) fn set_allowances(&mut self, own: u64, of_pool: impl Fn(usize, u64) -> (u64, u64)) {
+        self.gates.allowance = Some(own).filter(|&own| own != UNCAPPED);
+        for (pool, instance) in self.pools.iter_mut().enumerate() {
+            if let Some(instance) = instance {
+                (instance.allowance, instance.largest_cached) =
+                    of_pool(pool, instance.cached_bound());
+            }
+        }
+        self.refresh();
+    }
+
+    pub(crate) fn cached_bound(&self) -> u64 {
+        self.instances().map(|(_, instance)| instance.cached_bound()).sum()
+    }
+
+    pub(crate) fn is_over_allowance(&self) -> bool {
+        let over = |(_, instance): (_, &Instance<R>)| instance.cached_bound() > instance.allowance;
+        self.gates.watched
+            && (self.instances().any(over)
+                || self.cached_bound() > self.gates.allowance.unwrap_or(UNCAPPED))
+    }
+
+    /// Whether the manager has work to do for this lane after a free.
+    pub(crate) fn needs_service(&self) -> bool {
+        self.has_outgoing() || self.gates.closed || self.is_over_allowance()
+    }
+
+    pub(crate) fn is_recording(&self) -> bool {
+        self.gates.recording
+    }
+
+    pub(crate) fn set_recording(&mut self, recording: bool) {
+        self.gates.recording = recording;
+        self.refresh();
+    }
+
+    /// The manager is gone. From now on the lane keeps its host, and so itself, until its last
+    /// claim has ended.
+    pub(crate) fn close(&mut self) {
+        self.gates.closed = true;
+        self.host.strong = self.host().filter(|_| self.gauge.now.count > 0);
+        self.refresh();
+    }
+
+    /// Opens or closes the fast paths, after a change to what they skip.
+    pub(super) fn refresh(&mut self) {
+        let always = self.gates.recording || self.holds.capture.is_some();
+        let locked = self.instances().any(|(_, instance)| instance.has_locks());
+        let clock = self.gates.deadline.map_or(u64::MAX, |_| self.gates.clock_at);
+        self.gates.slow_from = if always || locked { 0 } else { self.gates.visit_at.min(clock) };
+        let capped = self.gates.allowance.is_some()
+            || self.instances().any(|(_, instance)| instance.allowance != UNCAPPED);
+        self.gates.watched = always || capped || self.gates.closed;
+    }
+}
