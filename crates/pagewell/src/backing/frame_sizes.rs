@@ -19,7 +19,9 @@ const ROOM_PER_POOL: u64 = 8;
 const STEPS_PER_FRAME: u64 = 8;
 /// From this many granules on, a frame is too large for what is left over of it to serve others.
 const LARGE_FRAME: u64 = 16;
-/// There, a step is one granule, or this fraction of the request.
+/// Up to this many, it is not worth the two calls that it takes to split the leftover off.
+const SMALL_FRAME: u64 = 4;
+/// With large frames, a step is one granule, or this fraction of the request.
 const STEPS_PER_REQUEST: u64 = 1024;
 /// A growable buffer keeps its last frame to itself, so that is at most this fraction of it...
 const FRAMES_PER_BUFFER: u64 = 24;
@@ -110,7 +112,9 @@ impl Growth {
     pub(super) fn batch(self, bytes: u64, exact: bool) -> Batch {
         let step = self.step(bytes, exact);
         let total = bytes.next_multiple_of(step);
-        let leftover = if self.splits_leftover && total > bytes { step } else { 0 };
+        let last_is_large = total.saturating_sub(1) % self.frame >= SMALL_FRAME * self.granule;
+        let leftover =
+            if self.splits_leftover && total > bytes && last_is_large { step } else { 0 };
         Batch { total, size: self.frame, leftover }
     }
 }
@@ -137,6 +141,6 @@ mod tests {
         assert_eq!(frames_in_mib(512 * MIB, 21 * MIB), [16, 6]);
         assert_eq!(frames_in_mib(8192 * MIB, 85 * MIB), [64, 20, 2]);
         assert_eq!(frames_in_mib(8192 * MIB, 86 * MIB), [64, 22]);
-        assert_eq!(frames_in_mib(8192 * MIB, MIB), [2]);
+        assert_eq!(frames_in_mib(8192 * MIB, 71 * MIB), [64, 8]);
     }
 }

@@ -36,8 +36,14 @@ struct Stitched {
 /// How the large holes differ from those last reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum HoleChange {
-    Gone { offset: u64 },
+    Gone {
+        offset: u64,
+    },
     New(Hole),
+    /// It is as it was, but may have been used in between.
+    Same {
+        offset: u64,
+    },
 }
 
 #[derive(Debug)]
@@ -53,8 +59,8 @@ pub(crate) struct VirtualPool {
     ages: Vec<FrameAge>,
     /// The granules whose age is set. It has room for all.
     aged: Vec<u32>,
-    /// By node: the offset of the hole that was last reported there, plus one.
-    reported: Vec<u64>,
+    /// By node: the start and end of the hole that was last reported there, or zeros.
+    reported: Vec<(u64, u64)>,
     granule_bits: u32,
     last_free: u64,
 }
@@ -90,10 +96,16 @@ impl VirtualPool {
             let is_gap = |&node: &u32| gaps.get(&index.range(node).offset) == Some(&node);
             let hole =
                 hole.filter(|hole| hole.size >= least || index.neighbours(node).iter().any(is_gap));
-            reported.resize(reported.len().max(node as usize + 1), 0);
-            let new = hole.map_or(0, |hole| hole.offset + 1);
-            let old = core::mem::replace(&mut reported[node as usize], new);
-            changes.extend(old.checked_sub(1).map(|offset| HoleChange::Gone { offset }));
+            let new = hole.map_or((0, 0), |hole| (hole.offset, hole.end()));
+            if hole.is_some() && reported.len() <= node as usize {
+                reported.resize(node as usize + 1, (0, 0));
+            }
+            let old =
+                reported.get_mut(node as usize).map_or((0, 0), |old| core::mem::replace(old, new));
+            if old == new {
+                return changes.extend(hole.map(|hole| HoleChange::Same { offset: hole.offset }));
+            }
+            changes.extend((old.1 > 0).then_some(HoleChange::Gone { offset: old.0 }));
             changes.extend(hole.map(HoleChange::New));
         });
     }

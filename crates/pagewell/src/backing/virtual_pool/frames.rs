@@ -6,6 +6,9 @@ use core::ops::Range;
 use crate::backing::Cached;
 use crate::backing::addresses::Addresses;
 
+/// So many frames are passed one by one in less time than a binary search takes.
+const NEAR: usize = 16;
+
 pub(super) struct Frame<P> {
     pub(super) home: u64,
     pub(super) size: u64,
@@ -63,6 +66,13 @@ impl<P> Frames<P> {
     /// The frame that `home` lies in.
     pub(super) fn at(&self, home: u64) -> &Frame<P> {
         &self.all[self.all.partition_point(|frame| frame.end() <= home)]
+    }
+
+    /// The index of the frame that `home` lies in, which is `from` or later, and most likely near.
+    pub(super) fn seek(&self, from: usize, home: u64) -> usize {
+        let is_below = |frame: &Frame<P>| frame.end() <= home;
+        let near = self.all[from..].iter().take(NEAR).position(|frame| !is_below(frame));
+        from + near.unwrap_or_else(|| self.all[from..].partition_point(is_below))
     }
 
     pub(super) fn remove(&mut self, home: u64) -> Frame<P> {

@@ -40,10 +40,17 @@ impl FreeMap {
             }
         }
         for change in changes {
-            if let HoleChange::New(hole) = *change {
-                let at = self.position(hole.offset);
-                self.pieces.insert(at, Piece { hole, freed });
-                self.recount(at, frames, u64::wrapping_add);
+            match *change {
+                HoleChange::New(hole) => {
+                    let at = self.position(hole.offset);
+                    self.pieces.insert(at, Piece { hole, freed });
+                    self.recount(at, frames, u64::wrapping_add);
+                }
+                HoleChange::Same { offset } => {
+                    let at = self.position(offset);
+                    self.pieces[at].freed = freed;
+                }
+                HoleChange::Gone { .. } => {}
             }
         }
     }

@@ -21,9 +21,11 @@ struct Parts {
 }
 
 impl<P> Frames<P> {
-    /// `None` if the hole touches no edge of a frame.
-    fn parts(&self, hole: Hole) -> Option<Parts> {
-        let touched = self.slice(self.touching(hole.offset, hole.end()));
+    /// `None` if the hole touches no edge of a frame. The frames before `cursor` lie below the hole,
+    /// so holes that come in order are each found in a few steps.
+    fn parts(&self, hole: Hole, cursor: &mut usize) -> Option<Parts> {
+        *cursor = self.seek(*cursor, hole.offset);
+        let touched = self.slice(*cursor..self.seek(*cursor, hole.end() - 1) + 1);
         let (first, last) = (touched.first()?, touched.last()?);
         let start = if first.home == hole.offset { first.home } else { first.home + first.size };
         let end = if last.home + last.size == hole.end() { hole.end() } else { last.home };
@@ -44,7 +46,9 @@ impl<P> Frames<P> {
         holes: &[Hole],
         pieces: &mut Vec<Hole>,
     ) -> Result<(), u64> {
-        let mut parts: Vec<Parts> = holes.iter().filter_map(|hole| self.parts(*hole)).collect();
+        let mut cursor = 0;
+        let mut parts: Vec<Parts> =
+            holes.iter().filter_map(|hole| self.parts(*hole, &mut cursor)).collect();
         if fewest_maps {
             let frames = |part: &Parts| self.within(part.hole.offset, part.hole.end()).len().max(1);
             parts.sort_by_cached_key(|part| core::cmp::Reverse(part.body / frames(part) as u64));

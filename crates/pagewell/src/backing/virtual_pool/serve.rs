@@ -14,6 +14,20 @@ use crate::stream::{Ask, LaneState};
 /// The most stitches that are kept for reuse, and the most that may wait to be unmapped.
 const MAX_STITCHES: usize = 1024;
 
+/// A stitch is sought among the lowest runs only, so that its cost does not grow with the pool: at
+/// least this many, with at least this many times the bytes that are asked for.
+const FIRST_RUNS: usize = 96;
+const FIRST_BYTES_PER_BYTE: u64 = 16;
+
+fn first_runs(runs: &[Hole], size: u64) -> &[Hole] {
+    let (wanted, mut bytes) = (size.saturating_mul(FIRST_BYTES_PER_BYTE), 0);
+    let enough = runs.iter().position(|run| {
+        bytes += run.size;
+        bytes >= wanted
+    });
+    &runs[..enough.map_or(runs.len(), |at| FIRST_RUNS.max(at + 1).min(runs.len()))]
+}
+
 #[derive(Clone, Copy)]
 pub(super) enum Plan {
     /// One range, at home.
@@ -48,12 +62,15 @@ impl<S: ComputeStorage> Arena<S> {
             }
             Means::Reuse { in_stitches: false } => self.plan_plain(ask)?,
             Means::Reuse { in_stitches: true } => self.plan_plain(ask).or_else(|| {
-                let (stitch, address) =
-                    self.stitches.find(ask.size, &self.runs, &mut self.ranges)?;
+                let (stitch, address) = self.stitches.find(
+                    ask.size,
+                    first_runs(&self.runs, ask.size),
+                    &mut self.ranges,
+                )?;
                 Some(Plan::Mapped { stitch, address })
             })?,
             Means::Stitch { fewest_maps } => {
-                self.frames.plan(ask.size, fewest_maps, &self.runs, &mut self.ranges).ok()?;
+                self.plan_stitch(ask.size, fewest_maps).ok()?;
                 let frames = |range: &Hole| self.frames.touching(range.offset, range.end()).len();
                 offer.maps = self.ranges.iter().map(frames).sum::<usize>() as u64;
                 Plan::NewStitch
@@ -101,6 +118,17 @@ impl<S: ComputeStorage> Arena<S> {
         Some(Plan::Plain)
     }
 
+    /// Leaves the pieces of a stitch in `ranges`, or returns the bytes that are missing.
+    fn plan_stitch(&mut self, size: u64, fewest_maps: bool) -> Result<(), u64> {
+        let first = first_runs(&self.runs, size);
+        match self.frames.plan(size, fewest_maps, first, &mut self.ranges) {
+            Err(_) if first.len() < self.runs.len() => {
+                self.frames.plan(size, fewest_maps, &self.runs, &mut self.ranges)
+            }
+            outcome => outcome,
+        }
+    }
+
     /// The frames to add. `None` if a stitch would do with none.
     fn plan_growth(&mut self, device: &Device<S>, size: u64, means: Means) -> Option<Batch> {
         let growth = self.growth(device, size);
@@ -108,7 +136,7 @@ impl<S: ComputeStorage> Arena<S> {
         let bytes = if means == Means::Grow {
             plain.unwrap_or(size)
         } else {
-            let missing = self.frames.plan(size, false, &self.runs, &mut self.ranges).err()?;
+            let missing = self.plan_stitch(size, false).err()?;
             // A stitch maps all of the request, so a plain hole is worth up to half a frame more.
             let worth =
                 (growth.batch(missing, false).total + growth.frame / 2).min(device.budget.room());

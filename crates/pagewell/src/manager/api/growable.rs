@@ -220,9 +220,10 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
                 (to.resource().clone(), to.offset()),
                 kept,
             );
-            // SAFETY: both ends are bound, and their stream is fenced before they are released.
-            self.memory
-                .submit(&handle, |storage, stream| unsafe { storage.copy(stream, &[copy]) })?;
+            self.memory.submit(&handle, |storage, stream| {
+                // SAFETY: both ends are bound, and their stream is fenced before they are released.
+                unsafe { storage.copy(stream, &[copy]) }
+            })?;
         }
         // The streams that used the old memory are taken to use the new.
         let mut state = handle.allocation.lane().peek();
