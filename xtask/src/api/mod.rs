@@ -3,7 +3,7 @@
 mod c;
 mod rust;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use anyhow::{Result, ensure};
@@ -39,6 +39,7 @@ fn each_listing(visit: impl Fn(&str, &Listing, usize) -> Result<()>) -> Result<(
         };
         let path = format!("api/{name}.txt");
         let recorded = fs::read_to_string(root().join(&path)).unwrap_or_default();
+        let present = in_recorded_order(present, &recorded);
         let missing: Vec<&str> = recorded.lines().filter(|line| !present.contains(*line)).collect();
         ensure!(
             missing.is_empty(),
@@ -48,6 +49,25 @@ fn each_listing(visit: impl Fn(&str, &Listing, usize) -> Result<()>) -> Result<(
         visit(&path, &present, recorded.lines().count())?;
     }
     Ok(())
+}
+
+/// Rustdoc lists the bounds of an auto trait in the order of a type's private fields. Where only that
+/// order differs, a line keeps its recorded form.
+fn in_recorded_order(present: Listing, recorded: &str) -> Listing {
+    fn unordered(line: &str) -> Option<(&str, BTreeSet<(&str, &str)>)> {
+        let (item, bounds) = line.split_once(" where ").filter(|_| line.starts_with("impl"))?;
+        let bounds = bounds.split(", ").map(|bound| bound.split_once(": ").unwrap_or((bound, "")));
+        Some((
+            item,
+            bounds.flat_map(|(of, traits)| traits.split(" + ").map(move |it| (of, it))).collect(),
+        ))
+    }
+    let known: BTreeMap<_, _> =
+        recorded.lines().filter_map(|line| Some((unordered(line)?, line))).collect();
+    let as_recorded = |line: &String| {
+        unordered(line).and_then(|key| known.get(&key).copied()).unwrap_or(line).to_string()
+    };
+    present.iter().map(as_recorded).collect()
 }
 
 pub fn check() -> Result<()> {
@@ -68,4 +88,13 @@ pub fn record() -> Result<()> {
             present.iter().map(|line| format!("{line}\n")).collect::<String>(),
         )?)
     })
+}
+
+#[test]
+fn only_the_order_of_bounds_is_forgiven() {
+    let recorded = "impl Send for A where S: Send + Sync, P: Send";
+    let listed =
+        |line: &str| in_recorded_order([line.to_string()].into(), recorded).contains(recorded);
+    assert!(listed("impl Send for A where P: Send, S: Sync + Send"));
+    assert!(!listed("impl Send for A where P: Send + Sync, S: Send + Sync"));
 }

@@ -54,15 +54,13 @@ impl Run {
         }
         let outcome = player.finish()?;
 
-        // Placement is repeatable, so a second replay can stop where the first found its peak.
-        let mut player = Player::new(trace, &mut device, config)?;
-        let mut moment =
-            |at| player.play_to(at).map(|()| Moment::of(&player.memory().snapshot(), at, labels));
-        let mut moments =
-            [moment(profile.peak_at.min(fullest_at))?, moment(profile.peak_at.max(fullest_at))?];
-        if fullest_at < profile.peak_at {
-            moments.reverse();
-        }
+        // Placement is repeatable, so a new replay can stop where the first found its peak. It cannot
+        // go on, since a snapshot tells the manager more of several streams' live peak.
+        let mut moment = |at| {
+            let mut player = Player::new(trace, &mut device, config.clone())?;
+            player.play_to(at).map(|()| Moment::of(&player.memory().snapshot(), at, labels))
+        };
+        let moments = [moment(profile.peak_at)?, moment(fullest_at)?];
         Ok(Self {
             name,
             reserved,
