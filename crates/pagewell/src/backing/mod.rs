@@ -33,7 +33,8 @@ use crate::stream::{Allocation, Ask, Instance, PageEntry, Tally};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Means {
     /// Free memory as it lies, with no storage call. Looking in the stitches that are mapped takes longer.
-    Reuse { in_stitches: bool },
+    /// If `snug`, a page may be at most a quarter larger than a new one, since the request would pin it.
+    Reuse { in_stitches: bool, snug: bool },
     /// Free memory, mapped side by side at a new address: with the fewest maps, or else so as to
     /// leave the large holes.
     Stitch { fewest_maps: bool },

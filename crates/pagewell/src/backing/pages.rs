@@ -231,9 +231,11 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
     ) -> Option<Offer> {
         let shares = self.lanes.get(1).is_some();
         let (plan, donor) = match means {
-            Means::Reuse { .. } if shares => {
+            Means::Reuse { snug, .. } if shares => {
                 self.refresh();
-                self.find_idle(ask, self.need(device, ask), usable)?
+                let need = self.need(device, ask);
+                let most = if snug { need.size + need.size / 4 } else { u64::MAX };
+                self.find_idle(ask, Need { largest: need.largest.min(most), ..need }, usable)?
             }
             Means::Loan { any_page } if shares && self.spec.limits.sharing != Sharing::Never => {
                 self.refresh();

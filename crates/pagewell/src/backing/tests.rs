@@ -11,7 +11,7 @@ use crate::sync::{Arc, Weak};
 
 const MIB: u64 = 1 << 20;
 const POOL: usize = 2;
-const REUSE: Means = Means::Reuse { in_stitches: true };
+const REUSE: Means = Means::Reuse { in_stitches: true, snug: false };
 const VIRTUAL: Strategy = Strategy::Virtual { page_size: Some(8 * MIB) };
 const SLICED: Strategy = Strategy::Sliced { page_size: Some(8 * MIB) };
 
@@ -132,4 +132,14 @@ fn a_departure_can_be_undone() {
         assert!(backing.take_back(device, ticket) && device.budget.total().leaving == 0);
         assert!(rig.take(1, 8 * MIB, REUSE, true).is_some());
     }
+}
+
+#[test]
+fn a_snug_offer_leaves_a_page_that_is_much_too_large() {
+    let mut rig = Rig::new(Strategy::Sliced { page_size: None });
+    drop(rig.fill(0, 16 * MIB));
+    let snug = Means::Reuse { in_stitches: true, snug: true };
+    assert!(rig.take(1, 8 * MIB, snug, true).is_none());
+    assert!(rig.take(1, 14 * MIB, snug, true).is_some());
+    assert!(rig.take(0, 8 * MIB, REUSE, true).is_some());
 }

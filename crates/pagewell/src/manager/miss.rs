@@ -88,7 +88,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
     fn grow_within_target(&mut self, miss: &mut Miss<'_>) -> Served<S> {
         if let Some(size) = self.fences.take_stall() {
             let stalled = self.situation(miss.ask.pool, size, size);
-            self.footprint.earn(Cost::Wait, &stalled);
+            self.footprint.earn(Cost::Stall, &stalled);
         }
         let least = self.situation(miss.ask.pool, miss.ask.size, 1);
         if miss.grown || miss.refused || self.footprint.excess(&least) > 0 {
@@ -239,7 +239,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
         if let found @ Some(_) = self.place(miss)? {
             return Ok(found);
         }
-        let offer = self.offer(miss, Means::Reuse { in_stitches: true }, Reach::Own);
+        let offer = self.offer(miss, Means::Reuse { in_stitches: true, snug: false }, Reach::Own);
         self.accept(miss, offer)
     }
 
@@ -270,7 +270,12 @@ impl<S: ComputeStorage> Locked<'_, S> {
         in_stitches: bool,
         reach: Reach<'_>,
     ) -> Option<Offer> {
-        (self.roster.lanes() > 1).then(|| self.offer(miss, Means::Reuse { in_stitches }, reach))?
+        if self.roster.lanes() == 1 {
+            return None;
+        }
+        let at = self.situation(miss.ask.pool, miss.ask.size, 0);
+        let snug = !miss.refused && self.footprint.is_past_ceiling(&at);
+        self.offer(miss, Means::Reuse { in_stitches, snug }, reach)
     }
 
     /// Carries out the last offer, if there is one.

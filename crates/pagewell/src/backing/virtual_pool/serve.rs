@@ -60,8 +60,8 @@ impl<S: ComputeStorage> Arena<S> {
             Means::Reuse { .. } | Means::Stitch { .. } if self.free_bytes() < ask.size => {
                 return None;
             }
-            Means::Reuse { in_stitches: false } => self.plan_plain(ask)?,
-            Means::Reuse { in_stitches: true } => self.plan_plain(ask).or_else(|| {
+            Means::Reuse { in_stitches: false, .. } => self.plan_plain(ask)?,
+            Means::Reuse { in_stitches: true, .. } => self.plan_plain(ask).or_else(|| {
                 let (stitch, address) = self.stitches.find(
                     ask.size,
                     first_runs(&self.runs, ask.size),

@@ -53,8 +53,10 @@ pub(crate) enum Cost {
     Refault,
     /// A stitch that is over the budget, or that is made again and again.
     Stitch,
-    /// The host waited for memory in flight, or streams or threads could not run side by side.
+    /// The host waited for memory in flight, or a thread took memory that another is using.
     Wait,
+    /// A stream sat idle behind a wait for memory.
+    Stall,
 }
 
 #[derive(Debug, Default)]
@@ -105,6 +107,11 @@ impl Footprint {
         at.reserved + at.growth <= self.earned.min(self.ceiling(at))
     }
 
+    /// Whether the footprint is past the ceiling even before it grows.
+    pub(crate) fn is_past_ceiling(&self, at: &Situation) -> bool {
+        at.reserved > self.ceiling(at)
+    }
+
     /// Whether to evict, and wait, in order to gain `gain` bytes of the excess. Past the ceiling any
     /// gain is worth it.
     pub(crate) fn is_worth_evicting(&self, at: &Situation, gain: u64) -> bool {
@@ -120,6 +127,13 @@ impl Footprint {
             Cost::Fence => (at.reserved + at.growth).min(self.times_peak(at, 1.0) + FLOOR),
             Cost::Stitch => {
                 self.earned.max(at.reserved) + at.growth / u64::from(STITCHES_PER_GROWTH)
+            }
+            // Few stalls are seen, so each earns half as much again as all before it.
+            Cost::Stall => {
+                let level = self.earned.max(at.reserved);
+                level.saturating_add(
+                    at.growth.max(level.saturating_sub(self.times_peak(at, 1.0)) / 2),
+                )
             }
             Cost::Refault | Cost::Wait => at.reserved + at.growth,
         };

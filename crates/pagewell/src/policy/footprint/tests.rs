@@ -34,7 +34,7 @@ fn the_target_starts_at_the_live_peak_times_the_headroom() {
 
 #[test]
 fn no_cost_lifts_the_target_above_the_ceiling() {
-    for cost in [Cost::Fence, Cost::Refault, Cost::Stitch, Cost::Wait] {
+    for cost in [Cost::Fence, Cost::Refault, Cost::Stitch, Cost::Wait, Cost::Stall] {
         let mut footprint = Footprint::default();
         (0..100).for_each(|turn| footprint.earn(cost, &reserving(1000 + 100 * turn)));
         assert_eq!(target_in_mib(&footprint), if cost == Cost::Fence { 1008 } else { 1564 });
@@ -101,4 +101,14 @@ fn a_stitch_that_is_made_again_and_again_earns_within_the_budget() {
         target_in_mib(&footprint)
     });
     assert_eq!(targets, [1000, 1000, 1000, 1025, 1050]);
+}
+
+#[test]
+fn stalls_that_go_on_earn_more_and_more() {
+    let mut footprint = Footprint::default();
+    let targets = [(); 5].map(|()| {
+        footprint.earn(Cost::Stall, &reserving(1000));
+        target_in_mib(&footprint)
+    });
+    assert_eq!(targets, [1100, 1200, 1300, 1450, 1564]);
 }
