@@ -49,14 +49,14 @@ impl<T> Slab<T> {
 impl<T> Index<u32> for Slab<T> {
     type Output = T;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, key: u32) -> &T {
         self.entries[key as usize].as_ref().expect("the key is in use")
     }
 }
 
 impl<T> IndexMut<u32> for Slab<T> {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, key: u32) -> &mut T {
         self.entries[key as usize].as_mut().expect("the key is in use")
     }

@@ -3,6 +3,7 @@
 //! A page is in one lane at a time, and an idle one can move to another. A lane can also get a hole
 //! of another's page as a page of its own, a *loan*, which goes back when it is evicted.
 
+use alloc::boxed::Box;
 use alloc::collections::BTreeSet;
 use alloc::format;
 use alloc::vec::Vec;
@@ -30,8 +31,9 @@ enum Origin<P> {
 
 struct Owned<S: ComputeStorage> {
     origin: Origin<S::Page>,
-    /// Once the page has departed: the lane that it left, and its entry there.
-    departed: Option<(u32, PageEntry<S::Resource>)>,
+    /// Once the page has departed: the lane that it left, and its entry there. It is boxed
+    /// because every page has this field, and few use it.
+    departed: Option<Box<(u32, PageEntry<S::Resource>)>>,
 }
 
 /// What a lane had to spare when it was last looked at.
@@ -358,13 +360,16 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
     fn depart(&mut self, device: &mut Device<S>, lane: u32, page: PageEntry<S::Resource>) {
         let (ticket, points) = (page.ticket, alloc::vec![Point { lane, tick: page.freed_at() }]);
         device.depart(self.spec.number, ticket, page.size, points);
-        self.owned[ticket].departed = Some((lane, page));
+        self.owned[ticket].departed = Some(Box::new((lane, page)));
     }
 
     fn take_back(&mut self, device: &mut Device<S>, ticket: u32) -> bool {
         // A lock on its page would not have reached a loan that had departed.
-        let reusable = |(_, page): &mut (u32, PageEntry<_>)| !page.single_use && !page.shared;
-        let Some((lane, page)) = self.owned[ticket].departed.take_if(reusable) else {
+        let reusable =
+            |departed: &mut Box<(u32, PageEntry<_>)>| !departed.1.single_use && !departed.1.shared;
+        let Some((lane, page)) =
+            self.owned[ticket].departed.take_if(reusable).map(|departed| *departed)
+        else {
             return false;
         };
         device.budget.stop_leaving(self.spec.number, page.size);
@@ -375,7 +380,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
 
     fn release(&mut self, device: &mut Device<S>, ticket: u32) -> Result<(), StorageError> {
         let Owned { origin, departed } = self.owned.remove(ticket);
-        let (_, page) = departed.expect("only a departure is released");
+        let (_, page) = *departed.expect("only a departure is released");
         device.budget.stop_leaving(self.spec.number, page.size);
         match origin {
             Origin::Storage(owned) => {

@@ -172,7 +172,14 @@ impl<S: ComputeStorage> Central<S> {
 
     /// Tells every part what has changed on the lanes. It comes before memory moves or grows, so
     /// that the lanes' peaks between two calls add up to no more than was reserved.
+    #[inline]
     pub(super) fn take_census(&mut self) {
+        if self.lanes.have_changed() {
+            self.read_changed_lanes();
+        }
+    }
+
+    fn read_changed_lanes(&mut self) {
         let capped = self.caps.active().next().is_some();
         let live = self.census.take(&self.lanes, |lane, state| {
             self.fences.observe(Point { lane, tick: state.tick() });

@@ -226,12 +226,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
 impl<S: ComputeStorage> Locked<'_, S> {
     /// Serves the request from what its lane has now.
     fn place(&mut self, miss: &Miss<'_>) -> Served<S> {
-        let mut state = self.lanes[miss.ask.lane].lock_for(&miss.ask);
-        let allocation = state.place(&miss.ask, true);
-        match state.instance_mut(miss.ask.pool).pool.failure().filter(|_| allocation.is_none()) {
-            Some(why) => Err(Refusal::Fatal(Error::PoolFailed { cause: why.into() })),
-            None => Ok(allocation),
-        }
+        self.lanes[miss.ask.lane].place_miss(&miss.ask).map_err(Refusal::Fatal)
     }
 
     /// Like `place`, and also in a stitch that is still mapped.

@@ -39,18 +39,21 @@ impl Census {
     ) -> u64 {
         let add = |a, b| a + b;
         let (mut lows, mut highest_rise) = (self.all.now.live.bytes, 0);
-        let any = lanes.drain_changed(|index, state| {
+        lanes.drain_changed(|index, state| {
             visit(index, state);
             let mut before = 0;
             for (totals, instance) in self.pools.iter_mut().zip(&mut state.pools) {
                 let Some(instance) = instance else { continue };
                 let now = instance.tally();
                 let old = core::mem::replace(&mut instance.counted, now);
+                before += old.live.bytes;
+                if now == old {
+                    continue;
+                }
                 let change = now.zip(old, u64::wrapping_sub);
                 totals.now = totals.now.zip(change, u64::wrapping_add);
                 self.all.now = self.all.now.zip(change, u64::wrapping_add);
                 totals.bound = totals.bound.zip(instance.gauge.take_rise(), add);
-                before += old.live.bytes;
             }
             let rise = state.gauge.take_rise();
             let low = core::mem::replace(&mut state.low, state.gauge.now.bytes);
@@ -63,7 +66,7 @@ impl Census {
                 self.with_scopes.remove(&index);
             }
         });
-        for totals in self.pools.iter_mut().chain([&mut self.all]).take_while(|_| any) {
+        for totals in self.pools.iter_mut().chain([&mut self.all]) {
             totals.peak = totals.peak.zip(totals.bound, u64::max);
             totals.bound = totals.now.live;
         }

@@ -25,6 +25,7 @@ impl Level {
         }
     }
 
+    #[inline]
     pub(crate) fn footprint(self) -> u64 {
         self.bytes + self.padding
     }
@@ -52,6 +53,7 @@ impl Gauge {
     }
 
     /// Starts a new interval, and returns how far the last one rose above its start.
+    #[inline]
     pub(super) fn take_rise(&mut self) -> Level {
         let rise = self.peak.zip(self.counted, |a, b| a - b);
         (self.peak, self.counted) = (self.now, self.now);
@@ -79,6 +81,7 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
+    #[inline]
     pub(crate) fn zip(self, other: Self, join: impl Fn(u64, u64) -> u64 + Copy) -> Self {
         Self {
             live: self.live.zip(other.live, join),

@@ -9,6 +9,7 @@ use super::host::{AfterDrop, Host, HostRef};
 use super::instance::{Instance, PageEntry};
 use super::labels::Labels;
 use super::slot::{Allocation, HAS_USERS, PINNED, Record, Slots};
+use crate::error::Error;
 use crate::pool::Block;
 use crate::request::Request;
 use crate::sync::{Arc, AtomicU32, AtomicUsize, Ordering, ShortGuard, ShortLock};
@@ -25,8 +26,12 @@ pub(super) struct ChangeList {
 }
 
 impl ChangeList {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.head.load(Ordering::Acquire) == 0
+    }
+
     pub(super) fn take(&self) -> Option<u32> {
-        self.head.load(Ordering::Acquire).checked_sub(1)?;
         self.head.swap(0, Ordering::AcqRel).checked_sub(1)
     }
 }
@@ -122,10 +127,29 @@ impl<R> Lane<R> {
     /// Locks the lane with room for one more allocation.
     pub(crate) fn lock_for(&self, ask: &Ask<'_>) -> ShortGuard<'_, LaneState<R>> {
         let mut state = self.lock();
-        // SAFETY: the slots are this lane's, and a lane is only ever made in an `Arc`.
+        self.make_room_for(&mut state, ask);
+        state
+    }
+
+    fn make_room_for(&self, state: &mut LaneState<R>, ask: &Ask<'_>) {
+        // SAFETY: both callers pass this lane's state, and a lane is only ever made in an `Arc`.
         unsafe { state.slots.prepare(self) };
         state.instance_mut(ask.pool).pool.get_mut().prepare();
-        state
+    }
+
+    /// Serves a request that has missed from what the lane has now, or gives the reason why its pool is
+    /// out of service. If it serves nothing, the next census need not read the lane.
+    pub(crate) fn place_miss(&self, ask: &Ask<'_>) -> Result<Option<Allocation<R>>, Error> {
+        let mut state = self.peek();
+        self.make_room_for(&mut state, ask);
+        let allocation = state.place(ask, true);
+        if allocation.is_some() && state.changed.is_none() {
+            self.join_change_list(&mut state);
+        }
+        match state.instance_mut(ask.pool).pool.failure().filter(|_| allocation.is_none()) {
+            Some(why) => Err(Error::PoolFailed { cause: why.into() }),
+            None => Ok(allocation),
+        }
     }
 
     /// Whether a thread is serving a miss on the lane, or has changed it since the last census.

@@ -52,14 +52,17 @@ impl<R> Lanes<R> {
         }
     }
 
-    /// Visits each lane that has changed since the last call, under its lock. Returns true if any has.
-    pub(super) fn drain_changed(&self, mut visit: impl FnMut(u32, &mut LaneState<R>)) -> bool {
+    #[inline]
+    pub(crate) fn have_changed(&self) -> bool {
+        !self.changes.is_empty()
+    }
+
+    /// Visits each lane that has changed since the last call, under its lock.
+    pub(super) fn drain_changed(&self, mut visit: impl FnMut(u32, &mut LaneState<R>)) {
         let mut next = self.changes.take();
-        let any = next.is_some();
         while let Some(index) = next {
             next = self[index].visit_changed(|state| visit(index, state));
         }
-        any
     }
 }
 

@@ -228,7 +228,7 @@ impl<R> Slots<R> {
     }
 
     /// Takes the spare slot, which must exist, for one owner.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self, id: u64, len: u64, record: Record) -> Allocation<R> {
         let taken = Allocation(NonNull::new(self.spare).expect("a slot is spare"));
         self.spare = core::ptr::with_exposed_provenance_mut(taken.id.replace(id) as usize);
