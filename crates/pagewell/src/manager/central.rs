@@ -26,15 +26,15 @@ const MAX_POOLS: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Deferred {
     /// A pending block, which other streams used.
-    Block { pool: usize, lane: u32, order: u64, key: u32, life: Life },
+    Block { pool: usize, lane: u32, sequence: u64, key: u32, life: Life },
     /// A departure, for its backing to release.
-    Release { pool: usize, order: u64, ticket: u32 },
+    Release { pool: usize, sequence: u64, ticket: u32 },
 }
 
 impl Deferred {
     /// Sorts before every block of a pool and lane.
     pub(super) fn first_block(pool: usize, lane: u32) -> Self {
-        Self::Block { pool, lane, order: 0, key: 0, life: (0, 0) }
+        Self::Block { pool, lane, sequence: 0, key: 0, life: (0, 0) }
     }
 }
 
@@ -63,7 +63,7 @@ pub(super) struct Central<S: ComputeStorage> {
     pub(super) shareholders: BTreeSet<u32>,
     pub(super) plans: Vec<PoolPlan>,
     clock: Option<Clock>,
-    last_order: u64,
+    last_sequence: u64,
     /// What last kept a departure from being released.
     failure: Option<StorageError>,
     /// The manager is gone, so nothing is cached any more.
@@ -95,7 +95,7 @@ impl<S: ComputeStorage> Central<S> {
             shareholders: BTreeSet::new(),
             plans: plan.pools,
             clock,
-            last_order: 0,
+            last_sequence: 0,
             failure: None,
             closed: false,
         };
@@ -212,8 +212,8 @@ impl<S: ComputeStorage> Central<S> {
 
     /// Finishes `item` once every point has passed, which may be now.
     fn defer(&mut self, item: impl FnOnce(u64) -> Deferred, mut points: Vec<Point>) {
-        self.last_order += 1;
-        let item = item(self.last_order);
+        self.last_sequence += 1;
+        let item = item(self.last_sequence);
         points.retain(|&point| !self.fences.passed(point));
         if points.is_empty() { self.finish(item) } else { self.queue.add(item, points) }
     }
@@ -238,7 +238,7 @@ impl<S: ComputeStorage> Central<S> {
     pub(super) fn send_departures(&mut self) {
         while let Some(departure) = self.device.next_departure() {
             let (pool, ticket) = (departure.pool, departure.ticket);
-            self.defer(|order| Deferred::Release { pool, order, ticket }, departure.points);
+            self.defer(|sequence| Deferred::Release { pool, sequence, ticket }, departure.points);
         }
     }
 
@@ -270,7 +270,7 @@ impl<S: ComputeStorage> Central<S> {
                     Outgoing::Block { pool, key, lanes, life } => {
                         let points = self.lanes.present_points(lanes);
                         self.defer(
-                            |order| Deferred::Block { lane, pool, order, key, life },
+                            |sequence| Deferred::Block { lane, pool, sequence, key, life },
                             points,
                         );
                     }

@@ -68,7 +68,7 @@ impl<S: ComputeStorage> Central<S> {
 
     /// Puts back what was evicted from a pool and is not yet released. Returns true if there was any.
     pub(super) fn take_back(&mut self, pool: usize) -> bool {
-        let first = |pool| Deferred::Release { pool, order: 0, ticket: 0 };
+        let first = |pool| Deferred::Release { pool, sequence: 0, ticket: 0 };
         let mut items: Vec<_> =
             self.queue.range(first(pool)..first(pool + 1)).map(|(item, _)| item).collect();
         items.retain(|item| {

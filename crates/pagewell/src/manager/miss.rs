@@ -27,6 +27,7 @@ struct Miss<'a> {
     restart: bool,
     /// A point that the lane could not be made to wait for, on the device.
     unordered: Option<Point>,
+    /// How often the host has waited for such a point.
     host_waits: u32,
 }
 

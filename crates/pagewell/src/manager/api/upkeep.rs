@@ -55,7 +55,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         central.progress();
         while central.device.budget.overdraft() > 0 {
             central.drain_within_caps()?;
-            let (budget, lent) = (&central.device.budget, central.census.tally(None).lent);
+            let lent = central.lent();
+            let budget = &central.device.budget;
             let (pools, excess) =
                 (central.all_pools(), budget.overdraft().saturating_sub(budget.total().leaving));
             let pages = central.oldest_idle(pools, excess, |_| true);
