@@ -59,7 +59,7 @@ impl Spec {
     }
 
     pub(crate) fn new_instance<R>(&self) -> Result<Instance<R>, Error> {
-        Ok(Instance::new(self.strategy.build(&self.limits)?, self.limits.alignment))
+        Ok(Instance::new(self.strategy.build(&self.limits, self.up_to)?, self.limits.alignment))
     }
 }
 

@@ -56,6 +56,8 @@ impl Plan {
                 _ => None,
             })?;
         top.finish()?;
+        let tight = listed.is_none() && preset.unwrap_or_default().is_tight(limits);
+        let ceiling = ceiling.unwrap_or(if tight { 1.0 } else { CEILING });
 
         let registry = registry.filter(|_| listed.is_some());
         let of_preset: Vec<Value>;
@@ -168,14 +170,13 @@ fn check_routes(pools: &[PoolPlan]) -> Result<(), ConfigError> {
     Ok(())
 }
 
-fn ceiling(top: &PoolOptions<'_>) -> Result<f64, ConfigError> {
+fn ceiling(top: &PoolOptions<'_>) -> Result<Option<f64>, ConfigError> {
     match top.get("ceiling") {
         Some(Value::Text(text)) if text.trim().starts_with(char::is_alphabetic) => {
             top.word("ceiling", &[("none", f64::INFINITY)])
         }
         _ => top.factor("ceiling"),
     }
-    .map(|ceiling| ceiling.unwrap_or(CEILING))
 }
 
 /// Reads a size, or a percentage of the device.

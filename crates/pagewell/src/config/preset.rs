@@ -10,6 +10,9 @@ use super::options::same_word;
 use super::{ConfigError, PoolConfiguration};
 use crate::storage::{Limits, Sharing};
 
+/// With no cache to spare, a request reuses only a page that is at most a quarter larger.
+const TIGHT_BORROW: f64 = 1.25;
+
 /// A ready-made strategy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -80,6 +83,12 @@ impl Preset {
         }
     }
 
+    /// Whether the preset keeps no cache beyond the live peak. A storage that has blocks of its own
+    /// holds more than is counted, and makes most pages without calling the driver.
+    pub(super) fn is_tight(self, limits: &Limits) -> bool {
+        self == Self::Auto && self.resolve(limits) == Self::Exclusive && limits.block_size.is_some()
+    }
+
     /// The pools that the preset stands for, as a start for a configuration of one's own.
     pub fn pools(self, limits: &Limits) -> Vec<PoolConfiguration> {
         // Small requests get pages of their own, so that they never pin a large one.
@@ -90,6 +99,9 @@ impl Preset {
                 PoolConfiguration::virtual_range(),
             ],
             Self::Auto | Self::Sliced => vec![small(1 << 20), PoolConfiguration::sliced()],
+            Self::Exclusive if self.is_tight(limits) => {
+                vec![PoolConfiguration::exclusive().headroom(1.0).borrow(TIGHT_BORROW)]
+            }
             Self::Exclusive => vec![PoolConfiguration::exclusive()],
             Self::SizeClass => vec![PoolConfiguration::size_class()],
             Self::Direct => vec![PoolConfiguration::direct()],

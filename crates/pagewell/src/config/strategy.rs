@@ -173,7 +173,8 @@ impl Strategy {
         }
     }
 
-    pub(crate) fn build(&self, limits: &Limits) -> Result<AnyPool, ConfigError> {
+    /// An instance for requests of at most `up_to` bytes.
+    pub(crate) fn build(&self, limits: &Limits, up_to: u64) -> Result<AnyPool, ConfigError> {
         let unit = limits.alignment;
         let fit = |size: u64| {
             size.clamp(1, limits.max_page_size.min(1 << 62) / unit * unit).next_multiple_of(unit)
@@ -183,7 +184,7 @@ impl Strategy {
                 AnyPool::Virtual(VirtualPool::new(limits.granularity.unwrap_or(unit)))
             }
             Self::Sliced { page_size } => {
-                let shared = page_size.or(limits.granularity).unwrap_or(SHARED_PAGE);
+                let shared = page_size.unwrap_or_else(|| shared_page(limits, up_to));
                 AnyPool::Sliced(SlicedPool::new(fit(shared), page_size.is_some()))
             }
             Self::Exclusive { borrow } => AnyPool::Exclusive(ExclusivePool::new(borrow)),
@@ -208,6 +209,13 @@ impl Custom {
         let limits = options.limits();
         Ok(AnyPool::Custom(Guarded::new(pool, limits.alignment, limits.sharing == Sharing::Never)))
     }
+}
+
+/// The size of the pages that smaller requests share. Where the storage has blocks of its own, it is
+/// twice a block, so that every request that would leave a gap in one is sliced here instead.
+fn shared_page(limits: &Limits, up_to: u64) -> u64 {
+    let usual = limits.granularity.unwrap_or(SHARED_PAGE);
+    limits.block_size.map_or(usual, |block| block.min(up_to).saturating_mul(2).max(usual))
 }
 
 fn read_classes(options: &PoolOptions<'_>) -> Result<Classes, ConfigError> {

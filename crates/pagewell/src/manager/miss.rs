@@ -56,6 +56,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
             Self::wait_for_donors,
             Self::take_back_evicted,
             Self::evict_and_wait,
+            Self::use_oversized_temporary,
             Self::grow,
         ];
         loop {
@@ -213,6 +214,16 @@ impl<S: ComputeStorage> Locked<'_, S> {
         Ok(None)
     }
 
+    /// A large page that the request's own scope holds cannot be evicted, so pinning it is better
+    /// than growing past the target.
+    fn use_oversized_temporary(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        let at = self.situation(miss.ask.pool, miss.ask.size, miss.ask.size);
+        if self.footprint.excess(&at) == 0 {
+            return Ok(None);
+        }
+        self.lanes[miss.ask.lane].place_miss(&miss.ask, true).map_err(Refusal::Fatal)
+    }
+
     fn grow(&mut self, miss: &mut Miss<'_>) -> Served<S> {
         match self.grow_by(miss, Means::GrowLeast) {
             Err(Refusal::Limit | Refusal::Storage) if miss.refused => {
@@ -227,7 +238,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
 impl<S: ComputeStorage> Locked<'_, S> {
     /// Serves the request from what its lane has now.
     fn place(&mut self, miss: &Miss<'_>) -> Served<S> {
-        self.lanes[miss.ask.lane].place_miss(&miss.ask).map_err(Refusal::Fatal)
+        self.lanes[miss.ask.lane].place_miss(&miss.ask, miss.refused).map_err(Refusal::Fatal)
     }
 
     /// Like `place`, and also in a stitch that is still mapped.
@@ -403,6 +414,12 @@ impl<S: ComputeStorage> Shared<S> {
             central.restore_caps();
             central.schedule_visit(lane.index());
             drop(central);
+            state = lane.lock();
+        }
+        if state.has_ended_scopes() {
+            // What they held may fit better than what is free already.
+            drop(state);
+            self.lock().service_within_caps();
             state = lane.lock();
         }
         if state.serial != Some(request.stream.serial) {

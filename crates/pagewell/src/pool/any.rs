@@ -98,6 +98,31 @@ impl AnyPool {
         }
     }
 
+    /// Whether a block can grow into the holes beside it.
+    pub(crate) fn can_widen(&self) -> bool {
+        matches!(self, Self::Sliced(_))
+    }
+
+    /// The range of a block together with the holes that it could grow into.
+    pub(crate) fn with_holes(&self, block: Block) -> Block {
+        if let Self::Sliced(pool) = self { pool.index.with_holes(block) } else { block }
+    }
+
+    /// Grows a block into the hole before it, and then into the one after it as far as `size` bytes.
+    pub(crate) fn widen(&mut self, block: Block, size: u64) -> Block {
+        if let Self::Sliced(pool) = self { pool.index.widen(block, size) } else { block }
+    }
+
+    /// Whether a hole elsewhere fits `size` better than `block` and the holes beside it do.
+    pub(crate) fn has_tighter_hole(&self, block: Block, size: u64) -> bool {
+        matches!(self, Self::Sliced(pool) if pool.has_tighter_hole(block, size))
+    }
+
+    /// Whether `free` bytes of a page are all of it, and too many for a request of `size` to pin.
+    pub(crate) fn is_oversized(&self, page: u32, free: u64, size: u64) -> bool {
+        matches!(self, Self::Sliced(pool) if pool.is_oversized(page, free, size))
+    }
+
     /// Makes sure that `reserve` finds a hole of `size` if there is one, however long that takes.
     pub(crate) fn search_fully(&mut self, size: u64) {
         match self {

@@ -293,6 +293,35 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
         })
     }
 
+    /// The holes before and after a used node.
+    fn holes_beside(&self, node: u32) -> [Option<Hole>; 2] {
+        let hole = |node: u32| (self.nodes[node as usize].bin != USED).then(|| self.range(node));
+        self.neighbours(node).map(hole)
+    }
+
+    /// The range of a block together with the holes beside it.
+    pub(super) fn with_holes(&self, block: Block) -> Block {
+        let [before, after] =
+            self.holes_beside(block.token).map(|hole| hole.map_or(0, |it| it.size));
+        Block { offset: block.offset - before, size: before + block.size + after, ..block }
+    }
+
+    /// Grows a block into the hole before it, and then into the one after it as far as `size` bytes.
+    pub(super) fn widen(&mut self, mut block: Block, size: u64) -> Block {
+        let [before, after] = self.holes_beside(block.token);
+        if let Some(hole) = before {
+            let lower = self.take(hole.node, hole.size);
+            self.join_used(lower.token);
+            block = Block { size: lower.size + block.size, ..lower };
+        }
+        if let Some(hole) = after.filter(|_| block.size < size) {
+            self.prepare();
+            block.size += self.take(hole.node, hole.size.min(size - block.size)).size;
+            self.join_used(block.token);
+        }
+        block
+    }
+
     /// Uses `size` bytes at `offset`, which lie within the hole `node`.
     pub(super) fn take_at(&mut self, mut node: u32, offset: u64, size: u64) -> Block {
         let hole = *self.node(node);

@@ -14,7 +14,7 @@ const MAX_OVERSIZE_HALVES: u64 = 5;
 const PROBES: usize = 32;
 /// Pages sized to demand come in this many sizes to a doubling, so a slightly larger request fits.
 const STEPS: u64 = 32;
-/// The first shared page. Later ones grow with the pool, up to its `shared_page`.
+/// The first shared page. Later ones grow with those before them, up to its `shared_page`.
 const FIRST_PAGE: u64 = 64 << 10;
 
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +31,8 @@ const VACANT: Entry = Entry { first_node: NONE, open: false, size: 0 };
 pub(crate) struct SlicedPool {
     pub(super) index: RangeIndex<false>,
     pages: Vec<Entry>,
-    bytes: u64,
+    /// The bytes of the pages that are no larger than a shared one.
+    shared_bytes: u64,
     /// No preallocated page has a key as high as this.
     preallocated: usize,
     /// The size of the pages that smaller requests share.
@@ -45,7 +46,7 @@ impl SlicedPool {
         Self {
             index: RangeIndex::new(),
             pages: Vec::new(),
-            bytes: 0,
+            shared_bytes: 0,
             preallocated: 0,
             shared_page,
             fixed,
@@ -79,11 +80,36 @@ impl SlicedPool {
         page.map(|(page, _)| self.pages[page as usize].open = true).is_some()
     }
 
+    /// Whether `free` bytes of a page are all of it, and too many for a request of `size` to pin.
+    #[inline(always)]
+    pub(super) fn is_oversized(&self, page: u32, free: u64, size: u64) -> bool {
+        free > self.largest_page_for(size)
+            && matches!(self.pages[page as usize], Entry { open: false, size, .. } if size == free)
+    }
+
     #[inline(always)]
     fn admits(&self, hole: u32, size: u64) -> bool {
-        self.index.whole_page(hole).is_none_or(|(page, bytes)| {
-            bytes <= self.largest_page_for(size) || self.pages[page as usize].open
+        self.index.whole_page(hole).is_none_or(|(page, free)| !self.is_oversized(page, free, size))
+    }
+
+    #[inline(always)]
+    fn find(&self, size: u64) -> Option<u32> {
+        let hole = self.index.find(size)?;
+        if self.admits(hole, size) { Some(hole) } else { self.find_admitted(size) }
+    }
+
+    /// Whether `reserve` would cut `size` bytes from a hole that is smaller than `block` and the holes
+    /// beside it, and is not one of those.
+    pub(super) fn has_tighter_hole(&self, block: Block, size: u64) -> bool {
+        self.find(size).is_some_and(|hole| {
+            !self.index.neighbours(block.token).contains(&hole)
+                && self.index.range(hole).size < self.index.with_holes(block).size
         })
+    }
+
+    /// What a page adds to `shared_bytes`.
+    fn shared_size(&self, page: Page) -> u64 {
+        if page.size <= self.shared_page { page.size } else { 0 }
     }
 
     /// The best hole was an oversized page, so tries the next few, and then the preallocated pages.
@@ -101,10 +127,7 @@ impl SlicedPool {
 impl MemoryPool for SlicedPool {
     #[inline(always)]
     fn reserve(&mut self, size: u64) -> Option<Block> {
-        let mut hole = self.index.find(size)?;
-        if !self.admits(hole, size) {
-            hole = self.find_admitted(size)?;
-        }
+        let hole = self.find(size)?;
         Some(self.index.take(hole, size))
     }
 
@@ -112,7 +135,7 @@ impl MemoryPool for SlicedPool {
         let page = if self.fixed {
             self.shared_page.max(size)
         } else if size <= self.shared_page / 2 {
-            self.bytes.max(2 * size).max(FIRST_PAGE).next_power_of_two().min(self.shared_page)
+            self.shared_bytes.max(2 * size).max(FIRST_PAGE).next_power_of_two().min(self.shared_page)
         } else {
             round_to_step(size, STEPS)
         };
@@ -130,7 +153,7 @@ impl MemoryPool for SlicedPool {
         self.pages.resize(self.pages.len().max(page.key as usize + 1), VACANT);
         self.pages[page.key as usize] =
             Entry { first_node, open: page.preallocated, size: page.size };
-        self.bytes += page.size;
+        self.shared_bytes += self.shared_size(page);
         if page.preallocated {
             self.preallocated = self.preallocated.max(page.key as usize + 1);
         }
@@ -139,7 +162,7 @@ impl MemoryPool for SlicedPool {
     fn remove_page(&mut self, page: Page) {
         let entry = core::mem::replace(&mut self.pages[page.key as usize], VACANT);
         self.index.remove_page(entry.first_node);
-        self.bytes -= page.size;
+        self.shared_bytes -= self.shared_size(page);
     }
 
     fn prepare(&mut self) {

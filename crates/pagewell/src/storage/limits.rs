@@ -35,6 +35,12 @@ pub struct Limits {
     pub sharing: Sharing,
     /// Where pages can be mapped, the power of two that frames and their offsets are multiples of.
     pub granularity: Option<u64>,
+    /// The size of the blocks that the storage cuts smaller pages from, if it does. It then holds
+    /// more than the manager counts, and the presets allow for that.
+    pub block_size: Option<u64>,
+    /// Whether a page may be released under submitted work, because the storage itself keeps the
+    /// memory until that work is done. The manager does so only where it cannot wait.
+    pub defers_release: bool,
     /// Whether the storage can copy between pages.
     pub can_copy: bool,
     /// Whether the storage can read and write bytes.
@@ -52,6 +58,8 @@ impl Limits {
             capacity: None,
             sharing: Sharing::Free,
             granularity: None,
+            block_size: None,
+            defers_release: false,
             can_copy: false,
             can_access: false,
             custom_pools: true,
@@ -71,6 +79,16 @@ impl Limits {
     /// Declares `reserve_range`, `create_frame`, `map` and `unmap`.
     pub const fn with_mapping(self, granularity: u64) -> Self {
         Self { granularity: Some(granularity), ..self }
+    }
+
+    /// States that smaller pages are cut from blocks of this size.
+    pub const fn with_block_size(self, bytes: u64) -> Self {
+        Self { block_size: Some(bytes), ..self }
+    }
+
+    /// States that a page may be released under submitted work.
+    pub const fn with_deferred_release(self) -> Self {
+        Self { defers_release: true, ..self }
     }
 
     /// Declares `copy`.

@@ -139,10 +139,18 @@ impl<R> Lane<R> {
 
     /// Serves a request that has missed from what the lane has now, or gives the reason why its pool is
     /// out of service. If it serves nothing, the next census need not read the lane.
-    pub(crate) fn place_miss(&self, ask: &Ask<'_>) -> Result<Option<Allocation<R>>, Error> {
+    ///
+    /// If `oversized`, it may have any page that only its own scope holds, however large.
+    pub(crate) fn place_miss(
+        &self,
+        ask: &Ask<'_>,
+        oversized: bool,
+    ) -> Result<Option<Allocation<R>>, Error> {
         let mut state = self.peek();
         self.make_room_for(&mut state, ask);
-        let allocation = state.place(ask, true);
+        let allocation = state.place(ask, true).or_else(|| {
+            state.take_run(ask, oversized).map(|block| state.commit_entered(ask, block, true))
+        });
         if allocation.is_some() && state.changed.is_none() {
             self.join_change_list(&mut state);
         }

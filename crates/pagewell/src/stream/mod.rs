@@ -8,8 +8,7 @@
 //! gates       what closes those fast paths
 //! binding     where an allocation lies, and what keeps it there
 //! instance    one pool on this stream, and its pages
-//! holds       decides when a dropped allocation is free
-//! scope_pool  the temporaries that an encoder or a capture may reuse
+//! holds       decides when a dropped allocation is free, and lets a scope reuse what only it holds
 //! compaction  plans and commits moves
 //! host        the way back to the manager
 //! lanes       the table of lanes, and which of them have changed
@@ -27,7 +26,6 @@ mod instance;
 mod labels;
 mod lane;
 mod lanes;
-mod scope_pool;
 mod slot;
 #[cfg(test)]
 mod tests;

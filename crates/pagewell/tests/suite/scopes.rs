@@ -1,7 +1,7 @@
 //! The temporaries of encoders and captures, and what is evicted during a capture.
 
-use pagewell::storage::SimStream;
-use pagewell::{Preset, Request, Scope, StreamId};
+use pagewell::storage::{SimStorage, SimStream};
+use pagewell::{MemoryConfiguration, PoolConfiguration, Preset, Request, Scope, StreamId};
 
 use crate::support::*;
 
@@ -84,5 +84,75 @@ fn a_sweep_or_a_cap_during_a_capture_strands_no_page() {
         drop(capture);
         memory.trim().unwrap();
         assert_eq!(device.held(), 0, "{preset}");
+    }
+}
+
+fn reserve_in(memory: &Memory, scope: &Scope, size: u64) -> pagewell::Handle<SimStorage> {
+    memory.reserve_with(Request::new(size).within(scope)).unwrap()
+}
+
+/// A sliced pool with one empty page of 64 MiB.
+fn one_page() -> (Device, Memory) {
+    sim(MemoryConfiguration::new().pool(PoolConfiguration::sliced().preallocate(64 * MIB)))
+}
+
+#[test]
+fn a_request_spans_its_scopes_temporaries_and_the_holes_between_them() {
+    let ((device, memory), scope) = (one_page(), Scope::new());
+    // From the page's start: a hole, a temporary, a hole, a temporary, and 32 MiB of hole.
+    let pieces = [false, true, false, true].map(|temporary| match temporary {
+        true => reserve_in(&memory, &scope, 8 * MIB),
+        false => memory.reserve(8 * MIB).unwrap(),
+    });
+    drop(pieces);
+    let wide = reserve_in(&memory, &scope, 40 * MIB);
+    assert_eq!((place(&wide).1, device.held()), (0, 64 * MIB));
+    memory.validate().unwrap();
+
+    // It took no more of the last hole than it needed, and all that it took now waits for the scope.
+    drop(wide);
+    assert_eq!(memory.usage().total.bytes_pending, 40 * MIB);
+    assert_eq!(place(&memory.reserve(24 * MIB).unwrap()).1, 40 * MIB);
+    scope.end();
+    assert_eq!((place(&memory.reserve(64 * MIB).unwrap()).1, device.held()), (0, 64 * MIB));
+}
+
+#[test]
+fn a_run_stops_at_another_scopes_temporary() {
+    let ((device, memory), mine, other) = (one_page(), Scope::new(), Scope::new());
+    drop([&mine, &other, &mine].map(|scope| reserve_in(&memory, scope, 16 * MIB)));
+    assert_eq!(place(&reserve_in(&memory, &mine, 32 * MIB)).1, 32 * MIB);
+    let _too_wide = reserve_in(&memory, &mine, 33 * MIB);
+    assert!(device.held() > 64 * MIB);
+}
+
+#[test]
+fn a_request_takes_the_tighter_of_a_temporary_and_a_hole() {
+    for (temporary, hole, expected) in [(16, 8, 17), (8, 16, 0)] {
+        let ((_device, memory), scope) = (one_page(), Scope::new());
+        let first = reserve_in(&memory, &scope, temporary * MIB);
+        let [_wall, second, _rest] = [1, hole, 39].map(|mib| memory.reserve(mib * MIB).unwrap());
+        drop((first, second));
+        assert_eq!(place(&reserve_in(&memory, &scope, 4 * MIB)).1, expected * MIB);
+    }
+}
+
+#[test]
+fn what_an_ended_scope_held_is_offered_before_a_looser_hole() {
+    let ((_device, memory), first) = (one_page(), Scope::new());
+    let temporary = reserve_in(&memory, &first, 4 * MIB);
+    let _wall = reserve_in(&memory, &first, MIB);
+    drop(temporary);
+    first.end();
+    assert_eq!(place(&reserve_in(&memory, &Scope::new(), 4 * MIB)).1, 0);
+}
+
+#[test]
+fn a_small_request_pins_a_large_temporary_only_when_there_is_no_room_beside_it() {
+    for (headroom, pins) in [(2.0, false), (1.0, true)] {
+        let pool = PoolConfiguration::sliced().headroom(headroom);
+        let ((_device, memory), scope) = (sim(MemoryConfiguration::new().pool(pool)), Scope::new());
+        let large = place(&reserve_in(&memory, &scope, 64 * MIB));
+        assert_eq!(place(&reserve_in(&memory, &scope, 4 * MIB)) == large, pins);
     }
 }

@@ -48,9 +48,14 @@ impl ScopePool {
         Some((chosen.page, chosen.size))
     }
 
+    /// In no order.
+    pub(super) fn keys(&self) -> impl Iterator<Item = u32> {
+        self.starts.values().copied()
+    }
+
     /// Empties the pool, and returns the keys in order.
     pub(super) fn drain(&mut self, block_of: impl Fn(u32) -> Block) -> Vec<u32> {
-        let mut keys: Vec<u32> = self.starts.values().copied().collect();
+        let mut keys: Vec<u32> = self.keys().collect();
         keys.sort_unstable();
         keys.iter().for_each(|&key| self.remove(key, block_of(key)));
         keys

@@ -9,13 +9,16 @@
 //!
 //! They are resolved in that order. A page that a `MemoryLock` names is held in its `Instance`.
 
+mod reuse;
+mod scope_pool;
+
 use alloc::vec::Vec;
 
 use hashbrown::HashMap;
 
+use self::scope_pool::ScopePool;
 use super::instance::PageEntry;
-use super::lane::{Ask, LaneState};
-use super::scope_pool::ScopePool;
+use super::lane::LaneState;
 use super::slot::{HAS_USERS, Listed, MOVING, PINNED, Record, Slot};
 use crate::error::Error;
 use crate::pool::Block;
@@ -278,60 +281,6 @@ impl<R> LaneState<R> {
         let record = self.holds.remove_pending(key);
         self.instance_mut(record.pool.into()).pending -= record.block.size;
         self.free_block(record.pool.into(), record.block);
-    }
-
-    /// Adds a pending block to a scope's pool, joined with its neighbours there.
-    fn give_to_scope(&mut self, scope: usize, pool: usize, mut key: u32) {
-        let (holds, instance) = (&mut self.holds, self.pools[pool].as_mut());
-        let Some(instance) = instance else { return };
-        let reusable = &mut holds.scopes[scope].reusable;
-        let at = reusable.iter().position(|(number, _)| *number == pool).unwrap_or_else(|| {
-            let spare = holds.spare_pools.iter().position(|(number, _)| *number == pool);
-            let new = || (pool, ScopePool::new(instance.pool.nested()));
-            reusable.push(spare.map_or_else(new, |at| holds.spare_pools.swap_remove(at)));
-            reusable.len() - 1
-        });
-        let [below, above] = reusable[at].1.neighbours(holds.pending[key].record.block);
-        for neighbour in [below, above].into_iter().flatten() {
-            let [lower, upper] =
-                if Some(neighbour) == below { [neighbour, key] } else { [key, neighbour] };
-            let block = |key: u32| holds.pending[key].record.block;
-            let Some(joined) = instance.pool.join(block(lower), block(upper)) else { continue };
-            holds.scopes[scope].reusable[at]
-                .1
-                .remove(neighbour, holds.pending[neighbour].record.block);
-            holds.remove_pending(upper);
-            holds.pending[lower].record.block = joined;
-            // The joined block still uses the page.
-            instance.leave(joined.page, 0);
-            key = lower;
-        }
-        holds.scopes[scope].reusable[at].1.add(key, holds.pending[key].record.block);
-    }
-
-    /// A block that waits only for the request's own scope. It counts as a user of its page.
-    pub(super) fn take_from_scope(&mut self, ask: &Ask<'_>) -> Option<Block> {
-        let (holds, instance) = (&mut self.holds, self.pools[ask.pool].as_mut()?);
-        let scope =
-            holds.position_of(holds.scope_of(ask.request).filter(|scope| scope.is_open())?)?;
-        let (_, pool) =
-            holds.scopes[scope].reusable.iter_mut().find(|(pool, _)| *pool == ask.pool)?;
-        let (key, size) = pool.choose(ask.size)?;
-        let mut block = holds.pending[key].record.block;
-        if instance.pages()[block.page].is_locked() {
-            return None;
-        }
-        pool.remove(key, block);
-        match (size < block.size).then(|| instance.pool.split(block, size)).flatten() {
-            Some((lower, rest)) => {
-                instance.enter(block.page);
-                pool.add(key, rest);
-                (block, holds.pending[key].record.block) = (lower, rest);
-            }
-            None => _ = holds.remove_pending(key),
-        }
-        instance.pending -= block.size;
-        Some(block)
     }
 
     /// Whether anything waits for a scope that has ended.
