@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll};
 
 use pagewell::storage::{CopyRange, Limits, StorageError};
 use pagewell::{ComputeStorage, MemoryKind};
@@ -188,6 +189,17 @@ impl<S: ComputeStorage> FaultyStorage<S> {
         self.admit(false)
     }
 
+    fn charge_page(
+        &self,
+        size: u64,
+        create: impl FnOnce() -> Result<S::Page, StorageError>,
+    ) -> Result<FaultyPage<S::Page>, StorageError> {
+        if size > self.state().max_page_size {
+            return Err(StorageError::Failed(format!("{size} bytes are over the largest page")));
+        }
+        self.charge(size, create)
+    }
+
     fn charge(
         &self,
         size: u64,
@@ -242,10 +254,7 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
     }
 
     fn create(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {
-        if size > self.state().max_page_size {
-            return Err(StorageError::Failed(format!("{size} bytes are over the largest page")));
-        }
-        self.charge(size, || self.inner.create(kind, size))
+        self.charge_page(size, || self.inner.create(kind, size))
     }
 
     fn release(&self, page: Self::Page) {
@@ -281,6 +290,35 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
 
     fn progress(&self) {
         self.inner.progress();
+    }
+
+    fn await_fence(
+        &self,
+        fence: &S::Fence,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<(), StorageError>> {
+        self.admit_fence_call(Event::FenceTouched)?;
+        self.inner.await_fence(fence, context)
+    }
+
+    fn create_labelled(
+        &self,
+        kind: MemoryKind,
+        size: u64,
+        label: &str,
+    ) -> Result<Self::Page, StorageError> {
+        self.charge_page(size, || self.inner.create_labelled(kind, size, label))
+    }
+
+    fn reset(&self, resource: &S::Resource) -> Result<(), StorageError> {
+        self.inner.reset(resource)
+    }
+
+    fn confirm_pages(
+        &self,
+        calls: &mut dyn FnMut(),
+    ) -> impl Future<Output = Result<(), StorageError>> + use<S> {
+        self.inner.confirm_pages(calls)
     }
 
     fn wait_on_device(&self, stream: &S::Stream, fence: &S::Fence) -> Result<(), StorageError> {

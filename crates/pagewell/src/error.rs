@@ -49,6 +49,16 @@ pub enum Error {
         /// The length that it must lie within.
         len: u64,
     },
+    /// A range is larger than the device allows for one use of it.
+    #[non_exhaustive]
+    OverDeviceLimit {
+        /// The bytes of the range.
+        size: u64,
+        /// What the device calls the limit.
+        name: &'static str,
+        /// The limit.
+        limit: u64,
+    },
     /// The stream was retired, or belongs to another manager.
     UnknownStream,
     /// The handle belongs to another manager.
@@ -91,6 +101,15 @@ impl Error {
         }
     }
 
+    /// Checks a size against the device's limit of that `name`, for a backend's own views.
+    ///
+    /// # Errors
+    ///
+    /// [`OverDeviceLimit`](Self::OverDeviceLimit) if `size` is above `limit`.
+    pub fn check_limit(size: u64, name: &'static str, limit: u64) -> Result<(), Self> {
+        if size <= limit { Ok(()) } else { Err(Self::OverDeviceLimit { size, name, limit }) }
+    }
+
     /// Checks an end of a range, for a backend's own views and copies.
     ///
     /// # Errors
@@ -123,6 +142,9 @@ impl fmt::Display for Error {
             }
             Self::OutOfBounds { start, end, len } => {
                 write!(f, "the range {start}..{end} does not lie within a length of {len}")
+            }
+            Self::OverDeviceLimit { size, name, limit } => {
+                write!(f, "{size} bytes are more than the device's `{name}` of {limit}")
             }
             Self::UnknownStream => {
                 f.write_str("the stream was retired, or belongs to another manager")

@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use pagewell::storage::StorageError;
 use pagewell::{
-    ComputeStorage, Error, Lifetime, MemoryConfiguration, MemoryManagement, Preset, Request,
+    ComputeStorage, Error, Lifetime, MemoryConfiguration, MemoryManagement, PoolConfiguration,
+    Preset, Request,
 };
 
 use super::{Bench, MIB, creations, held, place, reserve_many};
@@ -14,6 +15,15 @@ use crate::failure::{Checked, ensure};
 
 /// A size that has a page, or whole frames, to itself under every preset.
 const PAGE: u64 = 4 * MIB;
+
+/// The preset, such that a request of `PAGE` has a page to itself. Over a storage's own blocks,
+/// `sliced` would have it share one.
+fn paged<S: ComputeStorage>(bench: &Bench<'_, S>) -> MemoryConfiguration {
+    if bench.preset == Preset::Sliced && bench.limits.block_size.is_some() {
+        return MemoryConfiguration::new().pool(PoolConfiguration::sliced().page_size(PAGE));
+    }
+    bench.config()
+}
 
 pub(super) fn cache_yields_to_the_limit<S: ComputeStorage>(bench: &Bench<'_, S>) -> Checked {
     let memory = bench.manager_with(bench.config().limit(100 * MIB))?;
@@ -60,7 +70,7 @@ pub(super) fn trim_releases_everything<S: ComputeStorage>(bench: &Bench<'_, S>) 
 }
 
 pub(super) fn passes_release_idle_pages<S: ComputeStorage>(bench: &Bench<'_, S>) -> Checked {
-    let memory = bench.manager()?;
+    let memory = bench.manager_with(paged(bench))?;
     drop(reserve_many(&memory, 100, PAGE)?);
     let created = creations(&memory);
     for _ in 0..1000 {
@@ -77,7 +87,7 @@ pub(super) fn passes_release_idle_pages<S: ComputeStorage>(bench: &Bench<'_, S>)
 }
 
 pub(super) fn lowered_cap_takes_the_excess<S: ComputeStorage>(bench: &Bench<'_, S>) -> Checked {
-    let memory = bench.manager()?;
+    let memory = bench.manager_with(paged(bench))?;
     let released = Arc::new(Mutex::new(Vec::new()));
     let observer = released.clone();
     memory.on_release(move |page| observer.lock().expect("nothing panics under it").push(page));
@@ -97,7 +107,7 @@ pub(super) fn lowered_cap_takes_the_excess<S: ComputeStorage>(bench: &Bench<'_, 
 }
 
 pub(super) fn new_size_gets_cached<S: ComputeStorage>(bench: &Bench<'_, S>) -> Checked {
-    let memory = bench.manager_with(bench.config().max_cached(16 * PAGE))?;
+    let memory = bench.manager_with(paged(bench).max_cached(16 * PAGE))?;
     drop(reserve_many(&memory, 16, PAGE)?);
     drop(memory.reserve(6 * PAGE)?);
     let created = creations(&memory);
@@ -108,7 +118,7 @@ pub(super) fn new_size_gets_cached<S: ComputeStorage>(bench: &Bench<'_, S>) -> C
 }
 
 pub(super) fn cleanup_keeps_live_bytes<S: ComputeStorage>(bench: &Bench<'_, S>) -> Checked {
-    let memory = bench.manager()?;
+    let memory = bench.manager_with(paged(bench))?;
     let mut handles = reserve_many(&memory, 5, PAGE)?;
     handles.iter().try_for_each(|handle| bench.stamp(&memory, handle))?;
     handles.drain(..2);
@@ -122,7 +132,7 @@ pub(super) fn cleanup_keeps_live_bytes<S: ComputeStorage>(bench: &Bench<'_, S>) 
 
 pub(super) fn handle_outlives_its_manager<S: ComputeStorage>(bench: &Bench<'_, S>) -> Checked {
     let storage = bench.storage();
-    let memory = MemoryManagement::new(storage.clone(), bench.config())?;
+    let memory = MemoryManagement::new(storage.clone(), paged(bench))?;
     let handle = reserve_many(&memory, 4, PAGE)?.swap_remove(2);
     bench.stamp(&memory, &handle)?;
     drop(memory);
@@ -140,7 +150,7 @@ pub(super) fn handle_outlives_its_manager<S: ComputeStorage>(bench: &Bench<'_, S
 pub(super) fn locked_page_is_left_alone<S: ComputeStorage>(bench: &Bench<'_, S>) -> Checked {
     // Whichever end of its list a pool takes from, one order puts the locked page there.
     for locked in [0, 1] {
-        let memory = bench.manager()?;
+        let memory = bench.manager_with(paged(bench))?;
         let handles = reserve_many(&memory, 2, PAGE)?;
         let places = [place(&handles[0]), place(&handles[1])];
         let mut lock = memory.lock();

@@ -32,7 +32,10 @@ pub(crate) const DEVICES: [Device; 6] = [
     device(
         "restricted",
         MIB,
-        Limits::new(256, 16 * MIB).with_sharing(Sharing::Restricted).with_copy(),
+        Limits::new(256, 16 * MIB)
+            .with_sharing(Sharing::Restricted)
+            .with_copy()
+            .with_block_size(2 * MIB),
     ),
     device(
         "unshared",

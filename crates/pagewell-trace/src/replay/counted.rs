@@ -1,6 +1,7 @@
 //! Counts what reaches a storage, so that no figure rests on the manager's own word.
 
 use std::sync::{Mutex, PoisonError};
+use std::task::{Context, Poll};
 
 use pagewell::storage::{CopyRange, Limits, StorageError};
 use pagewell::{ComputeStorage, MemoryKind};
@@ -106,6 +107,34 @@ impl<S: ComputeStorage> ComputeStorage for Counted<S> {
 
     fn progress(&self) {
         self.inner.progress();
+    }
+
+    fn await_fence(
+        &self,
+        fence: &S::Fence,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<(), StorageError>> {
+        self.inner.await_fence(fence, context)
+    }
+
+    fn create_labelled(
+        &self,
+        kind: MemoryKind,
+        size: u64,
+        label: &str,
+    ) -> Result<Self::Page, StorageError> {
+        Ok(self.created(self.inner.create_labelled(kind, size, label)?, size))
+    }
+
+    fn reset(&self, resource: &S::Resource) -> Result<(), StorageError> {
+        self.inner.reset(resource)
+    }
+
+    fn confirm_pages(
+        &self,
+        calls: &mut dyn FnMut(),
+    ) -> impl Future<Output = Result<(), StorageError>> + use<S> {
+        self.inner.confirm_pages(calls)
     }
 
     fn wait_on_device(&self, stream: &S::Stream, fence: &S::Fence) -> Result<(), StorageError> {

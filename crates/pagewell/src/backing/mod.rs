@@ -161,6 +161,11 @@ pub(crate) trait Backing<S: ComputeStorage> {
         false
     }
 
+    /// Whether a departure can be released before its points have passed.
+    fn can_release_early(&self, _ticket: u32) -> bool {
+        false
+    }
+
     /// Completes a departure whose points have passed. After a failure it can be called again.
     fn release(&mut self, device: &mut Device<S>, ticket: u32) -> Result<(), StorageError>;
 

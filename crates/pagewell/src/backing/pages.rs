@@ -144,9 +144,13 @@ impl<S: ComputeStorage> Pages<S> {
         &mut self,
         device: &mut Device<S>,
         size: u64,
+        label: Option<&str>,
     ) -> Result<PageEntry<S::Resource>, Refusal> {
         let kind = self.spec.kind;
-        let page = device.acquire(self.spec.number, size, |storage| storage.create(kind, size))?;
+        let page = device.acquire(self.spec.number, size, |storage| match label {
+            Some(label) => storage.create_labelled(kind, size, label),
+            None => storage.create(kind, size),
+        })?;
         let (id, resource) = (device.next_page_id(), device.storage.resolve(&page));
         let ticket = self.owned.insert(Owned { origin: Origin::Storage(page), departed: None });
         Ok(device.entry(id, size, resource, ticket))
@@ -206,7 +210,7 @@ impl<S: ComputeStorage> Pages<S> {
         single_use: bool,
     ) -> Served<S> {
         event!("miss: a page of {size} bytes for a request of {}", ask.request.size);
-        let mut page = self.create(device, size)?;
+        let mut page = self.create(device, size, ask.request.label.filter(|_| single_use))?;
         page.single_use = single_use;
         self.serve_from(device, ask, page, false).map(Some).ok_or_else(|| {
             let failure = self.peek(ask.lane, |instance| instance.pool.failure().map(Into::into));
@@ -297,7 +301,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
             return Err(Refusal::Fatal(Error::InvalidState("it would take over a million pages")));
         }
         for _ in 0..bytes.div_ceil(size) {
-            let mut page = self.create(device, size)?;
+            let mut page = self.create(device, size, None)?;
             page.preallocated = preallocated;
             self.lanes[lane].lock().instance_mut(self.spec.number).add_page(page, 0);
         }
@@ -376,6 +380,10 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         let tick = page.freed_at();
         self.lanes[lane].lock().instance_mut(self.spec.number).add_page(page, tick);
         true
+    }
+
+    fn can_release_early(&self, ticket: u32) -> bool {
+        self.spec.limits.defers_release && matches!(self.owned[ticket].origin, Origin::Storage(_))
     }
 
     fn release(&mut self, device: &mut Device<S>, ticket: u32) -> Result<(), StorageError> {

@@ -3,32 +3,61 @@
 use alloc::vec::Vec;
 
 use super::central::Deferred;
-use super::router::check_alignment;
-use super::shared::{Locked, Shared};
+use super::reclaim::Reclaim;
+use super::shared::Locked;
+use super::wait::Wait;
 use crate::backing::{Means, Offer, Refusal, Served};
 use crate::error::Error;
 use crate::fences::Point;
 use crate::policy::{Cost, Situation};
 use crate::request::Request;
 use crate::storage::ComputeStorage;
-use crate::stream::{Allocation, Ask, Lane};
+use crate::stream::{Allocation, Ask};
 
 /// How many offers are polled for one whose donors have finished. Each costs a fence.
 const POLLED_OFFERS: usize = 2;
 
-struct Miss<'a> {
+pub(super) struct Miss<'a> {
     ask: Ask<'a>,
     may_wait: bool,
+    pub(super) reclaim: Reclaim,
     /// Memory has been refused, so any means will do.
     refused: bool,
     /// The pool has grown for this request, and should not grow again if that can be helped.
-    grown: bool,
+    pub(super) grown: bool,
     /// The last step has changed what is free, so the list starts again.
     restart: bool,
+    /// The last step asks for this, after which the list starts again.
+    wait: Option<Wait>,
+    /// How often the host has waited since the last refusal.
+    waits: u32,
     /// A point that the lane could not be made to wait for, on the device.
     unordered: Option<Point>,
-    /// How often the host has waited for such a point.
-    host_waits: u32,
+    /// While it waits for room: the situation, and the bytes that were pending.
+    before_wait: Option<(Situation, u64)>,
+}
+
+impl<'a> Miss<'a> {
+    fn new(ask: Ask<'a>, may_wait: bool, reclaim: Reclaim) -> Self {
+        Self {
+            ask,
+            may_wait,
+            refused: reclaim.was_refused(),
+            reclaim,
+            grown: false,
+            restart: false,
+            wait: None,
+            waits: 0,
+            unordered: None,
+            before_wait: None,
+        }
+    }
+}
+
+/// How far a miss has got.
+pub(super) enum Progress<S: ComputeStorage> {
+    Served(Allocation<S::Resource>),
+    Waits(Wait),
 }
 
 /// Whose free memory an offer may use.
@@ -43,7 +72,7 @@ const ALL: Reach<'static> = Reach::AllBut(&[]);
 
 impl<S: ComputeStorage> Locked<'_, S> {
     /// The first step that serves the request ends the miss.
-    fn run_steps(&mut self, miss: &mut Miss<'_>) -> Result<Allocation<S::Resource>, Refusal> {
+    fn run_steps(&mut self, miss: &mut Miss<'_>) -> Result<Progress<S>, Refusal> {
         let steps = [
             Self::use_own_memory,
             Self::grow_within_target,
@@ -62,7 +91,10 @@ impl<S: ComputeStorage> Locked<'_, S> {
         loop {
             for step in steps {
                 if let Some(allocation) = step(self, miss)? {
-                    return Ok(allocation);
+                    return Ok(Progress::Served(allocation));
+                } else if let Some(wait) = miss.wait.take() {
+                    miss.waits += 1;
+                    return Ok(Progress::Waits(wait));
                 } else if core::mem::take(&mut miss.restart) {
                     break;
                 }
@@ -177,12 +209,9 @@ impl<S: ComputeStorage> Locked<'_, S> {
 
     /// Where one stream cannot wait for another, the host does, once memory has been refused.
     fn wait_for_donors(&mut self, miss: &mut Miss<'_>) -> Served<S> {
-        if let Some(point) = miss.unordered.take().filter(|_| miss.refused && miss.may_wait) {
-            miss.restart = self.wait_for(point).is_ok();
-            // A donor that goes on freeing would have a new point each time.
-            miss.host_waits += 1;
-            miss.may_wait = miss.host_waits < self.roster.lanes();
-        }
+        // A donor that goes on freeing would have a new point each time.
+        let may_wait = miss.refused && miss.may_wait && miss.waits < self.roster.lanes();
+        miss.wait = miss.unordered.take().filter(|_| may_wait).map(Wait::Donor);
         Ok(None)
     }
 
@@ -207,9 +236,8 @@ impl<S: ComputeStorage> Locked<'_, S> {
             self.footprint.earn(Cost::Refault, &at);
         }
         let pending = self.census.tally(None).pending;
-        miss.restart = self.make_room(pool, size, at.growth, core::mem::take(&mut miss.may_wait));
-        if miss.restart && self.census.tally(None).pending < pending {
-            self.footprint.earn(Cost::Wait, &at);
+        if self.make_room(pool, size, at.growth) && miss.may_wait && miss.waits == 0 {
+            (miss.wait, miss.before_wait) = (Some(Wait::Room), Some((at, pending)));
         }
         Ok(None)
     }
@@ -360,81 +388,37 @@ impl<S: ComputeStorage> Locked<'_, S> {
         self.add_instance(ask.lane, ask.pool).map(|()| ask)
     }
 
-    fn serve_miss(
+    pub(super) fn begin_miss<'a>(
         &mut self,
-        request: &Request<'_>,
+        request: &'a Request<'a>,
         may_wait: bool,
-    ) -> Result<Allocation<S::Resource>, Error> {
+    ) -> Result<Miss<'a>, Error> {
         let ask = self.ask(request)?;
         // A lane that makes few reserves would be long in coming to see whether a pass is due.
         if self.roster.lanes() > 1 {
             self.run_passes(false);
         }
-        self.reclaim_and_retry(request, may_wait, |central, refused| {
-            // Another thread, or a callback, may have retired the stream.
-            central.check_stream(request.stream).map_err(Refusal::Fatal)?;
-            central.run_steps(&mut Miss {
-                ask,
-                may_wait,
-                refused,
-                grown: false,
-                restart: false,
-                unordered: None,
-                host_waits: 0,
-            })
-        })
+        Ok(Miss::new(ask, may_wait, Reclaim::default()))
     }
-}
 
-/// Counts a thread that is serving a miss on a lane.
-struct Missing<'a, R>(&'a Lane<R>);
-
-impl<R> Drop for Missing<'_, R> {
-    fn drop(&mut self) {
-        self.0.peek().missing -= 1;
+    /// Takes a miss as far as it can go without waiting.
+    pub(super) fn advance(&mut self, miss: &mut Miss<'_>) -> Result<Progress<S>, Error> {
+        // Another thread, or a callback, may have retired the stream.
+        self.check_stream(miss.ask.request.stream)?;
+        if let Some((at, pending)) = miss.before_wait.take() {
+            self.take_census();
+            if self.census.tally(None).pending < pending {
+                self.footprint.earn(Cost::Wait, &at);
+            }
+        }
+        self.run_steps(miss).or_else(|refusal| self.refuse(miss, refusal).map(Progress::Waits))
     }
-}
 
-impl<S: ComputeStorage> Shared<S> {
-    /// Every reserve that the fast path turned down. It may still be a hit.
-    #[inline(never)]
-    pub(super) fn reserve_slowly(
-        &self,
-        request: &Request<'_>,
-        may_wait: bool,
-    ) -> Result<Allocation<S::Resource>, Error> {
-        check_alignment(request)?;
-        let lane = self.lanes.get(request.stream.lane).ok_or(Error::UnknownStream)?;
-        let mut state = lane.lock();
-        if state.visit_is_due(|| self.clock.as_ref().map(|clock| clock()).unwrap_or_default()) {
-            drop(state);
-            let mut central = self.lock();
-            central.progress();
-            central.run_passes(false);
-            central.restore_caps();
-            central.schedule_visit(lane.index());
-            drop(central);
-            state = lane.lock();
-        }
-        if state.has_ended_scopes() {
-            // What they held may fit better than what is free already.
-            drop(state);
-            self.lock().service_within_caps();
-            state = lane.lock();
-        }
-        if state.serial != Some(request.stream.serial) {
-            return Err(Error::UnknownStream);
-        }
-        let ask = self.router.route(request).and_then(|route| route.ask(request));
-        if let Some(allocation) = ask.and_then(|ask| state.place(&ask, false)) {
-            return Ok(allocation);
-        }
-        state.missing += 1;
-        drop(state);
-        let _missing = Missing(lane);
-        let mut central = self.lock();
-        let served = central.serve_miss(request, may_wait);
-        central.restore_caps();
-        served
+    /// Finds the next remedy for a refusal, and starts the miss afresh.
+    pub(super) fn refuse(&mut self, miss: &mut Miss<'_>, refusal: Refusal) -> Result<Wait, Error> {
+        let mut reclaim = core::mem::take(&mut miss.reclaim);
+        let wait = self.next_remedy(&mut reclaim, miss.ask.request, refusal)?;
+        *miss = Miss::new(miss.ask, miss.may_wait, reclaim);
+        Ok(wait)
     }
 }

@@ -4,6 +4,7 @@
 //! api       what callers hold: the manager, handles, locks, captures, growable buffers
 //! miss      a miss, as a list of steps
 //! reclaim   what happens when memory is refused
+//! wait      waiting for the device, by blocking or as a future
 //! shared    what every handle keeps alive; the way in and out of the central lock
 //! evict     the one path by which memory leaves a pool, and the sweep, caps and trim that use it
 //! central   the parts behind the central lock, and what waits for the device
@@ -11,7 +12,7 @@
 //! roster    which lane a new stream gets
 //! ```
 //!
-//! Each file imports only those below it.
+//! Each file imports only those below it, but `shared` also trims, at the manager's end.
 //!
 //! A hit and a plain free take one lane's lock, and nothing else. The central lock is taken before
 //! a lane's, no thread holds two lanes' at once, and neither is held while waiting for the device
@@ -25,6 +26,7 @@ mod reclaim;
 mod roster;
 mod router;
 mod shared;
+mod wait;
 
 pub use api::{
     Binding, Capture, Compaction, GraphMemory, GrowableBuffer, Handle, MemoryLock,

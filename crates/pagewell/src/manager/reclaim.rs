@@ -3,6 +3,7 @@
 use alloc::boxed::Box;
 
 use super::shared::Locked;
+use super::wait::Wait;
 use crate::backing::Refusal;
 use crate::error::{Error, OutOfMemory};
 use crate::policy::Situation;
@@ -12,6 +13,26 @@ use crate::stream::Ask;
 
 /// How often a request gathers again because other threads have undone its gathering.
 const MAX_REPEATS: u32 = 256;
+
+/// How far a request has got with the remedies for being refused.
+#[derive(Debug, Default)]
+pub(super) struct Reclaim {
+    round: u32,
+    repeats: u32,
+    /// The traffic when the cache was last given up.
+    gathered_at: Option<(u64, u64)>,
+}
+
+impl Reclaim {
+    pub(super) fn was_refused(&self) -> bool {
+        self.round > 0
+    }
+
+    /// The request has itself reserved and freed, which says nothing of other threads.
+    pub(super) fn disregard_traffic(&mut self) {
+        self.gathered_at = None;
+    }
+}
 
 impl<S: ComputeStorage> Locked<'_, S> {
     /// What the policy needs to know of a request of `size`, for which `pool` would grow.
@@ -33,15 +54,9 @@ impl<S: ComputeStorage> Locked<'_, S> {
         }
     }
 
-    /// Evicts old pages, and waits for what is in flight, so that `pool` can grow within the target;
-    /// as far as that is worth it. Returns true if it waited.
-    pub(super) fn make_room(
-        &mut self,
-        pool: usize,
-        size: u64,
-        growth: u64,
-        may_wait: bool,
-    ) -> bool {
+    /// Evicts old pages so that `pool` can grow within the target, as far as that is worth it. Returns
+    /// true if waiting for what is in flight would make more room.
+    pub(super) fn make_room(&mut self, pool: usize, size: u64, growth: u64) -> bool {
         let situation = self.situation(pool, size, growth);
         let (excess, leaving) =
             (self.footprint.excess(&situation), self.device.budget.total().leaving);
@@ -64,58 +79,57 @@ impl<S: ComputeStorage> Locked<'_, S> {
         self.evict(pages);
         if self.lent() < lent {
             // A loan makes no room by going back, but its page may now be idle.
-            return self.make_room(pool, size, growth, may_wait);
+            return self.make_room(pool, size, growth);
         }
-        let waits = may_wait
-            && self.footprint.excess(&self.situation(pool, size, growth)) > 0
-            && self.awaits_device();
-        if waits {
-            // If the wait fails, growing is still correct.
-            let _ = self.drain();
-        }
-        waits
+        self.footprint.excess(&self.situation(pool, size, growth)) > 0 && self.awaits_device()
     }
 
-    /// Calls `attempt` until it succeeds. Between tries it waits for what is in flight, then evicts
-    /// everything, then asks the runtime for more. `attempt` is told whether it has been refused.
+    /// Says what a refused request waits for before its next try: first what is in flight, then the
+    /// release of the cache, then that again once the runtime has been asked for more. After those
+    /// it fails.
+    pub(super) fn next_remedy(
+        &mut self,
+        reclaim: &mut Reclaim,
+        request: &Request<'_>,
+        refusal: Refusal,
+    ) -> Result<Wait, Error> {
+        let by_storage = match refusal {
+            Refusal::Fatal(error) => return Err(error),
+            refusal => matches!(refusal, Refusal::Storage),
+        };
+        let round = reclaim.round;
+        event!("reclaim: round {round} for a request of {}", request.size);
+        // Gathering drops the lock, so other threads may have taken the room and cached it.
+        let repeat = reclaim.repeats < MAX_REPEATS
+            && reclaim.gathered_at.is_some_and(|then| then != self.traffic())
+            && self.would_fit_once_gathered(request);
+        *(if repeat { &mut reclaim.repeats } else { &mut reclaim.round }) += 1;
+        if round == 0 {
+            self.device.activity.reclaims += 1;
+            Ok(Wait::InFlight)
+        } else if round == 1 || repeat || round == 2 && self.call_runtime(request, by_storage) {
+            reclaim.gathered_at = Some(self.traffic());
+            // During a capture nothing could be released, so the cache is better kept.
+            Ok(if self.fences.in_capture() { Wait::InFlight } else { Wait::Trim })
+        } else {
+            Err(Error::OutOfMemory(Box::new(self.out_of_memory(request, by_storage))))
+        }
+    }
+
+    /// Calls `attempt` until it succeeds, or no remedy is left. It is told whether it has been refused.
     pub(super) fn reclaim_and_retry<T>(
         &mut self,
         request: &Request<'_>,
-        may_wait: bool,
         mut attempt: impl FnMut(&mut Self, bool) -> Result<T, Refusal>,
     ) -> Result<T, Error> {
-        let (mut round, mut repeats, mut gathered_at) = (0, 0, None);
-        let by_storage = loop {
-            let by_storage = match attempt(self, round > 0) {
+        let mut reclaim = Reclaim::default();
+        loop {
+            let wait = match attempt(self, reclaim.was_refused()) {
                 Ok(value) => return Ok(value),
-                Err(Refusal::Fatal(error)) => return Err(error),
-                Err(refusal) => matches!(refusal, Refusal::Storage),
+                Err(refusal) => self.next_remedy(&mut reclaim, request, refusal)?,
             };
-            event!("reclaim: round {round} for a request of {}", request.size);
-            self.device.activity.reclaims += u64::from(round == 0);
-            // Gathering drops the lock, so other threads may have taken the room and cached it.
-            let repeat = repeats < MAX_REPEATS
-                && gathered_at.is_some_and(|then| then != self.traffic())
-                && self.would_fit_once_gathered(request);
-            match round {
-                0 if may_wait => self.drain()?,
-                0 => self.progress(),
-                _ if round == 1
-                    || repeat
-                    || round == 2 && self.call_runtime(request, by_storage) =>
-                {
-                    gathered_at = Some(self.traffic());
-                    self.gather(may_wait)?;
-                }
-                _ => break by_storage,
-            }
-            (round, repeats) = if repeat { (round, repeats + 1) } else { (round + 1, repeats) };
-            if by_storage {
-                // Adopted memory, and what the runtime caches for a page, go once the lock is dropped.
-                self.unlocked(|_| ());
-            }
-        };
-        Err(Error::OutOfMemory(Box::new(self.out_of_memory(request, by_storage))))
+            self.wait(wait, true)?;
+        }
     }
 
     fn capacity(&self, request: &Request<'_>) -> Option<u64> {
@@ -161,19 +175,6 @@ impl<S: ComputeStorage> Locked<'_, S> {
         !self.fences.in_capture()
             && loose > 0
             && usage.bytes_reserved.saturating_sub(loose) + request.size <= most
-    }
-
-    /// Gives up all that is cached.
-    fn gather(&mut self, may_wait: bool) -> Result<(), Error> {
-        if self.fences.in_capture() {
-            // Nothing could be released, so the cache is better kept.
-        } else if may_wait {
-            self.trim()?;
-        } else {
-            self.evict_all();
-            self.progress();
-        }
-        Ok(())
     }
 
     /// Calls the pressure callbacks, if there are any and this is not a reserve of their own.

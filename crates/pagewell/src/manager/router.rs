@@ -24,6 +24,8 @@ pub(super) struct Route {
     alignment: u64,
     /// A larger request cannot fit in any page.
     largest: u64,
+    /// The storage resets the page of each allocation, so none takes the fast path.
+    pub(super) resets_pages: bool,
     next: Once<Box<Route>>,
 }
 
@@ -39,6 +41,7 @@ impl Route {
             up_to: pools.iter().map(|spec| spec.up_to).collect(),
             alignment: first.limits.alignment,
             largest: pools.iter().map(|spec| spec.largest(None)).fold(0, u64::max),
+            resets_pages: first.limits.resets_pages,
             next: Once::new(),
         }
     }
@@ -122,7 +125,8 @@ impl Router {
     #[inline(always)]
     pub(super) fn plain(&self, request: &Request<'_>) -> Option<(usize, u64)> {
         let route = self.route(request)?;
-        let plain = request.size <= route.largest
+        let plain = !route.resets_pages
+            && request.size <= route.largest
             && request.align <= route.alignment
             && request.align.is_power_of_two();
         let rounded = || (request.size.saturating_sub(1) | (route.alignment - 1)) + 1;

@@ -135,7 +135,11 @@ impl MemoryPool for SlicedPool {
         let page = if self.fixed {
             self.shared_page.max(size)
         } else if size <= self.shared_page / 2 {
-            self.shared_bytes.max(2 * size).max(FIRST_PAGE).next_power_of_two().min(self.shared_page)
+            self.shared_bytes
+                .max(2 * size)
+                .max(FIRST_PAGE)
+                .next_power_of_two()
+                .min(self.shared_page)
         } else {
             round_to_step(size, STEPS)
         };

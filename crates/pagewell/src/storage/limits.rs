@@ -41,6 +41,8 @@ pub struct Limits {
     /// Whether a page may be released under submitted work, because the storage itself keeps the
     /// memory until that work is done. The manager does so only where it cannot wait.
     pub defers_release: bool,
+    /// Whether a page has a state, such as being mapped, that the storage resets for each allocation.
+    pub resets_pages: bool,
     /// Whether the storage can copy between pages.
     pub can_copy: bool,
     /// Whether the storage can read and write bytes.
@@ -60,6 +62,7 @@ impl Limits {
             granularity: None,
             block_size: None,
             defers_release: false,
+            resets_pages: false,
             can_copy: false,
             can_access: false,
             custom_pools: true,
@@ -89,6 +92,11 @@ impl Limits {
     /// States that a page may be released under submitted work.
     pub const fn with_deferred_release(self) -> Self {
         Self { defers_release: true, ..self }
+    }
+
+    /// Declares `reset`, and that allocations never share a page.
+    pub const fn with_reset(self) -> Self {
+        Self { resets_pages: true, sharing: Sharing::Never, ..self }
     }
 
     /// Declares `copy`.

@@ -6,6 +6,7 @@ mod sim;
 
 use alloc::string::String;
 use core::fmt;
+use core::task::{Context, Poll};
 
 use serde::{Deserialize, Serialize};
 
@@ -108,8 +109,9 @@ const MAPPING: StorageError = StorageError::Unsupported("mapping pages");
 /// declares in its [`Limits`].
 ///
 /// The manager calls [`progress`](Self::progress), [`wait_fence`](Self::wait_fence),
-/// [`read`](Self::read), [`write`](Self::write) and [`copy`](Self::copy) with no lock held, so they
-/// may run callbacks that use the manager. The other methods must not.
+/// [`await_fence`](Self::await_fence), [`reset`](Self::reset), [`read`](Self::read),
+/// [`write`](Self::write) and [`copy`](Self::copy) with no lock held, so they may run callbacks that
+/// use the manager. The other methods must not.
 ///
 /// ```
 /// use std::{cell::RefCell, rc::Rc};
@@ -192,6 +194,53 @@ pub trait ComputeStorage: 'static {
 
     /// Lets a device that learns of finished work only by being polled do so. It does not block.
     fn progress(&self) {}
+
+    /// What the `async` calls use in place of [`wait_fence`](Self::wait_fence). Unless it is ready,
+    /// it has the task woken when `fence` may have passed. By default that is at once.
+    fn await_fence(
+        &self,
+        fence: &Self::Fence,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<(), StorageError>> {
+        self.progress();
+        if self.poll_fence(fence)? {
+            return Poll::Ready(Ok(()));
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    /// Like [`create`](Self::create), for a page that only one allocation will ever use. `label` is
+    /// that allocation's, for the device's own messages and tools.
+    fn create_labelled(
+        &self,
+        kind: MemoryKind,
+        size: u64,
+        label: &str,
+    ) -> Result<Self::Page, StorageError> {
+        let _ = label;
+        self.create(kind, size)
+    }
+
+    /// Puts a page in the state that a new allocation expects, whatever its last one did with it.
+    /// After a failure the page is released, and the request fails.
+    fn reset(&self, resource: &Self::Resource) -> Result<(), StorageError> {
+        let _ = resource;
+        Ok(())
+    }
+
+    /// For a device that tells only later that it had no room for a page. It runs `calls` before it
+    /// returns, and the future says whether the pages that they created exist.
+    fn confirm_pages(
+        &self,
+        calls: &mut dyn FnMut(),
+    ) -> impl Future<Output = Result<(), StorageError>> + use<Self>
+    where
+        Self: Sized,
+    {
+        calls();
+        core::future::ready(Ok(()))
+    }
 
     /// Makes later work on `stream` wait for `fence`, without blocking the host.
     fn wait_on_device(

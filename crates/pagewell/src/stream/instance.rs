@@ -222,6 +222,11 @@ impl<R> Instance<R> {
         self.owned = self.owned + size - core::mem::replace(&mut self.pages[key].size, size);
     }
 
+    /// Has a page that is in use leave the pool as soon as it is idle. A range is never idle.
+    pub(super) fn make_single_use(&mut self, key: u32) {
+        self.pages[key].single_use = true;
+    }
+
     /// Makes an address range the one page, which is never idle, or with `None` forgets it.
     pub(crate) fn set_range(&mut self, range: Option<PageEntry<R>>) {
         (self.pages, self.is_range, self.lockable) = (Slab::default(), true, false);

@@ -2,6 +2,8 @@
 
 #![cfg(all(feature = "toml", not(loom)))]
 
+mod awaiting;
+mod blocks;
 mod callbacks;
 mod cleanup;
 mod compaction;

@@ -7,7 +7,8 @@ use crate::storage::{ComputeStorage, StorageError};
 
 impl<S: ComputeStorage> MemoryManagement<S> {
     /// Writes `data` at `offset` in an allocation, in order with the work on its stream. If that
-    /// stream is retired, the default stream waits for it and does the write.
+    /// stream is retired, the default stream waits for it and does the write. If an encoder uses the
+    /// allocation and is not known to be submitted, it first waits for the device, to find out.
     ///
     /// # Errors
     ///
@@ -41,7 +42,16 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         }
         Error::check_bounds(start..start.saturating_add(len as u64), handle.len())?;
         let binding = handle.bind();
-        if handle.allocation.lane().peek().open_scopes(handle.id()).any(|scope| !scope.graph) {
+        let in_encoder =
+            || handle.allocation.lane().peek().open_scopes(handle.id()).any(|scope| !scope.graph);
+        if in_encoder() {
+            // An encoder that has been submitted may be seen to be so only once its work is done.
+            let lane = handle.allocation.lane();
+            let now = Point { lane: lane.index(), tick: lane.lock().next_tick() };
+            let _ = self.shared().lock().wait_for(now);
+            self.storage().progress();
+        }
+        if in_encoder() {
             return Err(Error::InvalidState(
                 "an encoder that uses this memory is not known to be submitted, and this would overtake its commands; go through that encoder, or say that it is submitted",
             ));

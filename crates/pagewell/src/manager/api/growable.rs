@@ -8,6 +8,7 @@ use crate::backing::{GROWABLE, Refusal};
 use crate::error::Error;
 use crate::manager::central::{Central, limits_of};
 use crate::manager::router::check_alignment;
+use crate::manager::wait::Wait;
 use crate::request::{Request, StreamId};
 use crate::scope::Scope;
 use crate::storage::{ComputeStorage, CopyRange, StorageError};
@@ -168,8 +169,8 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
         let mut central = shared.lock();
         central.service();
         let lacks = central.pools.growable.lacks(key, len);
-        if lacks > 0 {
-            central.make_room(GROWABLE, lacks, lacks, true);
+        if lacks > 0 && central.make_room(GROWABLE, lacks, lacks) {
+            central.wait(Wait::Room, true)?;
         }
         let resize = |central: &mut Central<S>, exact| {
             let users = || {
@@ -181,12 +182,11 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
             central.pools.growable.resize(&mut central.device, (key, len, exact), users)
         };
         let request = Request { size: lacks, ..self.request };
-        let resized = central.reclaim_and_retry(&request, true, |central, refused| {
-            match resize(central, false) {
+        let resized =
+            central.reclaim_and_retry(&request, |central, refused| match resize(central, false) {
                 Err(Refusal::Limit | Refusal::Storage) if refused => resize(central, true),
                 outcome => outcome,
-            }
-        });
+            });
         let resized = resized.map(|size| lane.lock().resize_whole(allocation, len, size));
         central.send_departures();
         central.restore_caps();

@@ -106,7 +106,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     }
 
     #[inline(always)]
-    fn hit(&self, request: &Request<'_>) -> Option<Allocation<S::Resource>> {
+    pub(super) fn hit(&self, request: &Request<'_>) -> Option<Allocation<S::Resource>> {
         if request.label.is_some() || request.scope.is_some() {
             return None;
         }
@@ -117,18 +117,6 @@ impl<S: ComputeStorage> MemoryManagement<S> {
             self.0.shared.lanes.get(request.stream.lane)?
         };
         lane.lock().hit(request.stream.serial, pool, size, request.size)
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn reserve_slowly(&self, request: &Request<'_>, may_wait: bool) -> Result<Handle<S>, Error> {
-        match self.shared().reserve_slowly(request, may_wait) {
-            Ok(allocation) => Ok(self.issue(allocation)),
-            Err(error @ (Error::OutOfMemory(_) | Error::TooLarge { .. })) if request.size == 0 => {
-                self.reserve_nothing(request, error)
-            }
-            Err(error) => Err(error),
-        }
     }
 
     /// Makes the handle of a new allocation, and records it.

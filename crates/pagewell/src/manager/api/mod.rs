@@ -11,6 +11,7 @@ mod management;
 #[cfg(feature = "std")]
 mod record;
 mod simulate;
+mod slow_path;
 mod start;
 mod upkeep;
 mod whole;

@@ -2,6 +2,7 @@
 
 use super::MemoryManagement;
 use crate::error::Error;
+use crate::manager::shared::Locked;
 use crate::storage::ComputeStorage;
 
 impl<S: ComputeStorage> MemoryManagement<S> {
@@ -21,17 +22,28 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// [`Error::Storage`] if a wait or an unmapping fails. What could not be released stays counted,
     /// and a later call tries again.
     pub fn trim(&self) -> Result<(), Error> {
-        #[cfg(feature = "std")]
-        self.shared().record(|recorder| recorder.mark("trim"));
-        let mut central = self.shared().lock();
-        if central.fences.in_capture() {
-            return Ok(());
-        }
-        central.take_census();
-        central.footprint = Default::default();
+        let Some(mut central) = self.begin_trim() else { return Ok(()) };
         let trimmed = central.trim();
         central.restore_caps();
         Ok(trimmed?)
+    }
+
+    /// Like [`trim`](Self::trim), and awaits the device where that would block.
+    pub async fn trim_async(&self) -> Result<(), Error> {
+        if self.begin_trim().is_some() {
+            self.shared().trim_async().await?;
+        }
+        Ok(())
+    }
+
+    /// Forgets the footprint that was earned, unless a graph is being captured.
+    fn begin_trim(&self) -> Option<Locked<'_, S>> {
+        #[cfg(feature = "std")]
+        self.shared().record(|recorder| recorder.mark("trim"));
+        let mut central = Some(self.shared().lock()).filter(|it| !it.fences.in_capture())?;
+        central.take_census();
+        central.footprint = Default::default();
+        Some(central)
     }
 
     /// Changes the cap on cached bytes. Any excess is released, oldest first, waiting for submitted

@@ -12,12 +12,15 @@ use crate::stream::{Ask, PageEntry};
 
 impl<S: ComputeStorage> MemoryManagement<S> {
     /// Serves a request for no bytes when there is no room even for the smallest block. All that it
-    /// needs is a resource to name.
+    /// needs is a resource to name. Any other request keeps its `refusal`.
     pub(super) fn reserve_nothing(
         &self,
         request: &Request<'_>,
         refusal: Error,
     ) -> Result<Handle<S>, Error> {
+        if request.size > 0 || !matches!(refusal, Error::OutOfMemory(_) | Error::TooLarge { .. }) {
+            return Err(refusal);
+        }
         self.reserve_whole(ADOPTED, &request.align(1), |central| {
             let specs = central.pools.specs();
             let suits = |pool: usize| {

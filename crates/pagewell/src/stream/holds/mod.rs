@@ -194,6 +194,13 @@ impl<R> LaneState<R> {
         }
     }
 
+    /// Has the page of an allocation that nothing has used leave its pool as soon as both are free.
+    pub(crate) fn condemn_page(&mut self, slot: &Slot<R>) {
+        self.holds.users.remove(&slot.id());
+        let record = *self.slots.record(slot);
+        self.instance_mut(record.pool.into()).make_single_use(record.block.page);
+    }
+
     pub(crate) fn other_lanes(&self, id: u64) -> Vec<u32> {
         self.holds.users.get(&id).map(|users| users.lanes.clone()).unwrap_or_default()
     }

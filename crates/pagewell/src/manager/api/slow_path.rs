@@ -1,0 +1,196 @@
+//! Every reserve that the fast path turns down, by blocking or as a future.
+
+use core::ops::ControlFlow;
+
+use super::{Handle, MemoryManagement};
+use crate::error::Error;
+use crate::manager::miss::{Miss, Progress};
+use crate::manager::router::check_alignment;
+use crate::manager::shared::Shared;
+use crate::manager::wait::Wait;
+use crate::request::Request;
+use crate::storage::{ComputeStorage, StorageError};
+use crate::stream::{Allocation, Lane};
+
+/// Counts a thread that is serving a miss on a lane.
+struct Missing<'a, R>(&'a Lane<R>);
+
+impl<R> Drop for Missing<'_, R> {
+    fn drop(&mut self) {
+        self.0.peek().missing -= 1;
+    }
+}
+
+type HitOrMiss<'a, R> = ControlFlow<Allocation<R>, Missing<'a, R>>;
+
+impl<S: ComputeStorage> Shared<S> {
+    /// Does the upkeep that is due, and serves the request if it is a hit after all.
+    fn hit_slowly(&self, request: &Request<'_>) -> Result<HitOrMiss<'_, S::Resource>, Error> {
+        check_alignment(request)?;
+        let lane = self.lanes.get(request.stream.lane).ok_or(Error::UnknownStream)?;
+        let mut state = lane.lock();
+        if state.visit_is_due(|| self.clock.as_ref().map(|clock| clock()).unwrap_or_default()) {
+            drop(state);
+            let mut central = self.lock();
+            central.progress();
+            central.run_passes(false);
+            central.restore_caps();
+            central.schedule_visit(lane.index());
+            drop(central);
+            state = lane.lock();
+        }
+        if state.has_ended_scopes() {
+            // What they held may fit better than what is free already.
+            drop(state);
+            self.lock().service_within_caps();
+            state = lane.lock();
+        }
+        if state.serial != Some(request.stream.serial) {
+            return Err(Error::UnknownStream);
+        }
+        let ask = self.router.route(request).and_then(|route| route.ask(request));
+        if let Some(allocation) = ask.and_then(|ask| state.place(&ask, false)) {
+            return Ok(ControlFlow::Break(allocation));
+        }
+        state.missing += 1;
+        drop(state);
+        Ok(ControlFlow::Continue(Missing(lane)))
+    }
+
+    fn serve(
+        &self,
+        request: &Request<'_>,
+        may_wait: bool,
+    ) -> Result<Allocation<S::Resource>, Error> {
+        let _missing = match self.hit_slowly(request)? {
+            ControlFlow::Break(allocation) => return Ok(allocation),
+            ControlFlow::Continue(missing) => missing,
+        };
+        let mut central = self.lock();
+        let served = central.begin_miss(request, may_wait).and_then(|mut miss| {
+            loop {
+                match central.advance(&mut miss)? {
+                    Progress::Served(allocation) => return Ok(allocation),
+                    Progress::Waits(wait) => central.wait(wait, may_wait)?,
+                }
+            }
+        });
+        central.restore_caps();
+        served
+    }
+}
+
+impl<S: ComputeStorage> MemoryManagement<S> {
+    #[cold]
+    #[inline(never)]
+    pub(super) fn reserve_slowly(
+        &self,
+        request: &Request<'_>,
+        may_wait: bool,
+    ) -> Result<Handle<S>, Error> {
+        let served = self.shared().serve(request, may_wait);
+        served
+            .and_then(|allocation| self.reset_page(request, self.issue(allocation)))
+            .or_else(|error| self.reserve_nothing(request, error))
+    }
+
+    /// Like [`reserve_with`](Self::reserve_with), and awaits the device where that would block. In a
+    /// browser, only this form learns that the device had no room. Dropping the future loses nothing.
+    ///
+    /// Unless the storage [can wake a task](ComputeStorage::await_fence), it waits by yielding.
+    ///
+    /// # Errors
+    ///
+    /// As for [`reserve_with`](Self::reserve_with).
+    pub async fn reserve_async<'a>(
+        &self,
+        request: impl Into<Request<'a>>,
+    ) -> Result<Handle<S>, Error> {
+        let request = request.into();
+        if let Some(allocation) = self.hit(&request) {
+            return Ok(Handle::new(allocation));
+        }
+        let served = self.serve_async(&request).await;
+        served
+            .and_then(|handle| self.reset_page(&request, handle))
+            .or_else(|error| self.reserve_nothing(&request, error))
+    }
+
+    async fn serve_async(&self, request: &Request<'_>) -> Result<Handle<S>, Error> {
+        let shared = self.shared();
+        let _missing = match shared.hit_slowly(request)? {
+            ControlFlow::Break(allocation) => return Ok(self.issue(allocation)),
+            ControlFlow::Continue(missing) => missing,
+        };
+        let mut miss = shared.lock().begin_miss(request, true)?;
+        loop {
+            match self.advance_and_confirm(&mut miss).await? {
+                ControlFlow::Break(handle) => return Ok(handle),
+                ControlFlow::Continue(wait) => shared.wait_async(wait).await?,
+            }
+        }
+    }
+
+    /// Advances a miss. A new page counts only once the storage has confirmed it, and until then no
+    /// other request is placed in it.
+    async fn advance_and_confirm(
+        &self,
+        miss: &mut Miss<'_>,
+    ) -> Result<ControlFlow<Handle<S>, Wait>, Error> {
+        let mut progress =
+            Err(Error::InvalidState("the storage's `confirm_pages` did not run its calls"));
+        let confirmation = self.storage().confirm_pages(&mut || {
+            let mut central = self.shared().lock();
+            progress = central.advance(miss).map(|progress| match progress {
+                Progress::Served(allocation) => ControlFlow::Break(Handle::new(allocation)),
+                Progress::Waits(wait) => ControlFlow::Continue(wait),
+            });
+            central.restore_caps();
+        });
+        let handle = match progress? {
+            ControlFlow::Break(handle) => handle,
+            waits => return Ok(waits),
+        };
+        #[cfg(feature = "std")]
+        self.shared().record_alloc(&handle.allocation);
+        if !miss.grown {
+            return Ok(ControlFlow::Break(handle));
+        }
+        let mut lock = self.lock();
+        lock.add(&handle)?;
+        match Unproven(Some(handle)).accept(confirmation.await) {
+            Ok(handle) => Ok(ControlFlow::Break(handle)),
+            Err(error) => {
+                drop(lock);
+                miss.reclaim.disregard_traffic();
+                self.shared().lock().refuse(miss, error.into()).map(ControlFlow::Continue)
+            }
+        }
+    }
+
+    /// Has the storage reset the page of a new allocation, if its kind needs that.
+    fn reset_page(&self, request: &Request<'_>, handle: Handle<S>) -> Result<Handle<S>, Error> {
+        if !self.shared().router.route(request).is_some_and(|route| route.resets_pages) {
+            return Ok(handle);
+        }
+        let outcome = self.storage().reset(handle.bind().resource());
+        Ok(Unproven(Some(handle)).accept(outcome)?)
+    }
+}
+
+/// A new allocation whose page may be unusable. Unless it is accepted, the page leaves its pool.
+struct Unproven<S: ComputeStorage>(Option<Handle<S>>);
+
+impl<S: ComputeStorage> Unproven<S> {
+    fn accept(mut self, outcome: Result<(), StorageError>) -> Result<Handle<S>, StorageError> {
+        outcome.map(|()| self.0.take().expect("it is accepted only once"))
+    }
+}
+
+impl<S: ComputeStorage> Drop for Unproven<S> {
+    fn drop(&mut self) {
+        if let Some(Handle { allocation, .. }) = &self.0 {
+            allocation.lane().lock().condemn_page(allocation);
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Waiting for the device, with no lock held: by blocking, or as a future.
+
+use alloc::vec::Vec;
+use core::future::poll_fn;
+
+use super::central::{Central, Deferred};
+use super::shared::{Locked, Shared};
+use crate::fences::{Milestone, Point};
+use crate::storage::{ComputeStorage, StorageError};
+
+/// What a request must wait for before it is tried again.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Wait {
+    /// A point of another stream, whose memory it could then take. If the wait fails, it goes without.
+    Donor(Point),
+    /// What is in flight, in order to stay within the target. If the wait fails, growing is still correct.
+    Room,
+    /// What is in flight, since memory has been refused.
+    InFlight,
+    /// The release of all that is cached.
+    Trim,
+}
+
+/// What both ways of waiting are made of.
+impl<S: ComputeStorage> Central<S> {
+    /// The points that anything freed is waiting for.
+    fn points_in_flight(&mut self) -> Vec<Point> {
+        let mut ticks = self.queue.latest_ticks();
+        // An encoder that has been submitted is seen to be done only after a wait.
+        ticks.extend(
+            self.lanes_with_encoders().map(|lane| (lane, self.lanes[lane].lock().next_tick())),
+        );
+        let mut points: Vec<Point> =
+            ticks.into_iter().map(|(lane, tick)| Point { lane, tick }).collect();
+        // Every fence is recorded before the first wait, so that none covers more work than it must.
+        points.retain(|&point| !self.fences.passed(point));
+        points
+    }
+
+    /// The fence to wait for, unless `point` is done. It is `Unsupported` during a capture.
+    fn fence_for(&mut self, point: Point) -> Result<Option<Milestone<S>>, StorageError> {
+        (!self.fences.is_done(point)).then(|| self.fences.milestone(point)).transpose()
+    }
+
+    fn note_wait(
+        &mut self,
+        milestone: &Milestone<S>,
+        outcome: Result<(), StorageError>,
+    ) -> Result<(), StorageError> {
+        // A lost device runs nothing more.
+        if let Ok(()) | Err(StorageError::DeviceLost(_)) = outcome {
+            self.fences.reached(milestone);
+            return Ok(());
+        }
+        outcome
+    }
+
+    /// Releases the departures that the storage can take under their work.
+    fn release_early(&mut self) {
+        let is_early = |item: &Deferred| {
+            matches!(*item, Deferred::Release { pool, ticket, .. }
+                if self.pools.backing(pool).can_release_early(ticket))
+        };
+        let early: Vec<_> = self.queue.range(..).map(|(item, _)| item).filter(is_early).collect();
+        for item in early {
+            self.queue.remove(item);
+            self.finish(item);
+        }
+    }
+
+    /// Evicts everything and returns true, at the first call of a trim and whenever a loan has gone
+    /// back since the last, which may have left its page idle.
+    fn evict_for_trim(&mut self, lent_at_last_call: &mut Option<u64>) -> bool {
+        let lent = self.lent();
+        let due = lent_at_last_call.replace(lent).is_none_or(|before| lent < before);
+        if due {
+            self.evict_all();
+        }
+        due
+    }
+}
+
+impl<S: ComputeStorage> Locked<'_, S> {
+    /// Lets the storage report finished work, and finishes what waited for it.
+    pub(super) fn progress(&mut self) {
+        if self.awaits_device() {
+            self.unlocked(S::progress);
+        }
+        self.service();
+    }
+
+    /// Unless `may_wait`, it does what it can without waiting.
+    pub(super) fn wait(&mut self, wait: Wait, may_wait: bool) -> Result<(), StorageError> {
+        match wait {
+            Wait::Donor(point) => _ = self.wait_for(point),
+            Wait::Room => _ = self.drain(),
+            Wait::InFlight if may_wait => self.drain()?,
+            Wait::InFlight => self.progress(),
+            Wait::Trim if may_wait => self.trim()?,
+            Wait::Trim => {
+                self.evict_all();
+                self.progress();
+            }
+        }
+        // Adopted memory, and what the runtime caches for a page, go once the lock is dropped.
+        self.unlocked(|_| ());
+        Ok(())
+    }
+
+    /// Waits for the submitted work that anything freed is waiting for, and finishes it. That frees
+    /// blocks, which may empty pages, so the caller restores the caps.
+    pub(super) fn drain(&mut self) -> Result<(), StorageError> {
+        if !self.awaits_device() {
+            return Ok(());
+        }
+        let (mut outcome, mut cannot_wait) = (Ok(()), false);
+        for point in self.points_in_flight() {
+            match self.wait_for(point) {
+                Ok(()) => {}
+                Err(StorageError::Unsupported(_)) => cannot_wait = true,
+                Err(error) => outcome = Err(error),
+            }
+        }
+        self.progress();
+        if cannot_wait && !self.fences.in_capture() {
+            self.release_early();
+        }
+        outcome
+    }
+
+    /// Waits for one point. That is `Unsupported` during a capture.
+    pub(super) fn wait_for(&mut self, point: Point) -> Result<(), StorageError> {
+        let Some(milestone) = self.fence_for(point)? else { return Ok(()) };
+        let outcome = self.unlocked(|storage| storage.wait_fence(&milestone.fence));
+        self.note_wait(&milestone, outcome)
+    }
+
+    /// Drains, and restores the caps even if that fails.
+    pub(super) fn drain_within_caps(&mut self) -> Result<(), StorageError> {
+        let drained = self.drain();
+        self.restore_caps();
+        drained
+    }
+
+    /// Releases all that can be released, waiting for the device as needed.
+    pub(super) fn trim(&mut self) -> Result<(), StorageError> {
+        self.take_failure();
+        self.progress();
+        // Blocks in flight come first, because freeing them makes more pages idle.
+        let (mut outcome, mut lent) = (self.drain(), None);
+        while self.evict_for_trim(&mut lent) {
+            outcome = outcome.and(self.drain());
+        }
+        outcome.and(self.take_failure().map_or(Ok(()), Err))
+    }
+}
+
+/// The same as futures. Each can be dropped at any `await`, where it holds no lock and the caps hold.
+impl<S: ComputeStorage> Shared<S> {
+    pub(super) async fn wait_async(&self, wait: Wait) -> Result<(), StorageError> {
+        match wait {
+            Wait::Donor(point) => _ = self.wait_for_async(point).await,
+            Wait::Room => _ = self.drain_async().await,
+            Wait::InFlight => self.drain_async().await?,
+            Wait::Trim => self.trim_async().await?,
+        }
+        Ok(())
+    }
+
+    async fn drain_async(&self) -> Result<(), StorageError> {
+        let points = {
+            let mut central = self.lock();
+            central.restore_caps();
+            if central.awaits_device() { central.points_in_flight() } else { return Ok(()) }
+        };
+        let mut outcome = Ok(());
+        for point in points {
+            match self.wait_for_async(point).await {
+                Ok(()) | Err(StorageError::Unsupported(_)) => {}
+                Err(error) => outcome = Err(error),
+            }
+        }
+        let mut central = self.lock();
+        central.progress();
+        central.restore_caps();
+        outcome
+    }
+
+    async fn wait_for_async(&self, point: Point) -> Result<(), StorageError> {
+        let Some(milestone) = self.lock().fence_for(point)? else { return Ok(()) };
+        let outcome = poll_fn(|context| self.storage.await_fence(&milestone.fence, context)).await;
+        self.lock().note_wait(&milestone, outcome)
+    }
+
+    pub(super) async fn trim_async(&self) -> Result<(), StorageError> {
+        self.lock().take_failure();
+        self.lock().progress();
+        let (mut outcome, mut lent) = (self.drain_async().await, None);
+        while self.lock().evict_for_trim(&mut lent) {
+            outcome = outcome.and(self.drain_async().await);
+        }
+        outcome.and(self.lock().take_failure().map_or(Ok(()), Err))
+    }
+}

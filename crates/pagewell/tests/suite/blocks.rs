@@ -1,0 +1,34 @@
+//! The presets on a storage that cuts pages from blocks of its own.
+
+use pagewell::storage::{Limits, Sharing, SimStorage};
+use pagewell::{MemoryConfiguration, Preset};
+
+use crate::support::*;
+
+fn with_blocks() -> SimStorage {
+    let limits = Limits::new(256, GIB).with_block_size(16 * MIB);
+    SimStorage::with_limits(limits.with_sharing(Sharing::Restricted))
+}
+
+#[test]
+fn auto_keeps_no_cache_beyond_the_live_peak_unless_a_ceiling_is_given() {
+    let peak = |config: MemoryConfiguration| {
+        let (_device, memory) = sim_on(with_blocks(), config);
+        for (count, mib) in [(10, 100), (40, 10)].repeat(20) {
+            drop(reserve_many(&memory, count, mib * MIB));
+        }
+        memory.totals().peak_bytes_reserved / MIB
+    };
+    assert!(peak(config(Preset::Auto)) <= 1064);
+    assert_eq!(peak(config(Preset::Exclusive)), 1400);
+    assert_eq!(peak(toml("ceiling = 1.45")), 1400);
+}
+
+#[test]
+fn sliced_requests_share_pages_of_two_blocks() {
+    let (_device, memory) = sim_on(with_blocks(), Preset::Sliced);
+    let _live = (reserve_many(&memory, 64, 8 * MIB), memory.reserve(KIB).unwrap());
+    assert_eq!(memory.totals().bytes_reserved, 512 * MIB + 64 * KIB);
+    // Two pages of 16 MiB come first.
+    assert_eq!(memory.usage().activity.pages_created, 2 + 15 + 1);
+}
