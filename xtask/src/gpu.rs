@@ -4,10 +4,9 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use serde_json::Value;
 
 use crate::python;
-use crate::shell::{Run, cargo, root, target};
+use crate::shell::{cargo, programs, root, target};
 
 const PROGRAMS: [&str; 10] = [
     "overlap",
@@ -31,17 +30,9 @@ pub fn assemble(folder: &Path) -> Result<()> {
         "build --release --manifest-path crates/pagewell-bench/Cargo.toml".into(),
     ];
     for build in builds {
-        let mut build = cargo(&format!("{build} --message-format=json-render-diagnostics"));
-        for line in build.env("CARGO_PROFILE_RELEASE_LTO", "off").read()?.lines() {
-            let message: Value = serde_json::from_str(line)?;
-            if let (Some(path), Some(name)) =
-                (message["executable"].as_str(), message["target"]["name"].as_str())
-            {
-                let prefix = if message["profile"]["test"] == true { "test_" } else { "" };
-                let name = format!("{prefix}{name}");
-                if PROGRAMS.contains(&&*name) {
-                    fs::copy(path, folder.join(name))?;
-                }
+        for (name, path) in programs(cargo(&build).env("CARGO_PROFILE_RELEASE_LTO", "off"))? {
+            if PROGRAMS.contains(&&*name) {
+                fs::copy(path, folder.join(name))?;
             }
         }
     }

@@ -1,6 +1,7 @@
 //! The project's chores.
 
 mod api;
+mod browser;
 mod fuzz;
 mod gpu;
 mod header;
@@ -18,7 +19,8 @@ use crate::shell::{Run, cargo};
 const HELP: &str = "\
 cargo xtask VERB
 
-  test [STAGE...]   install what is missing, and run every check; stages: lint rust c python models api
+  test [STAGE...]   install what is missing, and run every check; stages: lint rust browser c python models api
+  browser [CRATE]   install Chromium, and run pagewell-wgpu, or a crate for another wgpu, on WebGPU
   fuzz [SECONDS]    run each fuzz target
   bench [OPTIONS]   replay the bundled traces beside the peers; see `cargo xtask bench --help`
   gpu FOLDER        put all that runs on a GPU in a folder, for a machine with no Rust
@@ -32,6 +34,8 @@ fn main() -> Result<()> {
     let (verb, rest) = args.split_first().map_or(("--help", &[][..]), |(verb, rest)| (verb, rest));
     match (verb, rest) {
         ("test", _) => test::run(rest),
+        ("browser", []) => browser::run("pagewell-wgpu"),
+        ("browser", [package]) => browser::run(package),
         ("fuzz", _) => fuzz::run(rest),
         ("bench", _) => cargo("run --release --manifest-path crates/pagewell-bench/Cargo.toml --")
             .args(rest)

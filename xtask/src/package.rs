@@ -8,13 +8,15 @@ use anyhow::{Result, ensure};
 use crate::shell::{Run, cargo, command, root, target};
 use crate::{python, setup};
 
-const LIBRARIES: [&str; 6] = [
+const LIBRARIES: [&str; 8] = [
     "pagewell",
     "pagewell-cuda",
     "pagewell-ffi",
     "pagewell-testkit",
     "pagewell-trace",
     "pagewell-wgpu",
+    "pagewell-wgpu-29",
+    "pagewell-wgpu-30",
 ];
 
 const NEWCOMER: &str = r#"
@@ -78,13 +80,32 @@ pub fn run() -> Result<()> {
             .run()?;
     }
 
-    cargo_outside("new -q --vcs none newcomer").run()?;
-    cargo_outside("add -q --manifest-path newcomer/Cargo.toml pagewell pagewell-wgpu --git")
-        .arg(&url)
-        .run()?;
-    cargo_outside("add -q --manifest-path newcomer/Cargo.toml pollster").run()?;
-    fs::write(outside.join("newcomer/src/main.rs"), NEWCOMER)?;
-    cargo_outside("run --manifest-path newcomer/Cargo.toml").run()?;
+    for backend in LIBRARIES.into_iter().filter(|name| name.starts_with("pagewell-wgpu")) {
+        let packaged =
+            |name: &str| format!("{{ path = {:?} }}", outside.join(format!("{name}-{version}")));
+        let in_checkout =
+            |name: &str| format!("{{ path = {:?} }}", root().join("crates").join(name));
+        let sources: [&dyn Fn(&str) -> String; 3] =
+            [&|_| format!("{{ git = {url:?} }}"), &in_checkout, &packaged];
+        for source in sources {
+            let (core, own) = (source("pagewell"), source(backend));
+            let manifest = format!(
+                "[package]\nname = 'newcomer'\nedition = '2024'\n\n\
+                 [dependencies]\npagewell = {core}\n{backend} = {own}\npollster = '0.4'\n\n\
+                 [patch.crates-io]\npagewell = {core}\n"
+            );
+            fs::create_dir_all(outside.join("newcomer/src"))?;
+            fs::write(outside.join("newcomer/Cargo.toml"), manifest)?;
+            let program = NEWCOMER.replace("pagewell_wgpu", &backend.replace('-', "_"));
+            fs::write(outside.join("newcomer/src/main.rs"), program)?;
+            cargo_outside("run -q --manifest-path newcomer/Cargo.toml").run()?;
+            let lock = fs::read_to_string(outside.join("newcomer/Cargo.lock"))?;
+            ensure!(
+                lock.matches("name = \"wgpu\"").count() == 1,
+                "{backend} needs more than its own wgpu"
+            );
+        }
+    }
 
     let python = python::environment(&outside.join("venv"))?;
     command(&python, "-m pip install -q")

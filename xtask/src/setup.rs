@@ -6,6 +6,10 @@ use anyhow::{Result, ensure};
 
 use crate::shell::{Run, command};
 
+pub fn is_root() -> bool {
+    command("id", "-u").read().is_ok_and(|id| id.trim() == "0")
+}
+
 /// Installs Debian packages, each given with whether it is already there.
 fn packages(wanted: &[(&str, bool)]) -> Result<()> {
     let missing: Vec<&str> =
@@ -18,10 +22,9 @@ fn packages(wanted: &[(&str, bool)]) -> Result<()> {
         command("apt-get", "--version").works(),
         "install this system's equivalent of these Debian packages: {missing}"
     );
-    let is_root = command("id", "-u").read()?.trim() == "0";
     let apt = |words: &str| {
         command(
-            if is_root { "env" } else { "sudo" },
+            if is_root() { "env" } else { "sudo" },
             &format!("DEBIAN_FRONTEND=noninteractive apt-get -qq {words}"),
         )
         .run()
@@ -29,7 +32,7 @@ fn packages(wanted: &[(&str, bool)]) -> Result<()> {
     apt("update").and_then(|()| apt(&format!("install -y --no-install-recommends {missing}")))
 }
 
-/// A software Vulkan device for wgpu, and a browser for the report.
+/// A software Vulkan device for wgpu, and a browser.
 pub fn adapter_and_browser() -> Result<()> {
     // Other systems bring their own adapter.
     let needs_vulkan = cfg!(target_os = "linux");

@@ -1,10 +1,12 @@
 //! Runs programs from the root of the checkout.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the checkout")
@@ -23,6 +25,21 @@ pub fn command(program: impl AsRef<OsStr>, words: &str) -> Command {
 
 pub fn cargo(words: &str) -> Command {
     command("cargo", words)
+}
+
+/// Runs a build, and returns the programs that it made by name. A test's name starts with `test_`.
+pub fn programs(build: &mut Command) -> Result<BTreeMap<String, PathBuf>> {
+    let mut programs = BTreeMap::new();
+    for line in build.arg("--message-format=json-render-diagnostics").read()?.lines() {
+        let message: Value = serde_json::from_str(line)?;
+        if let (Some(path), Some(name)) =
+            (message["executable"].as_str(), message["target"]["name"].as_str())
+        {
+            let prefix = if message["profile"]["test"] == true { "test_" } else { "" };
+            programs.insert(format!("{prefix}{name}"), path.into());
+        }
+    }
+    Ok(programs)
 }
 
 pub trait Run {

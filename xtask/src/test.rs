@@ -3,13 +3,14 @@
 use anyhow::{Result, ensure};
 
 use crate::shell::{Run, cargo, target};
-use crate::{api, fuzz, header, python, setup};
+use crate::{api, browser, fuzz, header, python, setup};
 
 type Stage = (&'static str, fn() -> Result<()>);
 
-const STAGES: [Stage; 6] = [
+const STAGES: [Stage; 7] = [
     ("lint", lint),
     ("rust", rust),
+    ("browser", || browser::run("pagewell-wgpu")),
     ("c", header::check),
     ("python", python::check),
     ("models", models),
@@ -48,7 +49,8 @@ fn lint() -> Result<()> {
 
 fn rust() -> Result<()> {
     setup::adapter_and_browser()?;
-    cargo("test --locked --workspace").run()
+    // Clippy has built the crate for wgpu 29.
+    cargo("test --locked --workspace --exclude pagewell-wgpu-29").run()
 }
 
 /// The loom models, and a short run of each fuzz target.

@@ -22,6 +22,11 @@ fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     (values.map(f64::ln).sum::<f64>() / count).exp()
 }
 
+/// The live peak over what the device really held, where it tells.
+fn true_efficiency(outcome: &Outcome) -> Option<f64> {
+    Some(outcome.peak_live_bytes as f64 / outcome.peak_held_bytes?.max(1) as f64)
+}
+
 /// Compares the leanest of one trace's rows with what the traced program held, if its file says.
 fn saving(rows: &[Row<'_>]) -> Option<String> {
     let served = rows.iter().filter(|row| row.outcome.failed_allocs == 0);
@@ -67,6 +72,18 @@ pub fn render(rows: &[Row<'_>], strategies: usize, verified: bool) -> String {
             (outcome.failed_allocs + outcome.failed_checks).to_string(),
         ]);
     }
+    let held = rows.iter().all(|row| row.outcome.peak_held_bytes.is_some());
+    if held {
+        let cells = rows.iter().map(|Row { outcome, .. }| {
+            let bytes = ByteSize(outcome.peak_held_bytes.unwrap_or_default());
+            [bytes.to_string(), format!("{:.3}", true_efficiency(outcome).unwrap_or_default())]
+        });
+        for (line, cells) in
+            each.iter_mut().zip([["held".into(), "true".into()]].into_iter().chain(cells))
+        {
+            line.splice(5..5, cells);
+        }
+    }
     let mut text = columns(&each, 2);
 
     if rows.len() > strategies {
@@ -87,10 +104,20 @@ pub fn render(rows: &[Row<'_>], strategies: usize, verified: bool) -> String {
                 ),
                 format!("{:.1}", geometric_mean(outcomes().map(|outcome| outcome.ns_per_event))),
             ]);
+            if held {
+                let each: Vec<f64> = outcomes().filter_map(true_efficiency).collect();
+                summary[at + 1].insert(3, format!("{:.3}", geometric_mean(each.into_iter())));
+            }
+        }
+        if held {
+            summary[0].insert(3, "true".into());
         }
         text = format!("{text}\n{}", columns(&summary, 1));
     }
     text += "\nefficiency: live peak / reserved peak.  calls: storage calls / allocations.\n";
+    if held {
+        text += "held: the peak that wgpu took from the driver.  true: live peak / held.\n";
+    }
     for rows in rows.chunks(strategies) {
         text += &saving(rows).unwrap_or_default();
     }

@@ -16,3 +16,24 @@ fn every_preset_keeps_its_bytes_on_wgpu() {
         "{lines}"
     );
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn what_wgpu_holds_is_shown_beside_what_is_counted() {
+    let replay = |more: &str| {
+        let arguments =
+            format!("replay bert_serve gnn_train --backend wgpu --scale 0.1 --passes 0 {more}");
+        let mut command = Command::new(env!("CARGO_BIN_EXE_pagewell"));
+        String::from_utf8(command.args(arguments.split(' ')).output().unwrap().stdout).unwrap()
+    };
+    let lines = replay("--json");
+    assert_eq!(lines.lines().count(), 10);
+    for row in lines.lines().map(|line| line.parse::<serde_json::Value>().unwrap()) {
+        let [counted, held] =
+            ["peak_reserved_bytes", "peak_held_bytes"].map(|key| row[key].as_u64().unwrap());
+        assert!(counted < held && held < 2 * counted + (32 << 20), "{row}");
+    }
+    let table = replay("--preset auto");
+    let headings: Vec<&str> = table.lines().next().unwrap().split_whitespace().collect();
+    assert_eq!(headings[4..8], ["reserved", "efficiency", "held", "true"], "{table}");
+}

@@ -1,7 +1,11 @@
 //! The wgpu backend of [`pagewell`].
 //!
-//! You keep your own encoders, `submit` and `poll`. Each encoder gets an [`EncoderScope`], through
-//! which memory is bound, so that nothing it uses is reused behind its back.
+//! `pagewell-wgpu` is for wgpu 31, and `pagewell-wgpu-30` and `pagewell-wgpu-29` are the same source
+//! on those versions. The examples here use the first name for all three.
+//!
+//! Open the device with [`memory_hints`]. You keep your own encoders, `submit` and `poll`. Each
+//! encoder gets an [`EncoderScope`], through which memory is bound, so that nothing it uses is reused
+//! behind its back. A runtime that submits each operation at once can use [`PooledBuffer`] instead.
 //!
 //! ```no_run
 //! use pagewell::{MemoryConfiguration, MemoryManagement};
@@ -36,13 +40,18 @@
 //! [`Handle::is_in_open_scope`](pagewell::Handle::is_in_open_scope) is true in the last two cases,
 //! and [`MemoryManagement::write`](pagewell::MemoryManagement::write) refuses them.
 
+mod binding;
+mod pooled;
 mod scope;
 mod staging;
 mod storage;
+mod version;
 
-pub use scope::{EncoderScope, WgpuBinding};
+pub use binding::WgpuBinding;
+pub use pooled::{PooledBuffer, reserve_zeroed};
+pub use scope::EncoderScope;
 pub use staging::{ReadBack, Staging};
-pub use storage::{WgpuFence, WgpuPage, WgpuStorage, kind};
+pub use storage::{WgpuFence, WgpuPage, WgpuStorage, kind, memory_hints};
 /// The wgpu that this crate is built on.
 pub use wgpu;
 

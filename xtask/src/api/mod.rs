@@ -10,8 +10,15 @@ use anyhow::{Result, ensure};
 
 use crate::shell::{Run, cargo, command, root};
 
-const LIBRARIES: [&str; 5] =
-    ["pagewell", "pagewell-cuda", "pagewell-testkit", "pagewell-trace", "pagewell-wgpu"];
+const LIBRARIES: [&str; 7] = [
+    "pagewell",
+    "pagewell-cuda",
+    "pagewell-testkit",
+    "pagewell-trace",
+    "pagewell-wgpu",
+    "pagewell-wgpu-29",
+    "pagewell-wgpu-30",
+];
 /// Rustdoc's JSON, and the auto traits in it, differ between releases. The listings are from this one.
 const TOOLCHAIN: &str = "cargo 1.95.";
 

@@ -28,8 +28,11 @@ impl WgpuDevice {
         };
         let adapter = pollster::block_on(instance.request_adapter(&options))
             .context("wgpu found no adapter")?;
-        let descriptor =
-            wgpu::DeviceDescriptor { required_limits: adapter.limits(), ..Default::default() };
+        let descriptor = wgpu::DeviceDescriptor {
+            required_limits: adapter.limits(),
+            memory_hints: pagewell_wgpu::memory_hints(),
+            ..Default::default()
+        };
         let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))?;
         eprintln!("wgpu adapter: {}", adapter.get_info().name.escape_debug());
         let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
@@ -111,7 +114,13 @@ impl Device for WgpuDevice {
 
     fn storage(&mut self) -> Result<WgpuStorage, StorageError> {
         self.storage.queue().write_buffer(&self.flag, 0, &[0; 8]);
+        // wgpu frees what the last replay released only once it is polled.
+        self.finish()?;
         Ok(self.storage.clone())
+    }
+
+    fn bytes_held(&mut self) -> Option<u64> {
+        self.storage.bytes_held()
     }
 
     fn stream(&mut self, _: u16) -> Result<Option<()>, StorageError> {

@@ -24,6 +24,11 @@ pub trait Device {
         let _ = stream;
     }
 
+    /// The bytes that the device really holds, if that can be more than its pages and it can tell.
+    fn bytes_held(&mut self) -> Option<u64> {
+        None
+    }
+
     /// Completes all work so far.
     fn finish(&mut self) -> Result<(), StorageError>;
 

@@ -26,6 +26,8 @@ pub struct Outcome {
     pub peak_live_bytes: u64,
     /// The peak of physical bytes, counted at the storage.
     pub peak_reserved_bytes: u64,
+    /// The peak of what the device [really holds](Device::bytes_held), where it tells.
+    pub peak_held_bytes: Option<u64>,
     /// Physical bytes after the last row.
     pub final_reserved_bytes: u64,
     /// The first peak over the second; one if nothing was reserved.

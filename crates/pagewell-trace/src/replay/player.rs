@@ -24,7 +24,9 @@ pub struct Player<'a, D: Device> {
     pub(super) verify: bool,
     position: usize,
     live_bytes: u64,
-    /// Time in `step` and `trim` rows.
+    /// The storage calls when the device was last asked what it holds.
+    held_at: u64,
+    /// Time in `step` and `trim` rows, and in asking that.
     paused: Duration,
     outcome: Outcome,
 }
@@ -45,6 +47,7 @@ impl<'a, D: Device> Player<'a, D> {
                     .map_or(Ok(StreamId::DEFAULT), |stream| memory.register_stream(stream))?,
             );
         }
+        let outcome = Outcome { peak_held_bytes: device.bytes_held(), ..Outcome::default() };
         Ok(Self {
             trace,
             device,
@@ -57,7 +60,8 @@ impl<'a, D: Device> Player<'a, D> {
             position: 0,
             live_bytes: 0,
             paused: Duration::ZERO,
-            outcome: Outcome::default(),
+            held_at: 0,
+            outcome,
         })
     }
 
@@ -109,7 +113,20 @@ impl<'a, D: Device> Player<'a, D> {
         if self.verify {
             self.device.fill(stream, &handle.bind(), handle.id())?;
         }
+        if self.outcome.peak_held_bytes.is_some() {
+            self.sample_held();
+        }
         Ok(())
+    }
+
+    /// What the device holds rises only with a storage call, and is slow to read.
+    fn sample_held(&mut self) {
+        let (start, calls) = (Instant::now(), self.memory.storage().counts().storage_calls);
+        if std::mem::replace(&mut self.held_at, calls) != calls {
+            self.outcome.peak_held_bytes =
+                self.outcome.peak_held_bytes.max(self.device.bytes_held());
+        }
+        self.paused += start.elapsed();
     }
 
     fn check(&mut self, slot: u32, stream: Option<u16>) -> Result<(), Error> {

@@ -22,14 +22,14 @@ pub enum Op {
 }
 
 #[derive(Clone)]
-enum Data {
+pub enum Data {
     Pooled(WgpuHandle),
     Unpooled(wgpu::Buffer),
 }
 
 #[derive(Clone)]
 pub struct Tensor {
-    data: Data,
+    pub data: Data,
     pub rows: u32,
     pub columns: u32,
 }
@@ -206,8 +206,11 @@ impl Encoder<'_> {
         inner: u32,
         factor: f32,
     ) -> Result<()> {
+        // A browser refuses a range that is bound twice as writable, as sliced operands are.
+        let same = std::ptr::eq(a, b);
+        let b = if same { &self.empty(1, 1, Keep::Encoder)? } else { b };
         let args = self.upload(
-            &[op as u32, out.rows, out.columns, inner, factor.to_bits()],
+            &[op as u32, out.rows, out.columns, inner, factor.to_bits(), same.into()],
             1,
             Keep::Encoder,
         )?;

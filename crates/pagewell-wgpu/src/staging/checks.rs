@@ -1,10 +1,11 @@
 //! What a transfer must satisfy before anything is recorded, since wgpu would panic later.
 
 use pagewell::Error;
+use pagewell::storage::StorageError;
 use wgpu::BufferUsages;
 
-use crate::WgpuHandle;
 use crate::storage::WORD;
+use crate::{WgpuHandle, WgpuStorage};
 
 fn has_usage(handle: &WgpuHandle, usage: BufferUsages) -> bool {
     handle.bind().resource().usage().contains(usage)
@@ -31,7 +32,27 @@ pub(super) fn download(source: &WgpuHandle, offset: u64, len: u64) -> Result<(),
     Ok(())
 }
 
-pub(super) fn submitted(handle: &WgpuHandle) -> Result<(), Error> {
+/// An encoder that is submitted without a word to its scope is seen to be so once its work is done.
+pub(super) fn submitted(storage: &WgpuStorage, handle: &WgpuHandle) -> Result<(), Error> {
+    if handle.is_in_open_scope()
+        && let Err(lost @ StorageError::DeviceLost(_)) = storage.wait()
+    {
+        return Err(lost.into());
+    }
+    in_no_encoder(handle)
+}
+
+pub(super) async fn submitted_async(
+    storage: &WgpuStorage,
+    handle: &WgpuHandle,
+) -> Result<(), Error> {
+    if handle.is_in_open_scope() {
+        storage.wait_async().await?;
+    }
+    in_no_encoder(handle)
+}
+
+fn in_no_encoder(handle: &WgpuHandle) -> Result<(), Error> {
     if handle.is_in_open_scope() {
         return Err(Error::InvalidState(
             "an encoder that uses this memory is not known to be submitted; record the transfer in that encoder, or call `submitted` on its scope",

@@ -15,7 +15,7 @@ use self::lease::{Lease, Term};
 use self::lender::{DOWNLOAD, Lender, UPLOAD};
 pub use self::read_back::ReadBack;
 use crate::storage::{WORD, words};
-use crate::{EncoderScope, WgpuHandle, WgpuMemory, WgpuStorage};
+use crate::{EncoderScope, WgpuHandle, WgpuMemory, WgpuStorage, version};
 
 /// The largest piece that a transfer is cut into.
 const PIECE: u64 = 16 << 20;
@@ -69,7 +69,10 @@ impl Staging {
             PoolConfiguration::size_class().classes(Classes::Steps(4)).smallest(limit.min(256));
         // Reuse matters more here than a lean footprint, and the limit bounds that.
         let config = MemoryConfiguration::new().limit(limit).pool(pool.headroom(4.0));
-        let memory = WgpuMemory::new(storage.clone(), config)?;
+        let mut storage = storage.clone();
+        // A transfer may be recorded at any time, so its reserve says nothing of what is submitted.
+        storage.recording = Default::default();
+        let memory = WgpuMemory::new(storage, config)?;
         let piece =
             1 << (limit / 4).min(memory.largest_request(UPLOAD)?).clamp(WORD, PIECE).ilog2();
         #[cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
@@ -104,6 +107,7 @@ impl Staging {
         offset: u64,
         data: &[u8],
     ) -> Result<(), Error> {
+        scope.check_encoder(encoder)?;
         checks::upload(target, offset, data)?;
         let leases = data
             .chunks(self.piece as usize)
@@ -120,7 +124,7 @@ impl Staging {
     /// while the staging memory is full.
     pub fn write(&self, target: &WgpuHandle, offset: u64, data: &[u8]) -> Result<(), Error> {
         checks::upload(target, offset, data)?;
-        checks::submitted(target)?;
+        checks::submitted(self.storage(), target)?;
         self.pieces(offset, data).try_for_each(|(offset, piece)| {
             self.submit_upload(
                 self.lender.lease(UPLOAD, piece.len() as u64, Term::Brief)?,
@@ -139,7 +143,7 @@ impl Staging {
         data: &[u8],
     ) -> Result<(), Error> {
         checks::upload(target, offset, data)?;
-        checks::submitted(target)?;
+        checks::submitted_async(self.storage(), target).await?;
         for (offset, piece) in self.pieces(offset, data) {
             self.submit_upload(
                 self.lender.lease_async(UPLOAD, piece.len() as u64, Term::Brief).await?,
@@ -161,6 +165,7 @@ impl Staging {
         offset: u64,
         len: u64,
     ) -> Result<ReadBack, Error> {
+        scope.check_encoder(encoder)?;
         checks::download(source, offset, len)?;
         let lease = self.lender.lease(DOWNLOAD, words(offset, len).1, Term::Callers)?;
         let binding = scope.bind(source)?;
@@ -170,7 +175,7 @@ impl Staging {
     /// Fills `data` from `offset` of `source`, after all that has been submitted.
     pub fn read(&self, source: &WgpuHandle, offset: u64, data: &mut [u8]) -> Result<(), Error> {
         checks::download(source, offset, data.len() as u64)?;
-        checks::submitted(source)?;
+        checks::submitted(self.storage(), source)?;
         for (at, piece) in (0..).zip(data.chunks_mut(self.piece as usize)) {
             let (offset, len) = (offset + at * self.piece, piece.len() as u64);
             let lease = self.lender.lease(DOWNLOAD, words(offset, len).1, Term::Brief)?;
@@ -188,7 +193,7 @@ impl Staging {
         data: &mut [u8],
     ) -> Result<(), Error> {
         checks::download(source, offset, data.len() as u64)?;
-        checks::submitted(source)?;
+        checks::submitted_async(self.storage(), source).await?;
         for (at, piece) in (0..).zip(data.chunks_mut(self.piece as usize)) {
             let (offset, len) = (offset + at * self.piece, piece.len() as u64);
             let lease =
@@ -215,9 +220,8 @@ impl Staging {
         data: &[u8],
     ) -> Result<(), Error> {
         let size = (data.len() as u64).next_multiple_of(WORD);
-        let mut view = lease
-            .buffer
-            .get_mapped_range_mut(..size)
+        self.storage().check_alive()?;
+        let mut view = version::mapped_mut(&lease.buffer, size)
             .map_err(|error| self.storage().explain(error))?;
         view.slice(..data.len()).copy_from_slice(data);
         view.slice(data.len()..).fill(0);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use pagewell::Error;
 
 use super::lease::{Lease, Mapped, PATIENCE, PAUSE};
-use crate::WgpuStorage;
+use crate::{WgpuStorage, version};
 
 #[derive(Debug, Default)]
 enum Stage {
@@ -118,10 +118,7 @@ impl ReadBack {
         let stage = std::mem::replace(&mut lock(&self.shared).stage, Stage::Gone);
         match stage {
             Stage::Mapped(mapped) => {
-                let view = mapped
-                    .0
-                    .buffer
-                    .get_mapped_range(..)
+                let view = version::mapped(&mapped.0.buffer)
                     .map_err(|error| self.storage.explain(error))?;
                 Ok(read(&view[self.range.clone()]))
             }

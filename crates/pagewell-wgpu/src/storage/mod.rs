@@ -1,46 +1,61 @@
 //! Pages as wgpu buffers, and the queue as the one stream.
 
+mod failures;
+mod kinds;
 mod transfer;
 
-use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use pagewell::storage::{CopyRange, Limits, Sharing, StorageError};
 use pagewell::{ComputeStorage, MemoryKind};
 use wgpu::{Buffer, BufferUsages, ErrorFilter};
 
+#[allow(unused_imports, reason = "only older versions of wgpu need them elsewhere")]
+pub(crate) use self::failures::{contain, poll_once};
+pub use self::kinds::kind;
+use self::kinds::{COPYABLE, MAPPABLE};
 pub(crate) use self::transfer::{WORD, words};
+use crate::pooled::Recording;
+use crate::version;
 
-const MAPPABLE: BufferUsages = BufferUsages::MAP_READ.union(BufferUsages::MAP_WRITE);
-const COPYABLE: BufferUsages = BufferUsages::COPY_SRC.union(BufferUsages::COPY_DST);
+const IN_BROWSER: bool = cfg!(target_family = "wasm");
 
-/// The kind of memory whose buffers have these usage flags. Its number has WebGPU's flags in the low
-/// 16 bits, and wgpu's own above them.
-pub const fn kind(usage: BufferUsages) -> MemoryKind {
-    MemoryKind::new(usage.buffer_usages_webgpu.bits() | usage.buffer_usages_wgpu.bits() << 16)
-}
+/// The label of what we create for no one allocation.
+const LABEL: &str = "pagewell";
 
-fn usage_of(kind: MemoryKind) -> Option<BufferUsages> {
-    let standard = wgpu::wgt::BufferUsagesWebGPU::from_bits(kind.bits() & 0xffff)?;
-    Some(BufferUsages::from_internal_flags(
-        standard,
-        wgpu::wgt::BufferUsagesWGPU::from_bits(kind.bits() >> 16)?,
-    ))
+/// The size of the blocks that wgpu cuts buffers from, under [`memory_hints`]. Smaller ones waste
+/// less, but each is one of the 4,096 allocations that Vulkan promises.
+const BLOCK: u64 = 16 << 20;
+
+/// The hints to open a device with.
+///
+/// wgpu cuts buffers from blocks of its own, and frees a block only when it is empty. By default they
+/// are 128 to 256 MiB, and a few small buffers keep a whole one. These hints make them 16 MiB, and
+/// half that for memory that the host can map. A larger buffer gets an allocation to itself, so a
+/// driver that allows only 4,096 allocations still has room for 64 GiB. Only Vulkan and DX12 take hints.
+pub fn memory_hints() -> wgpu::MemoryHints {
+    wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: BLOCK..BLOCK }
 }
 
 /// A wgpu device. A memory [`kind`] is a set of usage flags, and the default kind is
 /// `STORAGE | COPY_SRC | COPY_DST`.
 ///
-/// Mappable buffers are always pooled whole, and a `MAP_WRITE` one is created mapped. In a browser
-/// nothing waits, and wgpu reports a failed allocation only later, to the device's error handler.
+/// Mappable buffers are always pooled whole. A `MAP_READ` one is handed out unmapped. A `MAP_WRITE`
+/// one is created mapped, and is reused as it was left: for uploads, use [`Staging`](crate::Staging).
+///
+/// In a browser nothing blocks, so use the `async` calls. The others still work where they need no
+/// wait, but a failed allocation then reaches only the device's error handler.
 #[derive(Clone, Debug)]
 pub struct WgpuStorage {
     device: wgpu::Device,
     queue: wgpu::Queue,
     default_usage: BufferUsages,
     lost: Arc<OnceLock<String>>,
+    /// Reading them from a browser is slow.
+    pub(crate) limits: Arc<wgpu::Limits>,
+    pub(crate) recording: Recording,
 }
 
 /// A page of [`WgpuStorage`]. Its resource is the buffer.
@@ -59,6 +74,8 @@ impl WgpuStorage {
             queue: queue.clone(),
             default_usage: BufferUsages::STORAGE | COPYABLE,
             lost: Arc::default(),
+            limits: Arc::new(device.limits()),
+            recording: Recording::default(),
         }
     }
 
@@ -78,6 +95,13 @@ impl WgpuStorage {
         &self.queue
     }
 
+    /// The bytes that wgpu holds from the driver for the whole device: its blocks, with their unused
+    /// parts and with what is not this manager's. Only Vulkan and DX12 tell. It takes time in
+    /// proportion to the buffers.
+    pub fn bytes_held(&self) -> Option<u64> {
+        self.device.generate_allocator_report().map(|report| report.total_reserved_bytes)
+    }
+
     /// Returns a function for your device-lost callback to call with its message. On native a loss
     /// is noticed without it, at the next miss or transfer; in a browser it is not.
     pub fn loss_reporter(&self) -> impl Fn(String) + Send + Sync + use<> {
@@ -85,80 +109,32 @@ impl WgpuStorage {
         move |message| _ = lost.set(message)
     }
 
-    fn usage(&self, kind: MemoryKind) -> Result<BufferUsages, StorageError> {
-        let usage =
-            if kind == MemoryKind::DEFAULT { Some(self.default_usage) } else { usage_of(kind) };
-        let usage = usage.filter(|usage| !usage.is_empty()).ok_or_else(|| {
-            StorageError::Failed(format!("kind {} is not a set of usage flags", kind.bits()))
-        })?;
-        let staging = [
-            BufferUsages::MAP_READ | BufferUsages::COPY_DST,
-            BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
-        ];
-        let allowed = staging.iter().any(|flags| flags.contains(usage))
-            || self.device.features().contains(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS);
-        if usage.intersects(MAPPABLE) && !allowed {
-            return Err(StorageError::Failed(format!(
-                "{usage:?}: MAP_READ goes only with COPY_DST, and MAP_WRITE only with COPY_SRC"
-            )));
-        }
-        Ok(usage)
-    }
-
-    /// Runs wgpu calls, and returns their error where it would have been a panic.
-    pub(crate) fn catch<T>(&self, calls: impl FnOnce() -> T) -> Result<T, StorageError> {
-        // A browser answers later, and by then a scope would only hide the error.
-        if cfg!(target_family = "wasm") {
-            return Ok(calls());
-        }
-        let scopes = [ErrorFilter::Validation, ErrorFilter::OutOfMemory]
-            .map(|filter| self.device.push_error_scope(filter));
-        let value = calls();
-        let pop = |scope: wgpu::ErrorScopeGuard| match pin!(scope.pop())
-            .poll(&mut Context::from_waker(Waker::noop()))
-        {
-            Poll::Ready(error) => error,
-            Poll::Pending => None,
-        };
-        let [invalid, exhausted] = scopes;
-        match (pop(exhausted), pop(invalid)) {
-            (Some(_), _) => Err(StorageError::OutOfMemory),
-            (None, Some(error)) => Err(StorageError::Failed(error.to_string())),
-            (None, None) => Ok(value),
-        }
-    }
-
-    /// A lost device reports no errors, and makes invalid buffers that look like any others.
-    pub(crate) fn check_alive(&self) -> Result<(), StorageError> {
-        #[cfg(not(target_family = "wasm"))]
-        if self.device.as_core().is_some_and(|device| !device.is_valid()) {
-            let _ = self.lost.set("it was destroyed, or its driver failed".into());
-        }
-        self.lost.get().map_or(Ok(()), |why| Err(StorageError::DeviceLost(why.clone())))
-    }
-
-    /// Blames a failure on the loss of the device, if it is lost.
-    pub(crate) fn explain(&self, failure: impl std::fmt::Display) -> StorageError {
-        self.check_alive().err().unwrap_or_else(|| StorageError::Failed(failure.to_string()))
-    }
-
     /// Blocks until all submitted work is done, and its callbacks have run.
     pub(crate) fn wait(&self) -> Result<(), StorageError> {
-        if cfg!(target_family = "wasm") {
+        if IN_BROWSER {
             return Err(StorageError::Unsupported("waiting in a browser"));
         }
         self.check_alive()?;
-        self.device
-            .poll(wgpu::PollType::wait_indefinitely())
-            .map(drop)
-            .map_err(|error| self.explain(error))
+        version::poll(&self.device, true).map_err(|error| self.explain(error))
     }
 
-    pub(crate) fn buffer(&self, usage: BufferUsages, size: u64) -> Result<Buffer, StorageError> {
+    /// Awaits all submitted work.
+    pub(crate) async fn wait_async(&self) -> Result<(), StorageError> {
+        let fence = self.record_fence(&())?;
+        std::future::poll_fn(|context| self.await_fence(&fence, context)).await
+    }
+
+    fn poll(&self) {
+        if self.lost.get().is_none() && version::poll(&self.device, false).is_err() {
+            let _ = self.check_alive();
+        }
+    }
+
+    fn buffer(&self, usage: BufferUsages, size: u64, label: &str) -> Result<Buffer, StorageError> {
         self.check_alive()?;
         let mapped_at_creation = usage.contains(BufferUsages::MAP_WRITE);
         let descriptor =
-            wgpu::BufferDescriptor { label: Some("pagewell"), size, usage, mapped_at_creation };
+            wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation };
         self.catch(|| self.device.create_buffer(&descriptor))
     }
 }
@@ -170,18 +146,23 @@ impl ComputeStorage for WgpuStorage {
     type Fence = WgpuFence;
 
     fn limits(&self, kind: MemoryKind) -> Result<Limits, StorageError> {
-        let (usage, device) = (self.usage(kind)?, self.device.limits());
+        let (usage, device) = (self.usage(kind)?, &self.limits);
         let needs = [
             (BufferUsages::STORAGE, device.min_storage_buffer_offset_alignment),
             (BufferUsages::UNIFORM, device.min_uniform_buffer_offset_alignment),
+            (BufferUsages::QUERY_RESOLVE, wgpu::QUERY_RESOLVE_BUFFER_ALIGNMENT as u32),
         ];
         let alignment = needs
             .iter()
             .filter(|(flag, _)| usage.contains(*flag))
             .map(|(_, alignment)| u64::from(*alignment))
             .fold(wgpu::MAP_ALIGNMENT, u64::max);
-        let limits = Limits::new(alignment, device.max_buffer_size);
-        Ok(if usage.intersects(MAPPABLE) {
+        let limits = Limits::new(alignment, device.max_buffer_size)
+            .with_block_size(BLOCK)
+            .with_deferred_release();
+        Ok(if usage & MAPPABLE == BufferUsages::MAP_READ {
+            limits.with_reset()
+        } else if usage.intersects(MAPPABLE) {
             limits.with_sharing(Sharing::Never)
         } else if usage.contains(COPYABLE) {
             limits.with_sharing(Sharing::Restricted).with_copy().with_access()
@@ -191,12 +172,45 @@ impl ComputeStorage for WgpuStorage {
     }
 
     fn create(&self, kind: MemoryKind, size: u64) -> Result<WgpuPage, StorageError> {
-        self.buffer(self.usage(kind)?, size).map(WgpuPage)
+        self.create_labelled(kind, size, LABEL)
+    }
+
+    fn create_labelled(
+        &self,
+        kind: MemoryKind,
+        size: u64,
+        label: &str,
+    ) -> Result<WgpuPage, StorageError> {
+        self.buffer(self.usage(kind)?, size, label).map(WgpuPage)
+    }
+
+    fn confirm_pages(
+        &self,
+        calls: &mut dyn FnMut(),
+    ) -> impl Future<Output = Result<(), StorageError>> + use<> {
+        let scope = IN_BROWSER.then(|| self.device.push_error_scope(ErrorFilter::OutOfMemory));
+        calls();
+        let answer = scope.map(wgpu::ErrorScopeGuard::pop);
+        async move {
+            let Some(answer) = answer else { return Ok(()) };
+            answer.await.map_or(Ok(()), |_| Err(StorageError::OutOfMemory))
+        }
+    }
+
+    fn reset(&self, buffer: &Buffer) -> Result<(), StorageError> {
+        // Older versions of wgpu report it as an error if the buffer is not mapped.
+        match self.catch(|| contain(|| buffer.unmap())) {
+            Ok(Err(_)) => Err(StorageError::Failed(
+                "a mapped view of a dropped allocation is still alive".into(),
+            )),
+            _ => Ok(()),
+        }
     }
 
     fn release(&self, page: WgpuPage) {
-        // A drop would leave the memory to any bind group that still names it.
-        page.0.destroy();
+        // A drop would leave the memory to any bind group that still names it. Only a mapped view
+        // that is still alive makes this panic, and the memory then goes with that view.
+        let _ = contain(|| page.0.destroy());
     }
 
     fn resolve(&self, page: &WgpuPage) -> Buffer {
@@ -205,7 +219,7 @@ impl ComputeStorage for WgpuStorage {
 
     /// wgpu binds at least one word, so an empty allocation needs a buffer of its own.
     fn empty_resource(&self, kind: MemoryKind) -> Option<Buffer> {
-        self.buffer(self.usage(kind).ok()?, wgpu::MAP_ALIGNMENT).ok()
+        self.buffer(self.usage(kind).ok()?, wgpu::MAP_ALIGNMENT, LABEL).ok()
     }
 
     fn default_stream(&self) {}
@@ -218,10 +232,7 @@ impl ComputeStorage for WgpuStorage {
     }
 
     fn poll_fence(&self, fence: &WgpuFence) -> Result<bool, StorageError> {
-        self.lost.get().map_or_else(
-            || Ok(fence.0.load(Ordering::Acquire)),
-            |why| Err(StorageError::DeviceLost(why.clone())),
-        )
+        self.check_not_known_lost().map(|()| fence.0.load(Ordering::Acquire))
     }
 
     fn wait_fence(&self, fence: &WgpuFence) -> Result<(), StorageError> {
@@ -233,10 +244,28 @@ impl ComputeStorage for WgpuStorage {
         Ok(())
     }
 
-    fn progress(&self) {
-        if self.lost.get().is_none() {
-            let _ = self.device.poll(wgpu::PollType::Poll);
+    fn await_fence(
+        &self,
+        fence: &WgpuFence,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<(), StorageError>> {
+        self.poll();
+        if self.poll_fence(fence)? {
+            return Poll::Ready(Ok(()));
         }
+        let waker = context.waker().clone();
+        if IN_BROWSER {
+            self.queue.on_submitted_work_done(move || waker.wake());
+        } else {
+            // A callback would run only if something else polled the device.
+            waker.wake();
+        }
+        Poll::Pending
+    }
+
+    fn progress(&self) {
+        self.recording.end();
+        self.poll();
     }
 
     unsafe fn write(

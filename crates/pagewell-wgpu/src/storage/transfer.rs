@@ -3,7 +3,8 @@
 use pagewell::storage::{CopyRange, StorageError};
 use wgpu::{Buffer, BufferUsages};
 
-use super::WgpuStorage;
+use super::{IN_BROWSER, LABEL, WgpuStorage};
+use crate::version;
 
 /// wgpu copies whole words.
 pub(crate) const WORD: u64 = wgpu::COPY_BUFFER_ALIGNMENT;
@@ -21,12 +22,11 @@ impl WgpuStorage {
     ) -> Result<T, StorageError> {
         let mut encoder = self
             .device()
-            .create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some("pagewell") });
+            .create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some(LABEL) });
         let value = record(&mut encoder);
         let commands = self.catch(|| encoder.finish())?;
-        self.catch(|| self.queue().submit([commands]))?
-            .map(|_| value)
-            .ok_or_else(|| self.explain("the queue refused the commands"))
+        self.catch(|| self.queue().submit([commands]))?;
+        self.check_alive().map(|()| value)
     }
 
     pub(crate) fn write_bytes(
@@ -42,6 +42,9 @@ impl WgpuStorage {
         if len == data.len() as u64 {
             self.check_alive()?;
             return self.catch(|| self.queue().write_buffer(to, offset, data));
+        }
+        if IN_BROWSER {
+            return Err(StorageError::Unsupported("writing part of a four-byte word in a browser"));
         }
         // The bytes that share a word with either end must be kept.
         let mut whole = vec![0; len as usize];
@@ -60,14 +63,19 @@ impl WgpuStorage {
         if data.is_empty() {
             return Ok(());
         }
+        if IN_BROWSER {
+            return Err(StorageError::Unsupported(
+                "a blocking read in a browser; use `Staging::read_async`",
+            ));
+        }
         let (start, len) = words(offset, data.len() as u64);
-        let staging = self.buffer(BufferUsages::MAP_READ | BufferUsages::COPY_DST, len)?;
+        let staging = self.buffer(BufferUsages::MAP_READ | BufferUsages::COPY_DST, len, LABEL)?;
         self.submit(|encoder| {
             encoder.copy_buffer_to_buffer(from, start, &staging, 0, len);
             encoder.map_buffer_on_submit(&staging, wgpu::MapMode::Read, .., drop);
         })?;
         self.wait()?;
-        let mapped = staging.get_mapped_range(..).map_err(|error| self.explain(error))?;
+        let mapped = version::mapped(&staging).map_err(|error| self.explain(error))?;
         data.copy_from_slice(&mapped[(offset - start) as usize..][..data.len()]);
         Ok(())
     }
@@ -76,7 +84,7 @@ impl WgpuStorage {
         // wgpu refuses a copy within one buffer, so that goes by way of another.
         let within = copies.iter().filter(|copy| copy.from == copy.to).map(|copy| copy.size).max();
         let relay = within
-            .map(|size| self.buffer(BufferUsages::COPY_SRC | BufferUsages::COPY_DST, size))
+            .map(|size| self.buffer(BufferUsages::COPY_SRC | BufferUsages::COPY_DST, size, LABEL))
             .transpose()?;
         self.submit(|encoder| {
             for CopyRange { from, from_offset, to, to_offset, size, .. } in copies {

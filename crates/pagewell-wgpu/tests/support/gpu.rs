@@ -3,7 +3,9 @@
 use std::sync::{LazyLock, Mutex};
 
 use pagewell::{MemoryConfiguration, Preset};
-use pagewell_wgpu::{EncoderScope, Staging, WgpuHandle, WgpuMemory, WgpuStorage, wgpu};
+use pagewell_wgpu::{
+    EncoderScope, Staging, WgpuHandle, WgpuMemory, WgpuStorage, memory_hints, wgpu,
+};
 
 pub const MIB: u64 = 1 << 20;
 pub const PRESETS: [Preset; 5] =
@@ -17,7 +19,8 @@ pub fn storage() -> WgpuStorage {
     let _turn = OPENING.lock();
     let adapter = pollster::block_on(INSTANCE.request_adapter(&Default::default()))
         .expect("an adapter; on Debian, install mesa-vulkan-drivers");
-    let (device, queue) = pollster::block_on(adapter.request_device(&Default::default())).unwrap();
+    let descriptor = wgpu::DeviceDescriptor { memory_hints: memory_hints(), ..Default::default() };
+    let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).unwrap();
     WgpuStorage::new(&device, &queue)
 }
 
@@ -56,6 +59,13 @@ impl Gpu {
         let mut bytes = vec![0; handle.len() as usize];
         self.staging.read(handle, 0, &mut bytes).unwrap();
         bytes
+    }
+
+    /// The validation error that `calls` raise.
+    pub fn error_of(&self, calls: impl FnOnce()) -> Option<String> {
+        let scope = self.device.push_error_scope(wgpu::ErrorFilter::Validation);
+        calls();
+        pollster::block_on(scope.pop()).map(|error| error.to_string())
     }
 
     pub fn finish(&self) {

@@ -1,8 +1,8 @@
 //! Limits, kinds, failures and moving memory.
 
 use pagewell::storage::StorageError;
-use pagewell::{ComputeStorage, Error, MemoryKind, Preset, Request};
-use pagewell_wgpu::wgpu::BufferUsages;
+use pagewell::{ComputeStorage, Error, MemoryConfiguration, MemoryKind, Preset, Request};
+use pagewell_wgpu::wgpu::{BufferUsages, MapMode};
 use pagewell_wgpu::{WgpuMemory, kind};
 
 use crate::gpu::{Gpu, MIB, PRESETS, storage};
@@ -135,4 +135,105 @@ fn a_growable_buffer_copies_and_keeps_its_bytes() {
             "{preset}"
         );
     }
+}
+
+#[test]
+fn case_47_a_read_buffer_comes_back_unmapped() {
+    let request = Request::new(64).kind(kind(BufferUsages::MAP_READ | BufferUsages::COPY_DST));
+    for (preset, completes) in PRESETS.into_iter().flat_map(|it| [(it, true), (it, false)]) {
+        let gpu = Gpu::new(preset);
+        let old = gpu.memory.reserve_with(request).unwrap().bind();
+        old.resource().map_async(MapMode::Read, .., drop);
+        if completes {
+            gpu.finish();
+        }
+        let page = old.page_id();
+        drop(old);
+        let new = gpu.memory.reserve_with(request).unwrap().bind();
+        assert_eq!(new.page_id() == page, preset != Preset::Direct);
+        let (sender, mapped) = std::sync::mpsc::channel();
+        let error = gpu.error_of(|| {
+            gpu.queue.write_buffer(new.resource(), 0, &[1; 64]);
+            gpu.queue.submit([]);
+            new.resource().map_async(MapMode::Read, .., move |it| sender.send(it).unwrap());
+            gpu.finish();
+        });
+        assert_eq!((error, mapped.try_recv()), (None, Ok(Ok(()))), "{preset}");
+    }
+}
+
+#[test]
+fn a_view_that_outlives_its_allocation_costs_one_error_and_its_page() {
+    let gpu = Gpu::new(Preset::Auto);
+    let request = Request::new(64).kind(kind(BufferUsages::MAP_READ | BufferUsages::COPY_DST));
+    let buffer = gpu.memory.reserve_with(request).unwrap().bind().resource().clone();
+    buffer.map_async(MapMode::Read, .., drop);
+    gpu.finish();
+    let view = buffer.get_mapped_range(..);
+    assert!(gpu.memory.reserve_with(request).unwrap_err().to_string().contains("view"));
+    assert_ne!(gpu.memory.reserve_with(request).unwrap().bind().resource(), &buffer);
+    // wgpu forgot the view when it refused to unmap, and would panic again at its drop.
+    std::mem::forget(view);
+}
+
+#[test]
+fn case_49_a_storage_binding_names_its_limit() {
+    let gpu = Gpu::new(Preset::Auto);
+    let (storage, limit) =
+        (gpu.memory.storage(), gpu.device.limits().max_storage_buffer_binding_size);
+    let (handle, (_encoder, scope)) = (gpu.memory.reserve(limit + 1).unwrap(), gpu.encoder());
+    let error = scope.bind(&handle).unwrap().storage_binding(storage).unwrap_err();
+    assert!(matches!(error, Error::OverDeviceLimit { limit: named, .. } if named == limit));
+    assert!(error.to_string().contains("max_storage_buffer_binding_size"), "{error}");
+    assert!(
+        scope.bind_slice(&handle.slice(..limit).unwrap()).unwrap().storage_binding(storage).is_ok()
+    );
+
+    let uniform =
+        gpu.memory.reserve_with(Request::new(16).kind(kind(BufferUsages::UNIFORM))).unwrap();
+    assert!(matches!(
+        scope.bind(&uniform).unwrap().storage_binding(storage),
+        Err(Error::InvalidState(_))
+    ));
+}
+
+#[test]
+fn case_49_query_results_are_aligned_for_a_resolve() {
+    let gpu = Gpu::new(Preset::Sliced);
+    let request = Request::new(8).kind(kind(BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC));
+    let results = [(); 3].map(|()| gpu.memory.reserve_with(request).unwrap().bind());
+    assert_eq!(results.map(|binding| binding.offset()), [0, 256, 512]);
+}
+
+#[test]
+fn a_kind_has_the_same_number_on_every_version() {
+    assert_eq!(kind(BufferUsages::STORAGE | BufferUsages::QUERY_RESOLVE).bits(), 0x280);
+    assert_eq!(kind(BufferUsages::BLAS_INPUT | BufferUsages::TLAS_INPUT).bits(), 0x3_0000);
+}
+
+#[test]
+fn an_empty_allocation_binds_even_when_there_is_no_room() {
+    let gpu = Gpu::new(MemoryConfiguration::new().limit(0));
+    let (empty, (mut encoder, scope)) = (gpu.memory.reserve(0).unwrap(), gpu.encoder());
+    let shader = "@group(0) @binding(0) var<storage, read_write> a: array<u32>;
+        @compute @workgroup_size(1) fn main() { a[0] = 1u; }";
+    let error = gpu.error_of(|| {
+        gpu.dispatch(&mut encoder, shader, &[scope.bind(&empty).unwrap().binding_resource()]);
+        gpu.queue.submit([encoder.finish()]);
+    });
+    assert_eq!((error, gpu.memory.totals().bytes_reserved), (None, 0));
+}
+
+#[test]
+fn with_the_hints_wgpu_holds_little_more_than_is_counted() {
+    let gpu = Gpu::new(Preset::Auto);
+    // Only Vulkan and DX12 have the report.
+    let Some(before) = gpu.memory.storage().bytes_held() else { return };
+    let mut handles: Vec<_> = (0..100).map(|_| gpu.memory.reserve(2 * MIB).unwrap()).collect();
+    assert!(gpu.memory.storage().bytes_held().unwrap() >= 200 * MIB);
+    handles.retain(|handle| handle.id() % 50 == 0);
+    gpu.memory.trim().unwrap();
+    gpu.finish();
+    let held = gpu.memory.storage().bytes_held().unwrap() - before;
+    assert!(held <= 48 * MIB, "two buffers keep {held} bytes");
 }

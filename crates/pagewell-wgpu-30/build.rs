@@ -1,0 +1,1 @@
+../pagewell-wgpu/build.rs

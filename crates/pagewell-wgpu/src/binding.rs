@@ -1,0 +1,89 @@
+//! Where an allocation lies, in wgpu's terms.
+
+use pagewell::{Binding, Error, PageId};
+use wgpu::BufferUsages;
+
+use crate::WgpuStorage;
+use crate::storage::WORD;
+
+/// A range of a buffer, for the commands of the encoder that it was bound for.
+#[derive(Clone, Debug)]
+pub struct WgpuBinding {
+    buffer: wgpu::Buffer,
+    page: PageId,
+    offset: u64,
+    size: u64,
+}
+
+impl WgpuBinding {
+    pub(crate) fn new(binding: &Binding<WgpuStorage>) -> Self {
+        Self {
+            buffer: binding.resource().clone(),
+            page: binding.page_id(),
+            offset: binding.offset(),
+            size: binding.size(),
+        }
+    }
+
+    /// The range, for a bind group. wgpu binds whole words and at least one, so a length that is not
+    /// a multiple of four also shows up to four bytes of the same allocation, and never a neighbour.
+    pub fn binding_resource(&self) -> wgpu::BindingResource<'_> {
+        let size = wgpu::BufferSize::new(self.bound_size());
+        wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+            buffer: &self.buffer,
+            offset: self.offset,
+            size,
+        })
+    }
+
+    /// Like [`binding_resource`](Self::binding_resource), for a storage binding. It fails where wgpu
+    /// would panic later: if the range is above `max_storage_buffer_binding_size`, or its kind lacks
+    /// `STORAGE`.
+    pub fn storage_binding(
+        &self,
+        storage: &WgpuStorage,
+    ) -> Result<wgpu::BindingResource<'_>, Error> {
+        if !self.buffer.usage().contains(BufferUsages::STORAGE) {
+            return Err(Error::InvalidState(
+                "a storage binding needs a kind of memory with `STORAGE`",
+            ));
+        }
+        let limit = storage.limits.max_storage_buffer_binding_size;
+        Error::check_limit(self.bound_size(), "max_storage_buffer_binding_size", limit)?;
+        Ok(self.binding_resource())
+    }
+
+    fn bound_size(&self) -> u64 {
+        self.size.max(1).next_multiple_of(WORD)
+    }
+
+    /// Records a command that zeroes all that a binding shows.
+    pub(crate) fn clear(&self, encoder: &mut wgpu::CommandEncoder) -> Result<(), Error> {
+        if !self.buffer.usage().contains(BufferUsages::COPY_DST) {
+            return Err(Error::InvalidState("zeroing needs a kind of memory with `COPY_DST`"));
+        }
+        encoder.clear_buffer(&self.buffer, self.offset, Some(self.bound_size()));
+        Ok(())
+    }
+
+    /// The buffer that the range lies in. Other allocations may lie in it too, or have it later.
+    pub fn buffer(&self) -> &wgpu::Buffer {
+        &self.buffer
+    }
+
+    /// Where the range starts.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// The bytes that were asked for.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Names the buffer, for caches of bind groups. Bind the memory again for each encoder, even
+    /// where its bind group is cached.
+    pub fn page_id(&self) -> PageId {
+        self.page
+    }
+}

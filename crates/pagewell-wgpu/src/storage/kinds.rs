@@ -1,0 +1,45 @@
+//! Kinds of memory, as sets of usage flags.
+
+use pagewell::MemoryKind;
+use pagewell::storage::StorageError;
+use wgpu::BufferUsages;
+
+use super::WgpuStorage;
+use crate::version::usage_bits;
+
+pub(super) const MAPPABLE: BufferUsages = BufferUsages::MAP_READ.union(BufferUsages::MAP_WRITE);
+pub(super) const COPYABLE: BufferUsages = BufferUsages::COPY_SRC.union(BufferUsages::COPY_DST);
+
+/// The kind of memory whose buffers have these usage flags. Its number has WebGPU's flags in the low
+/// 16 bits, and wgpu's own above them.
+pub const fn kind(usage: BufferUsages) -> MemoryKind {
+    MemoryKind::new(usage_bits(usage))
+}
+
+fn usage_of(wanted: MemoryKind) -> Option<BufferUsages> {
+    let flags = BufferUsages::all().iter().filter(|&flag| usage_bits(flag) & wanted.bits() != 0);
+    Some(flags.fold(BufferUsages::empty(), BufferUsages::union))
+        .filter(|&usage| kind(usage) == wanted)
+}
+
+impl WgpuStorage {
+    pub(super) fn usage(&self, kind: MemoryKind) -> Result<BufferUsages, StorageError> {
+        let usage =
+            if kind == MemoryKind::DEFAULT { Some(self.default_usage) } else { usage_of(kind) };
+        let usage = usage.filter(|usage| !usage.is_empty()).ok_or_else(|| {
+            StorageError::Failed(format!("kind {} is not a set of usage flags", kind.bits()))
+        })?;
+        let staging = [
+            BufferUsages::MAP_READ | BufferUsages::COPY_DST,
+            BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
+        ];
+        let allowed = staging.iter().any(|flags| flags.contains(usage))
+            || self.device.features().contains(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS);
+        if usage.intersects(MAPPABLE) && !allowed {
+            return Err(StorageError::Failed(format!(
+                "{usage:?}: MAP_READ goes only with COPY_DST, and MAP_WRITE only with COPY_SRC"
+            )));
+        }
+        Ok(usage)
+    }
+}
