@@ -7,6 +7,7 @@ mod micro;
 mod report;
 mod scenarios;
 mod subjects;
+mod wgpu_footprint;
 
 use std::path::PathBuf;
 
@@ -28,6 +29,9 @@ struct Args {
     /// Replay the generated scenarios through `auto` and, with an NVIDIA GPU, cudaMallocAsync
     #[arg(long, conflicts_with_all = ["traces", "chart", "quick"])]
     scenarios: bool,
+    /// Measure what wgpu really holds, with and without pagewell's hints
+    #[arg(long, conflicts_with_all = ["scenarios", "chart", "quick"])]
+    wgpu: bool,
     /// Draw the chart into this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
@@ -52,6 +56,9 @@ fn main() -> Result<()> {
         traces = pagewell_trace::bundled()
             .map(|(name, file)| Ok((name.to_string(), Trace::read(file)?)))
             .collect::<Result<_>>()?;
+    }
+    if args.wgpu {
+        return wgpu_footprint::print(traces);
     }
 
     let mut rows = Vec::new();

@@ -8,4 +8,4 @@ mod plain_wgpu;
 pub use self::cubecl::Cubecl;
 pub use self::offset::Offset;
 pub use self::ours::Pagewell;
-pub use self::plain_wgpu::PlainWgpu;
+pub use self::plain_wgpu::{PlainWgpu, best_adapter, plain_buffer};

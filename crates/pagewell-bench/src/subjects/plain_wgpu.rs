@@ -6,6 +6,25 @@ use pagewell_wgpu::wgpu;
 
 use crate::harness::Subject;
 
+pub fn best_adapter() -> Result<wgpu::Adapter> {
+    let options = wgpu::RequestAdapterOptions {
+        power_preference: wgpu::PowerPreference::HighPerformance,
+        ..Default::default()
+    };
+    Ok(pollster::block_on(wgpu::Instance::default().request_adapter(&options))?)
+}
+
+pub fn plain_buffer(device: &wgpu::Device, size: u64) -> wgpu::Buffer {
+    let usage =
+        wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
+    device.create_buffer(&wgpu::BufferDescriptor {
+        label: None,
+        size,
+        usage,
+        mapped_at_creation: false,
+    })
+}
+
 pub struct PlainWgpu {
     device: wgpu::Device,
     /// Sampled at each new peak of live bytes, so it may be short of the true peak.
@@ -14,11 +33,7 @@ pub struct PlainWgpu {
 
 impl PlainWgpu {
     pub fn open() -> Result<(String, wgpu::Device)> {
-        let options = wgpu::RequestAdapterOptions {
-            power_preference: wgpu::PowerPreference::HighPerformance,
-            ..Default::default()
-        };
-        let adapter = pollster::block_on(wgpu::Instance::default().request_adapter(&options))?;
+        let adapter = best_adapter()?;
         let descriptor =
             wgpu::DeviceDescriptor { required_limits: adapter.limits(), ..Default::default() };
         let name = adapter
@@ -41,15 +56,7 @@ impl Subject for PlainWgpu {
     type Allocation = wgpu::Buffer;
 
     fn alloc(&mut self, size: u64, _: u16) -> wgpu::Buffer {
-        let usage = wgpu::BufferUsages::STORAGE
-            | wgpu::BufferUsages::COPY_SRC
-            | wgpu::BufferUsages::COPY_DST;
-        self.device.create_buffer(&wgpu::BufferDescriptor {
-            label: None,
-            size,
-            usage,
-            mapped_at_creation: false,
-        })
+        plain_buffer(&self.device, size)
     }
 
     fn observe(&mut self, _: &wgpu::Buffer, new_live_peak: bool) {
