@@ -3,12 +3,16 @@
 # the programs in FOLDER. It needs CUDA 13, compute-sanitizer, Vulkan, PyTorch, CuPy and pytest.
 #
 #   FOLDER/run [tests] [sanitizer] [replay] [direct] [python] [bench] [wgpu] [scenarios] [overlap] [workloads]
+#              [candle] [burn]
+#
+# `burn` runs only when it is named, and needs `cargo xtask burn build FOLDER`.
 set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export PAGEWELL_REQUIRE_GPU=1 PYTHONUNBUFFERED=1 PYTHONPATH=$scratch
 failed=0
+compare=(python3 crates/pagewell-bench/frameworks/compare.py)
 scenarios=(two_streams many_streams kv_streams random_sizes random_streams sharded offload padded_batches
   sharded_varlen far_behind spike stream_per_request holes pieces)
 
@@ -21,12 +25,13 @@ run() {
 
 wheel() { python3 -m pip install -q --no-index --no-deps --upgrade --target "$scratch" "$here"/pagewell-*.whl; }
 
-[ $# -gt 0 ] || set -- tests sanitizer replay direct python bench wgpu scenarios overlap workloads
+[ $# -gt 0 ] || set -- tests sanitizer replay direct python bench wgpu scenarios overlap workloads candle
 for part in "$@"; do
   case $part in
     tests)
       run "$here/test_cuda" --nocapture --test-threads 1
       run "$here/test_thread_exit"
+      run "$here/hooked"
       run "$here/test_pagewell" sees_one_changed_byte
       run "$here/test_wgpu" --include-ignored --nocapture --test-threads 1
       run "$here/train_cuda"
@@ -58,6 +63,8 @@ for part in "$@"; do
       ;;
     overlap) run "$here/overlap" ;;
     workloads) wheel && run python3 crates/pagewell-ffi/bench/compare.py ;;
+    candle) run "${compare[@]}" "'$here/candle_programs' baseline" "'$here/candle_programs' pagewell" ;;
+    burn) run "${compare[@]}" "'$here/burn_baseline'" "'$here/burn_pagewell'" ;;
     *) echo "there is no part $part"; exit 2 ;;
   esac
 done

@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::python;
-use crate::shell::{cargo, programs, root, target};
+use crate::shell::{Run, cargo, command, programs, root, target};
 
 const PROGRAMS: [&str; 10] = [
     "overlap",
@@ -36,6 +36,10 @@ pub fn assemble(folder: &Path) -> Result<()> {
             }
         }
     }
+    // The test links this program with a mock of the driver, and it runs on the real one too.
+    cargo("test -p pagewell-candle --test hook").run()?;
+    fs::copy(target().join("tmp/hooked/debug/hooked"), folder.join("hooked"))?;
+    add_candle(&folder)?;
     python::wheel(&python::environment(&target().join("venv"))?, &folder)?;
     fs::copy(root().join("xtask/on-gpu.sh"), folder.join("run"))?;
     println!(
@@ -43,4 +47,18 @@ pub fn assemble(folder: &Path) -> Result<()> {
         folder.join("run").display()
     );
     Ok(())
+}
+
+/// candle builds its kernels with the CUDA toolkit, for the GPU that `CUDA_COMPUTE_CAP` names.
+fn add_candle(folder: &Path) -> Result<()> {
+    if !command("nvcc", "--version").works() {
+        eprintln!("skipped: candle's programs need nvcc on PATH");
+        return Ok(());
+    }
+    let manifest = "crates/pagewell-bench/frameworks/candle/Cargo.toml";
+    let mut build =
+        cargo(&format!("build --locked --release --manifest-path {manifest} --target-dir"));
+    let built = programs(build.arg(target().join("candle")))?;
+    let program = built.get("candle-programs").context("cargo built no program")?;
+    Ok(fs::copy(program, folder.join("candle_programs")).map(drop)?)
 }

@@ -2,6 +2,7 @@
 
 mod api;
 mod browser;
+mod burn;
 mod fuzz;
 mod gpu;
 mod header;
@@ -23,6 +24,10 @@ cargo xtask VERB
   browser [CRATE]   install Chromium, and run pagewell-wgpu, or a crate for another wgpu, on WebGPU
   fuzz [SECONDS]    run each fuzz target
   bench [OPTIONS]   replay the bundled traces beside the peers; see `cargo xtask bench --help`
+  burn              compare burn with and without pagewell; on a small device, add `--divisor 8`
+  burn --into DIR   leave cubecl with pagewell in DIR, and print the lines for a project's manifest
+  burn test         run cubecl's tests with and without pagewell
+  burn build FOLDER put the comparison's programs in the folder of `gpu`
   gpu FOLDER        put all that runs on a GPU in a folder, for a machine with no Rust
   header            write the C header
   api               record the public API, once an addition has been reviewed
@@ -40,6 +45,7 @@ fn main() -> Result<()> {
         ("bench", _) => cargo("run --release --manifest-path crates/pagewell-bench/Cargo.toml --")
             .args(rest)
             .run(),
+        ("burn", _) => burn::run(rest),
         ("gpu", [folder]) => gpu::assemble(folder.as_ref()),
         ("header", []) => header::write(),
         ("api", []) => api::record(),

@@ -8,8 +8,9 @@ use anyhow::{Result, ensure};
 use crate::shell::{Run, cargo, command, root, target};
 use crate::{python, setup};
 
-const LIBRARIES: [&str; 8] = [
+const LIBRARIES: [&str; 9] = [
     "pagewell",
+    "pagewell-candle",
     "pagewell-cuda",
     "pagewell-ffi",
     "pagewell-testkit",

@@ -34,10 +34,20 @@ fn lint() -> Result<()> {
         cargo(&format!("fmt --all --check --manifest-path {manifest}")).run()?;
         cargo(&format!("clippy --locked --workspace --all-targets --all-features --manifest-path {manifest} -- -D warnings")).run()?;
     }
+    // Clippy would need burn, or a CUDA toolkit, for all of these but the hook's test program.
+    for folder in
+        ["cubecl", "candle/tests/program", "bench/frameworks/burn", "bench/frameworks/candle"]
+    {
+        cargo(&format!("fmt --check --manifest-path crates/pagewell-{folder}/Cargo.toml")).run()?;
+    }
+    let hooked = "crates/pagewell-candle/tests/program/Cargo.toml";
+    cargo(&format!("clippy --locked --manifest-path {hooked} --target-dir target -- -D warnings"))
+        .run()?;
     setup::rustup("target", &["thumbv7em-none-eabihf", "wasm32-unknown-unknown"])?;
     for build in [
         "-p pagewell --no-default-features --target thumbv7em-none-eabihf",
         "-p pagewell -p pagewell-wgpu --target wasm32-unknown-unknown",
+        "-p pagewell-wgpu --test browser --target wasm32-unknown-unknown",
         "-p pagewell-cli --no-default-features",
     ] {
         cargo(&format!("clippy {build} -- -D warnings")).run()?;
@@ -49,6 +59,7 @@ fn lint() -> Result<()> {
 
 fn rust() -> Result<()> {
     setup::adapter_and_browser()?;
+    setup::compilers()?;
     // Clippy has built the crate for wgpu 29.
     cargo("test --locked --workspace --exclude pagewell-wgpu-29").run()
 }

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, CUevent, CUresult};
 use pagewell::storage::StorageError;
 
 use crate::driver::{call, check, ctx_record_event, enter};
-use crate::stream::{Kind, Stream};
+use crate::stream::{Kind, LEGACY, Stream};
 
 /// The events of one context that no fence is using.
 #[derive(Debug)]
@@ -16,7 +16,14 @@ pub(crate) struct Events {
     pub(crate) context: Arc<CudaContext>,
     /// The addresses of their handles.
     spare: Mutex<Vec<usize>>,
+    /// It has a clone for each [`KnownCapture`].
+    pub(crate) captures: Arc<()>,
 }
+
+/// While it lives, the storage knows that a graph is being captured in its context.
+#[derive(Debug)]
+#[must_use]
+pub struct KnownCapture(#[expect(dead_code, reason = "it is counted")] pub(crate) Arc<()>);
 
 /// The fence of [`CudaStorage`](crate::CudaStorage). It has no event if its stream was idle.
 #[derive(Debug)]
@@ -72,7 +79,7 @@ impl Drop for CudaFence {
 
 impl Events {
     pub(crate) fn new(context: Arc<CudaContext>) -> Arc<Self> {
-        Arc::new(Self { context, spare: Mutex::default() })
+        Arc::new(Self { context, spare: Mutex::default(), captures: Arc::default() })
     }
 
     /// A fence with an event, not yet recorded. The context is current.
@@ -94,15 +101,9 @@ impl Events {
         }
         let _entered = enter(&self.context)?;
         let Some(handle) = stream.handle() else { return self.record_context() };
-        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        // SAFETY: a `Stream` keeps its handle valid, the event is ours, and the pointer is to a local.
+        check_not_capturing(handle)?;
+        // SAFETY: a `Stream` keeps its handle valid, and the event is ours.
         unsafe {
-            call!(cuStreamIsCapturing(handle, &mut status))?;
-            if status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
-                return Err(StorageError::Failed(
-                    "the stream is in a graph capture that the manager was not told of".into(),
-                ));
-            }
             // A new event on an idle stream takes some microseconds to pass, and its memory is
             // wanted now. The legacy stream may be idle while a stream that it stands for is not.
             if !matches!(stream.0, Kind::PerThread(_))
@@ -115,7 +116,15 @@ impl Events {
         }
     }
 
+    /// A fence over the whole context would invalidate every capture in it. The legacy stream tells of
+    /// those on blocking streams, and only a [`KnownCapture`] of the others.
     fn record_context(self: &Arc<Self>) -> Result<CudaFence, StorageError> {
+        if Arc::strong_count(&self.captures) > 1 {
+            return Err(StorageError::Unsupported(
+                "a fence over the whole context during a capture",
+            ));
+        }
+        check_not_capturing(LEGACY)?;
         // SAFETY: the context is current and alive, and the event is ours.
         unsafe {
             let Some(record) = ctx_record_event() else {
@@ -125,6 +134,19 @@ impl Events {
             check("cuCtxRecordEvent", record(self.context.cu_ctx(), event)).map(|()| fence)
         }
     }
+}
+
+/// `stream` is the handle of a `Stream`, and its context is current.
+fn check_not_capturing(stream: sys::CUstream) -> Result<(), StorageError> {
+    let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    // SAFETY: a `Stream` keeps its handle valid, and the pointer is to a local.
+    unsafe { call!(cuStreamIsCapturing(stream, &mut status)) }?;
+    if status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+        return Err(StorageError::Failed(
+            "the stream is in a graph capture that the manager was not told of".into(),
+        ));
+    }
+    Ok(())
 }
 
 impl Drop for Events {

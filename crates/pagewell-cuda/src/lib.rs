@@ -34,7 +34,7 @@ pub use buffer::{BufferView, BufferViewMut, CudaBuffer};
 /// The cudarc that this crate is built on.
 pub use cudarc;
 pub use driver::context;
-pub use fence::CudaFence;
+pub use fence::{CudaFence, KnownCapture};
 pub use graph::{GraphCapture, PooledGraph};
 pub use pinned::PinnedBuffer;
 pub use pool::{CudaPool, PoolStream};

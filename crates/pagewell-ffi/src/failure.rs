@@ -30,8 +30,9 @@ pub const PAGEWELL_IO_ERROR: Status = 8;
 /// A bug in pagewell.
 pub const PAGEWELL_INTERNAL_ERROR: Status = 9;
 
+/// A status, and its message.
 #[derive(Debug)]
-pub(crate) struct Failure(pub(crate) Status, pub(crate) String);
+pub struct Failure(pub Status, pub String);
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 

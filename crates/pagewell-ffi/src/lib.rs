@@ -5,3 +5,12 @@ mod cuda;
 mod failure;
 mod manager;
 mod pointers;
+
+/// What `pagewell-candle` is built on. It is no public interface, so that crate needs exactly this version.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::cuda::{Cuda, Raw};
+    pub use crate::failure::{
+        Failure, PAGEWELL_INVALID_STATE, PAGEWELL_OUT_OF_MEMORY, PAGEWELL_TOO_LARGE,
+    };
+}

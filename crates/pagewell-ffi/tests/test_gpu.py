@@ -208,6 +208,41 @@ def test_cupy_streams_graphs_and_recording(python, tmp_path):
     assert [row.split(",")[0] for row in rows[-3:]] == ["alloc", "free", "step"]
 
 
+def test_case_53_a_stream_that_is_not_registered_invalidates_no_capture(python):
+    python("""
+        import cupy, pagewell
+        pagewell.cupy.install()
+        owner, side = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+        source = cupy.full(1 << 20, 9, "int32")
+        (source + 1) * 2  # compiles the kernels, which a capture would forbid
+        with cupy.cuda.ExternalStream(owner.ptr):
+            cupy.ones(8 << 20, "int32")
+        cupy.cuda.runtime.deviceSynchronize()
+        with side:
+            side.begin_capture()
+            output = (source + 1) * 2
+            graph = side.end_capture()
+            graph.launch()
+            assert output.min() == 20
+    """)
+
+
+def test_case_54_a_new_thread_allocates_on_its_per_thread_stream(python):
+    python("""
+        import concurrent.futures, cupy, pagewell
+        pagewell.cupy.install()
+        cupy.empty(1)
+
+        def work(value):
+            with cupy.cuda.Stream.ptds:
+                return int(cupy.full(1 << 20, value, "int32").max())
+
+        for value in range(3):
+            with concurrent.futures.ThreadPoolExecutor(1) as thread:
+                assert thread.submit(work, value).result() == value
+    """)
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
 def test_the_snippets_of_the_docs_run(python, page):
     text = (Path(__file__).parents[3] / page).read_text()

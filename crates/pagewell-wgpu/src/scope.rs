@@ -16,8 +16,12 @@ use crate::{WgpuBinding, WgpuHandle, WgpuMemory, WgpuStorage};
 /// encoder is known to be submitted or dropped. A binding that is recorded in another encoder cannot
 /// be seen.
 #[derive(Clone, Debug)]
-pub struct EncoderScope {
+pub struct EncoderScope(Inner);
+
+#[derive(Clone, Debug)]
+struct Inner {
     scope: Scope,
+    /// Its `identity`.
     encoder: u64,
 }
 
@@ -41,18 +45,18 @@ impl EncoderScope {
         let scope = Scope::new();
         let end = EndOnDrop(scope.clone());
         encoder.on_submitted_work_done(move || drop(end));
-        Self { scope, encoder: identity(encoder) }
+        Self(Inner { scope, encoder: identity(encoder) })
     }
 
     fn open(&self) -> Result<&Scope, Error> {
         let ended =
             "the encoder of this scope has been submitted or dropped; make a scope for the new one";
-        Some(&self.scope).filter(|scope| scope.is_open()).ok_or(Error::InvalidState(ended))
+        Some(&self.0.scope).filter(|scope| scope.is_open()).ok_or(Error::InvalidState(ended))
     }
 
     pub(crate) fn check_encoder(&self, encoder: &wgpu::CommandEncoder) -> Result<(), Error> {
         self.open()?;
-        if identity(encoder) != self.encoder {
+        if identity(encoder) != self.0.encoder {
             return Err(Error::InvalidState("this scope was made for another encoder"));
         }
         Ok(())
@@ -105,6 +109,6 @@ impl EncoderScope {
     /// Says that the encoder's commands have been passed to `queue.submit`. Calling it earlier
     /// would let their memory be reused under them.
     pub fn submitted(self) {
-        self.scope.end();
+        self.0.scope.end();
     }
 }

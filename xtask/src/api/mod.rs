@@ -10,8 +10,9 @@ use anyhow::{Result, ensure};
 
 use crate::shell::{Run, cargo, command, root};
 
-const LIBRARIES: [&str; 7] = [
+const LIBRARIES: [&str; 8] = [
     "pagewell",
+    "pagewell-candle",
     "pagewell-cuda",
     "pagewell-testkit",
     "pagewell-trace",

@@ -14,7 +14,7 @@ use pagewell::{ComputeStorage, Error, MemoryKind};
 pub use self::page::{CudaPage, CudaResource};
 use self::page::{Owned, Pinned};
 use crate::driver::{Entered, call, enter, lift};
-use crate::fence::{CudaFence, Events};
+use crate::fence::{CudaFence, Events, KnownCapture};
 use crate::stream::{LEGACY, Stream};
 
 /// Page-locked host memory, cached for reading, for uploads and read-back. See [`Stream::host`].
@@ -102,6 +102,18 @@ impl CudaStorage {
     /// The context.
     pub fn context(&self) -> &Arc<CudaContext> {
         &self.events.context
+    }
+
+    /// For a runtime that learns of a graph capture only after it has begun: call this before
+    /// [`begin_capture`](pagewell::MemoryManagement::begin_capture), which would otherwise fence the
+    /// [transient](Stream::transient) streams, and so invalidate the capture.
+    pub fn note_capture(&self) -> KnownCapture {
+        KnownCapture(self.events.captures.clone())
+    }
+
+    /// Runs driver calls with the context current, and then restores what was.
+    pub fn in_context<T>(&self, calls: impl FnOnce() -> T) -> Result<T, StorageError> {
+        self.enter().map(|_entered| calls())
     }
 
     fn enter(&self) -> Result<Entered, StorageError> {

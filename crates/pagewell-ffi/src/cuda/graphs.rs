@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use pagewell::{Capture, GraphMemory, MemoryManagement};
-use pagewell_cuda::CudaStorage;
+use pagewell_cuda::{CudaStorage, KnownCapture};
 
 use super::probe::Capturing;
 use super::streams::{Known, Streams};
@@ -23,6 +23,7 @@ struct Open {
     capture: Capture<CudaStorage>,
     streams: Vec<Arc<Known>>,
     life: Life,
+    _known: KnownCapture,
 }
 
 /// What keeps a graph's memory.
@@ -74,6 +75,7 @@ impl Graphs {
             let life = Life { destroyed: unsafe { seen.watch() }?, groups };
             state.open.push(Open {
                 id: seen.id,
+                _known: memory.storage().note_capture(),
                 capture: memory.begin_capture(&[])?,
                 streams: Vec::new(),
                 life,

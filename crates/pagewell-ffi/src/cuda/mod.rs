@@ -10,9 +10,10 @@ use pagewell::{Error, MemoryConfiguration, MemoryManagement, Request, StreamId};
 use pagewell_cuda::CudaStorage;
 
 use self::graphs::Graphs;
-pub(crate) use self::probe::Raw;
+pub use self::probe::Raw;
 use self::streams::{Known, Streams};
 use crate::failure::{PAGEWELL_OUT_OF_MEMORY, Result};
+use crate::manager::Manager;
 use crate::pointers::Pointers;
 
 /// The streams of an allocation, other than the legacy one.
@@ -21,7 +22,9 @@ struct Users {
     others: Vec<Arc<Known>>,
 }
 
-pub(crate) struct Cuda {
+/// One device's manager, with its allocations by address and its streams by handle.
+#[allow(missing_debug_implementations)]
+pub struct Cuda {
     pointers: Pointers<CudaStorage, Users>,
     streams: Streams,
     graphs: Graphs,
@@ -42,10 +45,20 @@ impl Cuda {
         })
     }
 
+    /// The pool of a device that the whole process shares. The environment configures it.
+    pub fn shared(device: i32) -> Result<&'static Self> {
+        Ok(Manager::shared(device)?.as_cuda().expect("a shared manager is on CUDA"))
+    }
+
     /// The manager, once it has been told of the captures and graphs that have ended.
-    pub(crate) fn memory(&self) -> &MemoryManagement<CudaStorage> {
+    pub fn memory(&self) -> &MemoryManagement<CudaStorage> {
         self.graphs.update(&self.streams, true);
         &self.pointers.memory
+    }
+
+    /// Ends the recording, if there is one. It makes no driver call, and a failure has been reported.
+    pub fn finish_recording(&self) {
+        let _ = self.pointers.memory.stop_recording();
     }
 
     /// Finds a stream, and notices a capture on it.
@@ -61,7 +74,15 @@ impl Cuda {
         let memory = &self.pointers.memory;
         // SAFETY: the stream is live, and a capture cannot end while its own stream is in this call.
         unsafe {
-            match (self.streams.registered(stream), probe::capturing(stream)?) {
+            // The per-thread handle names a stream only where a context is current, as on a new
+            // thread none is.
+            let seen = match probe::capturing(stream) {
+                Err(_) if stream == Raw::PER_THREAD => {
+                    memory.storage().in_context(|| probe::capturing(stream))?
+                }
+                seen => seen,
+            };
+            match (self.streams.registered(stream), seen?) {
                 (Some(known), None) => Ok(Some(known)),
                 (Some(known), Some(seen)) => self.graphs.join(memory, &known, seen).map(|()| Some(known)),
                 (None, None) => self.streams.unregistered(memory, stream).map(Some),
@@ -74,7 +95,7 @@ impl Cuda {
     /// # Safety
     ///
     /// `stream` is live.
-    pub(crate) unsafe fn alloc(&self, request: Request<'_>, stream: Raw) -> Result<u64> {
+    pub unsafe fn alloc(&self, request: Request<'_>, stream: Raw) -> Result<u64> {
         // SAFETY: the caller's promise is the same.
         let home = unsafe { self.enter(stream) }?;
         let alloc = || {
@@ -94,11 +115,13 @@ impl Cuda {
         }
     }
 
-    pub(crate) fn contains(&self, address: u64) -> bool {
+    /// Whether a live allocation starts at `address`.
+    pub fn contains(&self, address: u64) -> bool {
         self.pointers.contains(address)
     }
 
-    pub(crate) fn free(&self, address: u64) -> Result<()> {
+    /// Frees an allocation, after the work that its streams have so far.
+    pub fn free(&self, address: u64) -> Result<()> {
         let (handle, users) = self.pointers.remove(address)?;
         self.graphs.update(&self.streams, false);
         // This may be the first call since one of its streams began a capture.
@@ -117,7 +140,7 @@ impl Cuda {
     /// # Safety
     ///
     /// `stream` is live.
-    pub(crate) unsafe fn use_on(&self, address: u64, stream: Raw) -> Result<()> {
+    pub unsafe fn use_on(&self, address: u64, stream: Raw) -> Result<()> {
         // SAFETY: the caller's promise is the same.
         let known = unsafe { self.enter(stream) }?;
         self.pointers.with(address, |handle, users| {
@@ -133,12 +156,13 @@ impl Cuda {
     /// # Safety
     ///
     /// `stream` stays live until it has been retired as often as it was registered.
-    pub(crate) unsafe fn register(&self, stream: Raw) -> Result<()> {
+    pub unsafe fn register(&self, stream: Raw) -> Result<()> {
         // SAFETY: the caller's promise is the same.
         unsafe { self.streams.register(self.memory(), stream) }
     }
 
-    pub(crate) fn retire(&self, stream: Raw) -> Result<()> {
+    /// Ends one registration of a stream. It fails during a graph capture.
+    pub fn retire(&self, stream: Raw) -> Result<()> {
         self.streams.retire(self.memory(), stream)
     }
 

@@ -11,7 +11,7 @@ use pagewell_cuda::cudarc::driver::sys::{self, CUgraph, CUresult};
 
 /// A stream as C passes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Raw(pub(crate) usize);
+pub struct Raw(pub usize);
 
 impl Raw {
     pub(super) const PER_THREAD: Self = Self(2);

@@ -1,0 +1,56 @@
+"""Runs a framework's three programs on its own allocator and on pagewell, and prints a table."""
+
+import argparse
+import json
+import shlex
+import statistics
+import subprocess
+from dataclasses import dataclass
+
+PROGRAMS = ["transformer", "convolution", "generation"]
+
+
+@dataclass
+class Run:
+    results: list[float]
+    peak_bytes: int
+    seconds: list[float]
+
+
+def run(command: str, program: str, divisor: int) -> Run:
+    words = [*shlex.split(command), program, str(divisor)]
+    return Run(**json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout))
+
+
+def difference(first: Run, second: Run) -> float:
+    """The largest difference in a result, relative to the first."""
+    return max(abs(b / a - 1) for a, b in zip(first.results, second.results, strict=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("baseline", help="the command that runs a program on its own allocator")
+    parser.add_argument("pagewell", help="the same, on pagewell")
+    parser.add_argument("--divisor", type=int, default=1, help="divides the sizes")
+    args = parser.parse_args()
+    print(
+        "| program | baseline MiB | pagewell MiB | ratio | baseline ms | pagewell ms | ratio "
+        "| difference |\n|---|---|---|---|---|---|---|---|"
+    )
+    for program in PROGRAMS:
+        # This order cancels a drift in the machine's speed.
+        commands = [args.baseline, args.pagewell, args.pagewell, args.baseline]
+        first, *ours, last = (run(command, program, args.divisor) for command in commands)
+        both = [[first, last], ours]
+        mib = [max(one.peak_bytes for one in runs) / 2**20 for runs in both]
+        ms = [1e3 * statistics.median(s for one in runs for s in one.seconds) for runs in both]
+        print(
+            f"| {program} | {mib[0]:,.0f} | {mib[1]:,.0f} | {mib[1] / mib[0]:.2f} "
+            f"| {ms[0]:,.0f} | {ms[1]:,.0f} | {ms[1] / ms[0]:.3f} "
+            f"| {difference(first, last):.1g} / {max(difference(first, one) for one in ours):.1g} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,183 @@
+//! Finds the pool for a call, and keeps that pool told of the streams that come and go.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::ptr;
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use pagewell::Request;
+use pagewell_cuda::cudarc::driver::sys::{self, CUresult, CUstream};
+use pagewell_ffi::internal::{
+    Cuda, Failure, PAGEWELL_INVALID_STATE, PAGEWELL_OUT_OF_MEMORY, PAGEWELL_TOO_LARGE, Raw,
+};
+
+/// Handles up to this one stand for the default and per-thread streams of the current context.
+const BUILT_IN: usize = 2;
+
+/// The address of a context's handle.
+type Context = usize;
+
+struct Stream {
+    context: Context,
+    /// The pool that it is registered with.
+    pool: Option<&'static Cuda>,
+    /// The program has destroyed it, but its pool could not yet let go of it.
+    doomed: bool,
+}
+
+struct Table {
+    /// `None` for a context that is not a primary one.
+    pools: Vec<(Context, Option<&'static Cuda>)>,
+    /// The streams whose end this crate will see.
+    streams: BTreeMap<usize, Stream>,
+}
+
+/// It is never held during a call to a pool, which may free a page and so come back here.
+static TABLE: RwLock<Table> = RwLock::new(Table { pools: Vec::new(), streams: BTreeMap::new() });
+
+fn read() -> RwLockReadGuard<'static, Table> {
+    TABLE.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn write() -> RwLockWriteGuard<'static, Table> {
+    TABLE.write().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn current_context() -> Context {
+    let mut context = ptr::null_mut();
+    // SAFETY: the pointer is to a local, which a failure leaves null.
+    let _ = unsafe { sys::cuCtxGetCurrent(&mut context) };
+    context.addr()
+}
+
+/// The driver's code has no room for the explanation, so that is printed.
+fn report(Failure(status, why): Failure) -> CUresult {
+    let _ = writeln!(std::io::stderr(), "pagewell: {why}");
+    match status {
+        PAGEWELL_OUT_OF_MEMORY | PAGEWELL_TOO_LARGE => CUresult::CUDA_ERROR_OUT_OF_MEMORY,
+        _ => CUresult::CUDA_ERROR_INVALID_VALUE,
+    }
+}
+
+/// The pool of a context, which is opened if that is the current one.
+fn pool_of(context: Context) -> Result<Option<&'static Cuda>, Failure> {
+    if let Some(&(_, pool)) = read().pools.iter().find(|(known, _)| *known == context) {
+        return Ok(pool);
+    }
+    let mut device = 0;
+    // SAFETY: the pointer is to a local.
+    if context != current_context() || unsafe { sys::cuCtxGetDevice(&mut device) }.result().is_err()
+    {
+        return Ok(None);
+    }
+    let pool = Some(Cuda::shared(device)?)
+        .filter(|pool| pool.memory().storage().context().cu_ctx().addr() == context);
+    write().pools.push((context, pool));
+    Ok(pool)
+}
+
+/// The pool that can order memory on a stream, if there is one. The stream is registered with it.
+///
+/// # Safety
+///
+/// `stream` is live.
+unsafe fn pool_for(stream: CUstream) -> Result<Option<&'static Cuda>, Failure> {
+    if stream.addr() <= BUILT_IN {
+        return pool_of(current_context());
+    }
+    let context = match read().streams.get(&stream.addr()) {
+        Some(&Stream { pool: pool @ Some(_), .. }) => return Ok(pool),
+        Some(known) => known.context,
+        None => return Ok(None),
+    };
+    let Some(pool) = pool_of(context)? else { return Ok(None) };
+    // SAFETY: `remove_stream` retires it before it is destroyed.
+    unsafe { pool.register(raw(stream)) }?;
+    let before = write().streams.get_mut(&stream.addr()).and_then(|known| known.pool.replace(pool));
+    // Another thread has registered it too.
+    before.map_or(Ok(()), |pool| pool.retire(raw(stream))).map(|()| Some(pool))
+}
+
+fn raw(stream: CUstream) -> Raw {
+    Raw(stream.expose_provenance())
+}
+
+/// `None` if the driver should serve the request.
+///
+/// # Safety
+///
+/// `stream` is live.
+pub(crate) unsafe fn allocate(size: u64, stream: CUstream) -> Option<Result<u64, CUresult>> {
+    // SAFETY: the caller's promise is the same.
+    let served = unsafe {
+        pool_for(stream).transpose()?.and_then(|pool| pool.alloc(Request::new(size), raw(stream)))
+    };
+    match served {
+        // The per-thread stream is being captured, or the pool has all the streams that it can have.
+        Err(Failure(PAGEWELL_INVALID_STATE, _)) => None,
+        served => Some(served.map_err(report)),
+    }
+}
+
+/// Frees an allocation after the work of its own stream and of `stream`. `None` if it is the driver's.
+///
+/// # Safety
+///
+/// `stream` is live.
+pub(crate) unsafe fn free(address: u64, stream: CUstream) -> Option<CUresult> {
+    let owner =
+        read().pools.iter().filter_map(|(_, pool)| *pool).find(|pool| pool.contains(address))?;
+    // SAFETY: the caller's promise is the same.
+    let ordered = unsafe {
+        // A thread with no context can have no work but on the owner's built-in streams.
+        let no_context = stream.addr() <= BUILT_IN && current_context() == 0;
+        if no_context
+            || pool_for(stream).is_ok_and(|pool| pool.is_some_and(|pool| ptr::eq(pool, owner)))
+        {
+            owner.use_on(address, raw(stream)).map_err(report)
+        } else {
+            sys::cuStreamSynchronize(stream).result().map_err(|error| error.0)
+        }
+    };
+    Some(
+        ordered
+            .and_then(|()| owner.free(address).map_err(report))
+            .err()
+            .unwrap_or(CUresult::CUDA_SUCCESS),
+    )
+}
+
+/// Notes a stream that has just been created in the current context.
+pub(crate) fn add_stream(stream: CUstream) {
+    let new = Stream { context: current_context(), pool: None, doomed: false };
+    write().streams.insert(stream.expose_provenance(), new);
+}
+
+/// Destroys a stream once its pool has let go of it. That cannot be done during a graph capture, and
+/// is then left to a later call.
+pub(crate) fn remove_stream(stream: CUstream, destroy: impl Fn(CUstream) -> CUresult) -> CUresult {
+    let mut table = write();
+    let Some(known) = table.streams.get_mut(&stream.addr()) else { return destroy(stream) };
+    known.doomed = true;
+    let handles: Vec<usize> =
+        table.streams.iter().filter(|(_, it)| it.doomed).map(|(handle, _)| *handle).collect();
+    let doomed: Vec<_> =
+        handles.iter().filter_map(|handle| table.streams.remove_entry(handle)).collect();
+    drop(table);
+    let mut result = CUresult::CUDA_SUCCESS;
+    for (handle, known) in doomed {
+        if known.pool.is_some_and(|pool| pool.retire(Raw(handle)).is_err()) {
+            write().streams.insert(handle, known);
+        } else {
+            let destroyed = destroy(ptr::with_exposed_provenance_mut(handle));
+            result = if handle == stream.addr() { destroyed } else { result };
+        }
+    }
+    result
+}
+
+/// The pools are never dropped, so this writes out the end of their traces.
+pub(crate) extern "C" fn finish_recordings() {
+    let pools: Vec<_> = read().pools.iter().filter_map(|(_, pool)| *pool).collect();
+    pools.into_iter().for_each(Cuda::finish_recording);
+}

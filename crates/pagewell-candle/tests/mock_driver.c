@@ -1,0 +1,164 @@
+/* A CUDA driver for one device that cannot map pages. Its memory is the host's.
+ *
+ * Work waits in its stream's queue until something synchronises, and the oldest stream then runs
+ * first. So memory that is reused too early ends with the wrong bytes. */
+
+#include <pthread.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { OK, INVALID_VALUE, INVALID_CONTEXT = 201, NOT_READY = 600, IMPLICIT = 906 };
+enum { MEMORY_POOLS_SUPPORTED = 115, MOST = 8192 };
+
+typedef struct Stream Stream;
+typedef struct { Stream *stream; size_t position; } Event;
+/* A fill, a copy, or a wait for an event. */
+typedef struct { char *to; const char *from; int byte; size_t size; Event after; } Work;
+struct Stream { Work *work; size_t done, count, capture_from; int capturing, destroyed; };
+
+static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static Stream streams[MOST], *const legacy = streams;
+static size_t stream_count = 1;
+static void *pooled[MOST];
+static __thread void *context, *pushed;
+static __thread Stream *per_thread;
+
+static void unlock(int *unused) { (void)unused, pthread_mutex_unlock(&lock); }
+#define LOCKED __attribute__((cleanup(unlock))) int locked = pthread_mutex_lock(&lock)
+/* Turns a handle into its stream. The built-in ones need a context. */
+#define RESOLVE(s) \
+    LOCKED; \
+    if ((uintptr_t)s <= 2 && !context) return INVALID_CONTEXT; \
+    if ((uintptr_t)s == 2 && !per_thread) per_thread = &streams[stream_count++]; \
+    s = (uintptr_t)s < 2 ? legacy : (uintptr_t)s == 2 ? per_thread : s; \
+    if (s->destroyed) abort()
+
+static void run(Stream *s, size_t end) {
+    while (s && s->done < end) {
+        Work work = s->work[s->done++];
+        run(work.after.stream, work.after.position);
+        if (work.from) memcpy(work.to, work.from, work.size);
+        else if (work.size) memset(work.to, work.byte, work.size);
+    }
+}
+
+static size_t submitted(Stream *s) { return s->capturing ? s->capture_from : s->count; }
+
+static int queue(Stream *s, Work work) {
+    s->work = realloc(s->work, (s->count + 1) * sizeof work);
+    s->work[s->count++] = work;
+    return OK;
+}
+
+int cuCtxSynchronize(void) {
+    LOCKED;
+    for (size_t at = 0; at < stream_count; at++) run(&streams[at], submitted(&streams[at]));
+    return OK;
+}
+
+#define SUCCEEDS(name) int name(void) { return OK; }
+SUCCEEDS(cuInit) SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuCtxDestroy_v2)
+SUCCEEDS(cuThreadExchangeStreamCaptureMode) SUCCEEDS(cuEventDestroy_v2) SUCCEEDS(cuGraphDestroy)
+SUCCEEDS(cuGraphExecDestroy) SUCCEEDS(cuUserObjectCreate) SUCCEEDS(cuUserObjectRelease)
+SUCCEEDS(cuGraphRetainUserObject)
+#define ABSENT(name) int name(void) { abort(); }
+ABSENT(cuMemAddressFree) ABSENT(cuMemAddressReserve) ABSENT(cuMemCreate) ABSENT(cuMemMap)
+ABSENT(cuMemRelease) ABSENT(cuMemSetAccess) ABSENT(cuMemUnmap) ABSENT(cuMemHostAlloc)
+ABSENT(cuMemFreeHost) ABSENT(cuMemGetAllocationGranularity) ABSENT(cuMemcpyPeerAsync)
+ABSENT(cuMemcpyAsync) ABSENT(cuGreenCtxDestroy)
+
+int cuGetErrorString(int code, const char **out) { return (void)code, *out = "an error", OK; }
+int cuDeviceGetCount(int *out) { return *out = 1, OK; }
+int cuDeviceGet(int *out) { return *out = 0, OK; }
+int cuCtxGetDevice(int *out) { return *out = 0, context ? OK : INVALID_CONTEXT; }
+int cuDeviceGetAttribute(int *out, int which) { return *out = which == MEMORY_POOLS_SUPPORTED, OK; }
+int cuDeviceTotalMem_v2(size_t *out) { return *out = (size_t)1 << 32, OK; }
+int cuDevicePrimaryCtxRetain(void **out) { return *out = &lock, OK; }
+int cuCtxGetCurrent(void **out) { return *out = context, OK; }
+int cuCtxSetCurrent(void *new) { return context = new, OK; }
+int cuCtxPushCurrent_v2(void *new) { return pushed = context, context = new, OK; }
+int cuCtxPopCurrent_v2(void) { return context = pushed, OK; }
+
+int cuMemAlloc_v2(void **out, size_t size) { return *out = aligned_alloc(512, size), OK; }
+int cuMemFree_v2(void *memory) { return free(memory), OK; }
+
+int cuMemAllocAsync(void **out, size_t size) {
+    LOCKED;
+    size_t at = 0;
+    while (pooled[at]) at++;
+    return *out = pooled[at] = size ? malloc(size) : NULL, OK;
+}
+
+/* It refuses what it did not allocate, and never reuses memory. */
+int cuMemFreeAsync(void *memory) {
+    LOCKED;
+    for (size_t at = 0; at < MOST; at++)
+        if (pooled[at] == memory) return pooled[at] = NULL, OK;
+    return INVALID_VALUE;
+}
+
+int cuStreamCreate(Stream **out) { LOCKED; return *out = &streams[stream_count++], OK; }
+int cuStreamDestroy_v2(Stream *s) { RESOLVE(s); return s->destroyed = 1, OK; }
+int cuStreamQuery(Stream *s) { RESOLVE(s); return s->done == s->count ? OK : NOT_READY; }
+int cuStreamSynchronize(Stream *s) { RESOLVE(s); return run(s, s->count), OK; }
+int cuStreamWaitEvent(Stream *s, Event *e) { RESOLVE(s); return queue(s, (Work){.after = *e}); }
+
+int cuMemsetD8Async(char *to, unsigned char byte, size_t size, Stream *s) {
+    RESOLVE(s);
+    return queue(s, (Work){.to = to, .byte = byte, .size = size});
+}
+
+int cuMemcpyDtoDAsync_v2(char *to, const char *from, size_t size, Stream *s) {
+    RESOLVE(s);
+    return queue(s, (Work){.to = to, .from = from, .size = size});
+}
+
+int cuMemcpyDtoHAsync_v2(char *to, const char *from, size_t size, Stream *s) {
+    return cuMemcpyDtoDAsync_v2(to, from, size, s) || cuStreamSynchronize(s);
+}
+
+int cuEventCreate(Event **out) { return *out = calloc(1, sizeof **out), OK; }
+int cuEventQuery(Event *e) { LOCKED; return e->stream->done >= e->position ? OK : NOT_READY; }
+int cuEventSynchronize(Event *e) { LOCKED; return run(e->stream, e->position), OK; }
+
+/* The legacy stream comes after the work of the others. */
+int cuEventRecord(Event *e, Stream *s) {
+    RESOLVE(s);
+    if (s->capturing) abort();
+    for (size_t at = 1; s == legacy && at < stream_count; at++)
+        if (streams[at].done < submitted(&streams[at]))
+            queue(s, (Work){.after = {&streams[at], submitted(&streams[at])}});
+    return *e = (Event){s, s->count}, OK;
+}
+
+int cuStreamIsCapturing(Stream *s, int *out) {
+    RESOLVE(s);
+    return *out = s->capturing, s == legacy && per_thread && per_thread->capturing ? IMPLICIT : OK;
+}
+
+int cuStreamGetCaptureInfo_v2(Stream *s, int *status, uint64_t *id, Stream **graph) {
+    RESOLVE(s);
+    return *status = s->capturing, *id = s - streams, *graph = s, OK;
+}
+
+int cuStreamBeginCapture_v2(Stream *s) {
+    RESOLVE(s);
+    return s->capturing = 1, s->capture_from = s->count, OK;
+}
+
+/* A graph is a stream that never runs itself. */
+int cuStreamEndCapture(Stream *s, Stream **graph) {
+    RESOLVE(s);
+    *graph = calloc(1, sizeof **graph);
+    for (size_t at = s->capture_from; at < s->count; at++) queue(*graph, s->work[at]);
+    return s->capturing = 0, s->count = s->capture_from, OK;
+}
+
+int cuGraphInstantiateWithFlags(Stream **out, Stream *graph) { return *out = graph, OK; }
+
+int cuGraphLaunch(Stream *graph, Stream *s) {
+    RESOLVE(s);
+    for (size_t at = 0; at < graph->count; at++) queue(s, graph->work[at]);
+    return OK;
+}

@@ -1,0 +1,301 @@
+//! One memory of one of cubecl's streams.
+
+use std::collections::BTreeMap;
+use std::ops::{DerefMut, Range};
+use std::sync::{Arc, Mutex};
+
+use cubecl_environment::backtrace::BackTrace;
+use cubecl_ir::MemoryDeviceProperties;
+use cubecl_server::logging::ServerLogger;
+use cubecl_server::memory_management::relocation::{CopyQueue, RelocationNeed, RelocationReason};
+use cubecl_server::memory_management::{
+    Cleanup, EXCLUSIVE_MEMORY_ONLY, ErrorGraph, FailureId, ManagedMemoryBinding,
+    ManagedMemoryDescriptor, ManagedMemoryHandle, ManagedMemoryId, MemoryAllocationMode,
+    MemoryConfiguration, MemoryManagementOptions, MemoryPoolsReport, PageGuard, PageUpdate, Taint,
+    WeakMemoryBinding,
+};
+use cubecl_server::server::{IoError, ServerError};
+use cubecl_server::storage::{
+    ComputeStorage as CubeStorage, ManagedResource, StorageHandle, StorageUtilization,
+};
+use pagewell::storage::{Limits, Sharing};
+use pagewell::{Capture, Handle, Lifetime, Preset, Request, StreamId};
+
+use crate::device::{DeviceMemory, Manager, Reservation, assign, for_cubecl};
+use crate::pages::{Pages, lock};
+use crate::report::report;
+
+/// Stands in for cubecl-server's type of this name, whose methods it has with the same meaning.
+///
+/// It starts with a manager of its own, as suits a stream's staging and uniform buffers. The main
+/// memory then [joins](Self::join) that of the device.
+pub struct MemoryManagement<S: CubeStorage + 'static> {
+    manager: Manager<S>,
+    stream: StreamId,
+    limits: Limits,
+    /// For the allocations that cubecl keeps out of every pool.
+    dedicated: Manager<S>,
+    /// The modes that are in force, innermost last.
+    modes: Vec<MemoryAllocationMode>,
+    /// The failed launches whose output lies in each allocation that has any.
+    taints: BTreeMap<ManagedMemoryId, (WeakMemoryBinding, Taint)>,
+    /// The largest allocation so far.
+    largest: u64,
+    capture: Option<Capture<Pages<S>>>,
+}
+
+fn allocation<S: CubeStorage + 'static>(
+    descriptor: &ManagedMemoryDescriptor,
+) -> Result<&Handle<Pages<S>>, IoError> {
+    descriptor.owner().and_then(|owner| owner.downcast_ref()).ok_or_else(|| IoError::NotFound {
+        reason: "no memory has been reserved for it".into(),
+        backtrace: BackTrace::capture(),
+    })
+}
+
+fn private_manager<S: CubeStorage + 'static>(
+    storage: &Arc<Mutex<S>>,
+    limits: Limits,
+    preset: Preset,
+) -> Manager<S> {
+    Manager::new(Pages::new(storage.clone(), limits, None), preset)
+        .expect("these presets suit any device that cubecl runs on")
+}
+
+/// Making one, and reserving.
+impl<S: CubeStorage + 'static> MemoryManagement<S> {
+    /// `config` says only whether allocations may share a buffer.
+    pub fn from_configuration(
+        storage: S,
+        properties: &MemoryDeviceProperties,
+        config: MemoryConfiguration,
+        _: Arc<ServerLogger>,
+        _: MemoryManagementOptions,
+    ) -> Self {
+        let sharing = match config {
+            _ if EXCLUSIVE_MEMORY_ONLY => Sharing::Never,
+            MemoryConfiguration::ExclusivePages => Sharing::Restricted,
+            #[allow(unreachable_patterns, reason = "some builds of cubecl have no other")]
+            _ => Sharing::Free,
+        };
+        let mut limits =
+            Limits::new(properties.alignment, properties.max_page_size).with_sharing(sharing);
+        limits.capacity = properties.max_memory();
+        let storage = Arc::new(Mutex::new(storage));
+        Self {
+            manager: private_manager(&storage, limits, Preset::Exclusive),
+            stream: StreamId::DEFAULT,
+            limits,
+            dedicated: private_manager(&storage, limits, Preset::Direct),
+            modes: Vec::new(),
+            taints: BTreeMap::new(),
+            largest: 0,
+            capture: None,
+        }
+    }
+
+    /// Makes this a stream of the device's manager. It comes before the first reserve.
+    pub fn join(&mut self, device: &mut DeviceMemory<S>) -> Result<(), ServerError> {
+        let joined = device.add_stream(&self.manager.storage().storage, self.limits);
+        (self.manager, self.stream) = joined.map_err(|error| for_cubecl(&error))?;
+        self.dedicated =
+            private_manager(&self.manager.storage().storage, self.limits, Preset::Direct);
+        Ok(())
+    }
+
+    /// `Auto` ends the innermost mode, and any other begins one.
+    pub fn mode(&mut self, mode: MemoryAllocationMode) {
+        match mode {
+            MemoryAllocationMode::Auto => _ = self.modes.pop(),
+            other => self.modes.push(other),
+        }
+    }
+
+    /// Prepares a request.
+    ///
+    /// cubecl forbids new pages while it records a graph, to refuse a recording that had no warm-up.
+    /// pagewell places a graph's memory apart from the warm-up's and may need new pages for that, so
+    /// it refuses them only to a request that is larger than any before.
+    pub fn reservation(
+        &mut self,
+        size: u64,
+        update: PageUpdate,
+        failures: &mut ErrorGraph,
+    ) -> Reservation<S> {
+        let dropped = self.taints.extract_if(.., |_, (allocation, _)| !allocation.is_alive());
+        dropped.for_each(|(_, (_, mut taint))| taint.clear(failures));
+        let (request, may_grow) =
+            (Request::new(size), update != PageUpdate::Forbidden || size <= self.largest);
+        let (manager, request) = match self.modes.last() {
+            Some(MemoryAllocationMode::Dedicated) => (&self.dedicated, request),
+            Some(_) => (&self.manager, request.on(self.stream).lifetime(Lifetime::Persistent)),
+            None => (&self.manager, request.on(self.stream)),
+        };
+        Reservation { manager: manager.clone(), request, size, may_grow }
+    }
+
+    /// Reserves from a memory that has joined no device, and so needs nothing submitted.
+    pub fn reserve(
+        &mut self,
+        size: u64,
+        update: PageUpdate,
+        failures: &mut ErrorGraph,
+    ) -> Result<ManagedMemoryHandle, IoError> {
+        self.reservation(size, update, failures).serve(|| ())
+    }
+
+    /// Gives the memory of `reserved` to `assigned`, the handle that the client has.
+    pub fn bind(
+        &mut self,
+        reserved: ManagedMemoryHandle,
+        assigned: ManagedMemoryHandle,
+        _cursor: u64,
+        _: &mut ErrorGraph,
+    ) -> Result<(), IoError> {
+        self.largest = self.largest.max(allocation::<S>(reserved.descriptor())?.len());
+        reserved
+            .descriptor()
+            .owner()
+            .into_iter()
+            .for_each(|owner| assign(&assigned, owner.clone()));
+        Ok(())
+    }
+
+    /// An explicit cleanup is a trim of the whole device, whose streams have all submitted their work.
+    /// pagewell runs the periodic ones by itself.
+    pub fn cleanup(&mut self, cleanup: Cleanup, _: &mut ErrorGraph) {
+        if cleanup == Cleanup::Explicit
+            && let Err(error) = self.manager.storage().run(self.manager.trim_async(), || ())
+        {
+            log::warn!("pagewell: {error}");
+        }
+    }
+
+    /// Marks a step in the trace that is being recorded, if one is.
+    pub fn record_step(&self) {
+        self.manager.record_step();
+    }
+
+    /// From now on, what the stream uses belongs to a graph.
+    pub fn begin_capture(&mut self) -> Result<(), ServerError> {
+        let capture = self.manager.begin_capture(&[self.stream]);
+        self.capture = Some(capture.map_err(|error| for_cubecl(&error))?);
+        Ok(())
+    }
+
+    /// Ends the capture, if there is one. The guard keeps the graph's memory from other use.
+    pub fn end_capture(&mut self) -> Option<PageGuard> {
+        let (graph, guard) = (self.capture.take()?.finish(), ManagedMemoryHandle::new());
+        guard.set_owner(Arc::new(graph));
+        Some(PageGuard::allocation(guard.binding()))
+    }
+}
+
+/// Where an allocation lies.
+impl<S: CubeStorage + 'static> MemoryManagement<S> {
+    /// cubecl's storage, which has the buffers.
+    pub fn storage(&self) -> impl DerefMut<Target = S> {
+        lock(&self.manager.storage().storage)
+    }
+
+    /// The buffer and the range.
+    pub fn get_storage(&self, binding: ManagedMemoryBinding) -> Result<StorageHandle, IoError> {
+        let place = allocation::<S>(binding.descriptor())?.bind();
+        let utilization = StorageUtilization { offset: place.offset(), size: place.size() };
+        Ok(StorageHandle::new(*place.resource(), utilization))
+    }
+
+    /// The allocation, less `front` bytes at its start and `back` at its end.
+    pub fn get_resource(
+        &self,
+        binding: ManagedMemoryBinding,
+        front: Option<u64>,
+        back: Option<u64>,
+    ) -> Result<S::Resource, IoError> {
+        let whole = self.get_storage(binding)?;
+        self.storage().get(&whole.offset_start(front.unwrap_or(0)).offset_end(back.unwrap_or(0)))
+    }
+
+    /// The same, and it keeps the allocation alive.
+    pub fn managed_resource(
+        &self,
+        binding: ManagedMemoryBinding,
+        front: Option<u64>,
+        back: Option<u64>,
+    ) -> Result<ManagedResource<S::Resource>, IoError> {
+        let resource = self.get_resource(binding.clone(), front, back);
+        resource.map(|resource| ManagedResource::new(binding, resource))
+    }
+}
+
+/// The bytes that a failed launch should have written.
+impl<S: CubeStorage + 'static> MemoryManagement<S> {
+    /// The failure that any of these bytes carry.
+    pub fn failure(&self, binding: &ManagedMemoryBinding, range: Range<u64>) -> Option<FailureId> {
+        self.taints.get(&binding.id())?.1.failure(&range)
+    }
+
+    /// Has these bytes carry a failure.
+    pub fn taint(
+        &mut self,
+        binding: &ManagedMemoryBinding,
+        range: Range<u64>,
+        failure: FailureId,
+        failures: &mut ErrorGraph,
+    ) {
+        if binding.descriptor().owner().is_some() {
+            let entry = self.taints.entry(binding.id());
+            entry
+                .or_insert_with(|| (binding.downgrade(), Taint::default()))
+                .1
+                .taint(range, failure, failures);
+        }
+    }
+
+    /// These bytes have been written, and carry no failure any more.
+    pub fn written(
+        &mut self,
+        binding: &ManagedMemoryBinding,
+        range: Range<u64>,
+        failures: &mut ErrorGraph,
+    ) {
+        if let Some((_, taint)) = self.taints.get_mut(&binding.id()) {
+            taint.written(range, failures);
+            if taint.is_clean() {
+                self.taints.remove(&binding.id());
+            }
+        }
+    }
+}
+
+/// Usage. pagewell has no outdated pages, so cubecl never has anything to relocate.
+impl<S: CubeStorage + 'static> MemoryManagement<S> {
+    /// The stream's pools. It takes time in proportion to the allocations.
+    pub fn memory_report(&self) -> MemoryPoolsReport {
+        report(&self.manager.snapshot(), self.stream, &self.dedicated.snapshot(), self.largest)
+    }
+
+    /// The bytes of the stream's pages.
+    pub fn bytes_allocated(&self) -> u64 {
+        self.memory_report().usage().bytes_reserved
+    }
+
+    /// Always false.
+    pub fn has_outdated(&self) -> bool {
+        false
+    }
+
+    /// Always `Nothing`.
+    pub fn relocation_need(&self) -> RelocationNeed {
+        RelocationNeed::Nothing
+    }
+
+    /// Moves nothing.
+    pub fn relocate(&mut self, _: &mut dyn CopyQueue<S>, _: RelocationReason, _: &mut ErrorGraph) {}
+}
+
+impl<S: CubeStorage + 'static> std::fmt::Debug for MemoryManagement<S> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("MemoryManagement").field("stream", &self.stream).finish_non_exhaustive()
+    }
+}

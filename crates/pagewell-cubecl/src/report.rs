@@ -1,0 +1,60 @@
+//! One stream's part of the usage, in cubecl's terms.
+
+use cubecl_server::memory_management::{
+    MemoryPoolKind, MemoryPoolReport, MemoryPoolsReport, MemoryUsage,
+};
+use pagewell::snapshot::{PageSnapshot, Snapshot};
+use pagewell::{Lifetime, PoolUsage, StreamId};
+
+/// pagewell keeps no peak of a stream's pages, so that is given as their present number.
+fn of_pages<'a>(
+    kind: MemoryPoolKind,
+    pages: impl Iterator<Item = &'a PageSnapshot>,
+    largest_alloc: u64,
+) -> MemoryPoolReport {
+    let (mut usage, mut count) = (MemoryUsage::default(), 0);
+    for page in pages {
+        (usage.bytes_reserved, count) = (usage.bytes_reserved + page.size, count + 1);
+        for block in page.blocks.iter().filter(|block| !block.pending) {
+            usage.number_allocs += 1;
+            usage.bytes_in_use += block.requested;
+            usage.bytes_padding += block.size - block.requested;
+        }
+    }
+    MemoryPoolReport {
+        kind,
+        usage,
+        pages: count,
+        pages_peak: count,
+        pages_unmapped: 0,
+        largest_alloc,
+    }
+}
+
+pub(crate) fn report(
+    device: &Snapshot,
+    stream: StreamId,
+    dedicated: &Snapshot,
+    largest: u64,
+) -> MemoryPoolsReport {
+    let pools = &device.usage.pools;
+    let pages = || device.pages.iter().filter(|page| page.stream == stream.index());
+    let dynamic = |(at, pool): (usize, &PoolUsage)| {
+        let (own, most) = (pages().filter(|page| page.pool == at), pool.up_to.unwrap_or(u64::MAX));
+        let page_size = own.clone().map(|page| page.size).max().unwrap_or(0);
+        let kind = match &*pool.name {
+            "sliced" => MemoryPoolKind::Sliced { page_size, max_slice_size: most },
+            "direct" => MemoryPoolKind::Direct,
+            _ => MemoryPoolKind::Exclusive { max_alloc_size: most },
+        };
+        of_pages(kind, own, largest.min(most))
+    };
+    let transient =
+        pools.iter().enumerate().filter(|(_, pool)| pool.lifetime == Lifetime::Transient);
+    let persistent = pages().filter(|page| pools[page.pool].lifetime == Lifetime::Persistent);
+    MemoryPoolsReport {
+        dynamic: transient.map(dynamic).collect(),
+        persistent: of_pages(MemoryPoolKind::Persistent, persistent, largest),
+        dedicated: of_pages(MemoryPoolKind::Direct, dedicated.pages.iter(), largest),
+    }
+}
