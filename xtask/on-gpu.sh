@@ -63,7 +63,13 @@ for part in "$@"; do
       ;;
     overlap) run "$here/overlap" ;;
     workloads) wheel && run python3 crates/pagewell-ffi/bench/compare.py ;;
-    candle) run "${compare[@]}" "'$here/candle_programs' baseline" "'$here/candle_programs' pagewell" ;;
+    candle)
+      # The driver compiles candle's kernels at their first use, and keeps them for later runs.
+      for program in transformer convolution generation; do
+        "$here/candle_programs" baseline $program 8 >/dev/null
+      done
+      run "${compare[@]}" "'$here/candle_programs' baseline" "'$here/candle_programs' pagewell"
+      ;;
     burn) run "${compare[@]}" "'$here/burn_baseline'" "'$here/burn_pagewell'" ;;
     *) echo "there is no part $part"; exit 2 ;;
   esac

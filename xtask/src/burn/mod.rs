@@ -50,8 +50,10 @@ fn patch(packages: &[Package<'_>], parent: &Path) -> Result<Vec<String>> {
     packages.iter().map(line).collect()
 }
 
-/// Makes a workspace of its own, with these patches, of a manifest that lies under `target`.
+/// Makes a workspace of its own, with these patches, of a manifest that lies under `target`. It starts
+/// from the comparison's lock file, so that all of them have the same versions.
 fn make_workspace(folder: &Path, patches: &[String]) -> Result<()> {
+    fs::copy(root().join(FRAMEWORKS).join("burn/Cargo.lock"), folder.join("Cargo.lock"))?;
     let manifest = fs::read_to_string(folder.join("Cargo.toml"))?.replace("[workspace]\n", "");
     let manifest = format!("{manifest}\n[workspace]\n[patch.crates-io]\n{}\n", patches.join("\n"));
     Ok(fs::write(folder.join("Cargo.toml"), manifest)?)
@@ -67,7 +69,6 @@ fn cargo_in(folder: &Path, words: &str) -> Command {
 fn build(packages: &[Package<'_>], folder: &Path) -> Result<[PathBuf; 2]> {
     let (source, copy) = (root().join(FRAMEWORKS).join("burn"), target().join("burn/programs"));
     fs::create_dir_all(folder).and_then(|()| fs::create_dir_all(&copy))?;
-    fs::copy(source.join("Cargo.lock"), copy.join("Cargo.lock"))?;
     let program = format!(
         "[[bin]]\nname = 'burn-programs'\npath = {}\n",
         quoted(&source.join("src/main.rs"))
