@@ -2,7 +2,7 @@
 # Runs what needs a GPU, from the root of a checkout. `cargo xtask gpu FOLDER` puts this script and
 # the programs in FOLDER. It needs CUDA 13, compute-sanitizer, Vulkan, PyTorch, CuPy and pytest.
 #
-#   FOLDER/run [tests] [sanitizer] [replay] [direct] [python] [bench] [wgpu] [scenarios] [overlap] [workloads]
+#   FOLDER/run [tests] [sanitizer] [replay] [direct] [python] [bench] [traces] [wgpu] [scenarios] [overlap] [workloads]
 #              [candle] [burn]
 #
 # `burn` runs only when it is named, and needs `cargo xtask burn build FOLDER`.
@@ -25,7 +25,7 @@ run() {
 
 wheel() { python3 -m pip install -q --no-index --no-deps --upgrade --target "$scratch" "$here"/pagewell-*.whl; }
 
-[ $# -gt 0 ] || set -- tests sanitizer replay direct python bench wgpu scenarios overlap workloads candle
+[ $# -gt 0 ] || set -- tests sanitizer replay direct python bench traces wgpu scenarios overlap workloads candle
 for part in "$@"; do
   case $part in
     tests)
@@ -54,6 +54,7 @@ for part in "$@"; do
     direct) run "$here/pagewell" replay --backend cuda --verify --preset direct ;;
     python) wheel && run python3 -m pytest -q -p no:cacheprovider crates/pagewell-ffi/tests ;;
     bench) run "$here/pagewell-bench" --chart docs/images/benchmark.svg ;;
+    traces) run "$here/pagewell-bench" crates/pagewell-bench/traces/*.csv.gz ;;
     wgpu) run "$here/pagewell-bench" --wgpu ;;
     scenarios)
       run "$here/pagewell-bench" --scenarios

@@ -21,6 +21,7 @@ pages! {
     configuration: "docs/configuration.md",
     extending: "docs/extending.md",
     formats: "docs/formats.md",
+    frameworks: "docs/frameworks.md",
     migrating: "docs/migrating.md",
     python: "docs/python.md",
     runtimes: "docs/runtimes.md",

@@ -10,8 +10,8 @@ use super::options::same_word;
 use super::{ConfigError, PoolConfiguration};
 use crate::storage::{Limits, Sharing};
 
-/// With no cache to spare, a request reuses only a page that is at most a quarter larger.
-const TIGHT_BORROW: f64 = 1.25;
+/// With no cache to spare, a request reuses only a page that is at most half as large again.
+const TIGHT_BORROW: f64 = 1.5;
 
 /// A ready-made strategy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -184,8 +184,16 @@ impl Strategy {
                 AnyPool::Virtual(VirtualPool::new(limits.granularity.unwrap_or(unit)))
             }
             Self::Sliced { page_size } => {
-                let shared = page_size.unwrap_or_else(|| shared_page(limits, up_to));
-                AnyPool::Sliced(SlicedPool::new(fit(shared), page_size.is_some()))
+                let shared = page_size.or(limits.granularity).unwrap_or(SHARED_PAGE);
+                // Every request that would leave a gap in one of the storage's own blocks is sliced
+                // here instead, from pages of twice its size or more.
+                AnyPool::Sliced(match limits.block_size.filter(|_| page_size.is_none()) {
+                    Some(block) if up_to > block => {
+                        SlicedPool::scaling(fit(block.saturating_mul(2)))
+                    }
+                    Some(_) => SlicedPool::new(fit(up_to.saturating_mul(2).max(shared)), false),
+                    None => SlicedPool::new(fit(shared), page_size.is_some()),
+                })
             }
             Self::Exclusive { borrow } => AnyPool::Exclusive(ExclusivePool::new(borrow)),
             Self::SizeClass { classes, smallest, largest, borrow } => AnyPool::SizeClass(
@@ -209,13 +217,6 @@ impl Custom {
         let limits = options.limits();
         Ok(AnyPool::Custom(Guarded::new(pool, limits.alignment, limits.sharing == Sharing::Never)))
     }
-}
-
-/// The size of the pages that smaller requests share. Where the storage has blocks of its own, it is
-/// twice a block, so that every request that would leave a gap in one is sliced here instead.
-fn shared_page(limits: &Limits, up_to: u64) -> u64 {
-    let usual = limits.granularity.unwrap_or(SHARED_PAGE);
-    limits.block_size.map_or(usual, |block| block.min(up_to).saturating_mul(2).max(usual))
 }
 
 fn read_classes(options: &PoolOptions<'_>) -> Result<Classes, ConfigError> {

@@ -16,22 +16,28 @@ const PROBES: usize = 32;
 const STEPS: u64 = 32;
 /// The first shared page. Later ones grow with those before them, up to its `shared_page`.
 const FIRST_PAGE: u64 = 64 << 10;
+/// In a pool that scales, a shared page may be one part in this many of the pool. That is the most
+/// that its unused end wastes, and as much as a page of its own loses to rounding.
+const SHARED_PAGES: u64 = STEPS;
 
 #[derive(Clone, Copy, Debug)]
 struct Entry {
     first_node: u32,
     /// Any request may use it, however small.
     open: bool,
+    /// It was no larger than a shared page when it came.
+    shared: bool,
     size: u64,
 }
 
-const VACANT: Entry = Entry { first_node: NONE, open: false, size: 0 };
+const VACANT: Entry = Entry { first_node: NONE, open: false, shared: false, size: 0 };
 
 #[derive(Debug)]
 pub(crate) struct SlicedPool {
     pub(super) index: RangeIndex<false>,
     pages: Vec<Entry>,
-    /// The bytes of the pages that are no larger than a shared one.
+    /// The bytes of all pages, and of those that are `shared`.
+    bytes: u64,
     shared_bytes: u64,
     /// No preallocated page has a key as high as this.
     preallocated: usize,
@@ -39,6 +45,8 @@ pub(crate) struct SlicedPool {
     shared_page: u64,
     /// Every shared page has that size, from the first on.
     fixed: bool,
+    /// If `shared_page` follows the size of the pool, the least that it is.
+    scales_from: Option<u64>,
 }
 
 impl SlicedPool {
@@ -46,10 +54,24 @@ impl SlicedPool {
         Self {
             index: RangeIndex::new(),
             pages: Vec::new(),
+            bytes: 0,
             shared_bytes: 0,
             preallocated: 0,
             shared_page,
             fixed,
+            scales_from: None,
+        }
+    }
+
+    /// A pool whose shared pages grow past `least` once it is large.
+    pub(crate) fn scaling(least: u64) -> Self {
+        Self { scales_from: Some(least), ..Self::new(least, false) }
+    }
+
+    fn set_bytes(&mut self, bytes: u64) {
+        self.bytes = bytes;
+        if let Some(least) = self.scales_from {
+            self.shared_page = least.max(1 << (bytes / SHARED_PAGES).max(1).ilog2());
         }
     }
 
@@ -107,11 +129,6 @@ impl SlicedPool {
         })
     }
 
-    /// What a page adds to `shared_bytes`.
-    fn shared_size(&self, page: Page) -> u64 {
-        if page.size <= self.shared_page { page.size } else { 0 }
-    }
-
     /// The best hole was an oversized page, so tries the next few, and then the preallocated pages.
     #[inline(never)]
     fn find_admitted(&self, size: u64) -> Option<u32> {
@@ -155,9 +172,11 @@ impl MemoryPool for SlicedPool {
         let first_node = self.index.add_used(page.key, page.size);
         self.index.free(first_node);
         self.pages.resize(self.pages.len().max(page.key as usize + 1), VACANT);
+        let shared = page.size <= self.shared_page;
         self.pages[page.key as usize] =
-            Entry { first_node, open: page.preallocated, size: page.size };
-        self.shared_bytes += self.shared_size(page);
+            Entry { first_node, open: page.preallocated, shared, size: page.size };
+        self.shared_bytes += if shared { page.size } else { 0 };
+        self.set_bytes(self.bytes + page.size);
         if page.preallocated {
             self.preallocated = self.preallocated.max(page.key as usize + 1);
         }
@@ -166,7 +185,8 @@ impl MemoryPool for SlicedPool {
     fn remove_page(&mut self, page: Page) {
         let entry = core::mem::replace(&mut self.pages[page.key as usize], VACANT);
         self.index.remove_page(entry.first_node);
-        self.shared_bytes -= self.shared_size(page);
+        self.shared_bytes -= if entry.shared { page.size } else { 0 };
+        self.set_bytes(self.bytes - page.size);
     }
 
     fn prepare(&mut self) {

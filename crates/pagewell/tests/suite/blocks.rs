@@ -32,3 +32,17 @@ fn sliced_requests_share_pages_of_two_blocks() {
     // Two pages of 16 MiB come first.
     assert_eq!(memory.usage().activity.pages_created, 2 + 15 + 1);
 }
+
+#[test]
+fn shared_pages_are_a_thirty_second_of_a_large_pool_and_shrink_with_it() {
+    let (_device, memory) = sim_on(with_blocks(), Preset::Sliced);
+    let growth_for_40_mib = || {
+        let (before, _live) = (memory.totals().bytes_reserved, memory.reserve(40 * MIB).unwrap());
+        (memory.totals().bytes_reserved - before) / MIB
+    };
+    let large = reserve_many(&memory, 4, GIB);
+    assert_eq!(growth_for_40_mib(), 128);
+    drop(large);
+    memory.trim().unwrap();
+    assert_eq!(growth_for_40_mib(), 40);
+}
