@@ -5,7 +5,7 @@ mod edits;
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -116,11 +116,31 @@ fn test(packages: &[Package<'_>]) -> Result<()> {
 
 /// Whether each test of a package passes.
 fn outcomes(folder: &Path) -> Result<BTreeMap<String, bool>> {
-    let mut tests = cargo_in(folder, "test --tests --no-fail-fast");
-    let output = tests.env("CARGO_PROFILE_DEV_DEBUG", "false").stderr(Stdio::inherit()).output()?;
-    let text = String::from_utf8_lossy(&output.stdout);
-    fs::write(folder.join("tests.log"), &*text)?;
-    let lines = text.lines().filter_map(|line| line.strip_prefix("test ")?.split_once(" ... "));
-    let ran = lines.filter(|(_, outcome)| !outcome.starts_with("ignored"));
-    Ok(ran.map(|(name, outcome)| (name.to_string(), outcome == "ok")).collect())
+    let mut build = cargo_in(folder, "test --tests --no-run");
+    let mut outcomes = BTreeMap::new();
+    for program in programs(build.env("CARGO_PROFILE_DEV_DEBUG", "false"))?.values() {
+        // A software driver aborts on some shaders. That test has failed, and the rest run again.
+        let mut seen: Vec<String> = Vec::new();
+        loop {
+            let mut run = command(program, "--exact --test-threads 1");
+            let output = run
+                .args(seen.iter().flat_map(|name| ["--skip", name]))
+                .current_dir(folder)
+                .output()?;
+            let (text, before) = (String::from_utf8_lossy(&output.stdout), seen.len());
+            for (name, outcome) in
+                text.lines().filter_map(|line| line.strip_prefix("test ")?.split_once(" ... "))
+            {
+                seen.push(name.trim_end_matches(" - should panic").to_string());
+                outcomes.extend(
+                    (!outcome.starts_with("ignored")).then(|| (name.to_string(), outcome == "ok")),
+                );
+            }
+            if text.contains("\ntest result: ") {
+                break;
+            }
+            ensure!(seen.len() > before, "{} ends before any test", program.display());
+        }
+    }
+    Ok(outcomes)
 }
