@@ -12,7 +12,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export PAGEWELL_REQUIRE_GPU=1 PYTHONUNBUFFERED=1 PYTHONPATH=$scratch
 failed=0
-compare=(python3 crates/pagewell-bench/frameworks/compare.py)
+compare=(python3 crates/pagewell-bench/frameworks/side_by_side.py)
 scenarios=(two_streams many_streams kv_streams random_sizes random_streams sharded offload padded_batches
   sharded_varlen far_behind spike stream_per_request holes pieces)
 

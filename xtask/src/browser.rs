@@ -26,8 +26,10 @@ pub fn run(package: &str) -> Result<()> {
     let site = tempfile::tempdir()?;
     let site = site.path();
 
+    // Naming the workspace gives the features that the other tests have, so nothing is built again.
+    let others = if package == "pagewell-wgpu-29" { "" } else { "--exclude pagewell-wgpu-29" };
+    cargo(&format!("test --locked --workspace {others} --test browser")).run()?;
     let test = format!("test --locked -p {package} --test browser");
-    cargo(&test).run()?;
     fs::copy(target().join(format!("tmp/{package}-losses.json")), site.join("losses.json"))?;
     let built = programs(&mut cargo(&format!("{test} --no-run --target wasm32-unknown-unknown")))?;
     wasm_bindgen_cli_support::Bindgen::new()

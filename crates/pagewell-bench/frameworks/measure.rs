@@ -1,4 +1,4 @@
-//! Runs one program of a framework, and prints its figures for `compare.py`.
+//! Runs one program of a framework, and prints its figures for `side_by_side.py`.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};

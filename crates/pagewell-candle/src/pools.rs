@@ -32,7 +32,7 @@ struct Table {
     streams: BTreeMap<usize, Stream>,
 }
 
-/// It is never held during a call to a pool, which may free a page and so come back here.
+/// It is never held while a pool may free a page, since that call comes back here.
 static TABLE: RwLock<Table> = RwLock::new(Table { pools: Vec::new(), streams: BTreeMap::new() });
 
 fn read() -> RwLockReadGuard<'static, Table> {

@@ -10,15 +10,14 @@ use anyhow::{Result, ensure};
 
 use crate::shell::{Run, cargo, command, root};
 
-const LIBRARIES: [&str; 8] = [
+/// `pagewell-wgpu` stands for the other crates that are built from its source.
+const LIBRARIES: [&str; 6] = [
     "pagewell",
     "pagewell-candle",
     "pagewell-cuda",
     "pagewell-testkit",
     "pagewell-trace",
     "pagewell-wgpu",
-    "pagewell-wgpu-29",
-    "pagewell-wgpu-30",
 ];
 /// Rustdoc's JSON, and the auto traits in it, differ between releases. The listings are from this one.
 const TOOLCHAIN: &str = "cargo 1.95.";

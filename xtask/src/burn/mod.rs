@@ -31,7 +31,7 @@ pub fn run(words: &[String]) -> Result<()> {
         ["build", folder] => build(&packages, folder.as_ref()).map(drop),
         options @ ([] | ["--divisor", _]) => {
             setup::adapter_and_browser()?;
-            let mut compare = command("python3", &format!("{FRAMEWORKS}/compare.py"));
+            let mut compare = command("python3", &format!("{FRAMEWORKS}/side_by_side.py"));
             let programs = build(&packages, &target().join("burn"))?;
             // The script splits each into words, as a shell would.
             compare.args(programs.map(|path| quoted(&path))).args(options).run()

@@ -44,10 +44,11 @@ def main() -> None:
         both = [[first, last], ours]
         mib = [max(one.peak_bytes for one in runs) / 2**20 for runs in both]
         ms = [1e3 * statistics.median(s for one in runs for s in one.seconds) for runs in both]
+        apart = max(difference(first, one) for one in ours)
         print(
             f"| {program} | {mib[0]:,.0f} | {mib[1]:,.0f} | {mib[1] / mib[0]:.2f} "
             f"| {ms[0]:,.0f} | {ms[1]:,.0f} | {ms[1] / ms[0]:.3f} "
-            f"| {difference(first, last):.1g} / {max(difference(first, one) for one in ours):.1g} |",
+            f"| {difference(first, last):.1g} / {apart:.1g} |",
             flush=True,
         )
 
