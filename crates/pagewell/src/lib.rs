@@ -76,6 +76,6 @@ pub use pool::MemoryPool;
 #[cfg(feature = "std")]
 pub use recorder::Recorder;
 pub use request::{Lifetime, Request, StreamId};
-pub use scope::Scope;
+pub use scope::{GraphPool, Scope};
 pub use size::{ByteSize, ParseSizeError};
 pub use storage::{ComputeStorage, MemoryKind, PageId};

@@ -1,6 +1,6 @@
 //! Work that is recorded now and handed to the device later.
 
-use crate::sync::{Arc, AtomicBool, Ordering};
+use crate::sync::{Arc, AtomicBool, Ordering, ShortLock, Weak};
 
 /// A batch of commands that is recorded but not yet submitted, such as a wgpu encoder.
 ///
@@ -39,9 +39,18 @@ pub(crate) struct ScopeState {
     ended: AtomicBool,
     /// The commands are a graph: they run many times, and on any stream.
     pub(crate) graph: bool,
+    /// The scope of the graph's pool, if it shares its temporaries.
+    pool: Option<Arc<ScopeState>>,
+    /// Tells the graphs of a pool apart.
+    pub(crate) number: u64,
 }
 
 impl ScopeState {
+    /// The scope that holds, and may reuse, what is reserved in this one.
+    pub(crate) fn owner(self: &Arc<Self>) -> &Arc<Self> {
+        self.pool.as_ref().unwrap_or(self)
+    }
+
     fn end(&self) {
         self.ended.store(true, Ordering::Release);
     }
@@ -58,7 +67,12 @@ impl Scope {
     }
 
     pub(crate) fn open(graph: bool) -> Self {
-        Self(Arc::new(EndOnDrop(Arc::new(ScopeState { ended: AtomicBool::new(false), graph }))))
+        Self::with_pool(graph, None, 0)
+    }
+
+    fn with_pool(graph: bool, pool: Option<Arc<ScopeState>>, number: u64) -> Self {
+        let state = ScopeState { ended: AtomicBool::new(false), graph, pool, number };
+        Self(Arc::new(EndOnDrop(Arc::new(state))))
     }
 
     /// Says that the commands have been submitted to the stream, or thrown away.
@@ -77,6 +91,33 @@ impl Scope {
 }
 
 impl Default for Scope {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// Lets graphs share their temporaries: see
+/// [`begin_capture_in`](crate::MemoryManagement::begin_capture_in). Clones name the same pool. It
+/// holds no memory itself; its graphs do, until the last of them is dropped.
+#[derive(Clone, Debug)]
+pub struct GraphPool(Arc<ShortLock<(Weak<EndOnDrop>, u64)>>);
+
+impl GraphPool {
+    /// Makes a pool that has no graph.
+    pub fn new() -> Self {
+        Self(Arc::new(ShortLock::new((Weak::new(), 0))))
+    }
+
+    /// Opens the scope of one more graph. Returns it with the pool's, which the graph must keep.
+    pub(crate) fn add_graph(&self) -> (Scope, Scope) {
+        let (shared, graphs) = &mut *self.0.lock();
+        let pool = shared.upgrade().map_or_else(|| Scope::open(true), Scope);
+        (*shared, *graphs) = (Arc::downgrade(&pool.0), *graphs + 1);
+        (Scope::with_pool(true, Some(pool.state().clone()), *graphs), pool)
+    }
+}
+
+impl Default for GraphPool {
     fn default() -> Self {
         Self::new()
     }

@@ -8,6 +8,7 @@ mod callbacks;
 mod cleanup;
 mod compaction;
 mod config;
+mod graph_pools;
 mod growable;
 mod handles;
 mod hits;

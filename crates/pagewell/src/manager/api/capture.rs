@@ -6,7 +6,7 @@ use super::MemoryManagement;
 use crate::error::Error;
 use crate::manager::shared::Shared;
 use crate::request::StreamId;
-use crate::scope::Scope;
+use crate::scope::{GraphPool, Scope};
 use crate::storage::ComputeStorage;
 use crate::sync::Arc;
 
@@ -34,6 +34,7 @@ use crate::sync::Arc;
 pub struct Capture<S: ComputeStorage> {
     shared: Arc<Shared<S>>,
     scope: Scope,
+    pool: Option<Scope>,
 }
 
 /// Holds what a captured graph uses. Drop it after the graph's last launch has been queued, on a
@@ -42,12 +43,53 @@ pub struct Capture<S: ComputeStorage> {
 pub struct GraphMemory<S: ComputeStorage> {
     shared: Arc<Shared<S>>,
     scope: Scope,
+    pool: Option<Scope>,
 }
 
 impl<S: ComputeStorage> MemoryManagement<S> {
     /// Begins a [`Capture`] of `streams`. More can be included later. If another thread is in
     /// [`compact`](Self::compact), this waits until its present copies are submitted.
     pub fn begin_capture(&self, streams: &[StreamId]) -> Result<Capture<S>, Error> {
+        self.capture(Scope::open(true), None, streams)
+    }
+
+    /// Begins a [`Capture`] that reuses the temporaries of the earlier graphs of `pool`. Capture them
+    /// on the same streams and the largest first, and all of them take what that one does.
+    ///
+    /// The caller promises two things:
+    ///
+    /// - No two graphs of the pool run at the same time.
+    /// - What was reserved in one capture, such as its output, is not read after another graph of the
+    ///   pool has run, until it has been written again. The exception is a chain: graphs that run in the
+    ///   order of their capture may pass results on, in allocations that are still live.
+    ///
+    /// ```
+    /// # use pagewell::{GraphPool, MemoryManagement, Preset, StreamId, storage::SimStorage};
+    /// # let memory = MemoryManagement::new(SimStorage::new(), Preset::Auto)?;
+    /// let (pool, mut graphs) = (GraphPool::new(), Vec::new());
+    /// for batch in [64, 32, 16] {
+    ///     let capture = memory.begin_capture_in(&pool, &[StreamId::DEFAULT])?;
+    ///     drop(memory.reserve(batch << 20)?);
+    ///     graphs.push(capture.finish());
+    /// }
+    /// assert_eq!(memory.usage().total.bytes_reserved, 64 << 20);
+    /// # Ok::<(), pagewell::Error>(())
+    /// ```
+    pub fn begin_capture_in(
+        &self,
+        pool: &GraphPool,
+        streams: &[StreamId],
+    ) -> Result<Capture<S>, Error> {
+        let (scope, pool) = pool.add_graph();
+        self.capture(scope, Some(pool), streams)
+    }
+
+    fn capture(
+        &self,
+        scope: Scope,
+        pool: Option<Scope>,
+        streams: &[StreamId],
+    ) -> Result<Capture<S>, Error> {
         let copying = self.shared().copying.lock();
         let mut central = self.shared().lock();
         // The last chance to learn what the device has finished.
@@ -57,7 +99,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         central.service_within_caps();
         central.fences.begin_capture();
         drop((copying, central));
-        let capture = Capture { shared: self.shared().clone(), scope: Scope::open(true) };
+        let capture = Capture { shared: self.shared().clone(), scope, pool };
         streams.iter().try_for_each(|&stream| capture.include(stream)).map(|()| capture)
     }
 }
@@ -66,7 +108,7 @@ impl<S: ComputeStorage> Capture<S> {
     /// Says that another stream has joined the capture.
     pub fn include(&self, stream: StreamId) -> Result<(), Error> {
         let (central, graph) = (self.shared.lock(), self.scope.state());
-        let mut state = central.lanes[central.check_stream(stream)?].peek();
+        let mut state = central.lanes[central.check_stream(stream)?].lock();
         if state.capture().is_some_and(|other| !Arc::ptr_eq(other, graph)) {
             return Err(Error::InvalidState("the stream is already in another capture"));
         }
@@ -77,7 +119,11 @@ impl<S: ComputeStorage> Capture<S> {
     /// Ends the capture, and keeps its memory for the graph. Dropping the capture instead says that
     /// there is no graph.
     pub fn finish(self) -> GraphMemory<S> {
-        GraphMemory { shared: self.shared.clone(), scope: self.scope.clone() }
+        GraphMemory {
+            shared: self.shared.clone(),
+            scope: self.scope.clone(),
+            pool: self.pool.clone(),
+        }
     }
 }
 
@@ -90,8 +136,8 @@ impl<S: ComputeStorage> Drop for Capture<S> {
             }
         }
         central.fences.end_capture();
-        // Ends the scope, unless a `GraphMemory` has it too.
-        self.scope = Scope::new();
+        // Ends the scopes, unless a `GraphMemory` has them too.
+        (self.scope, self.pool) = (Scope::new(), None);
         central.service_within_caps();
     }
 }
@@ -99,6 +145,7 @@ impl<S: ComputeStorage> Drop for Capture<S> {
 impl<S: ComputeStorage> Drop for GraphMemory<S> {
     fn drop(&mut self) {
         self.scope.end();
+        self.pool = None;
         self.shared.lock().service_within_caps();
     }
 }

@@ -5,6 +5,7 @@
 //! | by | until |
 //! |---|---|
 //! | a scope: an encoder or a graph | the scope ends; meanwhile the scope itself may reuse it |
+//! | a pool of graphs, for what their captures reserve | its last graph ends; meanwhile each may reuse it |
 //! | another stream | a fence on that stream has passed |
 //!
 //! They are resolved in that order. A page that a `MemoryLock` names is held in its `Instance`.
@@ -30,8 +31,15 @@ use crate::sync::Arc;
 #[derive(Clone, Debug)]
 struct ScopeUse {
     scope: Arc<ScopeState>,
-    /// The allocation was made in the scope.
-    temporary: bool,
+    /// If the allocation was made in the scope or in a graph of its pool: that one's number.
+    born_in: Option<u64>,
+}
+
+impl ScopeUse {
+    fn stands_for(&self, scope: &Arc<ScopeState>) -> bool {
+        Arc::ptr_eq(&self.scope, scope)
+            || self.born_in == Some(scope.number) && Arc::ptr_eq(&self.scope, scope.owner())
+    }
 }
 
 /// What, beside its own stream, uses an allocation.
@@ -55,16 +63,22 @@ impl Users {
 
     fn add_scope(&mut self, scope: &Arc<ScopeState>) -> Result<(), Error> {
         self.drop_ended_scopes();
-        if self.scopes.iter().any(|used| Arc::ptr_eq(&used.scope, scope)) {
+        if self.scopes.iter().any(|used| used.stands_for(scope)) {
             return Ok(());
         }
-        if !scope.graph && self.scopes.iter().any(|used| used.temporary && !used.scope.graph) {
+        let is_encoders = |used: &ScopeUse| used.born_in.is_some() && !used.scope.graph;
+        if !scope.graph && self.scopes.iter().any(is_encoders) {
             return Err(Error::InvalidState(
                 "this is a temporary of another encoder that is not yet submitted; reserve memory that encoders share from the manager",
             ));
         }
-        self.scopes.push(ScopeUse { scope: scope.clone(), temporary: false });
+        self.scopes.push(ScopeUse { scope: scope.clone(), born_in: None });
         Ok(())
+    }
+
+    /// Whether it was made in a capture, and no other graph or encoder uses it.
+    fn is_graph_temporary(&self) -> bool {
+        matches!(&self.scopes[..], [used] if used.scope.graph && used.born_in.is_some())
     }
 }
 
@@ -168,8 +182,9 @@ impl<R> LaneState<R> {
     }
 
     pub(super) fn join_scope_at_birth(&mut self, slot: &Slot<R>, request: &Request<'_>) {
-        if let Some(scope) = self.holds.scope_of(request).cloned() {
-            self.users(slot).scopes.push(ScopeUse { scope, temporary: true });
+        if let Some(scope) = self.holds.scope_of(request) {
+            let birth = ScopeUse { scope: scope.owner().clone(), born_in: Some(scope.number) };
+            self.users(slot).scopes.push(birth);
         }
     }
 
@@ -232,6 +247,9 @@ impl<R> LaneState<R> {
     }
 
     pub(crate) fn set_capture(&mut self, graph: Option<Arc<ScopeState>>) {
+        if let Some(graph) = graph.as_ref().filter(|_| self.holds.capture.is_none()) {
+            self.offer_to_next_graph(graph.owner());
+        }
         self.holds.capture = graph;
         self.refresh();
     }
@@ -262,9 +280,10 @@ impl<R> LaneState<R> {
         let (pool, page) = (usize::from(record.pool), record.block.page);
         users.drop_ended_scopes();
         let elsewhere = users.all_lanes || !users.lanes.is_empty();
-        if let Some(ScopeUse { scope, temporary }) = users.scopes.last().cloned() {
+        if let Some(ScopeUse { scope, born_in }) = users.scopes.last().cloned() {
             // A graph runs again and again, so it must not overwrite what was there before it.
-            let reusable = users.scopes.len() == 1 && !elsewhere && (temporary || !scope.graph);
+            let reusable =
+                users.scopes.len() == 1 && !elsewhere && (born_in.is_some() || !scope.graph);
             let at = self.holds.position_of(&scope).unwrap_or_else(|| {
                 let blocks = ScopeBlocks { scope, reusable: Vec::new(), others: Vec::new() };
                 self.holds.scopes.push(blocks);

@@ -5,7 +5,9 @@
 
 use super::scope_pool::ScopePool;
 use crate::pool::Block;
+use crate::scope::ScopeState;
 use crate::stream::lane::{Ask, LaneState};
+use crate::sync::Arc;
 
 /// Where a [`ScopePool`] is: the position of its scope, and its own among that scope's pools.
 type Position = (usize, usize);
@@ -40,10 +42,27 @@ impl<R> LaneState<R> {
         holds.scopes[scope].reusable[at].1.add(key, holds.pending[key].record.block);
     }
 
+    /// Lets a new graph of a pool reuse the temporaries that the earlier ones could not, such as those
+    /// that several of their streams used. It never runs beside them.
+    pub(super) fn offer_to_next_graph(&mut self, graphs: &Arc<ScopeState>) {
+        let Some(scope) = self.holds.position_of(graphs) else { return };
+        for key in core::mem::take(&mut self.holds.scopes[scope].others) {
+            let pending = &self.holds.pending[key];
+            let (pool, page) = (usize::from(pending.record.pool), pending.record.block.page);
+            if pending.users.is_graph_temporary()
+                && !self.instance_mut(pool).pages()[page].single_use
+            {
+                self.give_to_scope(scope, pool, key);
+            } else {
+                self.holds.scopes[scope].others.push(key);
+            }
+        }
+    }
+
     /// Where the request's scope keeps the blocks of its pool, if it is open and has any.
     fn scope_pool_of(&self, ask: &Ask<'_>) -> Option<Position> {
         let open = self.holds.scope_of(ask.request).filter(|scope| scope.is_open())?;
-        let scope = self.holds.position_of(open)?;
+        let scope = self.holds.position_of(open.owner())?;
         let pools = &self.holds.scopes[scope].reusable;
         Some((scope, pools.iter().position(|(pool, _)| *pool == ask.pool)?))
     }
