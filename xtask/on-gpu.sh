@@ -2,8 +2,8 @@
 # Runs what needs a GPU, from the root of a checkout. `cargo xtask gpu FOLDER` puts this script and
 # the programs in FOLDER. It needs CUDA 13, compute-sanitizer, Vulkan, PyTorch, CuPy and pytest.
 #
-#   FOLDER/run [tests] [sanitizer] [replay] [direct] [python] [bench] [traces] [wgpu] [scenarios] [overlap] [workloads]
-#              [candle] [burn]
+#   FOLDER/run [tests] [sanitizer] [replay] [direct] [python] [bench] [traces] [wgpu] [scenarios] [overlap] [sleep]
+#              [workloads] [candle] [burn]
 #
 # `burn` runs only when it is named, and needs `cargo xtask burn build FOLDER`.
 set -uo pipefail
@@ -25,7 +25,7 @@ run() {
 
 wheel() { python3 -m pip install -q --no-index --no-deps --upgrade --target "$scratch" "$here"/pagewell-*.whl; }
 
-[ $# -gt 0 ] || set -- tests sanitizer replay direct python bench traces wgpu scenarios overlap workloads candle
+[ $# -gt 0 ] || set -- tests sanitizer replay direct python bench traces wgpu scenarios overlap sleep workloads candle
 for part in "$@"; do
   case $part in
     tests)
@@ -35,6 +35,7 @@ for part in "$@"; do
       run "$here/test_pagewell" sees_one_changed_byte
       run "$here/test_wgpu" --include-ignored --nocapture --test-threads 1
       run "$here/train_cuda"
+      run "$here/serve_cuda"
       run "$here/train_wgpu"
       run "$here/staging_speed"
       ;;
@@ -44,6 +45,7 @@ for part in "$@"; do
       run "${sanitize[@]}" "$here/test_cuda" -q --test-threads 1 --skip unprotected --skip whole_card
       run "${sanitize[@]}" "$here/test_thread_exit"
       run "${sanitize[@]}" "$here/train_cuda"
+      run "${sanitize[@]}" "$here/serve_cuda"
       ;;
     replay)
       for preset in virtual sliced exclusive size-class; do
@@ -62,6 +64,7 @@ for part in "$@"; do
         run "$here/pagewell" replay --backend cuda --verify --passes 0 --preset $preset "${scenarios[@]}"
       done
       ;;
+    sleep) run "$here/sleep_speed" ;;
     overlap) run "$here/overlap" ;;
     workloads) wheel && run python3 crates/pagewell-ffi/bench/compare.py ;;
     candle)

@@ -8,10 +8,12 @@ use anyhow::{Context, Result};
 use crate::python;
 use crate::shell::{Run, cargo, command, programs, root, target};
 
-const PROGRAMS: [&str; 10] = [
+const PROGRAMS: [&str; 12] = [
     "overlap",
     "pagewell",
     "pagewell-bench",
+    "serve_cuda",
+    "sleep_speed",
     "staging_speed",
     "test_cuda",
     "test_pagewell",

@@ -70,8 +70,8 @@ fn pool_of(context: Context) -> Result<Option<&'static Cuda>, Failure> {
     {
         return Ok(None);
     }
-    let pool = Some(Cuda::shared(device)?)
-        .filter(|pool| pool.memory().storage().context().cu_ctx().addr() == context);
+    let pool = Cuda::shared(device)?;
+    let pool = (pool.memory().storage().in_context(current_context)? == context).then_some(pool);
     write().pools.push((context, pool));
     Ok(pool)
 }

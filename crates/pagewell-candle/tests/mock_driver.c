@@ -15,14 +15,20 @@ typedef struct Stream Stream;
 typedef struct { Stream *stream; size_t position; } Event;
 /* A fill, a copy, or a wait for an event. */
 typedef struct { char *to; const char *from; int byte; size_t size; Event after; } Work;
-struct Stream { Work *work; size_t done, count, capture_from; int capturing, destroyed; };
+struct Stream { Work *work; size_t done, count, capture_from; int capturing, destroyed; void *context; };
 
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static Stream streams[MOST], *const legacy = streams;
 static size_t stream_count = 1;
 static void *pooled[MOST];
-static __thread void *context, *pushed;
+static __thread void *context, *pushed[8];
+static __thread int depth;
 static __thread Stream *per_thread;
+
+/* For tests to read or set: how often the context was opened, what allocating fails with, and
+ * something to call while the context is synchronised. */
+int mock_opened, mock_failure;
+void (*mock_on_synchronise)(void);
 
 static void unlock(int *unused) { (void)unused, pthread_mutex_unlock(&lock); }
 #define LOCKED __attribute__((cleanup(unlock))) int locked = pthread_mutex_lock(&lock)
@@ -52,6 +58,7 @@ static int queue(Stream *s, Work work) {
 }
 
 int cuCtxSynchronize(void) {
+    if (mock_on_synchronise) mock_on_synchronise();
     LOCKED;
     for (size_t at = 0; at < stream_count; at++) run(&streams[at], submitted(&streams[at]));
     return OK;
@@ -66,7 +73,10 @@ SUCCEEDS(cuGraphRetainUserObject)
 ABSENT(cuMemAddressFree) ABSENT(cuMemAddressReserve) ABSENT(cuMemCreate) ABSENT(cuMemMap)
 ABSENT(cuMemRelease) ABSENT(cuMemSetAccess) ABSENT(cuMemUnmap) ABSENT(cuMemHostAlloc)
 ABSENT(cuMemFreeHost) ABSENT(cuMemGetAllocationGranularity) ABSENT(cuMemcpyPeerAsync)
-ABSENT(cuMemcpyAsync) ABSENT(cuGreenCtxDestroy)
+ABSENT(cuMemcpyAsync) ABSENT(cuGreenCtxDestroy) ABSENT(cuDeviceCanAccessPeer)
+ABSENT(cuCtxEnablePeerAccess) ABSENT(cuIpcGetMemHandle) ABSENT(cuIpcOpenMemHandle_v2)
+ABSENT(cuIpcCloseMemHandle) ABSENT(cuMemExportToShareableHandle)
+ABSENT(cuMemImportFromShareableHandle)
 
 int cuGetErrorString(int code, const char **out) { return (void)code, *out = "an error", OK; }
 int cuDeviceGetCount(int *out) { return *out = 1, OK; }
@@ -74,13 +84,13 @@ int cuDeviceGet(int *out) { return *out = 0, OK; }
 int cuCtxGetDevice(int *out) { return *out = 0, context ? OK : INVALID_CONTEXT; }
 int cuDeviceGetAttribute(int *out, int which) { return *out = which == MEMORY_POOLS_SUPPORTED, OK; }
 int cuDeviceTotalMem_v2(size_t *out) { return *out = (size_t)1 << 32, OK; }
-int cuDevicePrimaryCtxRetain(void **out) { return *out = &lock, OK; }
+int cuDevicePrimaryCtxRetain(void **out) { return mock_opened++, *out = &lock, OK; }
 int cuCtxGetCurrent(void **out) { return *out = context, OK; }
 int cuCtxSetCurrent(void *new) { return context = new, OK; }
-int cuCtxPushCurrent_v2(void *new) { return pushed = context, context = new, OK; }
-int cuCtxPopCurrent_v2(void) { return context = pushed, OK; }
+int cuCtxPushCurrent_v2(void *new) { return pushed[depth++] = context, context = new, OK; }
+int cuCtxPopCurrent_v2(void) { return context = pushed[--depth], OK; }
 
-int cuMemAlloc_v2(void **out, size_t size) { return *out = aligned_alloc(512, size), OK; }
+int cuMemAlloc_v2(void **out, size_t size) { return *out = aligned_alloc(512, size), mock_failure; }
 int cuMemFree_v2(void *memory) { return free(memory), OK; }
 
 int cuMemAllocAsync(void **out, size_t size) {
@@ -98,7 +108,9 @@ int cuMemFreeAsync(void *memory) {
     return INVALID_VALUE;
 }
 
-int cuStreamCreate(Stream **out) { LOCKED; return *out = &streams[stream_count++], OK; }
+int cuStreamCreate(Stream **out) { LOCKED; return (*out = &streams[stream_count++])->context = context, OK; }
+int cuStreamGetCtx(Stream *s, void **out) { RESOLVE(s); return *out = s->context ? s->context : context, OK; }
+int cuStreamGetId(Stream *s, uint64_t *out) { RESOLVE(s); return *out = s - streams, OK; }
 int cuStreamDestroy_v2(Stream *s) { RESOLVE(s); return s->destroyed = 1, OK; }
 int cuStreamQuery(Stream *s) { RESOLVE(s); return s->done == s->count ? OK : NOT_READY; }
 int cuStreamSynchronize(Stream *s) { RESOLVE(s); return run(s, s->count), OK; }

@@ -1,5 +1,6 @@
 //! Reaching the driver with no panic, and without disturbing the caller's thread.
 
+use std::ffi::CStr;
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
@@ -17,26 +18,48 @@ fn library() -> Option<&'static libloading::Library> {
         .as_ref()
 }
 
-/// The primary context of a device. Unlike `CudaContext::new`, it gives an error and not a panic on
-/// a machine with no driver.
-pub fn context(ordinal: usize) -> Result<Arc<CudaContext>, pagewell::Error> {
+/// A function of the driver's that cudarc lacks, or names differently in each CUDA version.
+///
+/// # Safety
+///
+/// `F` is its type.
+pub unsafe fn symbol<F: Copy>(name: &CStr) -> Option<F> {
+    // SAFETY: the caller vouches for the type, and the library is never unloaded.
+    unsafe { library()?.get(name.to_bytes_with_nul()) }.ok().map(|found| *found)
+}
+
+/// Starts the driver and finds a device. It opens no context.
+pub(crate) fn device(ordinal: usize) -> Result<sys::CUdevice, StorageError> {
     library().ok_or_else(|| {
         StorageError::Failed("no CUDA driver is installed: libcuda could not be loaded".into())
     })?;
-    let count = CudaContext::device_count().map_err(|error| {
-        StorageError::Failed(format!("no CUDA driver could be started: {:?}", error.0))
-    })?;
+    let count = lift("no CUDA driver could be started", CudaContext::device_count())?;
     if ordinal >= count as usize {
-        return Err(StorageError::Failed(format!(
-            "there is no CUDA device {ordinal}: the machine has {count}"
-        ))
-        .into());
+        let why = format!("there is no CUDA device {ordinal}: the machine has {count}");
+        return Err(StorageError::Failed(why));
     }
+    let mut device = 0;
+    // SAFETY: the pointer is to a local.
+    check("cuDeviceGet", unsafe { sys::cuDeviceGet(&mut device, ordinal as i32) }).map(|()| device)
+}
+
+/// The primary context of a device. Unlike `CudaContext::new`, it gives an error and not a panic on
+/// a machine with no driver.
+pub fn context(ordinal: usize) -> Result<Arc<CudaContext>, pagewell::Error> {
+    Ok(open(ordinal)?)
+}
+
+pub(crate) fn open(ordinal: usize) -> Result<Arc<CudaContext>, StorageError> {
+    device(ordinal)?;
     let mut previous = ptr::null_mut();
     // SAFETY: the pointer is to a local.
     check("cuCtxGetCurrent", unsafe { sys::cuCtxGetCurrent(&mut previous) })?;
-    let context = CudaContext::new(ordinal).map_err(|error| {
-        StorageError::Failed(format!("CUDA device {ordinal} cannot be opened: {:?}", error.0))
+    let what = format!("CUDA device {ordinal} cannot be opened");
+    let context = lift(&what, CudaContext::new(ordinal)).map_err(|error| match error {
+        StorageError::OutOfMemory => {
+            StorageError::Failed(format!("{what}: it has no room for a context"))
+        }
+        error => error,
     })?;
     if !previous.is_null() {
         // SAFETY: it was current a moment ago.
@@ -50,27 +73,51 @@ type RecordEvent = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> CUresul
 /// `cuCtxRecordEvent`, which drivers and builds of cudarc have only from CUDA 12.5 on.
 pub(crate) fn ctx_record_event() -> Option<RecordEvent> {
     static FUNCTION: OnceLock<Option<RecordEvent>> = OnceLock::new();
-    // SAFETY: that is its signature, and the library is never unloaded.
-    *FUNCTION.get_or_init(|| Some(*unsafe { library()?.get(b"cuCtxRecordEvent\0") }.ok()?))
+    // SAFETY: that is its signature.
+    *FUNCTION.get_or_init(|| unsafe { symbol(c"cuCtxRecordEvent") })
 }
 
-pub(crate) fn check(call: &str, result: CUresult) -> Result<(), StorageError> {
-    use CUresult::*;
-    match result {
-        CUDA_SUCCESS => Ok(()),
-        CUDA_ERROR_OUT_OF_MEMORY => Err(StorageError::OutOfMemory),
-        // After any of these the context runs nothing more.
-        CUDA_ERROR_DEINITIALIZED
-        | CUDA_ERROR_CONTEXT_IS_DESTROYED
-        | CUDA_ERROR_ILLEGAL_ADDRESS
-        | CUDA_ERROR_ILLEGAL_INSTRUCTION
-        | CUDA_ERROR_MISALIGNED_ADDRESS
-        | CUDA_ERROR_ASSERT
-        | CUDA_ERROR_ECC_UNCORRECTABLE
-        | CUDA_ERROR_LAUNCH_TIMEOUT
-        | CUDA_ERROR_LAUNCH_FAILED => Err(StorageError::DeviceLost(format!("{call}: {result:?}"))),
-        _ => Err(StorageError::Failed(format!("{call}: {result:?}"))),
+/// The errors after which the context runs nothing more. They are numbers because cudarc names only
+/// those of the CUDA version that it is built for.
+const FATAL: [u32; 16] = [
+    4,   // the driver is shutting down
+    214, // an uncorrectable ECC error
+    226, // a contained exception
+    700, // an illegal address
+    702, // a launch timed out
+    709, // the context is destroyed
+    710, // an assertion on the device
+    714, // a stack error
+    715, // an illegal instruction
+    716, // a misaligned address
+    717, // an invalid address space
+    718, // an invalid program counter
+    719, // a launch failed
+    721, // tensor memory was leaked
+    810, // the MPS server ended this client
+    911, // an external device failed
+];
+
+/// Turns the result of a driver call into ours.
+pub fn check(call: &str, result: CUresult) -> Result<(), StorageError> {
+    if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(call, result as u32)) }
+}
+
+fn failure(call: &str, code: u32) -> StorageError {
+    type GetName = unsafe extern "C" fn(u32, *mut *const std::ffi::c_char) -> u32;
+    if code == CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32 {
+        return StorageError::OutOfMemory;
     }
+    let mut name = ptr::null();
+    // SAFETY: that is its signature, and it leaves null or a string that lasts for good.
+    let why = unsafe {
+        symbol::<GetName>(c"cuGetErrorName").map(|get| get(code, &mut name));
+        match name.is_null() {
+            true => format!("{call}: error {code}"),
+            false => format!("{call}: {}", CStr::from_ptr(name).to_string_lossy()),
+        }
+    };
+    if FATAL.contains(&code) { StorageError::DeviceLost(why) } else { StorageError::Failed(why) }
 }
 
 /// Turns the error of a cudarc call into ours.
@@ -97,15 +144,23 @@ pub(crate) struct Entered {
 }
 
 pub(crate) fn enter(context: &CudaContext) -> Result<Entered, StorageError> {
+    // SAFETY: `context` keeps its handle alive.
+    unsafe { enter_raw(context.cu_ctx()) }
+}
+
+/// # Safety
+///
+/// `context` is alive.
+pub(crate) unsafe fn enter_raw(context: sys::CUcontext) -> Result<Entered, StorageError> {
     let mut current = ptr::null_mut();
     let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: the pointers are to locals, and `context` keeps its handle alive.
+    // SAFETY: the pointers are to locals, and the caller vouches for the context.
     unsafe {
         call!(cuCtxGetCurrent(&mut current))?;
         call!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
         let mut entered = Entered { pushed: false, mode };
-        if current != context.cu_ctx() {
-            call!(cuCtxPushCurrent_v2(context.cu_ctx()))?;
+        if current != context {
+            call!(cuCtxPushCurrent_v2(context))?;
             entered.pushed = true;
         }
         Ok(entered)

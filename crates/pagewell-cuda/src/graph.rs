@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 
 use cudarc::driver::{CudaGraph, result, sys};
 use pagewell::storage::StorageError;
-use pagewell::{Capture, ComputeStorage, Error, GraphMemory};
+use pagewell::{Capture, ComputeStorage, Error, GraphMemory, GraphPool};
 
 use crate::driver::lift;
 use crate::{CudaStorage, PoolStream};
@@ -50,7 +50,19 @@ impl PoolStream {
     /// for the stream's work, since nothing can wait for that during the capture.
     pub fn begin_capture(&self) -> Result<GraphCapture, Error> {
         self.finish_work()?;
-        let capture = self.pool().memory().begin_capture(&[self.id()])?;
+        self.start(self.pool().memory().begin_capture(&[self.id()])?)
+    }
+
+    /// Like [`begin_capture`](Self::begin_capture), and reuses the temporaries of the earlier graphs of
+    /// `pool`. The caller makes the promises of
+    /// [`begin_capture_in`](pagewell::MemoryManagement::begin_capture_in). Graphs of one stream are launched
+    /// on it, so those never run at the same time.
+    pub fn begin_capture_in(&self, pool: &GraphPool) -> Result<GraphCapture, Error> {
+        self.finish_work()?;
+        self.start(self.pool().memory().begin_capture_in(pool, &[self.id()])?)
+    }
+
+    fn start(&self, capture: Capture<CudaStorage>) -> Result<GraphCapture, Error> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         lift("cuStreamBeginCapture", self.stream().begin_capture(mode))?;
         self.set_capture_origin(Some(self));
@@ -62,7 +74,7 @@ impl PoolStream {
         })
     }
 
-    fn finish_work(&self) -> Result<(), StorageError> {
+    pub(crate) fn finish_work(&self) -> Result<(), StorageError> {
         let storage = self.pool().memory().storage();
         if self.is_capturing() {
             return Ok(());
@@ -123,7 +135,7 @@ impl PooledGraph {
     ///
     /// A launch borrows nothing, so the caller sees to this: all memory that the graph uses and the
     /// pool did not give is still alive, and no slice of a [`PinnedBuffer`](crate::PinnedBuffer) that
-    /// it uses is borrowed.
+    /// it uses is borrowed. If it shares a [`GraphPool`], no other graph of that is running.
     pub unsafe fn launch(&self) -> Result<(), Error> {
         lift("cuGraphLaunch", self.graph.launch())?;
         let follow = |other: &PoolStream| other.stream().join(self.stream.stream());

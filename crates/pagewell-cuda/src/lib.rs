@@ -22,9 +22,12 @@
 //! It builds with no CUDA toolkit. With no driver, [`context`] gives an error.
 
 mod buffer;
+mod context;
 mod driver;
 mod fence;
 mod graph;
+#[doc(hidden)]
+pub mod internal;
 mod pinned;
 mod pool;
 mod storage;

@@ -1,7 +1,7 @@
 //! Pooled page-locked host memory.
 
 use std::marker::PhantomData;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::{fmt, ptr, slice};
 
 use cudarc::driver::{CudaStream, DeviceRepr, HostSlice, SyncOnDrop, ValidAsZeroBits};
@@ -30,7 +30,7 @@ pub struct PinnedBuffer<T> {
     address: usize,
     len: usize,
     /// The streams with copies that have not been waited for.
-    busy: Mutex<Vec<(PoolStream, Stream)>>,
+    busy: Mutex<Vec<Arc<(PoolStream, Stream)>>>,
     element: PhantomData<T>,
 }
 
@@ -105,15 +105,18 @@ impl<T> PinnedBuffer<T> {
     }
 
     fn wait_for(&self, chosen: impl Fn(&PoolStream) -> bool) -> Result<(), Error> {
-        let (storage, mut busy) = (self.pool.memory().storage(), lock(&self.busy));
+        let (storage, busy) = (self.pool.memory().storage(), lock(&self.busy));
         // A graph copies again at each launch, so its stream stays on the list while it lives.
         let in_graph = self.handle.is_in_open_scope();
         // A stream that is being captured has finished its earlier work, and runs none.
         let chosen = |stream: &PoolStream| chosen(stream) && stream.capture_origin().is_none();
-        for (_, reachable) in busy.iter().filter(|(stream, _)| chosen(stream)) {
-            storage.wait_fence(&storage.record_fence(reachable)?)?;
+        let due: Vec<_> = busy.iter().filter(|copy| chosen(&copy.0)).cloned().collect();
+        drop(busy);
+        for copy in &due {
+            storage.wait_fence(&storage.record_fence(&copy.1)?)?;
         }
-        busy.retain(|(stream, _)| in_graph || !chosen(stream));
+        // A copy that was announced meanwhile has an entry of its own.
+        lock(&self.busy).retain(|copy| in_graph || !due.iter().any(|done| Arc::ptr_eq(done, copy)));
         Ok(())
     }
 
@@ -130,10 +133,9 @@ impl<T> PinnedBuffer<T> {
             return SyncOnDrop::sync_stream(stream);
         };
         let (runs_on, mut busy) = (origin.unwrap_or(known), lock(&self.busy));
-        if !busy.iter().any(|(other, _)| other.id() == runs_on.id()) {
-            let reachable = runs_on.stream().clone().into();
-            busy.push((runs_on, reachable));
-        }
+        busy.retain(|copy| copy.0.id() != runs_on.id());
+        let reachable = runs_on.stream().clone().into();
+        busy.push(Arc::new((runs_on, reachable)));
         SyncOnDrop::Sync(None)
     }
 }

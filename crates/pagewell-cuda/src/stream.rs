@@ -4,8 +4,8 @@ use std::ptr;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
-use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
+use cudarc::driver::{CudaContext, CudaStream};
 
 pub(crate) const LEGACY: CUstream = ptr::without_provenance_mut(1);
 pub(crate) const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
@@ -14,15 +14,17 @@ pub(crate) const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
 /// [`register_stream`](pagewell::MemoryManagement::register_stream). Make one from an
 /// `Arc<CudaStream>`, which it keeps alive, or from a raw handle.
 ///
-/// The per-thread stream stands for that of the thread which makes the `Stream`.
+/// The per-thread stream stands for that of the thread which makes the `Stream`. A stream may be of
+/// another device, whose work reaches this one's memory as a
+/// [peer](pagewell::MemoryManagement::grant_peer_access).
 #[derive(Clone, Debug)]
 pub struct Stream(pub(crate) Kind);
 
 #[derive(Clone, Debug)]
 pub(crate) enum Kind {
     /// The address of a handle that stays valid, and what keeps it so.
-    Handle(usize, #[expect(dead_code, reason = "held for its drop")] Option<Arc<CudaStream>>),
-    PerThread(ThreadId),
+    Handle(usize, Option<Arc<CudaStream>>),
+    PerThread(ThreadId, Option<Arc<CudaStream>>),
     /// A stream that may have been destroyed, so that only its whole context can be fenced.
     Transient,
     /// The host itself, whose accesses are done when they return.
@@ -34,14 +36,15 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// `stream` is a `CUstream` of the storage's context. It is not destroyed while the result or a
-    /// clone of it is used. A manager uses it until it is retired, or until the manager and all its
-    /// handles have been dropped.
+    /// `stream` is a `CUstream`. The built-in handles stand for the streams of the storage's context. It
+    /// is not destroyed while the result or a clone of it is used. A manager uses it until it is retired,
+    /// or until the manager and all its handles have been dropped; its context must outlive those.
     pub unsafe fn from_raw(stream: *mut std::ffi::c_void) -> Self {
         Self::of(stream.cast(), None)
     }
 
-    /// Stands for one stream that may be destroyed at any time. Its memory reaches other streams
+    /// Stands for one stream of the storage's context that may be destroyed at any time. Its
+    /// memory reaches other streams
     /// only after all the work of the context, so this is safe but shares less readily.
     pub fn transient() -> Self {
         Self(Kind::Transient)
@@ -56,10 +59,20 @@ impl Stream {
 
     pub(crate) fn of(handle: CUstream, owner: Option<Arc<CudaStream>>) -> Self {
         Self(if handle == PER_THREAD {
-            Kind::PerThread(thread::current().id())
+            Kind::PerThread(thread::current().id(), owner)
         } else {
             Kind::Handle(handle.expose_provenance(), owner)
         })
+    }
+
+    /// Its context, if it came from cudarc. That must be current for a built-in handle to name it.
+    pub(crate) fn context(&self) -> Option<&Arc<CudaContext>> {
+        match &self.0 {
+            Kind::Handle(_, owner) | Kind::PerThread(_, owner) => {
+                owner.as_ref().map(|it| it.context())
+            }
+            Kind::Transient | Kind::Host => None,
+        }
     }
 
     /// A handle through which this thread can order work with the stream's. Another thread's
@@ -67,7 +80,7 @@ impl Stream {
     pub(crate) fn handle(&self) -> Option<CUstream> {
         match self.0 {
             Kind::Handle(address, _) => Some(ptr::with_exposed_provenance_mut(address)),
-            Kind::PerThread(owner) => {
+            Kind::PerThread(owner, _) => {
                 Some(if owner == thread::current().id() { PER_THREAD } else { LEGACY })
             }
             Kind::Transient | Kind::Host => None,

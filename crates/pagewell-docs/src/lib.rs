@@ -25,6 +25,7 @@ pages! {
     migrating: "docs/migrating.md",
     python: "docs/python.md",
     runtimes: "docs/runtimes.md",
+    servers: "docs/servers.md",
     strategies: "docs/strategies.md",
     testing: "docs/testing.md",
 }

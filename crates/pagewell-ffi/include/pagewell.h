@@ -102,7 +102,17 @@ typedef struct pagewell_usage {
    * The size of the device, or `PAGEWELL_UNLIMITED` if it is not known.
    */
   uint64_t capacity;
+  /**
+   * Bytes that a sleep has given back to the device, and that the wake will take again.
+   */
+  uint64_t bytes_asleep;
 } pagewell_usage;
+
+/**
+ * Returns other than zero if the bytes of an allocation with these options are to be kept during a sleep.
+ * `label` is null if it has none.
+ */
+typedef int32_t (*pagewell_keep)(void *user, uint64_t persistent, const char *label);
 
 /**
  * Success.
@@ -153,6 +163,11 @@ typedef struct pagewell_usage {
  * A bug in pagewell.
  */
 #define PAGEWELL_INTERNAL_ERROR 9
+
+/**
+ * The manager is asleep.
+ */
+#define PAGEWELL_ASLEEP 10
 
 #ifdef __cplusplus
 extern "C" {
@@ -206,9 +221,11 @@ pagewell_status pagewell_use_on_stream(struct pagewell_manager *manager,
  *
  * This is optional outside graph captures. A stream that is not registered may be destroyed at any
  * time, but its memory reaches other streams only after all the work of the device. The default
- * streams need no registration, and cannot allocate during a capture.
+ * streams need no registration, and cannot allocate during a capture. A stream of another device must
+ * be registered, and null always stands for the manager's own device.
  */
-pagewell_status pagewell_register_stream(struct pagewell_manager *manager, void *stream);
+pagewell_status pagewell_register_stream(struct pagewell_manager *manager,
+                                         void *stream);
 
 /**
  * Ends a registration. After the last, the stream may be destroyed, and must get no more work on the
@@ -216,6 +233,19 @@ pagewell_status pagewell_register_stream(struct pagewell_manager *manager, void 
  */
 pagewell_status pagewell_retire_stream(struct pagewell_manager *manager,
                                        void *stream);
+
+/**
+ * Has the capture that a registered stream is in share its temporaries with the other graphs that are
+ * given the same number as `pool`. Call it once the capture has begun, before its first allocation.
+ * Capture the graphs on one stream and the largest first, and all of them take what that one does.
+ *
+ * The caller promises that no two of them run at the same time. What one of them allocated, such as its
+ * output, may be overwritten whenever another runs. The exception is a chain: graphs that run in the
+ * order of their capture may pass results on, in allocations that have not been freed.
+ */
+pagewell_status pagewell_capture_into_pool(struct pagewell_manager *manager,
+                                           void *stream,
+                                           uint64_t pool);
 
 /**
  * Announces graph captures, which is optional. Until `pagewell_end_capture_group`, the manager
@@ -334,15 +364,70 @@ pagewell_status pagewell_destroy(struct pagewell_manager *manager);
 pagewell_status pagewell_configure_shared(const char *config);
 
 /**
- * Gets the manager that the whole process shares for a CUDA device, made on first use. The Python
- * package uses it too; the shared `CudaPool` of Rust is another.
+ * Gets the manager that the whole process shares for a CUDA device, made on first use. It opens
+ * the device's context only once it needs memory. The Python package uses it too; the shared `CudaPool`
+ * of Rust is another.
  */
-pagewell_status pagewell_shared(int32_t device, struct pagewell_manager **out);
+pagewell_status pagewell_shared(int32_t device,
+                                struct pagewell_manager **out);
 
 /**
  * Returns the lowest device from `from` on whose shared manager has been made, or -1.
  */
 int32_t pagewell_next_shared_device(int32_t from);
+
+/**
+ * Lets work on another device reach the manager's memory, both what exists and what comes later.
+ * `cudaDeviceEnablePeerAccess` does not reach mapped memory, so call this in its place.
+ */
+pagewell_status pagewell_grant_peer_access(struct pagewell_manager *manager, int32_t device);
+
+/**
+ * Sends an allocation to the process that calls `pagewell_open_shared` on the other end of `socket`, a
+ * connected Unix stream socket that blocks. It first waits for the work that the allocation's stream has
+ * so far. The memory stays alive, in place and awake until `pagewell_end_share` is given the number that
+ * is stored in `out`, even if it is freed before.
+ *
+ * Memory is shared in whole pages, so the other process can also reach the allocation's neighbours.
+ */
+pagewell_status pagewell_share(struct pagewell_manager *manager,
+                               void *pointer,
+                               int32_t socket,
+                               uint64_t *out);
+
+/**
+ * Ends a share. Call it once the other process has finished its work on the memory, and freed it.
+ */
+pagewell_status pagewell_end_share(struct pagewell_manager *manager, uint64_t share);
+
+/**
+ * Opens, for work on `stream`, the allocation that another process sends on `socket`. Close it with
+ * `pagewell_free`. Its bytes are outside the limit and the counters. `size` may be null.
+ */
+pagewell_status pagewell_open_shared(struct pagewell_manager *manager,
+                                     int32_t socket,
+                                     void *stream,
+                                     void **out,
+                                     size_t *size);
+
+/**
+ * Waits for the device, and releases the memory behind all mapped pages. Pointers and graphs stay valid
+ * for `pagewell_wake`. Until then nothing may touch the memory, allocations can be freed, and a request
+ * gives `PAGEWELL_ASLEEP`. The usage's `bytes_reserved` is what has stayed on the device.
+ *
+ * `keep` is called with `user` for each allocation, and chooses those whose bytes are copied to pinned
+ * host memory. With null, all are. That memory is kept for the next sleep, until `pagewell_trim`.
+ */
+pagewell_status pagewell_sleep(struct pagewell_manager *manager,
+                               pagewell_keep keep,
+                               void *user);
+
+/**
+ * Maps memory at the addresses that `pagewell_sleep` released, and copies back what was kept. After a
+ * failure, such as `PAGEWELL_OUT_OF_MEMORY`, the manager is still asleep and has lost nothing. It does
+ * nothing if the manager is awake.
+ */
+pagewell_status pagewell_wake(struct pagewell_manager *manager);
 
 #ifdef __cplusplus
 }  // extern "C"

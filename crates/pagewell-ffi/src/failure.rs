@@ -29,6 +29,8 @@ pub const PAGEWELL_INVALID_STATE: Status = 7;
 pub const PAGEWELL_IO_ERROR: Status = 8;
 /// A bug in pagewell.
 pub const PAGEWELL_INTERNAL_ERROR: Status = 9;
+/// The manager is asleep.
+pub const PAGEWELL_ASLEEP: Status = 10;
 
 /// A status, and its message.
 #[derive(Debug)]
@@ -51,6 +53,7 @@ impl<E: Into<Error>> From<E> for Failure {
             Error::Config(_) => PAGEWELL_INVALID_CONFIG,
             Error::Storage(_) => PAGEWELL_DEVICE_ERROR,
             Error::InvalidState(_) => PAGEWELL_INVALID_STATE,
+            Error::Asleep => PAGEWELL_ASLEEP,
             _ => PAGEWELL_INVALID_ARGUMENT,
         };
         Self(status, error.to_string())

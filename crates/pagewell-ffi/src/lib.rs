@@ -5,6 +5,8 @@ mod cuda;
 mod failure;
 mod manager;
 mod pointers;
+#[cfg_attr(not(unix), path = "no_sharing.rs")]
+mod sharing;
 
 /// What `pagewell-candle` is built on. It is no public interface, so that crate needs exactly this version.
 #[doc(hidden)]

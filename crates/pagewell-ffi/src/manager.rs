@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use pagewell::storage::HostStorage;
 use pagewell::{Error, MemoryConfiguration, MemoryManagement};
+use pagewell_cuda::CudaStorage;
 
 use crate::cuda::Cuda;
 use crate::failure::{Failure, Result};
@@ -12,6 +13,9 @@ use crate::pointers::{Pointers, lock};
 
 /// A memory manager.
 pub struct Manager {
+    /// What keeps allocations for other processes, by number.
+    #[cfg(unix)]
+    pub(crate) shares: Mutex<BTreeMap<u64, Box<dyn Send>>>,
     pub(crate) backend: Backend,
     pub(crate) shared: bool,
 }
@@ -50,17 +54,31 @@ pub(crate) fn configuration(toml: Option<&str>) -> Result<MemoryConfiguration> {
     Ok(toml.map_or_else(MemoryConfiguration::from_env, MemoryConfiguration::from_toml)?)
 }
 
+pub(crate) fn ordinal(device: i32) -> Result<u32> {
+    device.try_into().map_err(|_| Failure::argument(format!("{device} is not a device ordinal")))
+}
+
 impl Manager {
+    fn new(backend: Backend) -> Self {
+        Self {
+            #[cfg(unix)]
+            shares: Mutex::default(),
+            backend,
+            shared: false,
+        }
+    }
+
     pub(crate) fn host(config: MemoryConfiguration) -> Result<Self> {
         let memory = MemoryManagement::new(HostStorage::new(), config)?;
-        Ok(Self { backend: Backend::Host(Box::new(Pointers::new(memory))), shared: false })
+        Ok(Self::new(Backend::Host(Box::new(Pointers::new(memory)))))
     }
 
     pub(crate) fn cuda(device: i32, config: MemoryConfiguration) -> Result<Self> {
-        let ordinal = device
-            .try_into()
-            .map_err(|_| Failure::argument(format!("{device} is not a device ordinal")))?;
-        Ok(Self { backend: Backend::Cuda(Box::new(Cuda::new(ordinal, config)?)), shared: false })
+        Self::on(CudaStorage::new(&pagewell_cuda::context(ordinal(device)? as usize)?)?, config)
+    }
+
+    fn on(storage: CudaStorage, config: MemoryConfiguration) -> Result<Self> {
+        Ok(Self::new(Backend::Cuda(Box::new(Cuda::new(storage, config)?))))
     }
 
     /// It is never dropped: at exit the driver may already be gone.
@@ -70,7 +88,8 @@ impl Manager {
             return Ok(manager);
         }
         let config = shared.config.clone().map_or_else(|| configuration(None), Ok)?;
-        let manager = Box::leak(Box::new(Self { shared: true, ..Self::cuda(device, config)? }));
+        let storage = CudaStorage::for_device(ordinal(device)? as usize)?;
+        let manager = Box::leak(Box::new(Self { shared: true, ..Self::on(storage, config)? }));
         shared.managers.insert(device, manager);
         Ok(manager)
     }

@@ -43,10 +43,38 @@ impl<S: ComputeStorage, T> Pointers<S, T> {
     /// Reserves memory that never moves, and returns its address.
     pub(crate) fn alloc(&self, request: Request<'_>, extra: T) -> Result<u64> {
         let handle = self.memory.reserve_with(request)?;
-        let (resource, offset) = handle.export();
-        let address = self.memory.storage().address(&resource) + offset;
+        let address = self.address_of(&handle);
         self.shard(address).insert(address, (handle, extra));
         Ok(address)
+    }
+
+    fn address_of(&self, handle: &Handle<S>) -> u64 {
+        let (resource, offset) = handle.export();
+        self.memory.storage().address(&resource) + offset
+    }
+
+    /// Adds memory of another process, and returns its address and size.
+    #[cfg(unix)]
+    pub(crate) fn insert_foreign(&self, handle: Handle<S>, extra: T) -> Result<(u64, u64)> {
+        let (address, len) = (self.address_of(&handle), handle.len());
+        let mut shard = self.shard(address);
+        // The driver opens a page once, so this address could not tell two allocations apart.
+        if shard.contains_key(&address) {
+            return Err(pagewell::Error::InvalidState(
+                "this process already has that allocation open",
+            )
+            .into());
+        }
+        shard.insert(address, (handle, extra));
+        Ok((address, len))
+    }
+
+    #[cfg(unix)]
+    pub(crate) fn handle(&self, address: u64) -> Result<Handle<S>> {
+        self.shard(address)
+            .get(&address)
+            .map(|(handle, _)| handle.clone())
+            .ok_or_else(|| unknown(address))
     }
 
     pub(crate) fn contains(&self, address: u64) -> bool {

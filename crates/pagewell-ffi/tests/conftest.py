@@ -14,10 +14,11 @@ def python(tmp_path):
 
     def run(script, *options, env=None, status=0):
         (tmp_path / "script.py").write_text(textwrap.dedent(script))
+        path = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
         done = subprocess.run(
             [sys.executable, *options, "script.py", "--flag", "x"],
             cwd=tmp_path,
-            env={**os.environ, **(env or {})},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(path), **(env or {})},
             capture_output=True,
             text=True,
             timeout=240,

@@ -4,8 +4,18 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 
+#[cfg(unix)]
+use pagewell::storage::PageToken;
 use pagewell::storage::{CopyRange, Limits, StorageError};
 use pagewell::{ComputeStorage, MemoryKind};
+
+/// What a call does. Each is narrower than the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Call {
+    Any,
+    Creation,
+    FrameCreation,
+}
 
 /// Which calls a [`FaultyStorage`] fails, and how.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,7 +23,8 @@ use pagewell::{ComputeStorage, MemoryKind};
 pub struct Fault {
     skip: u64,
     for_good: bool,
-    only_creations: bool,
+    /// The least of the calls that it applies to.
+    least: Call,
     error: StorageError,
 }
 
@@ -21,7 +32,7 @@ impl Fault {
     /// Lets `calls` calls through, and fails the next one with [`StorageError::Failed`].
     pub fn after(calls: u64) -> Self {
         let error = StorageError::Failed("an injected fault".into());
-        Self { skip: calls, for_good: false, only_creations: false, error }
+        Self { skip: calls, for_good: false, least: Call::Any, error }
     }
 
     /// Fails every later call too, until the storage is [healed](FaultyStorage::heal).
@@ -31,12 +42,17 @@ impl Fault {
 
     /// Counts and fails only the calls that create a page or a frame.
     pub fn only_creations(self) -> Self {
-        Self { only_creations: true, ..self }
+        Self { least: Call::Creation, ..self }
+    }
+
+    /// Counts and fails only the calls that create a frame.
+    pub fn only_frames(self) -> Self {
+        Self { least: Call::FrameCreation, ..self }
     }
 
     /// Whether it goes on to fail the calls that would undo the others.
     pub(crate) fn blocks_unmapping(&self) -> bool {
-        self.for_good && !self.only_creations
+        self.for_good && self.least == Call::Any
     }
 
     /// Fails with this error.
@@ -72,7 +88,7 @@ pub struct FaultyStorage<S: ComputeStorage> {
 #[derive(Debug)]
 pub struct FaultyPage<P> {
     page: P,
-    /// Zero for an address range.
+    /// What it takes of the device: nothing if it is an address range, on the host or another's.
     size: u64,
 }
 
@@ -163,10 +179,10 @@ impl<S: ComputeStorage> FaultyStorage<S> {
     }
 
     /// Counts a call, and fails it if its turn has come.
-    fn admit(&self, creation: bool) -> Result<(), StorageError> {
+    fn admit(&self, call: Call) -> Result<(), StorageError> {
         let state = &mut *self.state();
         state.calls += 1;
-        let fault = state.fault.as_mut().filter(|fault| creation || !fault.only_creations);
+        let fault = state.fault.as_mut().filter(|fault| call >= fault.least);
         let Some(fault) = fault else { return Ok(()) };
         if fault.skip > 0 {
             fault.skip -= 1;
@@ -186,7 +202,18 @@ impl<S: ComputeStorage> FaultyStorage<S> {
 
     fn admit_fence_call(&self, event: Event<S::Resource>) -> Result<(), StorageError> {
         self.note(|| event);
-        self.admit(false)
+        self.admit(Call::Any)
+    }
+
+    /// Makes something that takes none of the device's memory.
+    fn uncharged(
+        &self,
+        make: impl FnOnce() -> Result<S::Page, StorageError>,
+    ) -> Result<FaultyPage<S::Page>, StorageError> {
+        self.admit(Call::Any)?;
+        let page = make()?;
+        self.state().objects += 1;
+        Ok(FaultyPage { page, size: 0 })
     }
 
     fn charge_page(
@@ -197,15 +224,16 @@ impl<S: ComputeStorage> FaultyStorage<S> {
         if size > self.state().max_page_size {
             return Err(StorageError::Failed(format!("{size} bytes are over the largest page")));
         }
-        self.charge(size, create)
+        self.charge(Call::Creation, size, create)
     }
 
     fn charge(
         &self,
+        call: Call,
         size: u64,
         create: impl FnOnce() -> Result<S::Page, StorageError>,
     ) -> Result<FaultyPage<S::Page>, StorageError> {
-        self.admit(true)?;
+        self.admit(call)?;
         let room = {
             let state = self.state();
             state.ceiling.saturating_sub(state.bytes)
@@ -341,7 +369,7 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
         offset: u64,
         data: &[u8],
     ) -> Result<(), StorageError> {
-        self.admit(false)?;
+        self.admit(Call::Any)?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.inner.write(stream, to, offset, data) }
     }
@@ -353,7 +381,7 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
         offset: u64,
         data: &mut [u8],
     ) -> Result<(), StorageError> {
-        self.admit(false)?;
+        self.admit(Call::Any)?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.inner.read(stream, from, offset, data) }
     }
@@ -363,21 +391,19 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
         stream: &S::Stream,
         copies: &[CopyRange<S::Resource>],
     ) -> Result<(), StorageError> {
-        self.admit(false)?;
+        self.admit(Call::Any)?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.inner.copy(stream, copies) }
     }
 
     fn reserve_range(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {
-        self.admit(false)?;
-        let page = self.inner.reserve_range(kind, size)?;
-        self.note(|| Event::RangeReserved(self.inner.resolve(&page)));
-        self.state().objects += 1;
-        Ok(FaultyPage { page, size: 0 })
+        let range = self.uncharged(|| self.inner.reserve_range(kind, size))?;
+        self.note(|| Event::RangeReserved(self.resolve(&range)));
+        Ok(range)
     }
 
     fn create_frame(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {
-        self.charge(size, || self.inner.create_frame(kind, size))
+        self.charge(Call::FrameCreation, size, || self.inner.create_frame(kind, size))
     }
 
     fn map(
@@ -386,7 +412,7 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
         mut offset: u64,
         frames: &[&Self::Page],
     ) -> Result<(), StorageError> {
-        self.admit(false)?;
+        self.admit(Call::Any)?;
         let pages: Vec<&S::Page> = frames.iter().map(|frame| &frame.page).collect();
         self.inner.map(&range.page, offset, &pages)?;
         for frame in frames {
@@ -402,9 +428,50 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
     }
 
     fn unmap(&self, range: &Self::Page, offset: u64, size: u64) -> Result<(), StorageError> {
-        self.admit(false)?;
+        self.admit(Call::Any)?;
         self.inner.unmap(&range.page, offset, size)?;
         self.note(|| Event::Unmapped { range: self.resolve(range), offset });
         Ok(())
+    }
+
+    fn create_on_host(&self, size: u64) -> Result<Self::Page, StorageError> {
+        self.uncharged(|| self.inner.create_on_host(size))
+    }
+
+    fn add_peer(&self, peer: u32) -> Result<(), StorageError> {
+        self.admit(Call::Any).and_then(|()| self.inner.add_peer(peer))
+    }
+
+    fn open_to_peer(
+        &self,
+        range: &Self::Page,
+        offset: u64,
+        size: u64,
+        peer: u32,
+    ) -> Result<(), StorageError> {
+        self.admit(Call::Any)
+            .and_then(|()| self.inner.open_to_peer(&range.page, offset, size, peer))
+    }
+
+    #[cfg(unix)]
+    fn export_page(&self, resource: &S::Resource) -> Result<PageToken, StorageError> {
+        self.admit(Call::Any).and_then(|()| self.inner.export_page(resource))
+    }
+
+    #[cfg(unix)]
+    fn export_frame(&self, frame: &Self::Page) -> Result<PageToken, StorageError> {
+        self.admit(Call::Any).and_then(|()| self.inner.export_frame(&frame.page))
+    }
+
+    #[cfg(unix)]
+    unsafe fn import_page(&self, token: PageToken, size: u64) -> Result<Self::Page, StorageError> {
+        // SAFETY: the caller's promise is the same.
+        self.uncharged(|| unsafe { self.inner.import_page(token, size) })
+    }
+
+    #[cfg(unix)]
+    unsafe fn import_frame(&self, token: PageToken, size: u64) -> Result<Self::Page, StorageError> {
+        // SAFETY: the caller's promise is the same.
+        self.uncharged(|| unsafe { self.inner.import_frame(token, size) })
     }
 }

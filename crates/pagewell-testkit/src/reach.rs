@@ -31,6 +31,14 @@ pub struct Reach {
     pub transfers: u64,
     /// Allocations that compaction moved.
     pub allocations_moved: u64,
+    /// Times that a graph reused a temporary of another in its pool.
+    pub temporaries_shared: u64,
+    /// Sleeps that released memory.
+    pub sleeps: u64,
+    /// Allocations that another manager opened.
+    pub shares: u64,
+    /// Sequences in which `auto` went on without mapping.
+    pub fallbacks: u64,
     /// Storage calls that could fail.
     pub calls: u64,
     /// Storage calls that were made to fail.
@@ -64,6 +72,10 @@ impl AddAssign for Reach {
         self.stitches += other.stitches;
         self.transfers += other.transfers;
         self.allocations_moved += other.allocations_moved;
+        self.temporaries_shared += other.temporaries_shared;
+        self.sleeps += other.sleeps;
+        self.shares += other.shares;
+        self.fallbacks += other.fallbacks;
         self.calls += other.calls;
         self.faults += other.faults;
         self.digest(other.placement);
@@ -75,11 +87,13 @@ impl fmt::Display for Reach {
         let Self { sequences, operations, splits, merges, pages_swept: sweeps, reclaims, .. } =
             self;
         let Self { stitches, transfers, allocations_moved: moves, faults, .. } = self;
+        let Self { temporaries_shared: shared, sleeps, shares, fallbacks, .. } = self;
         write!(
             f,
             "{operations} operations in {sequences} sequences: {splits} splits, {merges} merges, \
              {sweeps} sweeps, {reclaims} reclaims, {stitches} stitches, {transfers} transfers, \
-             {moves} moves, {faults} faults"
+             {moves} moves, {shared} shared temporaries, {sleeps} sleeps, {shares} shares, \
+             {fallbacks} fallbacks, {faults} faults"
         )
     }
 }

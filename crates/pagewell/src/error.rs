@@ -65,6 +65,8 @@ pub enum Error {
     ForeignHandle,
     /// The call is not allowed in the present state; the text says why.
     InvalidState(&'static str),
+    /// The manager is [asleep](crate::MemoryManagement::sleep).
+    Asleep,
     /// A custom pool panicked or broke its contract, and is out of service.
     #[non_exhaustive]
     PoolFailed {
@@ -151,6 +153,7 @@ impl fmt::Display for Error {
             }
             Self::ForeignHandle => f.write_str("the handle belongs to another manager"),
             Self::InvalidState(why) => f.write_str(why),
+            Self::Asleep => f.write_str("the memory manager is asleep: wake it first"),
             Self::PoolFailed { cause } => write!(f, "a custom pool is out of service: {cause}"),
             Self::Config(error) => error.fmt(f),
             Self::Storage(error) => error.fmt(f),
@@ -202,6 +205,8 @@ pub struct OutOfMemory {
     /// The labels with the most live bytes, largest first.
     pub labels: Vec<LabelUsage>,
     pub(crate) compaction: Compaction,
+    /// It was a wake that found no room.
+    pub(crate) waking: bool,
 }
 
 /// What `compact` would do for a request that found the free memory in pieces.
@@ -236,11 +241,17 @@ impl OutOfMemory {
         };
     }
 
+    pub(crate) fn for_wake(self) -> Self {
+        Self { waking: true, ..self }
+    }
+
     /// What would help, in a sentence.
     pub fn advice(&self) -> &'static str {
         let held = self.bytes_pending + self.bytes_cached;
         let unused = self.bytes_reserved.saturating_sub(self.bytes_in_use);
-        if !self.is_in_pieces() && self.refused_by_storage {
+        if self.waking {
+            "the manager is still asleep, and has lost nothing: wake it once other programs have given up the device, or drop some allocations first"
+        } else if !self.is_in_pieces() && self.refused_by_storage {
             "the live allocations and this request exceed the device: free some, or ask for less"
         } else if !self.is_in_pieces() {
             "the live allocations and this request exceed the limit: free some, or raise `limit`"

@@ -26,6 +26,7 @@
 //! |---|---|---|
 //! | `std` | yes | blocking locks, timed cleanup, the recorder, mapped host memory |
 //! | `toml` | yes | configuration as TOML, and from the environment |
+//! | `share` | no | allocations that other processes can open, on Unix; `pagewell-cuda` turns it on |
 //! | `log` | no | misses, sweeps and reclaims as `log` records |
 
 #![no_std]
@@ -68,9 +69,11 @@ mod sync;
 pub use config::{MemoryConfiguration, PoolConfiguration, Preset};
 pub use counters::{Activity, CachedSize, LabelUsage, MemoryUsage, PoolUsage, Usage};
 pub use error::{Error, OutOfMemory};
+#[cfg(all(feature = "share", unix))]
+pub use manager::Share;
 pub use manager::{
     Binding, Capture, Compaction, GraphMemory, GrowableBuffer, Handle, MemoryLock,
-    MemoryManagement, Slice,
+    MemoryManagement, Sleep, Slice,
 };
 pub use pool::MemoryPool;
 #[cfg(feature = "std")]

@@ -1,6 +1,8 @@
 //! Typed device memory that goes wherever cudarc takes a slice.
 
 mod alloc;
+#[cfg(unix)]
+mod share;
 mod view;
 
 use std::fmt;

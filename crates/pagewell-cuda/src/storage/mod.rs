@@ -1,19 +1,27 @@
 //! Device memory, pinned memory and mapping, through the driver's own calls.
 
+mod frames;
 mod page;
+#[cfg(unix)]
+mod share;
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::task::{self, Poll};
 use std::{mem, ptr};
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUstream};
+use cudarc::driver::sys::{self, CUstream};
+#[cfg(unix)]
+use pagewell::storage::PageToken;
 use pagewell::storage::{CopyRange, Limits, StorageError};
 use pagewell::{ComputeStorage, Error, MemoryKind};
 
+use self::frames::Frames;
 pub use self::page::{CudaPage, CudaResource};
 use self::page::{Owned, Pinned};
-use crate::driver::{Entered, call, enter, lift};
+use crate::context::Context;
+use crate::driver::{Entered, call, lift};
 use crate::fence::{CudaFence, Events, KnownCapture};
 use crate::stream::{LEGACY, Stream};
 
@@ -30,46 +38,30 @@ const MAX_PINNED: u64 = 1 << 40;
 pub struct CudaStorage {
     events: Arc<Events>,
     limits: Limits,
-    /// Frames can be registered with a network card, as NCCL does.
-    rdma: bool,
+    frames: Arc<Frames>,
 }
 
 impl CudaStorage {
     /// Uses a context of cudarc's.
     pub fn new(context: &Arc<CudaContext>) -> Result<Self, Error> {
-        let _entered = enter(context)?;
-        let has = |attribute| {
-            let mut value = 0;
-            // SAFETY: the pointer is to a local. A driver that does not know the attribute leaves it.
-            let _ =
-                unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, context.cu_device()) };
-            value != 0
-        };
+        Self::with_context(Context::of(context))
+    }
+
+    /// Uses the primary context of a device, which it opens only once it needs memory. Until then a
+    /// manager can be configured and asked for its usage, and takes nothing of the device.
+    pub fn for_device(ordinal: usize) -> Result<Self, Error> {
+        Self::with_context(Context::primary(ordinal)?)
+    }
+
+    fn with_context(context: Context) -> Result<Self, Error> {
         let mut capacity = 0;
         // SAFETY: the pointer is to a local.
-        unsafe { call!(cuDeviceTotalMem_v2(&mut capacity, context.cu_device())) }?;
-        let mut storage = Self {
-            events: Events::new(context.clone()),
-            limits: Limits::new(ALIGNMENT, capacity as u64)
-                .with_capacity(capacity as u64)
-                .with_copy()
-                .with_access(),
-            rdma: has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED),
-        };
-        if has(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED) {
-            let (mut granularity, least) =
-                (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
-            // SAFETY: the pointers are to locals.
-            unsafe {
-                call!(cuMemGetAllocationGranularity(
-                    &mut granularity,
-                    &storage.frame_properties(),
-                    least
-                ))
-            }?;
-            storage.limits = storage.limits.with_mapping(granularity as u64);
-        }
-        Ok(storage)
+        unsafe { call!(cuDeviceTotalMem_v2(&mut capacity, context.device)) }?;
+        let (frames, capacity) = (Arc::new(Frames::of(context.device)), capacity as u64);
+        let mut limits =
+            Limits::new(ALIGNMENT, capacity).with_capacity(capacity).with_copy().with_access();
+        limits.granularity = frames.granularity();
+        Ok(Self { events: Events::new(context), limits, frames })
     }
 
     /// Uses a context by its raw handle, as a runtime on another cudarc version has it. The context
@@ -100,8 +92,12 @@ impl CudaStorage {
     }
 
     /// The context.
+    ///
+    /// # Panics
+    ///
+    /// If the storage is from [`for_device`](Self::for_device), and the context cannot be opened.
     pub fn context(&self) -> &Arc<CudaContext> {
-        &self.events.context
+        self.events.context.get().unwrap_or_else(|error| panic!("{error}"))
     }
 
     /// For a runtime that learns of a graph capture only after it has begun: call this before
@@ -117,25 +113,7 @@ impl CudaStorage {
     }
 
     fn enter(&self) -> Result<Entered, StorageError> {
-        enter(self.context())
-    }
-
-    fn location(&self) -> sys::CUmemLocation {
-        let fields = [
-            sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32,
-            self.context().cu_device(),
-        ];
-        // SAFETY: in every CUDA version it is a type and then an id, although the fields' names differ.
-        unsafe { mem::transmute(fields) }
-    }
-
-    fn frame_properties(&self) -> sys::CUmemAllocationProp {
-        // SAFETY: zero is valid for every field.
-        let mut properties: sys::CUmemAllocationProp = unsafe { mem::zeroed() };
-        properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-        properties.location = self.location();
-        properties.allocFlags.gpuDirectRDMACapable = self.rdma.into();
-        properties
+        self.events.context.enter()
     }
 
     /// Runs copies in order with `stream`. If it has no handle, or if `wait`, they are done on return.
@@ -145,7 +123,7 @@ impl CudaStorage {
         wait: bool,
         copies: impl FnOnce(CUstream) -> Result<(), StorageError>,
     ) -> Result<(), StorageError> {
-        let _entered = self.enter()?;
+        let _entered = self.events.context.enter_for(stream)?;
         let handle = stream.handle();
         if handle.is_none() {
             self.record_fence(stream)?.wait()?;
@@ -210,6 +188,8 @@ impl ComputeStorage for CudaStorage {
             match page.0 {
                 Owned::Memory(CudaResource { pinned: Some(_), .. }) => return,
                 Owned::Memory(memory) => sys::cuMemFree_v2(memory.address),
+                #[cfg(unix)]
+                Owned::Imported(memory) => sys::cuIpcCloseMemHandle(memory.address),
                 Owned::Range(range) => sys::cuMemAddressFree(range.address, range.size as usize),
                 Owned::Frame { handle, .. } => sys::cuMemRelease(handle),
             }
@@ -219,6 +199,8 @@ impl ComputeStorage for CudaStorage {
     fn resolve(&self, page: &CudaPage) -> CudaResource {
         match &page.0 {
             Owned::Memory(resource) | Owned::Range(resource) => resource.clone(),
+            #[cfg(unix)]
+            Owned::Imported(resource) => resource.clone(),
             Owned::Frame { .. } => CudaResource { address: 0, size: 0, pinned: None },
         }
     }
@@ -237,6 +219,21 @@ impl ComputeStorage for CudaStorage {
 
     fn wait_fence(&self, fence: &CudaFence) -> Result<(), StorageError> {
         fence.wait()
+    }
+
+    fn await_fence(
+        &self,
+        fence: &CudaFence,
+        context: &mut task::Context<'_>,
+    ) -> Poll<Result<(), StorageError>> {
+        if fence.needs_a_wait() {
+            fence.wait()?;
+        }
+        if fence.poll()? {
+            return Poll::Ready(Ok(()));
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
     }
 
     fn wait_on_device(&self, stream: &Stream, fence: &CudaFence) -> Result<(), StorageError> {
@@ -302,38 +299,13 @@ impl ComputeStorage for CudaStorage {
     }
 
     fn create_frame(&self, _: MemoryKind, size: u64) -> Result<CudaPage, StorageError> {
-        let (_entered, mut handle) = (self.enter()?, 0);
-        // SAFETY: the pointers are to locals.
-        unsafe { call!(cuMemCreate(&mut handle, size as usize, &self.frame_properties(), 0)) }?;
-        Ok(CudaPage(Owned::Frame { handle, size }))
+        let _entered = self.enter()?;
+        self.frames.create(size)
     }
 
     fn map(&self, range: &CudaPage, offset: u64, frames: &[&CudaPage]) -> Result<(), StorageError> {
-        let (_entered, range) = (self.enter()?, range.range()?);
-        let (start, mut mapped) = (range.at(offset, 0)?, 0);
-        let access = sys::CUmemAccessDesc {
-            location: self.location(),
-            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        };
-        let outcome = frames.iter().try_for_each(|frame| {
-            let Owned::Frame { handle, size } = frame.0 else {
-                return Err(StorageError::Failed("only frames can be mapped".into()));
-            };
-            // SAFETY: the addresses lie in our range, and the driver refuses any that are taken.
-            unsafe {
-                call!(cuMemMap(range.at(offset + mapped, size)?, size as usize, 0, handle, 0))
-            }
-            .map(|()| mapped += size)
-        });
-        // SAFETY: these addresses were mapped just now, and nothing uses them yet.
-        unsafe {
-            let outcome =
-                outcome.and_then(|()| call!(cuMemSetAccess(start, mapped as usize, &access, 1)));
-            if outcome.is_err() && mapped > 0 {
-                let _ = sys::cuMemUnmap(start, mapped as usize);
-            }
-            outcome
-        }
+        let _entered = self.enter()?;
+        self.frames.map(range.range()?, offset, frames)
     }
 
     fn unmap(&self, range: &CudaPage, offset: u64, size: u64) -> Result<(), StorageError> {
@@ -344,5 +316,53 @@ impl ComputeStorage for CudaStorage {
             Err(StorageError::DeviceLost(_)) => Ok(()),
             outcome => outcome,
         }
+    }
+
+    fn create_on_host(&self, size: u64) -> Result<CudaPage, StorageError> {
+        self.create(PINNED, size)
+    }
+
+    fn add_peer(&self, peer: u32) -> Result<(), StorageError> {
+        self.frames.add_peer(&self.events.context, peer as usize)
+    }
+
+    fn open_to_peer(
+        &self,
+        range: &CudaPage,
+        offset: u64,
+        size: u64,
+        peer: u32,
+    ) -> Result<(), StorageError> {
+        let _entered = self.enter()?;
+        frames::set_access(
+            range.range()?.at(offset, size)?,
+            size,
+            [crate::driver::device(peer as usize)?],
+        )
+    }
+
+    #[cfg(unix)]
+    fn export_page(&self, resource: &CudaResource) -> Result<PageToken, StorageError> {
+        self.in_context(|| share::export_page(resource))?
+    }
+
+    #[cfg(unix)]
+    fn export_frame(&self, frame: &CudaPage) -> Result<PageToken, StorageError> {
+        if !self.frames.are_exportable() {
+            return Err(StorageError::Unsupported(
+                "sharing mapped memory on this device; use the preset `sliced`",
+            ));
+        }
+        self.in_context(|| share::export_frame(frame))?
+    }
+
+    #[cfg(unix)]
+    unsafe fn import_page(&self, token: PageToken, size: u64) -> Result<CudaPage, StorageError> {
+        self.in_context(|| share::import_page(token, size))?
+    }
+
+    #[cfg(unix)]
+    unsafe fn import_frame(&self, token: PageToken, size: u64) -> Result<CudaPage, StorageError> {
+        self.in_context(|| share::import_frame(token, size))?
     }
 }

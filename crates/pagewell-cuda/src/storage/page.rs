@@ -15,8 +15,14 @@ pub struct CudaPage(pub(super) Owned);
 #[derive(Debug)]
 pub(super) enum Owned {
     Memory(CudaResource),
+    /// A page of another process.
+    #[cfg(unix)]
+    Imported(CudaResource),
     Range(CudaResource),
-    Frame { handle: sys::CUmemGenericAllocationHandle, size: u64 },
+    Frame {
+        handle: sys::CUmemGenericAllocationHandle,
+        size: u64,
+    },
 }
 
 /// The resource of [`CudaStorage`](super::CudaStorage): a base address.

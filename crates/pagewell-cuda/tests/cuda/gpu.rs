@@ -1,6 +1,7 @@
 //! The GPU, one test at a time, and the kernels that the tests launch.
 
 use std::io::Write;
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use pagewell::{Handle, MemoryConfiguration, MemoryManagement};
@@ -45,6 +46,24 @@ pub fn address(handle: &Handle<CudaStorage>) -> u64 {
     binding.resource().address() + binding.offset()
 }
 
+pub fn load_kernel(context: &Arc<CudaContext>) -> CudaFunction {
+    context.load_module(compile_ptx(KERNEL).unwrap()).unwrap().load_function("work").unwrap()
+}
+
+const SECOND_PROCESS: &str = "PAGEWELL_SECOND_PROCESS";
+
+pub fn is_second_process() -> bool {
+    std::env::var_os(SECOND_PROCESS).is_some()
+}
+
+/// Runs the present test again, in a process of its own.
+pub fn second_process() -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]);
+    command.env(SECOND_PROCESS, "1").stdout(Stdio::null());
+    command
+}
+
 impl Gpu {
     pub fn take() -> Option<Self> {
         static TURN: Mutex<()> = Mutex::new(());
@@ -62,11 +81,7 @@ impl Gpu {
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let (context, kernel) = LOADED.get_or_init(|| {
             let context = pagewell_cuda::context(0).unwrap();
-            let kernel = context
-                .load_module(compile_ptx(KERNEL).unwrap())
-                .unwrap()
-                .load_function("work")
-                .unwrap();
+            let kernel = load_kernel(&context);
             (context, kernel)
         });
         context.synchronize().unwrap();

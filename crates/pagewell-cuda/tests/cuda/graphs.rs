@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pagewell::{Error, MemoryConfiguration, Preset};
+use pagewell::{Error, GraphPool, MemoryConfiguration, Preset};
 use pagewell_cuda::cudarc::driver::{DriverError, PushKernelArg, sys};
 use pagewell_cuda::{CudaBuffer, PoolStream, PooledGraph};
 
@@ -229,4 +229,43 @@ fn without_event_tracking_a_buffer_of_another_stream_can_be_captured() {
     gpu.context.synchronize().unwrap();
     launch(&graph);
     assert_eq!(on.stream().clone_dtoh(&output).unwrap(), [3; 64]);
+}
+
+/// Passes `value` through three temporaries of 10 MiB for each of `batch`, and returns the last words.
+fn relay(gpu: &Gpu, on: &PoolStream, batch: usize, value: u32) -> CudaBuffer<u32> {
+    let zeros = || on.alloc_zeros::<u32>(batch * (10 << 18)).unwrap();
+    let [mut first, mut second, mut third] = [(); 3].map(|()| zeros());
+    fill(gpu, on, &mut first, value);
+    on.stream().memcpy_dtod(&first, &mut second).unwrap();
+    on.stream().memcpy_dtod(&second, &mut third).unwrap();
+    let mut output = on.alloc_zeros::<u32>(256).unwrap();
+    on.stream().memcpy_dtod(&third.slice(third.len() - 256..).unwrap(), &mut output).unwrap();
+    output
+}
+
+#[test]
+fn case_51_sixteen_graphs_hold_what_the_largest_does_and_give_the_eager_results() {
+    let gpu = gpu!();
+    for preset in [Preset::Auto, Preset::Sliced] {
+        let (pool, shared) = (gpu.pool(preset), GraphPool::new());
+        let (on, mut held) = (pool.on(&gpu.stream()).unwrap(), Vec::new());
+        let capture = |batch: usize| {
+            let capture = on.begin_capture_in(&shared).unwrap();
+            let output = relay(&gpu, &on, batch, batch as u32);
+            held.push(pool.memory().totals().bytes_reserved);
+            (batch, capture.finish().unwrap(), output)
+        };
+        let graphs: Vec<_> = (1..=16).rev().map(capture).collect();
+        println!("{preset}: one graph holds {} MiB, and sixteen {}", held[0] / MIB, held[15] / MIB);
+        assert!(held[0] >= 480 * MIB && held[15] <= held[0] + held[0] / 10, "{preset}: {held:?}");
+        for (batch, graph, output) in (0..32).map(|turn| &graphs[turn * 7 % 16]) {
+            launch(graph);
+            let eager = relay(&gpu, &on, *batch, *batch as u32);
+            let [replayed, eager] = [output, &eager].map(|it| on.stream().clone_dtoh(it).unwrap());
+            assert!(replayed == eager && eager == [*batch as u32; 256], "{preset}: {batch}");
+        }
+        drop(graphs);
+        pool.memory().trim().unwrap();
+        assert_eq!(pool.memory().totals().bytes_reserved, 0, "{preset}");
+    }
 }

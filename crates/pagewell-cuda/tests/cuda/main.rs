@@ -7,6 +7,8 @@ mod buffers;
 mod conformance;
 mod graphs;
 mod memory;
+mod others;
+mod sleep;
 mod streams;
 
 #[test]

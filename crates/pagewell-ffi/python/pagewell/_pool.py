@@ -33,6 +33,7 @@ class Usage:
     misses: int
     limit: int | None
     capacity: int
+    bytes_asleep: int = 0
 
 
 def _manager(device: int | None) -> c_void_p:

@@ -13,7 +13,7 @@ use crate::manager::{Backend, Manager};
 
 const NO_GRAPHS: Error = Error::InvalidState("host memory has no graphs");
 
-fn raw(stream: *mut c_void) -> Raw {
+pub(super) fn raw(stream: *mut c_void) -> Raw {
     Raw(stream.expose_provenance())
 }
 
@@ -103,7 +103,8 @@ pub unsafe extern "C" fn pagewell_use_on_stream(
 ///
 /// This is optional outside graph captures. A stream that is not registered may be destroyed at any
 /// time, but its memory reaches other streams only after all the work of the device. The default
-/// streams need no registration, and cannot allocate during a capture.
+/// streams need no registration, and cannot allocate during a capture. A stream of another device must
+/// be registered, and null always stands for the manager's own device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_register_stream(
     manager: *mut Manager,
@@ -125,6 +126,27 @@ pub unsafe extern "C" fn pagewell_retire_stream(
     // SAFETY: see the module.
     unsafe {
         with(manager, |manager| manager.as_cuda().map_or(Ok(()), |cuda| cuda.retire(raw(stream))))
+    }
+}
+
+/// Has the capture that a registered stream is in share its temporaries with the other graphs that are
+/// given the same number as `pool`. Call it once the capture has begun, before its first allocation.
+/// Capture the graphs on one stream and the largest first, and all of them take what that one does.
+///
+/// The caller promises that no two of them run at the same time. What one of them allocated, such as its
+/// output, may be overwritten whenever another runs. The exception is a chain: graphs that run in the
+/// order of their capture may pass results on, in allocations that have not been freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagewell_capture_into_pool(
+    manager: *mut Manager,
+    stream: *mut c_void,
+    pool: u64,
+) -> Status {
+    // SAFETY: see the module.
+    unsafe {
+        with(manager, |manager| {
+            manager.as_cuda().ok_or(NO_GRAPHS)?.capture_into_pool(raw(stream), pool)
+        })
     }
 }
 

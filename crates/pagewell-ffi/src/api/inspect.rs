@@ -41,6 +41,8 @@ pub struct Usage {
     pub limit: u64,
     /// The size of the device, or `PAGEWELL_UNLIMITED` if it is not known.
     pub capacity: u64,
+    /// Bytes that a sleep has given back to the device, and that the wake will take again.
+    pub bytes_asleep: u64,
 }
 
 /// Reads the counters. Pass `sizeof(pagewell_usage)` as `size`; fields that this library does not know
@@ -67,6 +69,7 @@ pub unsafe extern "C" fn pagewell_get_usage(
             misses: total.misses,
             limit: limit.unwrap_or(PAGEWELL_UNLIMITED),
             capacity: limits.capacity.unwrap_or(PAGEWELL_UNLIMITED),
+            bytes_asleep: total.bytes_asleep,
         };
         // SAFETY: see the module: unless it is null, which `store` refuses, `out` has `size` bytes.
         unsafe {

@@ -69,8 +69,9 @@ pub unsafe extern "C" fn pagewell_configure_shared(config: *const c_char) -> Sta
     barrier(|| Manager::configure_shared(configuration(unsafe { text(config) }?)?))
 }
 
-/// Gets the manager that the whole process shares for a CUDA device, made on first use. The Python
-/// package uses it too; the shared `CudaPool` of Rust is another.
+/// Gets the manager that the whole process shares for a CUDA device, made on first use. It opens
+/// the device's context only once it needs memory. The Python package uses it too; the shared `CudaPool`
+/// of Rust is another.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_shared(device: i32, out: *mut *mut Manager) -> Status {
     // SAFETY: see the module. Nothing is ever written through the pointer that is stored.

@@ -7,6 +7,8 @@ mod allocate;
 mod inspect;
 mod lifecycle;
 mod options;
+mod others;
+mod sleep;
 
 use std::ffi::{CStr, c_char};
 

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use pagewell::{Capture, GraphMemory, MemoryManagement};
+use pagewell::{Capture, GraphMemory, GraphPool, MemoryManagement};
 use pagewell_cuda::{CudaStorage, KnownCapture};
 
 use super::probe::Capturing;
@@ -30,6 +30,8 @@ struct Open {
 struct Life {
     destroyed: Arc<AtomicBool>,
     groups: Vec<u64>,
+    /// The pool that it shares, with the caller's number for that.
+    pool: Option<(u64, GraphPool)>,
 }
 
 #[derive(Default)]
@@ -43,6 +45,36 @@ struct State {
     calls: u32,
 }
 
+impl State {
+    /// # Safety
+    ///
+    /// The capture is still in progress.
+    unsafe fn open_capture(
+        &self,
+        memory: &MemoryManagement<CudaStorage>,
+        seen: Capturing,
+        pool: Option<u64>,
+    ) -> Result<Open> {
+        let lives = self
+            .open
+            .iter()
+            .map(|open| &open.life)
+            .chain(self.finished.iter().map(|(life, _)| life));
+        let known =
+            lives.filter_map(|life| life.pool.as_ref()).find(|(number, _)| Some(*number) == pool);
+        let pool = known.cloned().or(pool.map(|number| (number, GraphPool::new())));
+        let groups = self.groups.iter().filter(|(_, open)| open.is_some()).map(|(group, _)| *group);
+        // SAFETY: the caller's promise is the same.
+        let (destroyed, _known) = (unsafe { seen.watch() }?, memory.storage().note_capture());
+        let capture = match &pool {
+            Some((_, pool)) => memory.begin_capture_in(pool, &[])?,
+            None => memory.begin_capture(&[])?,
+        };
+        let life = Life { destroyed, groups: groups.collect(), pool };
+        Ok(Open { id: seen.id, capture, streams: Vec::new(), life, _known })
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Graphs {
     state: Mutex<State>,
@@ -51,7 +83,8 @@ pub(super) struct Graphs {
 }
 
 impl Graphs {
-    /// Says that a registered stream is in a capture.
+    /// Says that a registered stream is in a capture and, with a `pool`, that the capture shares that
+    /// from now on.
     ///
     /// # Safety
     ///
@@ -61,25 +94,24 @@ impl Graphs {
         memory: &MemoryManagement<CudaStorage>,
         stream: &Arc<Known>,
         seen: Capturing,
+        pool: Option<u64>,
     ) -> Result<()> {
-        let mut state = lock(&self.state);
+        let state = &mut *lock(&self.state);
         self.any.store(true, Ordering::Release);
-        if !state.open.iter().any(|open| open.id == seen.id) {
-            let groups = state
-                .groups
-                .iter()
-                .filter(|(_, open)| open.is_some())
-                .map(|(group, _)| *group)
-                .collect();
+        let at = state.open.iter().position(|open| open.id == seen.id);
+        let suits =
+            |at: usize| pool.is_none() || pool == state.open[at].life.pool.as_ref().map(|it| it.0);
+        if !at.is_some_and(suits) {
             // SAFETY: the caller's promise is the same.
-            let life = Life { destroyed: unsafe { seen.watch() }?, groups };
-            state.open.push(Open {
-                id: seen.id,
-                _known: memory.storage().note_capture(),
-                capture: memory.begin_capture(&[])?,
-                streams: Vec::new(),
-                life,
-            });
+            let mut new = unsafe { state.open_capture(memory, seen, pool) }?;
+            // What the capture has so far stays its own, as if that were a graph by itself.
+            if let Some(old) = at.map(|at| state.open.remove(at)) {
+                state.finished.push((old.life, old.capture.finish()));
+                new.streams = old.streams;
+            }
+            let included = new.streams.iter().try_for_each(|known| new.capture.include(known.id));
+            state.open.push(new);
+            included?;
         }
         for open in state.open.iter_mut().filter(|open| {
             open.id == seen.id && !open.streams.iter().any(|known| known.id == stream.id)

@@ -6,8 +6,10 @@ mod streams;
 
 use std::sync::Arc;
 
-use pagewell::{Error, MemoryConfiguration, MemoryManagement, Request, StreamId};
-use pagewell_cuda::CudaStorage;
+#[cfg(unix)]
+use pagewell::Handle;
+use pagewell::{ComputeStorage, Error, MemoryConfiguration, MemoryManagement, Request, StreamId};
+use pagewell_cuda::{CudaStorage, Stream};
 
 use self::graphs::Graphs;
 pub use self::probe::Raw;
@@ -35,9 +37,8 @@ fn id_of(stream: Option<&Arc<Known>>) -> StreamId {
 }
 
 impl Cuda {
-    pub(crate) fn new(ordinal: usize, config: MemoryConfiguration) -> Result<Self> {
-        let memory =
-            MemoryManagement::new(CudaStorage::new(&pagewell_cuda::context(ordinal)?)?, config)?;
+    pub(crate) fn new(storage: CudaStorage, config: MemoryConfiguration) -> Result<Self> {
+        let memory = MemoryManagement::new(storage, config)?;
         Ok(Self {
             pointers: Pointers::new(memory),
             streams: Streams::default(),
@@ -84,7 +85,7 @@ impl Cuda {
             };
             match (self.streams.registered(stream), seen?) {
                 (Some(known), None) => Ok(Some(known)),
-                (Some(known), Some(seen)) => self.graphs.join(memory, &known, seen).map(|()| Some(known)),
+                (Some(known), Some(seen)) => self.graphs.join(memory, &known, seen, None).map(|()| Some(known)),
                 (None, None) => self.streams.unregistered(memory, stream).map(Some),
                 (None, Some(_)) if stream == Raw::PER_THREAD => Err(Error::InvalidState("the per-thread stream cannot allocate during a graph capture; capture a stream of your own").into()),
                 (None, Some(_)) => Err(Error::InvalidState("only a stream that has been passed to `pagewell_register_stream` can allocate during a graph capture").into()),
@@ -115,6 +116,46 @@ impl Cuda {
         }
     }
 
+    /// Makes an allocation of the handle that `make` gives for a stream.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    #[cfg(unix)]
+    pub(crate) unsafe fn insert(
+        &self,
+        stream: Raw,
+        make: impl FnOnce(&MemoryManagement<CudaStorage>, StreamId) -> Result<Handle<CudaStorage>>,
+    ) -> Result<(u64, u64)> {
+        // SAFETY: the caller's promise is the same.
+        let home = unsafe { self.enter(stream) }?;
+        let handle = make(&self.pointers.memory, id_of(home.as_ref()))?;
+        self.pointers.insert_foreign(handle, Users { home, others: Vec::new() })
+    }
+
+    #[cfg(unix)]
+    pub(crate) fn handle(&self, address: u64) -> Result<Handle<CudaStorage>> {
+        self.pointers.handle(address)
+    }
+
+    /// Has the capture that a registered stream is in share the pool with this number.
+    pub(crate) fn capture_into_pool(&self, stream: Raw, pool: u64) -> Result<()> {
+        self.graphs.update(&self.streams, false);
+        let known = self.streams.registered(stream);
+        let (known, seen) = known.and_then(|known| self.streams.capture_of(&known).map(|seen| (known, seen))).ok_or(
+            Error::InvalidState("the stream is not being captured, or has not been passed to `pagewell_register_stream`"),
+        )?;
+        // SAFETY: a capture cannot end while its own stream is in this call.
+        unsafe { self.graphs.join(&self.pointers.memory, &known, seen, Some(pool)) }
+    }
+
+    /// Waits for the streams that the manager has never been told of, unless a graph is being captured.
+    pub(crate) fn finish_all_work(&self) {
+        let storage = self.memory().storage();
+        let _ =
+            storage.record_fence(&Stream::transient()).and_then(|fence| storage.wait_fence(&fence));
+    }
+
     /// Whether a live allocation starts at `address`.
     pub fn contains(&self, address: u64) -> bool {
         self.pointers.contains(address)
@@ -128,7 +169,7 @@ impl Cuda {
         for known in users.home.iter().chain(&users.others) {
             if let Some(seen) = self.streams.capture_of(known) {
                 // SAFETY: the capture was in progress just now. If this fails it is invalid, and has no graph.
-                let _ = unsafe { self.graphs.join(&self.pointers.memory, known, seen) };
+                let _ = unsafe { self.graphs.join(&self.pointers.memory, known, seen, None) };
                 let _ = handle.use_on(known.id);
             }
         }

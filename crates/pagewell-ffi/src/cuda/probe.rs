@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use pagewell::storage::StorageError;
 use pagewell_cuda::cudarc::driver::sys::{self, CUgraph, CUresult};
+use pagewell_cuda::internal::{check, symbol};
 
 /// A stream as C passes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,23 +42,17 @@ struct Functions {
     capture_info: Option<CaptureInfo>,
     /// From CUDA 12.0 on.
     get_id: Option<GetId>,
-    _library: libloading::Library,
 }
 
-fn functions() -> Option<&'static Functions> {
-    static FOUND: OnceLock<Option<Functions>> = OnceLock::new();
-    // SAFETY: the driver is already loaded, and these are the functions' signatures.
-    let find = || unsafe {
-        let library =
-            libloading::Library::new(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" })
-                .ok()?;
-        Some(Functions {
-            capture_info: library.get(b"cuStreamGetCaptureInfo_v2\0").ok().map(|found| *found),
-            get_id: library.get(b"cuStreamGetId\0").ok().map(|found| *found),
-            _library: library,
-        })
-    };
-    FOUND.get_or_init(find).as_ref()
+fn functions() -> &'static Functions {
+    static FOUND: OnceLock<Functions> = OnceLock::new();
+    // SAFETY: these are the functions' signatures.
+    FOUND.get_or_init(|| unsafe {
+        Functions {
+            capture_info: symbol(c"cuStreamGetCaptureInfo_v2"),
+            get_id: symbol(c"cuStreamGetId"),
+        }
+    })
 }
 
 /// A number that the driver never gives to another stream, although it reuses handles.
@@ -68,7 +63,7 @@ fn functions() -> Option<&'static Functions> {
 pub(super) unsafe fn unique_id(stream: Raw) -> Option<u64> {
     let mut id = 0;
     // SAFETY: the caller vouches for the stream, and the pointer is to a local.
-    (unsafe { functions()?.get_id?(stream.pointer(), &mut id) } == CUresult::CUDA_SUCCESS)
+    (unsafe { functions().get_id?(stream.pointer(), &mut id) } == CUresult::CUDA_SUCCESS)
         .then_some(id)
 }
 
@@ -85,17 +80,15 @@ pub(super) struct Capturing {
 ///
 /// `stream` is live, and is not the legacy stream.
 pub(super) unsafe fn capturing(stream: Raw) -> Result<Option<Capturing>, StorageError> {
-    let ask = functions()
-        .and_then(|found| found.capture_info)
-        .ok_or(StorageError::Unsupported("drivers before CUDA 11.3"))?;
+    let ask =
+        functions().capture_info.ok_or(StorageError::Unsupported("drivers before CUDA 11.3"))?;
     let (mut status, mut id, mut graph) = (0, 0, ptr::null_mut());
     // SAFETY: the caller vouches for the stream, and the pointers are to locals or optional.
-    match unsafe {
+    let result = unsafe {
         ask(stream.pointer(), &mut status, &mut id, &mut graph, ptr::null_mut(), ptr::null_mut())
-    } {
-        CUresult::CUDA_SUCCESS => Ok((status != 0).then_some(Capturing { id, graph })),
-        result => Err(StorageError::Failed(format!("cuStreamGetCaptureInfo: {result:?}"))),
-    }
+    };
+    check("cuStreamGetCaptureInfo", result)
+        .map(|()| (status != 0).then_some(Capturing { id, graph }))
 }
 
 impl Capturing {
@@ -112,9 +105,7 @@ impl Capturing {
         }
         const NO_DESTRUCTOR_SYNC: u32 = 1;
         const MOVE: u32 = 1;
-        let failed = |result| {
-            StorageError::Failed(format!("the graph being captured cannot be watched: {result:?}"))
-        };
+        const WATCHING: &str = "the graph being captured cannot be watched";
         let (flag, mut object) = (Arc::new(AtomicBool::new(false)), ptr::null_mut());
         if self.graph.is_null() {
             return Err(StorageError::Failed(
@@ -124,15 +115,12 @@ impl Capturing {
         // SAFETY: the graph lives while its capture does, and the object owns one count of the flag.
         unsafe {
             let owned = Arc::into_raw(flag.clone()).cast_mut().cast();
-            sys::cuUserObjectCreate(&mut object, owned, Some(destroyed), 1, NO_DESTRUCTOR_SYNC)
-                .result()
-                .map_err(|error| failed(error.0))?;
-            sys::cuGraphRetainUserObject(self.graph, object, 1, MOVE).result().map_err(
-                |error| {
-                    let _ = sys::cuUserObjectRelease(object, 1);
-                    failed(error.0)
-                },
+            check(
+                WATCHING,
+                sys::cuUserObjectCreate(&mut object, owned, Some(destroyed), 1, NO_DESTRUCTOR_SYNC),
             )?;
+            check(WATCHING, sys::cuGraphRetainUserObject(self.graph, object, 1, MOVE))
+                .inspect_err(|_| _ = sys::cuUserObjectRelease(object, 1))?;
         }
         Ok(flag)
     }

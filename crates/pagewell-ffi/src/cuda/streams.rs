@@ -10,6 +10,7 @@ use std::thread::{self, ThreadId};
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use pagewell::{Error, MemoryManagement, StreamId};
+use pagewell_cuda::internal::{is_within_context, settle_transient_streams};
 use pagewell_cuda::{CudaStorage, Stream};
 
 use super::probe::{Capturing, Raw, capturing, unique_id};
@@ -84,15 +85,30 @@ impl Streams {
         if let Some((known, _)) = self.read().get(&key) {
             return Ok(known.clone());
         }
-        let mut table = self.write();
-        if table.len() >= CROWD {
-            let unused = |known: &Arc<Known>| {
-                !matches!(known.key, Key::Registered(_)) && Arc::strong_count(known) == 1
-            };
-            table
-                .retain(|_, (known, _)| !(unused(known) && memory.retire_stream(known.id).is_ok()));
+        // SAFETY: the caller's promise is the same.
+        if !unsafe { is_within_context(memory.storage(), stream.pointer()) }? {
+            return Err(Failure::argument(
+                "the stream belongs to another device or context; pass it to `pagewell_register_stream` first",
+            ));
         }
-        Ok(Self::add(&mut table, memory, key, reachable)?.0.clone())
+        if self.read().len() >= CROWD {
+            self.retire_unused(memory);
+        }
+        Ok(Self::add(&mut self.write(), memory, key, reachable)?.0.clone())
+    }
+
+    fn retire_unused(&self, memory: &MemoryManagement<CudaStorage>) {
+        let unused = |known: &Arc<Known>| {
+            !matches!(known.key, Key::Registered(_)) && Arc::strong_count(known) == 1
+        };
+        let retired = self
+            .write()
+            .extract_if(|_, (known, _)| unused(known) && memory.retire_stream(known.id).is_ok())
+            .count();
+        if retired > 0 {
+            // Only then can later streams have their lanes.
+            settle_transient_streams(memory.storage());
+        }
     }
 
     fn add<'a>(

@@ -3,6 +3,7 @@
 use pagewell::{Binding, GrowableBuffer, Handle, Slice};
 
 use super::ledger::Span;
+use super::others::Opened;
 use super::{Storage, Stream};
 
 /// Something that keeps an allocation alive.
@@ -12,6 +13,8 @@ pub(super) enum Keeper {
     Slice(Slice<Storage>),
     Binding(Binding<Storage>),
     Growable(GrowableBuffer<Storage>),
+    /// Another process has the allocation open.
+    Shared(Opened, Binding<Storage>),
 }
 
 impl Keeper {
@@ -19,7 +22,7 @@ impl Keeper {
         match self {
             Self::Handle(handle) => Some(handle),
             Self::Slice(slice) => Some(slice.handle()),
-            Self::Binding(_) | Self::Growable(_) => None,
+            Self::Binding(_) | Self::Growable(_) | Self::Shared(..) => None,
         }
     }
 }
@@ -43,6 +46,12 @@ pub(super) struct Allocation {
     /// The encoders and graphs that use it, and the one that it was made in.
     pub(super) batches: Vec<u64>,
     pub(super) born_in: Option<u64>,
+    /// The pool of the graph that it was made in, or zero.
+    pub(super) graph_pool: u64,
+    /// What a sleep chooses by: whether it is persistent, and whether it has a label.
+    pub(super) hints: (bool, bool),
+    /// A sleep has discarded its bytes, and they have not been written since.
+    pub(super) discarded: bool,
     pub(super) on_other_streams: bool,
     pub(super) exported: bool,
 }
@@ -66,7 +75,7 @@ impl Allocation {
 
     pub(super) fn bind(&self) -> Option<Binding<Storage>> {
         Some(match self.keepers.first()? {
-            Keeper::Binding(binding) => binding.clone(),
+            Keeper::Binding(binding) | Keeper::Shared(_, binding) => binding.clone(),
             Keeper::Growable(buffer) => buffer.bind(),
             keeper => keeper.handle()?.bind(),
         })
@@ -74,8 +83,20 @@ impl Allocation {
 
     /// Whether a binding or a batch needs it where it is.
     pub(super) fn is_held(&self) -> bool {
-        let bound = self.keepers.iter().any(|keeper| matches!(keeper, Keeper::Binding(_)));
+        let bound = self
+            .keepers
+            .iter()
+            .any(|keeper| matches!(keeper, Keeper::Binding(_) | Keeper::Shared(..)));
         bound || self.locks > 0 || !self.batches.is_empty()
+    }
+
+    /// Whether it was made in another graph of the pool that a dropped allocation was made in, and
+    /// nothing else uses that one.
+    pub(super) fn may_share_with(&self, old: &Self) -> bool {
+        self.graph_pool != 0
+            && self.graph_pool == old.graph_pool
+            && self.born_in != old.born_in
+            && old.batches.iter().all(|&batch| Some(batch) == old.born_in)
     }
 
     pub(super) fn claims(&self, span: &Span) -> bool {

@@ -30,7 +30,7 @@ impl Model {
             }
             let Some(gone) = self.ledger.apply(&event) else { continue };
             let claimed = self.allocations.iter().any(|allocation| allocation.claims(&gone));
-            ensure!(!claimed, "{event:?} took memory that is still in use");
+            ensure!(!claimed || self.may_empty, "{event:?} took memory that is still in use");
             let locked = |page| Span::whole(page) == gone;
             ensure!(
                 !self.locks.iter().any(|lock| lock.page.is_some_and(locked)),
@@ -53,6 +53,13 @@ impl Model {
         let Some(binding) = allocation.bind() else { return Ok(()) };
         let (place, was) = (span_of(&binding), allocation.place);
         ensure!(Some(place) == was, "an allocation moved from {was:?} to {place:?}");
+        self.verify_shares(allocation)?;
+        if self.asleep {
+            return Ok(());
+        }
+        let shut_out =
+            self.peers.iter().find(|&&peer| !self.device.is_reachable_from(peer, &binding));
+        ensure!(shut_out.is_none(), "the peer {shut_out:?} cannot reach {place:?}");
         ensure!(self.device.holds(&binding, allocation.tag), "{place:?} lost its bytes");
         ensure!(
             allocation
@@ -72,6 +79,7 @@ impl Model {
         let Some(memory) = &self.memory else { return Ok(()) };
         let usage = memory.usage();
         self.reach.note_activity(&usage.activity);
+        self.reach.fallbacks = usage.mapping_refusal.is_some().into();
         self.check_counters(&usage.total)
             .map_err(|why| Failure::new(format_args!("{why}\n{usage}")))?;
         let sum =
@@ -109,7 +117,7 @@ impl Model {
         ensure!(usage.bytes_reserved == held, "the storage holds {held} bytes");
         let free = usage.bytes_cached + usage.bytes_preallocated + usage.bytes_pending;
         ensure!(
-            usage.bytes_in_use + usage.bytes_padding + free <= held,
+            usage.bytes_in_use + usage.bytes_padding + free <= held + usage.bytes_asleep,
             "the parts pass the whole"
         );
         ensure!(

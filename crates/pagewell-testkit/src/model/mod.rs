@@ -7,9 +7,11 @@
 mod allocation;
 mod audit;
 mod ledger;
+mod others;
 mod owning;
 mod placing;
 mod run;
+mod sleep;
 mod upkeep;
 mod work;
 
@@ -18,13 +20,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
 use pagewell::storage::{Limits, SimFence, SimResource, SimStorage, SimStream};
-use pagewell::{Error, MemoryLock, MemoryManagement, PageId, StreamId};
+use pagewell::{Error, GraphPool, MemoryLock, MemoryManagement, PageId, StreamId};
 
 use self::allocation::Allocation;
 use self::ledger::Ledger;
 use self::work::{Encoder, Graph, Recording};
 use crate::failure::{Checked, ensure};
-use crate::sequence::{Op, Verb, fault};
+use crate::sequence::{Device, Op, Verb, fault};
 use crate::{Failure, Fault, FaultyStorage, Reach, Sequence};
 
 type Storage = FaultyStorage<SimStorage>;
@@ -62,6 +64,14 @@ pub(crate) struct Model {
     encoders: [Option<Encoder>; 2],
     recording: Option<Recording>,
     graphs: Vec<Graph>,
+    graph_pools: [GraphPool; 2],
+    /// The last work on memory of those pools. All such work is kept in one order, as they require.
+    pooled_work: Option<SimFence>,
+    asleep: bool,
+    /// The present operation may take memory from under live allocations, as a sleep does.
+    may_empty: bool,
+    /// The devices that have been granted access.
+    peers: Vec<u32>,
     /// Names allocations and batches.
     serial: u64,
     handle_ids: HashSet<u64>,
@@ -84,7 +94,7 @@ pub(crate) struct Model {
 impl Model {
     pub(crate) fn run(sequence: &Sequence, fault: Option<Fault>) -> Checked<Reach> {
         let run = || {
-            let mut model = Self::new(sequence.device.limits);
+            let mut model = Self::new(&sequence.device);
             let blocks_unmapping = fault.as_ref().is_some_and(Fault::blocks_unmapping);
             fault.into_iter().for_each(|fault| model.storage.inject(fault));
             if model.start(sequence)? {
@@ -107,8 +117,8 @@ impl Model {
         })
     }
 
-    fn new(limits: Limits) -> Self {
-        let device = SimStorage::with_limits(limits);
+    fn new(device: &Device) -> Self {
+        let (limits, device) = (device.limits, device.open());
         let storage = FaultyStorage::new(device.clone());
         storage.state().events = Some(Vec::new());
         let default = Stream { id: StreamId::DEFAULT, device: SimStream::DEFAULT };
@@ -126,6 +136,11 @@ impl Model {
             encoders: [None, None],
             recording: None,
             graphs: Vec::new(),
+            graph_pools: Default::default(),
+            pooled_work: None,
+            asleep: false,
+            may_empty: false,
+            peers: Vec::new(),
             serial: 0,
             handle_ids: HashSet::new(),
             page_ids: HashMap::new(),
@@ -158,10 +173,22 @@ impl Model {
 
     fn step(&mut self, op: &Op) -> Checked {
         use Verb as V;
+        if self.asleep && sleep::needs_memory(op.verb) {
+            self.step(&Op { verb: V::Wake, ..*op })?;
+            if self.asleep {
+                return Ok(());
+            }
+        }
         self.faults_before = self.storage.faults();
         self.may_wait = self.memory.is_none()
             || matches!(op.verb, V::Reserve | V::Trim | V::Cap | V::Limit | V::Compact | V::Close)
-            || matches!(op.verb, V::Growable | V::Resize);
+            || matches!(op.verb, V::Growable | V::Resize | V::Sleep | V::Wake);
+        let asleep = self
+            .memory
+            .iter()
+            .filter(|_| self.asleep)
+            .map(|it| it.totals().bytes_asleep)
+            .sum::<u64>();
         let held = self.storage.bytes_reserved();
         let peak = std::mem::replace(&mut self.storage.state().peak_bytes, held);
         self.peak_held = self.peak_held.max(peak);
@@ -195,11 +222,18 @@ impl Model {
             V::Fail => self.storage.inject(fault(op.item, op.kind)),
             V::Heal => self.storage.heal(),
             V::Close => self.close()?,
+            V::Sleep => self.sleep(op)?,
+            V::Wake => self.wake()?,
+            V::Share => self.share(op)?,
+            V::Grant => self.grant(op)?,
         }
         self.reach.operations += 1;
         self.absorb()?;
         let peak = self.storage.state().peak_bytes;
-        ensure!(peak <= self.limit.unwrap_or(u64::MAX).max(held), "{peak} bytes pass the limit");
+        ensure!(
+            peak <= self.limit.unwrap_or(u64::MAX).max(held + asleep),
+            "{peak} bytes pass the limit"
+        );
         Ok(())
     }
 

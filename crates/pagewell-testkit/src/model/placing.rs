@@ -50,6 +50,7 @@ impl Model {
         };
         match outcome {
             Ok(handle) => {
+                ensure!(!self.asleep, "it served a request in its sleep");
                 ensure!(handle.len() == op.size, "the handle has {} bytes", handle.len());
                 ensure!(handle.alloc_len() >= op.size, "the block is short");
                 let born_in = encoder.map(|encoder| encoder.serial);
@@ -98,6 +99,7 @@ impl Model {
     ) -> Checked {
         self.absorb()?;
         let (serial, born_in) = (self.next_serial(), encoder.or(self.capture_on(stream)));
+        let is_reserve = matches!(op.verb, Verb::Reserve | Verb::TryReserve);
         let allocation = Allocation {
             // The device reads a tag back as its low byte, which must not be zero.
             tag: (serial << 8) | (serial % 255 + 1),
@@ -111,6 +113,14 @@ impl Model {
             physical: Vec::new(),
             batches: born_in.into_iter().collect(),
             born_in,
+            graph_pool: self
+                .recording
+                .iter()
+                .filter(|it| Some(it.serial) == born_in)
+                .map(|it| it.pool)
+                .sum(),
+            hints: (is_reserve && op.persistent != 0, is_reserve && op.label != 0),
+            discarded: false,
             on_other_streams: false,
             exported: false,
         };
@@ -146,6 +156,11 @@ impl Model {
         for (position, other) in self.allocations.iter().enumerate() {
             if physical.iter().any(|span| other.claims(span)) {
                 ensure!(!other.is_live(), "{place:?} overlaps the live {:?}", other.place);
+                if allocation.may_share_with(other) {
+                    // The other's graph still uses the bytes, so its claim stays.
+                    self.reach.temporaries_shared += 1;
+                    continue;
+                }
                 ensure!(
                     self.may_succeed(allocation, other),
                     "{place:?} overlaps {:?}, which an encoder or a graph has yet to use",
@@ -196,6 +211,7 @@ impl Model {
             {
                 Ok(())
             }
+            Error::Asleep if self.asleep => Ok(()),
             Error::TooLarge { requested, .. } => {
                 ensure!(requested == size, "`TooLarge` names {requested} bytes");
                 ensure!(most > largest, "`TooLarge`, though it fits");

@@ -22,7 +22,7 @@ impl Model {
         ensure!(usage.bytes_cached + usage.bytes_preallocated == 0, "a trim left pages: {usage:?}");
         if self.graphs.is_empty() && self.encoders.iter().all(Option::is_none) {
             ensure!(usage.bytes_pending == 0, "a trim left bytes waiting: {usage:?}");
-            let nothing_kept = self.allocations.is_empty() && self.locks.is_empty();
+            let nothing_kept = self.allocations.is_empty() && self.locks.is_empty() && !self.asleep;
             ensure!(!nothing_kept || self.storage.state().objects == 0, "a trim left {usage:?}");
         }
         Ok(())
@@ -53,7 +53,7 @@ impl Model {
     pub(super) fn close(&mut self) -> Checked {
         self.storage.heal();
         self.end_capture(true)?;
-        (0..2).try_for_each(|encoder| self.end_encoder(encoder, true))?;
+        (0..2).try_for_each(|encoder| self.end_encoder(encoder, !self.asleep))?;
         self.audit(true)?;
         self.memory = None;
         Ok(())
@@ -75,7 +75,7 @@ impl Model {
         self.storage.heal();
         self.audit(true)?;
         self.end_capture(true)?;
-        (0..2).try_for_each(|encoder| self.end_encoder(encoder, true))?;
+        (0..2).try_for_each(|encoder| self.end_encoder(encoder, !self.asleep))?;
         self.allocations.clear();
         self.graphs.clear();
         self.locks.clear();
@@ -85,6 +85,7 @@ impl Model {
         {
             match memory.reserve(1) {
                 Ok(_) | Err(Error::TooLarge { .. }) => {}
+                Err(Error::Asleep) if self.asleep => {}
                 Err(error) => return Err(error.into()),
             }
             self.trim()?;

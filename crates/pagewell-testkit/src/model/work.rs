@@ -19,6 +19,8 @@ pub(super) struct Encoder {
 /// A graph capture in progress.
 pub(super) struct Recording {
     pub(super) serial: u64,
+    /// Zero for none.
+    pub(super) pool: u64,
     capture: Capture<Storage>,
     streams: Vec<Stream>,
 }
@@ -96,6 +98,9 @@ impl Model {
         for (_, allocation) in self.allocations.iter().enumerate().filter(|(at, a)| admit(*at, a)) {
             device
                 .wait_on_device(&stream.device, &device.record_fence(&allocation.stream.device)?)?;
+            if let Some(last) = self.pooled_work.as_ref().filter(|_| allocation.graph_pool != 0) {
+                device.wait_on_device(&stream.device, last)?;
+            }
             match (allocation.bind(), allocation.place) {
                 (Some(binding), _) => device.launch(stream.device, &binding),
                 // Nothing is left to bind, so the work is a copy of the bytes onto themselves.
@@ -106,6 +111,9 @@ impl Model {
                     unsafe { device.copy(&stream.device, &[copy]) }?;
                 }
                 (None, _) => {}
+            }
+            if allocation.graph_pool != 0 {
+                self.pooled_work = Some(device.record_fence(&stream.device)?);
             }
         }
         self.fences.push(device.record_fence(&stream.device)?);
@@ -191,10 +199,14 @@ impl Model {
             recording.streams.push(stream);
             return Ok(recording.capture.include(stream.id)?);
         }
-        let capture = memory.begin_capture(&[stream.id])?;
+        let pool = op.item % 3;
+        let capture = match pool.checked_sub(1) {
+            Some(at) => memory.begin_capture_in(&self.graph_pools[at as usize], &[stream.id])?,
+            None => memory.begin_capture(&[stream.id])?,
+        };
         self.absorb()?;
         self.recording =
-            Some(Recording { serial: self.next_serial(), capture, streams: vec![stream] });
+            Some(Recording { serial: self.next_serial(), pool, capture, streams: vec![stream] });
         Ok(())
     }
 

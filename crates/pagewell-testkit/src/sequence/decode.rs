@@ -20,9 +20,9 @@ impl Mix {
     const SCOPES: u8 = 2;
     const GRAPHS: u8 = 4;
     const FAULTS: u8 = 8;
-    /// Kinds, lifetimes, adopted memory and growable buffers.
+    /// Kinds, lifetimes, adopted memory, growable buffers, and other devices and processes.
     const ROUTES: u8 = 16;
-    /// Caps, limits, trims and the manager's end.
+    /// Caps, limits, trims, sleep and the manager's end.
     const UPHEAVAL: u8 = 32;
     /// Every size is a few units, and a multiple of an eighth of one.
     const COARSE: u8 = 64;
@@ -37,8 +37,10 @@ impl Mix {
             Verb::Record | Verb::Submit | Verb::Discard => Self::SCOPES,
             Verb::Capture | Verb::EndCapture | Verb::Replay | Verb::DropGraph => Self::GRAPHS,
             Verb::Fail | Verb::Heal => Self::FAULTS,
-            Verb::Adopt | Verb::Growable | Verb::Resize => Self::ROUTES,
-            Verb::Cap | Verb::Limit | Verb::Trim | Verb::Close => Self::UPHEAVAL,
+            Verb::Adopt | Verb::Growable | Verb::Resize | Verb::Share | Verb::Grant => Self::ROUTES,
+            Verb::Cap | Verb::Limit | Verb::Trim | Verb::Close | Verb::Sleep | Verb::Wake => {
+                Self::UPHEAVAL
+            }
             _ => 0,
         })
     }
@@ -95,6 +97,7 @@ pub(super) fn op(device: &Device, mix: Mix, word: [u8; WORD]) -> Op {
         Verb::Cap if rare < 16 => Op { size: 0, ..op },
         Verb::Cap => Op { size: op.size.saturating_mul(3), ..op },
         Verb::Limit => Op { size: op.size.saturating_add(device.unit * u64::from(rare / 8)), ..op },
+        Verb::Capture => Op { item: [0, 1, 1, 2][usize::from(item % 4)], ..op },
         Verb::Growable => Op { size: op.size.saturating_mul(4), ..op },
         Verb::Record | Verb::Submit | Verb::Discard => Op { scope: u64::from(rare % 2) + 1, ..op },
         Verb::Fail => Op { item: u64::from(item % 12), kind: u64::from(rare % 4), ..op },
@@ -106,7 +109,9 @@ pub(super) fn config(device: &Device, bytes: &[u8]) -> MemoryConfiguration {
     let &[choice, caps, first, ref rest @ ..] = bytes else { return MemoryConfiguration::new() };
     let unit = device.unit;
     let (mut config, mut least_limit) = (MemoryConfiguration::new(), 8);
-    if choice < 96 {
+    if device.addresses.is_some() {
+        config = config.preset(Preset::Auto);
+    } else if choice < 96 {
         let preset = Preset::ALL[usize::from(choice) % Preset::ALL.len()];
         config =
             config.preset(if preset.is_supported(&device.limits) { preset } else { Preset::Auto });

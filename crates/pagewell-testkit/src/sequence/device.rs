@@ -1,6 +1,6 @@
 //! The simulated devices that sequences run on.
 
-use pagewell::storage::{Limits, Sharing};
+use pagewell::storage::{Limits, Sharing, SimStorage};
 
 const MIB: u64 = 1 << 20;
 
@@ -10,10 +10,22 @@ pub(crate) struct Device {
     pub(crate) limits: Limits,
     /// The size that requests crowd around.
     pub(super) unit: u64,
+    /// A limit on its address ranges. Only `auto` copes with one.
+    pub(super) addresses: Option<u64>,
+}
+
+/// The other devices that can be given access to each.
+pub(crate) const PEERS: u32 = 2;
+
+impl Device {
+    pub(crate) fn open(&self) -> SimStorage {
+        let storage = SimStorage::with_limits(self.limits).with_peers(PEERS);
+        self.addresses.into_iter().fold(storage, SimStorage::with_addresses)
+    }
 }
 
 const fn device(name: &'static str, unit: u64, limits: Limits) -> Device {
-    Device { name, limits: limits.with_access(), unit }
+    Device { name, limits: limits.with_access(), unit, addresses: None }
 }
 
 const fn mapping(alignment: u64, largest_page: u64, capacity: u64, granularity: u64) -> Limits {
@@ -23,7 +35,7 @@ const fn mapping(alignment: u64, largest_page: u64, capacity: u64, granularity: 
         .with_copy()
 }
 
-pub(crate) const DEVICES: [Device; 6] = [
+pub(crate) const DEVICES: [Device; 7] = [
     device("roomy", 2 * MIB, mapping(256, 1024 * MIB, 1024 * MIB, 2 * MIB)),
     device("tight", 2 * MIB, mapping(512, 48 * MIB, 48 * MIB, 2 * MIB)),
     // Requests are many granules long, so a virtual pool's frames come in several sizes.
@@ -42,4 +54,9 @@ pub(crate) const DEVICES: [Device; 6] = [
         MIB,
         Limits::new(4, 12 * MIB).with_sharing(Sharing::Never).with_capacity(40 * MIB),
     ),
+    // It has the addresses for one virtual pool, and for a few growable buffers.
+    Device {
+        addresses: Some(320 * MIB),
+        ..device("cramped", 2 * MIB, mapping(256, 64 * MIB, 64 * MIB, 2 * MIB))
+    },
 ];

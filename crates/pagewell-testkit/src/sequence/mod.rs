@@ -11,7 +11,7 @@ use pagewell::storage::StorageError;
 use pagewell::{MemoryConfiguration, MemoryManagement};
 
 pub(crate) use self::decode::{HEADER, WORD};
-pub(crate) use self::device::{DEVICES, Device};
+pub(crate) use self::device::{DEVICES, Device, PEERS};
 pub(crate) use self::op::{Op, Verb};
 use crate::{Failure, Fault};
 
@@ -85,11 +85,9 @@ pub(crate) fn fault(calls: u64, kind: u64) -> Fault {
 
 /// The devices on which a manager can be made from `config`.
 pub(crate) fn devices_for(config: &MemoryConfiguration) -> Result<Vec<Device>, Failure> {
-    let start = |device: &Device| {
-        let storage = pagewell::storage::SimStorage::with_limits(device.limits);
-        MemoryManagement::new(storage, config.clone()).map(drop)
-    };
-    let devices: Vec<Device> = DEVICES.into_iter().filter(|device| start(device).is_ok()).collect();
+    let start = |device: &Device| MemoryManagement::new(device.open(), config.clone()).map(drop);
+    let suits = |device: &Device| device.addresses.is_none() && start(device).is_ok();
+    let devices: Vec<Device> = DEVICES.into_iter().filter(suits).collect();
     if devices.is_empty() {
         start(&DEVICES[0])?;
     }

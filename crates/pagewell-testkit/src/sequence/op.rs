@@ -31,8 +31,8 @@ macro_rules! verbs {
 }
 
 verbs! {
-    Reserve "reserve" 70 [size stream align kind persistent label scope]
-    Drop "drop" 64 [item]
+    Reserve "reserve" 65 [size stream align kind persistent label scope]
+    Drop "drop" 59 [item]
     TryReserve "try-reserve" 6 [size stream align kind persistent label scope]
     Clone "clone" 3 [item]
     Slice "slice" 3 [item size]
@@ -52,7 +52,7 @@ verbs! {
     Record "record" 7 [item scope stream]
     Submit "submit" 6 [scope]
     Discard "discard" 2 [scope]
-    Capture "capture" 3 [stream]
+    Capture "capture" 3 [stream item]
     EndCapture "end-capture" 7 [item]
     Replay "replay" 4 [item stream]
     DropGraph "drop-graph" 3 [item]
@@ -62,6 +62,10 @@ verbs! {
     Fail "fail" 3 [item kind]
     Heal "heal" 4 []
     Close "close" 1 []
+    Sleep "sleep" 3 [item]
+    Wake "wake" 2 []
+    Share "share" 3 [item]
+    Grant "grant" 2 [item]
 }
 
 /// Any operation is valid in any state: one that has nothing to act on does nothing. That lets a

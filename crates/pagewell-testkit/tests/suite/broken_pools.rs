@@ -140,7 +140,9 @@ fn a_misaligned_block_is_caught() {
 
 #[test]
 fn the_use_of_a_removed_page_is_caught() {
-    caught(Flaw::KeepsARemovedPage, "outside its page");
+    // The page's key is used again, so what the stale hole runs into depends on the next page's size.
+    let report = caught(Flaw::KeepsARemovedPage, "");
+    assert!(report.contains("outside its page") || report.contains("overlaps"), "{report}");
 }
 
 #[test]

@@ -22,6 +22,9 @@ enum Flaw {
     CopiesOnlyTheFirstRange,
     MapsInReverse,
     DeclaresAnAbilityThatItLacks,
+    MakesShortPagesOnTheHost,
+    AcceptsAnyPeer,
+    OpensAnotherFrame,
 }
 
 /// Host memory with a second stream, whose writes are queued until something waits for them.
@@ -148,6 +151,36 @@ impl ComputeStorage for Queued {
     fn unmap(&self, range: &HostPage, offset: u64, size: u64) -> Outcome {
         self.host.unmap(range, offset, size)
     }
+
+    fn create_on_host(&self, size: u64) -> Outcome<HostPage> {
+        self.host.create_on_host(size - u64::from(self.flaw == Flaw::MakesShortPagesOnTheHost))
+    }
+
+    fn add_peer(&self, peer: u32) -> Outcome {
+        if self.flaw == Flaw::AcceptsAnyPeer { Ok(()) } else { self.host.add_peer(peer) }
+    }
+
+    fn open_to_peer(&self, _: &HostPage, _: u64, _: u64, _: u32) -> Outcome {
+        Ok(())
+    }
+
+    #[cfg(unix)]
+    fn export_frame(&self, frame: &HostPage) -> Outcome<pagewell::storage::PageToken> {
+        self.host.export_frame(frame)
+    }
+
+    #[cfg(unix)]
+    unsafe fn import_frame(
+        &self,
+        token: pagewell::storage::PageToken,
+        size: u64,
+    ) -> Outcome<HostPage> {
+        if self.flaw == Flaw::OpensAnotherFrame {
+            return self.host.create_frame(MemoryKind::DEFAULT, size);
+        }
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.host.import_frame(token, size) }
+    }
 }
 
 fn suite(flaw: Flaw) -> Result<(), Failure> {
@@ -183,4 +216,9 @@ caught! {
     a_missing_ability_is_caught: DeclaresAnAbilityThatItLacks by "copies: a call";
     #[cfg(target_os = "linux")]
     frames_in_the_wrong_order_are_caught: MapsInReverse by "mapping";
+    #[cfg(target_os = "linux")]
+    a_short_page_on_the_host_is_caught: MakesShortPagesOnTheHost by "sleep";
+    a_peer_that_cannot_exist_is_caught: AcceptsAnyPeer by "peers";
+    #[cfg(target_os = "linux")]
+    opening_other_memory_is_caught: OpensAnotherFrame by "sharing";
 }

@@ -65,6 +65,8 @@ fn random_configurations_keep_the_contracts() {
         ..
     } = reach;
     assert!([splits, merges, sweeps, reclaims, stitches, transfers, moves].iter().all(|&n| n > 0));
+    let for_servers = [reach.temporaries_shared, reach.sleeps, reach.shares, reach.fallbacks];
+    assert!(for_servers.iter().all(|&n| n > 0), "{reach}");
 }
 
 #[test]

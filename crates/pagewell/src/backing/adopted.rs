@@ -1,4 +1,4 @@
-//! Memory of the caller's. Its pages have no bytes, as far as the accounts go.
+//! Memory of the caller's, or of another process. Its pages have no bytes, as far as the accounts go.
 
 use alloc::boxed::Box;
 use core::mem::ManuallyDrop;
@@ -9,32 +9,51 @@ use crate::slab::Slab;
 use crate::storage::{ComputeStorage, PageId, StorageError};
 use crate::stream::PageEntry;
 
-/// Dropping an owner frees its memory. Like a page that is never released, an owner is leaked if
-/// work may still touch the memory at the manager's end.
-#[derive(Default)]
-pub(crate) struct Adopted(Slab<(PageId, ManuallyDrop<Box<dyn Send>>)>);
+pub(super) enum Owner<S: ComputeStorage> {
+    /// Dropping it frees its memory. Like a page that is never released, it is leaked if work may
+    /// still touch the memory at the manager's end.
+    Caller(PageId, ManuallyDrop<Box<dyn Send>>),
+    #[cfg(all(feature = "share", unix))]
+    Process(super::imported::Imported<S>),
+    #[cfg(not(all(feature = "share", unix)))]
+    #[expect(dead_code, reason = "it only uses `S`")]
+    Process(core::convert::Infallible, core::marker::PhantomData<S::Page>),
+}
 
-impl Adopted {
-    pub(crate) fn add<S: ComputeStorage>(
+pub(crate) struct Adopted<S: ComputeStorage>(pub(super) Slab<Owner<S>>);
+
+impl<S: ComputeStorage> Default for Adopted<S> {
+    fn default() -> Self {
+        Self(Slab::default())
+    }
+}
+
+impl<S: ComputeStorage> Adopted<S> {
+    pub(crate) fn add(
         &mut self,
         device: &mut Device<S>,
         resource: S::Resource,
         owner: Box<dyn Send>,
     ) -> PageEntry<S::Resource> {
         let id = device.next_page_id();
-        device.entry(id, 0, resource, self.0.insert((id, ManuallyDrop::new(owner))))
+        device.entry(id, 0, resource, self.0.insert(Owner::Caller(id, ManuallyDrop::new(owner))))
     }
 }
 
-impl<S: ComputeStorage> Backing<S> for Adopted {
+impl<S: ComputeStorage> Backing<S> for Adopted<S> {
     fn depart(&mut self, device: &mut Device<S>, lane: u32, page: PageEntry<S::Resource>) {
         device.depart(ADOPTED, page.ticket, 0, alloc::vec![Point { lane, tick: page.freed_at() }]);
     }
 
     fn release(&mut self, device: &mut Device<S>, ticket: u32) -> Result<(), StorageError> {
-        let (id, owner) = self.0.remove(ticket);
-        device.notices.released.push(id);
-        device.notices.owners.push(ManuallyDrop::into_inner(owner));
+        #[cfg(all(feature = "share", unix))]
+        if let Owner::Process(imported) = &mut self.0[ticket] {
+            imported.close(device)?;
+        }
+        if let Owner::Caller(id, owner) = self.0.remove(ticket) {
+            device.notices.released.push(id);
+            device.notices.owners.push(ManuallyDrop::into_inner(owner));
+        }
         Ok(())
     }
 }

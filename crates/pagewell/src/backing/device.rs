@@ -4,12 +4,12 @@ use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
-use super::frame_sizes::Batch;
+use super::mappings::Mappings;
 use crate::budget::Budget;
 use crate::counters::Activity;
 use crate::error::Error;
 use crate::fences::Point;
-use crate::storage::{ComputeStorage, MemoryKind, PageId, StorageError};
+use crate::storage::{ComputeStorage, PageId, StorageError};
 use crate::stream::PageEntry;
 use crate::sync::Arc;
 
@@ -48,6 +48,7 @@ pub(crate) struct Device<S: ComputeStorage> {
     pub(super) storage: Arc<S>,
     pub(crate) budget: Budget,
     pub(crate) activity: Activity,
+    pub(super) mappings: Mappings<S::Page>,
     last_page_id: u64,
     departures: VecDeque<Departure>,
     pub(super) notices: Notices,
@@ -59,6 +60,7 @@ impl<S: ComputeStorage> Device<S> {
             storage,
             budget: Budget::new(limit),
             activity: Activity::default(),
+            mappings: Mappings::default(),
             last_page_id: 0,
             departures: VecDeque::new(),
             notices: Notices::default(),
@@ -98,36 +100,11 @@ impl<S: ComputeStorage> Device<S> {
         Ok(page)
     }
 
-    /// Releases what `acquire` created, each page with its size.
-    pub(super) fn release(&mut self, pool: usize, pages: impl IntoIterator<Item = (u64, S::Page)>) {
-        for (size, page) in pages {
-            self.storage.release(page);
-            self.budget.remove(pool, size);
-            self.activity.pages_released += 1;
-        }
-    }
-
-    /// Creates all the frames of a batch, or none.
-    pub(super) fn acquire_frames(
-        &mut self,
-        pool: usize,
-        kind: MemoryKind,
-        batch: Batch,
-    ) -> Result<Vec<(u64, S::Page)>, Refusal> {
-        if batch.total > self.budget.room() {
-            return Err(Refusal::Limit);
-        }
-        let mut frames = Vec::new();
-        for size in batch.sizes() {
-            match self.acquire(pool, size, |storage| storage.create_frame(kind, size)) {
-                Ok(page) => frames.push((size, page)),
-                Err(refusal) => {
-                    self.release(pool, frames);
-                    return Err(refusal);
-                }
-            }
-        }
-        Ok(frames)
+    /// Releases what `acquire` created.
+    pub(super) fn release(&mut self, pool: usize, size: u64, page: S::Page) {
+        self.storage.release(page);
+        self.budget.remove(pool, size);
+        self.activity.pages_released += 1;
     }
 
     /// Announces a departure, and counts its `bytes` as leaving.

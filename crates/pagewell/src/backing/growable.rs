@@ -3,25 +3,26 @@
 use alloc::vec::Vec;
 
 use super::frame_sizes::FrameSizes;
+use super::mappings::FrameKey;
 use super::{Backing, Device, GROWABLE, Refusal};
 use crate::error::Error;
 use crate::fences::Point;
-use crate::request::Request;
+use crate::request::{Lifetime, Request};
 use crate::slab::Slab;
 use crate::storage::{ComputeStorage, Limits, MemoryKind, PageId, StorageError};
 use crate::stream::PageEntry;
 
 const MAX_SPAN: u64 = 1 << 46;
 
-struct GrowableRange<S: ComputeStorage> {
+struct GrowableRange {
     id: PageId,
-    range: S::Page,
     kind: MemoryKind,
+    lifetime: Lifetime,
     sizes: FrameSizes,
     /// The size of the range.
     span: u64,
     /// Mapped from the start of the range, each with its size.
-    frames: Vec<(u64, S::Page)>,
+    frames: Vec<(u64, FrameKey)>,
     mapped: u64,
     /// The bytes of the frames that the buffer needs. The rest are leaving.
     needed: u64,
@@ -37,22 +38,17 @@ enum Leaving {
     Whole { key: u32 },
 }
 
-pub(crate) struct Growable<S: ComputeStorage> {
-    ranges: Slab<GrowableRange<S>>,
+#[derive(Default)]
+pub(crate) struct Growable {
+    ranges: Slab<GrowableRange>,
     leaving: Slab<Leaving>,
     resizes: u64,
 }
 
-impl<S: ComputeStorage> Default for Growable<S> {
-    fn default() -> Self {
-        Self { ranges: Slab::default(), leaving: Slab::default(), resizes: 0 }
-    }
-}
-
-impl<S: ComputeStorage> Growable<S> {
+impl Growable {
     /// Makes the page of an empty buffer that can grow to the size of `request`. Its ticket is the
     /// buffer's key.
-    pub(crate) fn add(
+    pub(crate) fn add<S: ComputeStorage>(
         &mut self,
         device: &mut Device<S>,
         request: &Request<'_>,
@@ -63,17 +59,16 @@ impl<S: ComputeStorage> Growable<S> {
         }
         let sizes = FrameSizes::of(limits);
         let span = request.size.max(1).next_multiple_of(sizes.granule);
-        let range = device.storage.reserve_range(request.kind, span)?;
-        let resource = device.storage.resolve(&range);
-        if device.storage.address(&resource) % request.align != 0 {
-            device.storage.release(range);
+        let id = device.reserve_range(request.kind, span)?;
+        let resource = device.resolve_range(id);
+        if !device.storage.address(&resource).is_multiple_of(request.align) {
+            device.release_range(id);
             return Err(StorageError::Unsupported("that alignment for a growable buffer").into());
         }
-        let id = device.next_page_id();
         let key = self.ranges.insert(GrowableRange {
             id,
-            range,
             kind: request.kind,
+            lifetime: request.lifetime,
             sizes,
             span,
             frames: Vec::new(),
@@ -84,6 +79,10 @@ impl<S: ComputeStorage> Growable<S> {
         Ok(device.entry(id, 0, resource, key))
     }
 
+    pub(crate) fn lifetime(&self, key: u32) -> Lifetime {
+        self.ranges[key].lifetime
+    }
+
     /// The bytes that a buffer must gain to hold `len`, at the least.
     pub(crate) fn lacks(&self, key: u32, len: u64) -> u64 {
         let buffer = &self.ranges[key];
@@ -92,7 +91,7 @@ impl<S: ComputeStorage> Growable<S> {
 
     /// Maps what `len` needs, rounded up unless `exact`, and returns the bytes of those frames. The
     /// frames that it does not need depart after the points that `users` gives.
-    pub(crate) fn resize(
+    pub(crate) fn resize<S: ComputeStorage>(
         &mut self,
         device: &mut Device<S>,
         (key, len, exact): (u32, u64, bool),
@@ -104,9 +103,9 @@ impl<S: ComputeStorage> Growable<S> {
             let growth = buffer.sizes.for_buffer(len);
             let total = growth.batch(lacks, exact).total.min(buffer.span - buffer.mapped);
             let frames = device.acquire_frames(GROWABLE, buffer.kind, growth.batch(total, true))?;
-            let pages: Vec<_> = frames.iter().map(|(_, page)| page).collect();
-            if let Err(error) = device.storage.map(&buffer.range, buffer.mapped, &pages) {
-                device.release(GROWABLE, frames);
+            let keys: Vec<_> = frames.iter().map(|(_, key)| *key).collect();
+            if let Err(error) = device.map(buffer.id, buffer.mapped, &keys) {
+                keys.into_iter().for_each(|key| device.release_frame(key));
                 return Err(error.into());
             }
             buffer.frames.extend(frames);
@@ -131,24 +130,25 @@ impl<S: ComputeStorage> Growable<S> {
         Ok(needed)
     }
 
-    fn unmap_down_to(
+    fn unmap_down_to<S: ComputeStorage>(
         &mut self,
         device: &mut Device<S>,
         key: u32,
         keep: u64,
     ) -> Result<(), StorageError> {
         let buffer = &mut self.ranges[key];
-        while let Some(&(size, _)) = buffer.frames.last().filter(|_| buffer.mapped > keep) {
-            device.storage.unmap(&buffer.range, buffer.mapped - size, size)?;
+        while let Some(&(size, frame)) = buffer.frames.last().filter(|_| buffer.mapped > keep) {
+            device.unmap(buffer.id, buffer.mapped - size)?;
             buffer.mapped -= size;
             device.budget.stop_leaving(GROWABLE, size);
-            device.release(GROWABLE, buffer.frames.pop());
+            device.release_frame(frame);
+            buffer.frames.pop();
         }
         Ok(())
     }
 }
 
-impl<S: ComputeStorage> Backing<S> for Growable<S> {
+impl<S: ComputeStorage> Backing<S> for Growable {
     fn depart(&mut self, device: &mut Device<S>, lane: u32, page: PageEntry<S::Resource>) {
         let ticket = self.leaving.insert(Leaving::Whole { key: page.ticket });
         let points = alloc::vec![Point { lane, tick: page.freed_at() }];
@@ -164,9 +164,7 @@ impl<S: ComputeStorage> Backing<S> for Growable<S> {
             }
             Leaving::Whole { key } => {
                 self.unmap_down_to(device, key, 0)?;
-                let buffer = self.ranges.remove(key);
-                device.notices.released.push(buffer.id);
-                device.storage.release(buffer.range);
+                device.release_range(self.ranges.remove(key).id);
             }
         }
         self.leaving.remove(ticket);

@@ -14,6 +14,9 @@ mod adopted;
 mod device;
 mod frame_sizes;
 mod growable;
+#[cfg(all(feature = "share", unix))]
+mod imported;
+mod mappings;
 mod pages;
 mod pools;
 #[cfg(test)]
@@ -23,6 +26,9 @@ mod virtual_pool;
 use alloc::vec::Vec;
 
 pub(crate) use self::device::{Device, Refusal};
+#[cfg(all(feature = "share", unix))]
+pub(crate) use self::mappings::SharedFrame;
+pub(crate) use self::mappings::{Direction, FrameKey};
 pub(crate) use self::pools::{ADOPTED, GROWABLE, Pools, Spec};
 use crate::fences::Point;
 use crate::pool::Block;

@@ -393,7 +393,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         match origin {
             Origin::Storage(owned) => {
                 device.notices.released.push(page.id);
-                device.release(self.spec.number, [(page.size, owned)]);
+                device.release(self.spec.number, page.size, owned);
             }
             Origin::Loan { lender, block } => {
                 self.lanes[lender].lock().end_loan(self.spec.number, block)

@@ -15,7 +15,7 @@ use crate::storage::{ComputeStorage, Limits, MemoryKind};
 use crate::stream::{Instance, Lanes};
 use crate::sync::Arc;
 
-/// The pool that holds memory of the caller's.
+/// The pool that holds memory of the caller's, or of another process.
 pub(crate) const ADOPTED: usize = 0;
 /// The pool that holds mapped growable buffers.
 pub(crate) const GROWABLE: usize = 1;
@@ -35,9 +35,28 @@ pub(crate) struct Spec {
     pub(crate) lifetime: Lifetime,
     pub(crate) limits: Limits,
     pub(crate) up_to: u64,
+    /// It is virtual only because `auto` chose that, so a sliced pool may take its place.
+    pub(crate) may_fall_back: bool,
+    /// It is that sliced pool.
+    pub(crate) is_fallback: bool,
 }
 
 impl Spec {
+    /// A pool of the default kind and lifetime, with no configuration and no `up_to`.
+    pub(crate) fn new(number: usize, strategy: Strategy, limits: Limits) -> Self {
+        Self {
+            number,
+            plan: None,
+            strategy,
+            kind: MemoryKind::DEFAULT,
+            lifetime: Lifetime::Transient,
+            limits,
+            up_to: u64::MAX,
+            may_fall_back: false,
+            is_fallback: false,
+        }
+    }
+
     pub(crate) fn name(&self) -> &str {
         match self.number {
             ADOPTED => "adopted",
@@ -72,23 +91,15 @@ enum Source<S: ComputeStorage> {
 pub(crate) struct Pools<S: ComputeStorage> {
     sources: Vec<Source<S>>,
     specs: Vec<Spec>,
-    pub(crate) adopted: Adopted,
-    pub(crate) growable: Growable<S>,
+    pub(crate) adopted: Adopted<S>,
+    pub(crate) growable: Growable,
     lanes: Arc<Lanes<S::Resource>>,
 }
 
 impl<S: ComputeStorage> Pools<S> {
     /// Starts with the two pools that no request is routed to.
     pub(crate) fn new(lanes: Arc<Lanes<S::Resource>>, limits: Limits) -> Self {
-        let unrouted = |number| Spec {
-            number,
-            plan: None,
-            strategy: Strategy::Direct,
-            kind: MemoryKind::DEFAULT,
-            lifetime: Lifetime::Transient,
-            limits,
-            up_to: u64::MAX,
-        };
+        let unrouted = |number| Spec::new(number, Strategy::Direct, limits);
         Self {
             sources: Vec::new(),
             specs: [ADOPTED, GROWABLE].map(unrouted).into(),

@@ -3,7 +3,7 @@
 use super::*;
 use crate::config::Strategy;
 use crate::error::Error;
-use crate::request::{Lifetime, Request, StreamId};
+use crate::request::{Request, StreamId};
 use crate::scope::ScopeState;
 use crate::storage::{MemoryKind, SimResource, SimStorage};
 use crate::stream::{Host, HostRef, Lanes};
@@ -33,10 +33,8 @@ struct Rig {
 impl Rig {
     fn new(strategy: Strategy) -> Self {
         let (storage, lanes) = (Arc::new(SimStorage::new()), Arc::new(Lanes::new()));
-        let (kind, lifetime) = (MemoryKind::DEFAULT, Lifetime::Transient);
-        let limits = storage.limits(kind).unwrap();
-        let spec =
-            Spec { number: POOL, plan: None, strategy, kind, lifetime, limits, up_to: u64::MAX };
+        let limits = storage.limits(MemoryKind::DEFAULT).unwrap();
+        let spec = Spec::new(POOL, strategy, limits);
         for lane in 0..2 {
             lanes.add(lane, HostRef::new(Weak::<NoHost>::new()));
             lanes[lane].lock().add_instance(POOL, spec.new_instance().unwrap());

@@ -10,11 +10,13 @@ pub(crate) use self::caps::{Cap, Caps, UNCAPPED};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Account {
-    /// Bytes held from the storage.
+    /// Bytes held from the storage, and those that a wake will take again.
     pub(crate) reserved: u64,
     pub(crate) peak: u64,
     /// Bytes of `reserved` that have been evicted, and wait to be released.
     pub(crate) leaving: u64,
+    /// Bytes of `reserved` that the storage has back until the wake.
+    pub(crate) asleep: u64,
 }
 
 #[derive(Debug)]
@@ -83,6 +85,14 @@ impl Budget {
         self.change(account, |account| account.leaving -= bytes);
     }
 
+    pub(crate) fn sleep(&mut self, account: usize, bytes: u64) {
+        self.change(account, |account| account.asleep += bytes);
+    }
+
+    pub(crate) fn wake(&mut self, account: usize, bytes: u64) {
+        self.change(account, |account| account.asleep -= bytes);
+    }
+
     pub(crate) fn reset_peaks(&mut self) {
         let all = self.accounts.iter_mut().chain([&mut self.total]);
         all.for_each(|account| account.peak = account.reserved);
@@ -116,7 +126,7 @@ mod tests {
         assert_eq!((budget.room(), budget.total().leaving), (20, 50));
         budget.stop_leaving(1, 50);
         budget.remove(1, 50);
-        assert_eq!(budget.total(), Account { reserved: 30, peak: 80, leaving: 0 });
+        assert_eq!(budget.total(), Account { reserved: 30, peak: 80, leaving: 0, asleep: 0 });
         budget.reset_peaks();
         assert_eq!((budget.total().peak, budget.account(1).peak), (30, 0));
     }

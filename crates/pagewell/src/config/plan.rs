@@ -36,6 +36,8 @@ pub(crate) struct PoolPlan {
     pub(crate) headroom: Option<f64>,
     /// Infinite if there is none.
     pub(crate) ceiling: f64,
+    /// The preset `auto` chose it.
+    pub(crate) is_auto: bool,
 }
 
 impl Plan {
@@ -81,11 +83,12 @@ impl Plan {
         }
         let mut pools = Vec::new();
         for (at, table) in tables.iter().enumerate() {
-            pools.push(PoolPlan::read(
-                &top.nested(&format!("pool[{at}]"), table)?,
-                (period, ceiling),
-                registry,
-            )?);
+            let options = top.nested(&format!("pool[{at}]"), table)?;
+            let is_auto = listed.is_none() && preset.unwrap_or_default() == Preset::Auto;
+            pools.push(PoolPlan {
+                is_auto,
+                ..PoolPlan::read(&options, (period, ceiling), registry)?
+            });
         }
         check_routes(&pools)?;
         Ok(Self { limit, max_cached, record, pools })
@@ -113,6 +116,7 @@ impl PoolPlan {
             period: Period::read(options)?.unwrap_or(period),
             headroom,
             ceiling: ceiling.max(headroom.unwrap_or(1.0)),
+            is_auto: false,
             strategy: Strategy::read(options, registry)?,
         };
         if plan.preallocate > 0 {

@@ -13,8 +13,8 @@ use crate::storage::MemoryKind;
 
 /// The counters of one pool, or of all together.
 ///
-/// `bytes_reserved` is the sum of the bytes in use, padding, cached, preallocated and pending, and
-/// of the holes in used pages.
+/// `bytes_reserved` and `bytes_asleep` together are the sum of the bytes in use, padding, cached,
+/// preallocated and pending, and of the holes in used pages.
 ///
 /// With one stream every figure is exact. With several, the peaks of live memory add up each
 /// stream's own peak between two misses: they are never below the true peak, and
@@ -55,6 +55,8 @@ pub struct Usage {
     pub misses: u64,
     /// Allocations given back.
     pub returns: u64,
+    /// Bytes that a sleep has given back to the storage, and that the wake will take again.
+    pub bytes_asleep: u64,
 }
 
 impl Usage {
@@ -64,7 +66,7 @@ impl Usage {
         [self.bytes_in_use, self.bytes_padding]
             .into_iter()
             .chain(free)
-            .fold(self.bytes_reserved, u64::saturating_sub)
+            .fold(self.bytes_reserved.saturating_add(self.bytes_asleep), u64::saturating_sub)
     }
 }
 
@@ -107,6 +109,10 @@ pub struct MemoryUsage {
     pub limit: Option<u64>,
     /// What the manager has done.
     pub activity: Activity,
+    /// The host's memory that is held for sleeps. It is outside the limit.
+    pub bytes_on_host: u64,
+    /// If `auto` has gone on without mapping: how the storage refused it.
+    pub mapping_refusal: Option<String>,
 }
 
 impl fmt::Display for MemoryUsage {
@@ -129,6 +135,16 @@ impl fmt::Display for MemoryUsage {
                 write!(f, " {:>11}", ByteSize(bytes))?;
             }
             write!(f, " {:>11} {:>11}", u.hits, u.misses)?;
+        }
+        for (name, bytes) in
+            [("asleep", self.total.bytes_asleep), ("on the host", self.bytes_on_host)]
+        {
+            if bytes > 0 {
+                write!(f, "\n{name} {}", ByteSize(bytes))?;
+            }
+        }
+        if let Some(why) = &self.mapping_refusal {
+            write!(f, "\n`auto` went on without mapping, because {}", why.escape_debug())?;
         }
         self.limit.map_or(Ok(()), |limit| write!(f, "\nlimit {}", ByteSize(limit)))
     }

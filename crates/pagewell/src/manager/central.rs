@@ -9,7 +9,7 @@ use super::roster::Roster;
 use super::router::Route;
 use crate::backing::{Device, Pools, Spec};
 use crate::budget::Caps;
-use crate::config::{Clock, Period, Plan, PoolPlan};
+use crate::config::{Clock, Period, Plan, PoolPlan, Strategy};
 use crate::counters::Activity;
 use crate::error::Error;
 use crate::fences::{Fences, Point, WaitQueue};
@@ -46,6 +46,18 @@ pub(super) struct Inbox {
     pub(super) over_allowance: BTreeSet<u32>,
 }
 
+#[derive(Default)]
+pub(super) struct SleepState {
+    /// From the start of a sleep to the end of the wake.
+    pub(super) asleep: bool,
+    /// A thread is within one of the two.
+    pub(super) changing: bool,
+    /// It has listed frames, so none may be released.
+    pub(super) has_listed: bool,
+    /// The point after its last copy, unless that is known to have passed.
+    pub(super) last_copy: Option<Point>,
+}
+
 pub(super) struct Central<S: ComputeStorage> {
     pub(super) device: Device<S>,
     pub(super) pools: Pools<S>,
@@ -68,6 +80,9 @@ pub(super) struct Central<S: ComputeStorage> {
     failure: Option<StorageError>,
     /// The manager is gone, so nothing is cached any more.
     pub(super) closed: bool,
+    pub(super) sleep: SleepState,
+    /// Why a pool of `auto` has stopped mapping, if one has.
+    pub(super) mapping_refusal: Option<StorageError>,
 }
 
 pub(super) fn limits_of<S: ComputeStorage>(storage: &S, kind: MemoryKind) -> Result<Limits, Error> {
@@ -98,6 +113,8 @@ impl<S: ComputeStorage> Central<S> {
             last_sequence: 0,
             failure: None,
             closed: false,
+            sleep: SleepState::default(),
+            mapping_refusal: None,
         };
         (0..central.pools.specs().len()).for_each(|_| central.open_accounts(Period::Never));
         central
@@ -130,21 +147,38 @@ impl<S: ComputeStorage> Central<S> {
             let (plan, number) = (&self.plans[at], self.pools.specs().len());
             if plan.serves(kind, lifetime) && above < Some(plan.up_to) {
                 let (strategy, up_to) = (plan.strategy.adapt(&limits), plan.up_to);
-                self.pools.add(Spec {
-                    number,
+                let may_fall_back = plan.is_auto && matches!(strategy, Strategy::Virtual { .. });
+                let plain = Spec::new(number, strategy, limits);
+                self.add_pool(Spec {
                     plan: Some(at),
-                    strategy,
                     kind,
                     lifetime,
-                    limits,
                     up_to,
+                    may_fall_back,
+                    ..plain
                 });
-                self.caps.add_account(number, at);
-                self.open_accounts(plan.period);
                 above = Some(up_to);
             }
         }
         Ok(Route::new(&self.pools.specs()[first..]))
+    }
+
+    /// Adds a pool that has a configuration, and the next number.
+    pub(super) fn add_pool(&mut self, spec: Spec) {
+        let at = spec.plan.expect("it has a configuration");
+        self.caps.add_account(spec.number, at);
+        self.pools.add(spec);
+        self.open_accounts(self.plans[at].period);
+    }
+
+    pub(super) fn check_awake(&self) -> Result<(), Error> {
+        if self.sleep.asleep { Err(Error::Asleep) } else { Ok(()) }
+    }
+
+    /// Whether a sleep or a wake may be working on any frame.
+    pub(super) fn moves_frames(&mut self) -> bool {
+        self.sleep.last_copy.take_if(|point| self.fences.passed(*point));
+        self.sleep.has_listed || self.sleep.last_copy.is_some()
     }
 
     pub(super) fn check_stream(&self, stream: StreamId) -> Result<u32, Error> {
@@ -207,6 +241,8 @@ impl<S: ComputeStorage> Central<S> {
             census: &self.census,
             budget: &self.device.budget,
             activity: Activity { device_waits, host_waits, ..self.device.activity },
+            bytes_on_host: self.device.bytes_on_host(),
+            mapping_refusal: self.mapping_refusal.as_ref(),
         }
     }
 
@@ -222,7 +258,7 @@ impl<S: ComputeStorage> Central<S> {
     pub(super) fn finish(&mut self, item: Deferred) {
         match item {
             Deferred::Block { lane, key, .. } => self.lanes[lane].lock().free_pending(key),
-            Deferred::Release { .. } if self.fences.in_capture() => {
+            Deferred::Release { .. } if self.fences.in_capture() || self.moves_frames() => {
                 self.queue.add(item, Vec::new())
             }
             Deferred::Release { pool, ticket, .. } => {
@@ -292,7 +328,9 @@ impl<S: ComputeStorage> Central<S> {
     pub(super) fn awaits_device(&mut self) -> bool {
         self.take_census();
         !self.fences.in_capture()
-            && (!self.queue.is_empty() || self.lanes_with_encoders().next().is_some())
+            && (!self.queue.is_empty()
+                || self.sleep.last_copy.is_some()
+                || self.lanes_with_encoders().next().is_some())
     }
 
     /// The failure that last kept something from being released, if there was one since the last

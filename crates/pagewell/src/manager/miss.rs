@@ -393,6 +393,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
         request: &'a Request<'a>,
         may_wait: bool,
     ) -> Result<Miss<'a>, Error> {
+        self.check_awake()?;
         let ask = self.ask(request)?;
         // A lane that makes few reserves would be long in coming to see whether a pass is due.
         if self.roster.lanes() > 1 {
@@ -403,15 +404,36 @@ impl<S: ComputeStorage> Locked<'_, S> {
 
     /// Takes a miss as far as it can go without waiting.
     pub(super) fn advance(&mut self, miss: &mut Miss<'_>) -> Result<Progress<S>, Error> {
-        // Another thread, or a callback, may have retired the stream.
+        // Another thread, or a callback, may have retired the stream or begun a sleep.
         self.check_stream(miss.ask.request.stream)?;
+        self.check_awake()?;
         if let Some((at, pending)) = miss.before_wait.take() {
             self.take_census();
             if self.census.tally(None).pending < pending {
                 self.footprint.earn(Cost::Wait, &at);
             }
         }
-        self.run_steps(miss).or_else(|refusal| self.refuse(miss, refusal).map(Progress::Waits))
+        self.run_steps(miss)
+            .or_else(|refusal| self.try_plain_pages(miss, refusal).map(Progress::Served))
+            .or_else(|refusal| self.refuse(miss, refusal).map(Progress::Waits))
+    }
+
+    /// Serves a request without mapping, if its pool may and that helps.
+    fn try_plain_pages(
+        &mut self,
+        miss: &mut Miss<'_>,
+        refusal: Refusal,
+    ) -> Result<Allocation<S::Resource>, Refusal> {
+        let Some(trial) = self.begin_trial(&miss.ask, &refusal, miss.refused) else {
+            return Err(refusal);
+        };
+        let mut plain = Miss::new(Ask { pool: trial.pool, ..miss.ask }, false, Reclaim::default());
+        plain.refused = miss.refused;
+        let served = self.place(&plain).transpose().or_else(|| self.grow(&mut plain).transpose());
+        let allocation = served.unwrap_or(Err(refusal))?;
+        self.conclude_trial(trial);
+        miss.grown |= plain.grown;
+        Ok(allocation)
     }
 
     /// Finds the next remedy for a refusal, and starts the miss afresh.

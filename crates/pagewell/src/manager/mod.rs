@@ -3,6 +3,7 @@
 //! ```text
 //! api       what callers hold: the manager, handles, locks, captures, growable buffers
 //! miss      a miss, as a list of steps
+//! fallback  a sliced pool in place of a virtual one, where the storage refuses to map
 //! reclaim   what happens when memory is refused
 //! wait      waiting for the device, by blocking or as a future
 //! shared    what every handle keeps alive; the way in and out of the central lock
@@ -21,6 +22,7 @@
 mod api;
 mod central;
 mod evict;
+mod fallback;
 mod miss;
 mod reclaim;
 mod roster;
@@ -28,7 +30,9 @@ mod router;
 mod shared;
 mod wait;
 
+#[cfg(all(feature = "share", unix))]
+pub use api::Share;
 pub use api::{
     Binding, Capture, Compaction, GraphMemory, GrowableBuffer, Handle, MemoryLock,
-    MemoryManagement, Slice,
+    MemoryManagement, Sleep, Slice,
 };

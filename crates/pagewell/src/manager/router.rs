@@ -1,6 +1,8 @@
 //! Picks a request's pool, by its kind, lifetime and size. It is read with no lock.
 
 use alloc::boxed::Box;
+use core::hint::select_unpredictable;
+use core::sync::atomic::{AtomicUsize, Ordering};
 
 use spin::Once;
 
@@ -18,6 +20,10 @@ pub(super) struct Route {
     kind: MemoryKind,
     lifetime: Lifetime,
     first: usize,
+    /// The second pool, or its fallback once that has taken its place.
+    second: AtomicUsize,
+    /// The fallback, once there is one.
+    pub(super) fallback: Once<usize>,
     /// The `up_to` of the first two pools, and of all.
     splits: [u64; 2],
     up_to: Box<[u64]>,
@@ -37,6 +43,8 @@ impl Route {
             kind: first.kind,
             lifetime: first.lifetime,
             first: first.number,
+            second: AtomicUsize::new(first.number + 1),
+            fallback: Once::new(),
             splits: [first.up_to, pools.get(1).unwrap_or(first).up_to],
             up_to: pools.iter().map(|spec| spec.up_to).collect(),
             alignment: first.limits.alignment,
@@ -46,16 +54,24 @@ impl Route {
         }
     }
 
-    pub(super) fn pools(&self) -> core::ops::Range<usize> {
-        self.first..self.first + self.up_to.len()
+    /// The pools that requests go to now, in order of size.
+    pub(super) fn pools(&self) -> impl Iterator<Item = usize> {
+        let second = self.second.load(Ordering::Relaxed);
+        (0..self.up_to.len()).map(move |at| if at == 1 { second } else { self.first + at })
+    }
+
+    /// Sends the second pool's requests to `pool` from now on.
+    pub(super) fn divert(&self, pool: usize) {
+        self.second.store(pool, Ordering::Relaxed);
     }
 
     #[inline(always)]
     fn pool_for(&self, size: u64) -> usize {
-        // The first step is arithmetic, because a branch on the size is often mispredicted.
-        let at = usize::from(size > self.splits[0]);
-        let further = || self.up_to.partition_point(|&up_to| up_to < size);
-        self.first + if size <= self.splits[1] { at } else { further() }
+        if size > self.splits[1] {
+            return self.first + self.up_to.partition_point(|&up_to| up_to < size);
+        }
+        // A branch on the size is often mispredicted.
+        select_unpredictable(size > self.splits[0], self.second.load(Ordering::Relaxed), self.first)
     }
 
     /// Routes a request whose alignment is a power of two, unless it is too large for any page.
@@ -78,7 +94,7 @@ impl Route {
         limit: Option<u64>,
     ) -> u64 {
         let (mut above, mut largest) = (0, 0);
-        for spec in &specs[self.pools()] {
+        for spec in self.pools().map(|pool| &specs[pool]) {
             let most = spec.largest(limit).min(spec.up_to);
             largest = if most > above { most } else { largest };
             above = spec.up_to;
@@ -109,7 +125,11 @@ impl Router {
     pub(super) fn kind_and_lifetime(&self, pool: usize) -> Option<(MemoryKind, Lifetime)> {
         let mut routes =
             core::iter::successors(Some(&self.0), |route| route.next.get().map(|next| &**next));
-        routes.find(|route| route.pools().contains(&pool)).map(|route| (route.kind, route.lifetime))
+        let has_pool = |route: &&Route| {
+            (route.first..route.first + route.up_to.len()).contains(&pool)
+                || route.fallback.get() == Some(&pool)
+        };
+        routes.find(has_pool).map(|route| (route.kind, route.lifetime))
     }
 
     /// Adds a route. Only one thread may do so at a time.
@@ -146,10 +166,10 @@ mod tests {
     use crate::storage::Limits;
 
     fn route(first: usize, lifetime: Lifetime, up_to: [u64; 3]) -> Route {
-        let (kind, limits) = (MemoryKind::DEFAULT, Limits::new(16, 4096));
-        Route::new(&core::array::from_fn::<_, 3, _>(|at| {
-            let (number, strategy, up_to) = (first + at, Strategy::Direct, up_to[at]);
-            Spec { number, plan: None, strategy, kind, lifetime, limits, up_to }
+        Route::new(&core::array::from_fn::<_, 3, _>(|at| Spec {
+            lifetime,
+            up_to: up_to[at],
+            ..Spec::new(first + at, Strategy::Direct, Limits::new(16, 4096))
         }))
     }
 

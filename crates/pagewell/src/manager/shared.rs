@@ -116,6 +116,7 @@ impl<S: ComputeStorage> Shared<S> {
         central.closed = true;
         self.lanes.iter().for_each(|lane| lane.peek().close());
         let _ = central.trim();
+        central.release_host_pages();
     }
 
     #[cfg(feature = "std")]
@@ -153,6 +154,7 @@ impl<S: ComputeStorage> Drop for Shared<S> {
         if central.trim().is_err() {
             let _ = central.trim();
         }
+        central.release_host_pages();
     }
 }
 
@@ -182,6 +184,14 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
         let result = call(&self.shared.storage);
         self.guard = Some(self.shared.central.lock());
         result
+    }
+
+    /// Releases the pages that a sleep saves bytes in, unless a copy may still touch them.
+    pub(super) fn release_host_pages(&mut self) {
+        if self.device.bytes_on_host() > 0 && !self.moves_frames() {
+            let pages = self.device.take_host_pages();
+            self.unlocked(|storage| pages.into_iter().for_each(|(_, page)| storage.release(page)));
+        }
     }
 
     /// The route for a request's kind and lifetime, whose pools are made at its first use.

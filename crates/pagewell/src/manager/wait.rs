@@ -30,8 +30,8 @@ impl<S: ComputeStorage> Central<S> {
         ticks.extend(
             self.lanes_with_encoders().map(|lane| (lane, self.lanes[lane].lock().next_tick())),
         );
-        let mut points: Vec<Point> =
-            ticks.into_iter().map(|(lane, tick)| Point { lane, tick }).collect();
+        let points = ticks.into_iter().map(|(lane, tick)| Point { lane, tick });
+        let mut points: Vec<Point> = points.chain(self.sleep.last_copy).collect();
         // Every fence is recorded before the first wait, so that none covers more work than it must.
         points.retain(|&point| !self.fences.passed(point));
         points

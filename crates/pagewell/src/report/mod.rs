@@ -7,7 +7,7 @@ mod validate;
 use crate::backing::Pools;
 use crate::budget::Budget;
 use crate::counters::Activity;
-use crate::storage::ComputeStorage;
+use crate::storage::{ComputeStorage, StorageError};
 use crate::stream::{Census, Lanes};
 
 /// The parts that a report reads. The census and the backings are up to date.
@@ -17,4 +17,6 @@ pub(crate) struct View<'a, S: ComputeStorage> {
     pub(crate) census: &'a Census,
     pub(crate) budget: &'a Budget,
     pub(crate) activity: Activity,
+    pub(crate) bytes_on_host: u64,
+    pub(crate) mapping_refusal: Option<&'a StorageError>,
 }

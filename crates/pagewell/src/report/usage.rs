@@ -17,7 +17,10 @@ impl<S: ComputeStorage> View<'_, S> {
     /// The pools that are listed: all that requests are routed to, and the others once used.
     pub(super) fn listed(&self) -> impl Iterator<Item = &Spec> {
         let used = |spec: &Spec| self.census.tally(Some(spec.number)).reserves > 0;
-        self.pools.specs().iter().filter(move |spec| spec.plan.is_some() || used(spec))
+        self.pools
+            .specs()
+            .iter()
+            .filter(move |spec| spec.plan.is_some() && !spec.is_fallback || used(spec))
     }
 
     fn numbers(&self, pool: Option<usize>) -> core::ops::Range<usize> {
@@ -32,7 +35,8 @@ impl<S: ComputeStorage> View<'_, S> {
             number_allocs: tally.live.count,
             bytes_in_use: tally.live.bytes,
             bytes_padding: tally.live.padding,
-            bytes_reserved: account.reserved,
+            bytes_reserved: account.reserved - account.asleep,
+            bytes_asleep: account.asleep,
             peak_number_allocs: peak.count,
             peak_bytes_in_use: peak.bytes.min(account.peak),
             peak_bytes_padding: peak.padding,
@@ -83,6 +87,8 @@ impl<S: ComputeStorage> View<'_, S> {
             pools: pools.collect(),
             limit: self.budget.limit(),
             activity,
+            bytes_on_host: self.bytes_on_host,
+            mapping_refusal: self.mapping_refusal.map(ToString::to_string),
         }
     }
 
@@ -141,6 +147,7 @@ impl<S: ComputeStorage> View<'_, S> {
             largest_free_range,
             labels: self.labels().into_iter().take(TOP_LABELS).collect(),
             compaction: Compaction::DoesNotApply,
+            waking: false,
         }
     }
 }

@@ -3,6 +3,8 @@
 mod host;
 mod limits;
 mod sim;
+#[cfg(all(feature = "share", unix))]
+mod token;
 
 use alloc::string::String;
 use core::fmt;
@@ -13,6 +15,8 @@ use serde::{Deserialize, Serialize};
 pub use host::{HostPage, HostResource, HostStorage};
 pub use limits::{Limits, Sharing};
 pub use sim::{SimFence, SimPage, SimResource, SimStats, SimStorage, SimStream};
+#[cfg(all(feature = "share", unix))]
+pub use token::PageToken;
 
 /// A kind of memory, whose meaning is the storage's: usage flags on wgpu, device or pinned memory
 /// on CUDA. Different kinds share no page.
@@ -102,6 +106,11 @@ impl<R> CopyRange<R> {
 }
 
 const MAPPING: StorageError = StorageError::Unsupported("mapping pages");
+const PEERS: StorageError = StorageError::Unsupported("access from that device");
+#[cfg(all(feature = "share", unix))]
+const SHARING: StorageError = StorageError::Unsupported("sharing this memory between processes");
+#[cfg(all(feature = "share", unix))]
+const FOREIGN_TOKEN: StorageError = StorageError::Unsupported("memory of another type of storage");
 
 /// Owns device memory, and knows no policy.
 ///
@@ -344,5 +353,67 @@ pub trait ComputeStorage: 'static {
     fn unmap(&self, range: &Self::Page, offset: u64, size: u64) -> Result<(), StorageError> {
         let _ = (range, offset, size);
         Err(MAPPING)
+    }
+
+    /// Creates a page in the host's memory, which [`copy`](Self::copy) can reach at full speed. It
+    /// takes none of the device's capacity. A sleep keeps bytes there.
+    fn create_on_host(&self, size: u64) -> Result<Self::Page, StorageError> {
+        let _ = size;
+        Err(StorageError::Unsupported("keeping bytes on the host"))
+    }
+
+    /// Lets the device with the number `peer` reach every page, and the mappings that are made from now
+    /// on. Adding it again, or adding the storage's own device, is no error.
+    fn add_peer(&self, peer: u32) -> Result<(), StorageError> {
+        let _ = peer;
+        Err(PEERS)
+    }
+
+    /// Lets a peer reach the frame of `size` bytes that was mapped at `offset` before it was added.
+    fn open_to_peer(
+        &self,
+        range: &Self::Page,
+        offset: u64,
+        size: u64,
+        peer: u32,
+    ) -> Result<(), StorageError> {
+        let _ = (range, offset, size, peer);
+        Err(PEERS)
+    }
+
+    /// What another process can open the page of `resource` with.
+    #[cfg(all(feature = "share", unix))]
+    fn export_page(&self, resource: &Self::Resource) -> Result<PageToken, StorageError> {
+        let _ = resource;
+        Err(SHARING)
+    }
+
+    /// What another process can open a frame with.
+    #[cfg(all(feature = "share", unix))]
+    fn export_frame(&self, frame: &Self::Page) -> Result<PageToken, StorageError> {
+        let _ = frame;
+        Err(SHARING)
+    }
+
+    /// Opens the first `size` bytes of a page of another process. Releasing the result only closes it.
+    ///
+    /// # Safety
+    ///
+    /// The page has that many bytes, and its process keeps it until the result is released.
+    #[cfg(all(feature = "share", unix))]
+    unsafe fn import_page(&self, token: PageToken, size: u64) -> Result<Self::Page, StorageError> {
+        let _ = (token, size);
+        Err(SHARING)
+    }
+
+    /// Opens a frame of another process, which can then be mapped. Releasing the result only closes it.
+    ///
+    /// # Safety
+    ///
+    /// The frame has `size` bytes.
+    #[cfg(all(feature = "share", unix))]
+    unsafe fn import_frame(&self, token: PageToken, size: u64) -> Result<Self::Page, StorageError> {
+        let _ = (token, size);
+        Err(SHARING)
     }
 }

@@ -46,6 +46,11 @@ impl<R> LaneState<R> {
         (record.block.size, self.instance_mut(record.pool.into()).alignment)
     }
 
+    #[cfg(all(feature = "share", unix))]
+    pub(crate) fn pool_of(&mut self, slot: &Slot<R>) -> usize {
+        self.slots.record(slot).pool.into()
+    }
+
     pub(crate) fn is_held(&mut self, slot: &Slot<R>) -> bool {
         self.slots.is_held(slot)
     }

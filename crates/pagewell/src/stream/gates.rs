@@ -1,5 +1,5 @@
 //! What closes a lane's fast paths, and sends a reserve or a free to the manager: cleanup, caps,
-//! locks, captures, recording, and the end of the manager.
+//! locks, captures, recording, sleep, and the end of the manager.
 
 use core::time::Duration;
 
@@ -24,6 +24,7 @@ pub(super) struct Gates {
     /// This lane's share of `max_cached`, if that is set.
     allowance: Option<u64>,
     pub(super) recording: bool,
+    asleep: bool,
     closed: bool,
 }
 
@@ -84,6 +85,15 @@ impl<R> LaneState<R> {
         self.refresh();
     }
 
+    pub(crate) fn is_asleep(&self) -> bool {
+        self.gates.asleep
+    }
+
+    pub(crate) fn set_asleep(&mut self, asleep: bool) {
+        self.gates.asleep = asleep;
+        self.refresh();
+    }
+
     /// The manager is gone. From now on the lane keeps its host, and so itself, until its last
     /// claim has ended.
     pub(crate) fn close(&mut self) {
@@ -97,7 +107,8 @@ impl<R> LaneState<R> {
         let always = self.gates.recording || self.holds.capture.is_some();
         let locked = self.instances().any(|(_, instance)| instance.has_locks());
         let clock = self.gates.deadline.map_or(u64::MAX, |_| self.gates.clock_at);
-        self.gates.slow_from = if always || locked { 0 } else { self.gates.visit_at.min(clock) };
+        let shut = always || locked || self.gates.asleep;
+        self.gates.slow_from = if shut { 0 } else { self.gates.visit_at.min(clock) };
         let capped = self.gates.allowance.is_some()
             || self.instances().any(|(_, instance)| instance.allowance != UNCAPPED);
         self.gates.watched = always || capped || self.gates.closed;

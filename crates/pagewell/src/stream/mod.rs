@@ -36,7 +36,7 @@ pub(crate) use self::compaction::{Plan as CompactionPlan, Round};
 pub(crate) use self::gauge::Tally;
 #[cfg(feature = "std")]
 pub(crate) use self::holds::Entry;
-pub(crate) use self::holds::{Life, Outgoing};
+pub(crate) use self::holds::{Contents, Life, Outgoing};
 pub(crate) use self::host::{Host, HostRef};
 pub(crate) use self::instance::{Instance, PageEntry};
 pub(crate) use self::lane::{Ask, Lane, LaneState};

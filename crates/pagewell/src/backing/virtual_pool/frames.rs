@@ -1,38 +1,39 @@
-//! The table of frames, by home. `P` is the storage's page.
+//! The table of frames, by home.
 
 use alloc::vec::Vec;
 use core::ops::Range;
 
 use crate::backing::Cached;
 use crate::backing::addresses::Addresses;
+use crate::backing::mappings::FrameKey;
 
 /// So many frames are passed one by one in less time than a binary search takes.
 const NEAR: usize = 16;
 
-pub(super) struct Frame<P> {
+pub(super) struct Frame {
     pub(super) home: u64,
     pub(super) size: u64,
-    pub(super) page: P,
+    pub(super) key: FrameKey,
     /// No earlier than the last free of any of its bytes, as of the last `note_use`.
     pub(super) freed_at: u64,
     pub(super) marked: bool,
     pub(super) preallocated: bool,
 }
 
-impl<P> Frame<P> {
+impl Frame {
     pub(super) fn end(&self) -> u64 {
         self.home + self.size
     }
 }
 
-pub(super) struct Frames<P> {
+pub(super) struct Frames {
     /// Sorted by home. It includes frames that have departed, until they are released.
-    all: Vec<Frame<P>>,
+    all: Vec<Frame>,
     vacant: Addresses,
     preallocated: usize,
 }
 
-impl<P> Frames<P> {
+impl Frames {
     /// An empty table, with homes below `end`.
     pub(super) fn new(end: u64) -> Self {
         Self { all: Vec::new(), vacant: Addresses::new(0, end), preallocated: 0 }
@@ -46,7 +47,7 @@ impl<P> Frames<P> {
         self.all.len()
     }
 
-    pub(super) fn slice(&self, indices: Range<usize>) -> &[Frame<P>] {
+    pub(super) fn slice(&self, indices: Range<usize>) -> &[Frame] {
         &self.all[indices]
     }
 
@@ -56,7 +57,7 @@ impl<P> Frames<P> {
     }
 
     /// Adds frames that lie side by side at the lowest vacant homes that have room for them.
-    pub(super) fn insert(&mut self, run: Vec<Frame<P>>) {
+    pub(super) fn insert(&mut self, run: Vec<Frame>) {
         let home = self.vacant.take(run.iter().map(|frame| frame.size).sum());
         let at = self.all.partition_point(|frame| Some(frame.home) < home);
         self.preallocated += run.iter().filter(|frame| frame.preallocated).count();
@@ -64,18 +65,18 @@ impl<P> Frames<P> {
     }
 
     /// The frame that `home` lies in.
-    pub(super) fn at(&self, home: u64) -> &Frame<P> {
+    pub(super) fn at(&self, home: u64) -> &Frame {
         &self.all[self.all.partition_point(|frame| frame.end() <= home)]
     }
 
     /// The index of the frame that `home` lies in, which is `from` or later, and most likely near.
     pub(super) fn seek(&self, from: usize, home: u64) -> usize {
-        let is_below = |frame: &Frame<P>| frame.end() <= home;
+        let is_below = |frame: &Frame| frame.end() <= home;
         let near = self.all[from..].iter().take(NEAR).position(|frame| !is_below(frame));
         from + near.unwrap_or_else(|| self.all[from..].partition_point(is_below))
     }
 
-    pub(super) fn remove(&mut self, home: u64) -> Frame<P> {
+    pub(super) fn remove(&mut self, home: u64) -> Frame {
         let frame = self.all.remove(self.touching(home, home + 1).start);
         self.vacant.give_back(frame.home, frame.size);
         self.preallocated -= usize::from(frame.preallocated);

@@ -31,7 +31,7 @@ impl FreeMap {
     }
 
     /// Applies the changes of a lane whose last free was at `freed`.
-    pub(super) fn apply<P>(&mut self, changes: &[HoleChange], freed: Point, frames: &Frames<P>) {
+    pub(super) fn apply(&mut self, changes: &[HoleChange], freed: Point, frames: &Frames) {
         for change in changes {
             if let HoleChange::Gone { offset } = *change {
                 let at = self.position(offset);
@@ -61,7 +61,7 @@ impl FreeMap {
     }
 
     /// Adds or subtracts the idle frames that the piece at `at` has a part in.
-    fn recount<P>(&mut self, at: usize, frames: &Frames<P>, apply: fn(u64, u64) -> u64) {
+    fn recount(&mut self, at: usize, frames: &Frames, apply: fn(u64, u64) -> u64) {
         let hole = self.pieces[at].hole;
         let (first, last) = (frames.at(hole.offset), frames.at(hole.end() - 1));
         let (mut start, mut end) = (hole.offset, hole.end());

@@ -7,6 +7,7 @@ use super::frames::{Frame, Frames};
 use super::free_map::Piece;
 use super::{Arena, span};
 use crate::backing::frame_sizes::{Batch, FrameSizes, Growth};
+use crate::backing::mappings::FrameKey;
 use crate::backing::{Device, Refusal};
 use crate::fences::Point;
 use crate::pool::Hole;
@@ -16,6 +17,9 @@ use crate::storage::{ComputeStorage, StorageError};
 /// spare room because frames differ in size.
 const HOMES: u64 = 2;
 const WHOLE: u64 = 16;
+
+const NO_ADDRESSES: StorageError =
+    StorageError::Unsupported("an address range as large as a virtual pool needs");
 
 impl<S: ComputeStorage> Arena<S> {
     /// How the pool would grow, to gain `bytes`.
@@ -45,12 +49,13 @@ impl<S: ComputeStorage> Arena<S> {
         while outcome.is_ok() && frames.peek().is_some() {
             outcome = self.map_run(device, lane, &mut frames, preallocated);
         }
-        device.release(self.spec.number, frames);
+        frames.for_each(|(_, key)| device.release_frame(key));
         self.close_if_empty(device);
         outcome
     }
 
-    /// Reserves the addresses, and makes do with fewer if the storage is short of them.
+    /// Reserves the addresses, and makes do with fewer if the storage is short of them. A pool that
+    /// can do without mapping takes no range that could run out before the device does.
     fn open(&mut self, device: &mut Device<S>) -> Result<(), StorageError> {
         if self.range.is_some() {
             return Ok(());
@@ -58,30 +63,30 @@ impl<S: ComputeStorage> Arena<S> {
         let granule = FrameSizes::of(&self.spec.limits).granule;
         let span = span(&self.spec.limits).next_multiple_of(granule);
         let mut size = WHOLE * span;
+        let least = if self.spec.may_fall_back { 2 * HOMES * span } else { 32 * granule };
         let range = loop {
-            match device.storage.reserve_range(self.spec.kind, size) {
-                Err(StorageError::OutOfMemory | StorageError::Failed(_))
-                    if size >= 64 * granule =>
-                {
+            match device.reserve_range(self.spec.kind, size) {
+                Err(StorageError::OutOfMemory | StorageError::Failed(_)) if size / 2 >= least => {
                     size = (size / 2).next_multiple_of(granule)
                 }
+                // Freeing memory would not help.
+                Err(StorageError::OutOfMemory) => return Err(NO_ADDRESSES),
                 outcome => break outcome?,
             }
         };
         let homes = (HOMES * span).min((size / 2).next_multiple_of(granule));
-        self.range = Some((device.next_page_id(), range));
+        self.range = Some(range);
         self.frames = Frames::new(homes);
         self.stitches.move_to(homes, size);
         Ok(())
     }
 
     pub(super) fn close_if_empty(&mut self, device: &mut Device<S>) {
-        if let Some((id, range)) = self.range.take_if(|_| self.frames.is_empty()) {
+        if let Some(range) = self.range.take_if(|_| self.frames.is_empty()) {
             while let Some(lane) = self.members.pop() {
                 self.lanes[lane].lock().instance_mut(self.spec.number).set_range(None);
             }
-            device.notices.released.push(id);
-            device.storage.release(range);
+            device.release_range(range);
         }
     }
 
@@ -90,19 +95,19 @@ impl<S: ComputeStorage> Arena<S> {
         &mut self,
         device: &mut Device<S>,
         lane: u32,
-        frames: &mut Peekable<impl Iterator<Item = (u64, S::Page)>>,
+        frames: &mut Peekable<impl Iterator<Item = (u64, FrameKey)>>,
         preallocated: bool,
     ) -> Result<(), Refusal> {
         let vacant = frames.peek().and_then(|(size, _)| self.frames.vacant_homes(*size));
-        let ((start, end), (_, range)) = vacant.zip(self.range.as_ref()).ok_or(Refusal::Storage)?;
+        let ((start, end), range) = vacant.zip(self.range).ok_or(Refusal::Storage)?;
         let (mut run, mut home) = (Vec::new(), start);
-        while let Some((size, page)) = frames.next_if(|(size, _)| home + size <= end) {
-            run.push(Frame { home, size, page, freed_at: 0, marked: false, preallocated });
+        while let Some((size, key)) = frames.next_if(|(size, _)| home + size <= end) {
+            run.push(Frame { home, size, key, freed_at: 0, marked: false, preallocated });
             home += size;
         }
-        let pages: Vec<_> = run.iter().map(|frame| &frame.page).collect();
-        if let Err(error) = device.storage.map(range, start, &pages) {
-            device.release(self.spec.number, run.into_iter().map(|frame| (frame.size, frame.page)));
+        let keys: Vec<_> = run.iter().map(|frame| frame.key).collect();
+        if let Err(error) = device.map(range, start, &keys) {
+            keys.into_iter().for_each(|key| device.release_frame(key));
             return Err(error.into());
         }
         self.frames.insert(run);

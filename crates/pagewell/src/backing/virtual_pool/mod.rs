@@ -39,12 +39,12 @@ pub(super) fn span(limits: &Limits) -> u64 {
 
 pub(super) struct Arena<S: ComputeStorage> {
     /// The address range. It exists while there is a frame.
-    range: Option<(PageId, S::Page)>,
+    range: Option<PageId>,
     spec: Spec,
     /// The size of frames, if the configuration fixes it.
     frame_size: Option<u64>,
     lanes: Arc<Lanes<S::Resource>>,
-    frames: Frames<S::Page>,
+    frames: Frames,
     stitches: Stitches,
     free: FreeMap,
     /// The lanes whose changes are not yet in `free`, and those whose frees are not yet in `frames`.
@@ -153,8 +153,8 @@ impl<S: ComputeStorage> Arena<S> {
 
     /// Gives a lane the range as its page, unless it has it.
     fn admit(&mut self, device: &Device<S>, lane: u32) {
-        if let Some((id, range)) = self.range.as_ref().filter(|_| !self.members.contains(lane)) {
-            let page = device.entry(*id, 0, device.storage.resolve(range), 0);
+        if let Some(id) = self.range.filter(|_| !self.members.contains(lane)) {
+            let page = device.entry(id, 0, device.resolve_range(id), 0);
             self.lanes[lane].lock().instance_mut(self.spec.number).set_range(Some(page));
             self.members.insert(lane);
         }

@@ -20,7 +20,7 @@ struct Parts {
     tail: u64,
 }
 
-impl<P> Frames<P> {
+impl Frames {
     /// `None` if the hole touches no edge of a frame. The frames before `cursor` lie below the hole,
     /// so holes that come in order are each found in a few steps.
     fn parts(&self, hole: Hole, cursor: &mut usize) -> Option<Parts> {

@@ -161,23 +161,23 @@ impl<S: ComputeStorage> Arena<S> {
 
     /// Unmaps a frame everywhere and releases it.
     fn release_frame(&mut self, device: &mut Device<S>, home: u64) -> Result<(), StorageError> {
-        let Some((_, range)) = &self.range else { return Ok(()) };
+        let Some(range) = self.range else { return Ok(()) };
         let size = self.frames.at(home).size;
-        self.stitches.cut(home, size, |address| device.storage.unmap(range, address, size))?;
-        device.storage.unmap(range, home, size)?;
+        self.stitches.cut(home, size, |address| device.unmap(range, address))?;
+        device.unmap(range, home)?;
         device.budget.stop_leaving(self.spec.number, size);
-        device.release(self.spec.number, [(size, self.frames.remove(home).page)]);
+        device.release_frame(self.frames.remove(home).key);
         self.close_if_empty(device);
         Ok(())
     }
 
-    fn unmap_stitch(&mut self, device: &Device<S>, id: u64) -> Result<(), StorageError> {
-        let Some(((_, range), stitch)) = self.range.as_ref().zip(self.stitches.get(id)) else {
+    fn unmap_stitch(&mut self, device: &mut Device<S>, id: u64) -> Result<(), StorageError> {
+        let Some((range, stitch)) = self.range.zip(self.stitches.get(id)) else {
             return Ok(());
         };
         while let Some(run) = stitch.runs.last_mut() {
             let size = self.frames.at(run.home).size;
-            device.storage.unmap(range, run.address, size)?;
+            device.unmap(range, run.address)?;
             *run =
                 Run { address: run.address + size, home: run.home + size, size: run.size - size };
             stitch.runs.pop_if(|run| run.size == 0);

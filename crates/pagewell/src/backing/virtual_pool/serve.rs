@@ -241,14 +241,14 @@ impl<S: ComputeStorage> Arena<S> {
         let frames: Vec<_> = self.ranges.iter().flat_map(frames_of).collect();
         let size = frames.iter().map(|frame| frame.size).sum();
         let added = (evicted < MAX_STITCHES).then(|| self.stitches.add(size)).flatten();
-        let Some(((at, stitch), (_, range))) = added.zip(self.range.as_ref()) else {
+        let Some(((at, stitch), range)) = added.zip(self.range) else {
             // Out of addresses: make room for a while, and have the caller try again.
             (0..cached / 4 + 1).all(|_| self.evict_stitch(device));
             return Err(Refusal::Storage);
         };
         event!("miss: a stitch of {} pieces and {size} bytes", self.ranges.len());
-        let pages: Vec<_> = frames.iter().map(|frame| &frame.page).collect();
-        if let Err(error) = device.storage.map(range, stitch.address, &pages) {
+        let keys: Vec<_> = frames.iter().map(|frame| frame.key).collect();
+        if let Err(error) = device.map(range, stitch.address, &keys) {
             self.stitches.drop_empty();
             return Err(error.into());
         }

@@ -66,6 +66,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         work: impl FnOnce(&S, &S::Stream) -> Result<(), StorageError>,
     ) -> Result<(), Error> {
         let (own, mut central) = (handle.allocation.lane(), self.shared().lock());
+        central.check_awake()?;
         let lane = if central.fences.stream(own.index()).is_some() { own.index() } else { 0 };
         if lane != own.index() {
             let last = Point { lane: own.index(), tick: own.lock().next_tick() };

@@ -92,6 +92,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     ) -> Result<Capture<S>, Error> {
         let copying = self.shared().copying.lock();
         let mut central = self.shared().lock();
+        central.check_awake()?;
         // The last chance to learn what the device has finished.
         for point in central.lanes.present_points(None) {
             central.fences.passed(point);

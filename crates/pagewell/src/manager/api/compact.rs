@@ -39,6 +39,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         let mut done = Compaction::default();
         let before = {
             let mut central = self.shared().lock();
+            central.check_awake()?;
             central.progress();
             central.restore_caps();
             central.device.budget.total().reserved
@@ -76,6 +77,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         evict_cached(&mut shared.lock(), pool);
         let copying = shared.copying.lock();
         let mut central = shared.lock();
+        central.check_awake()?;
         if central.fences.in_capture() {
             return Err(Error::InvalidState("memory cannot be compacted during a graph capture"));
         }

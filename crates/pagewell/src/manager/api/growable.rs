@@ -17,8 +17,8 @@ use crate::storage::{ComputeStorage, CopyRange, StorageError};
 /// say.
 ///
 /// Where the storage can map pages, its address never changes and only its present length is paid
-/// for. Elsewhere a resize may copy it to a new place; [`grows_in_place`](Self::grows_in_place) says
-/// which. It keeps its manager alive.
+/// for. Elsewhere, and under `auto` where the storage refuses the addresses, a resize may copy it to a
+/// new place; [`grows_in_place`](Self::grows_in_place) says which. It keeps its manager alive.
 ///
 /// ```
 /// # use pagewell::{MemoryManagement, Preset, Request, storage::SimStorage};
@@ -50,23 +50,28 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         check_alignment(&request)?;
         let limits = limits_of(self.storage(), request.kind)?;
         let unscoped = Request { scope: None, ..request };
-        let (handle, key) = if limits.granularity.is_some() {
-            let mut key = None;
-            let handle =
-                self.reserve_whole(GROWABLE, &Request { size: 0, ..unscoped }, |central| {
-                    let page =
-                        central.pools.growable.add(&mut central.device, &unscoped, &limits)?;
-                    key = Some(page.ticket);
-                    Ok(page)
-                })?;
-            (handle, key)
-        } else if limits.can_copy {
-            (self.reserve_with(Request { size: 0, ..unscoped })?, None)
-        } else {
-            return Err(StorageError::Unsupported(
-                "mapping or copying, one of which a growable buffer needs",
-            )
-            .into());
+        let (is_auto, refused) = {
+            let central = self.shared().lock();
+            (central.plans[0].is_auto, central.mapping_refusal.is_some())
+        };
+        let (empty, mut key) = (Request { size: 0, ..unscoped }, None);
+        let mapped = (limits.granularity.is_some() && !(refused && limits.can_copy)).then(|| {
+            self.reserve_whole(GROWABLE, &empty, |central| {
+                let page = central.pools.growable.add(&mut central.device, &unscoped, &limits)?;
+                key = Some(page.ticket);
+                Ok(page)
+            })
+        });
+        let handle = match mapped {
+            Some(Err(Error::Storage(_))) if is_auto && limits.can_copy => {
+                self.reserve_with(empty)?
+            }
+            Some(outcome) => outcome?,
+            None if limits.can_copy => self.reserve_with(empty)?,
+            None => {
+                let lacks = "mapping or copying, one of which a growable buffer needs";
+                return Err(StorageError::Unsupported(lacks).into());
+            }
         };
         let plain = Request::new(request.size)
             .align(request.align)
@@ -173,6 +178,7 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
             central.wait(Wait::Room, true)?;
         }
         let resize = |central: &mut Central<S>, exact| {
+            central.check_awake().map_err(Refusal::Fatal)?;
             let users = || {
                 let others = lane.peek().lanes_to_fence(id);
                 shared.lanes.present_points(

@@ -174,6 +174,18 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         self.shared().on_release.lock().push(Arc::new(callback));
     }
 
+    /// Lets work on the device with the number `peer` reach this manager's memory, both what exists and
+    /// what comes later. On CUDA the number is an ordinal. Register that device's streams, and name them
+    /// to [`use_on`](Handle::use_on), as any others.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Storage`] if that device cannot reach this one. After a failure it can be called again.
+    pub fn grant_peer_access(&self, peer: u32) -> Result<(), Error> {
+        self.storage().add_peer(peer)?;
+        Ok(self.shared().lock().device.open_to_peer(peer)?)
+    }
+
     /// The counters, in total and for each pool.
     pub fn usage(&self) -> MemoryUsage {
         self.shared().lock().view().usage()

@@ -10,7 +10,10 @@ mod lock;
 mod management;
 #[cfg(feature = "std")]
 mod record;
+#[cfg(all(feature = "share", unix))]
+mod share;
 mod simulate;
+mod sleep;
 mod slow_path;
 mod start;
 mod upkeep;
@@ -23,6 +26,9 @@ pub use growable::GrowableBuffer;
 pub use handle::{Handle, Slice};
 pub use lock::MemoryLock;
 pub use management::MemoryManagement;
+#[cfg(all(feature = "share", unix))]
+pub use share::Share;
+pub use sleep::Sleep;
 
 use core::marker::PhantomData;
 

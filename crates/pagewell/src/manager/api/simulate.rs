@@ -19,6 +19,15 @@ impl SimStorage {
         self.launch_on(stream, binding.id(), span(binding));
     }
 
+    /// Whether work on the device with the number `peer` could touch all the bytes of `binding`.
+    pub fn is_reachable_from<S: ComputeStorage<Resource = SimResource>>(
+        &self,
+        peer: u32,
+        binding: &Binding<S>,
+    ) -> bool {
+        self.is_open_to(peer, span(binding))
+    }
+
     /// Writes `tag` over the bytes of `binding`, at once.
     pub fn fill<S: ComputeStorage<Resource = SimResource>>(&self, binding: &Binding<S>, tag: u64) {
         self.write_tag(span(binding), tag);

@@ -47,6 +47,8 @@ impl<S: ComputeStorage> Shared<S> {
         }
         if state.serial != Some(request.stream.serial) {
             return Err(Error::UnknownStream);
+        } else if state.is_asleep() {
+            return Err(Error::Asleep);
         }
         let ask = self.router.route(request).and_then(|route| route.ask(request));
         if let Some(allocation) = ask.and_then(|ask| state.place(&ask, false)) {

@@ -69,7 +69,8 @@ fn preallocate<S: ComputeStorage>(
         .lifetime(plan.lifetime.unwrap_or_default());
     let route = central.route(&request).map_err(Refusal::Fatal)?;
     let unreached = Error::InvalidState("earlier pools take all requests of its kind and lifetime");
-    let spec = central.pools.specs()[route.pools()].iter().find(|spec| spec.plan == Some(at));
+    let spec =
+        route.pools().map(|pool| &central.pools.specs()[pool]).find(|spec| spec.plan == Some(at));
     let spec = spec.ok_or(Refusal::Fatal(unreached))?;
     if bytes > central.device.budget.room() {
         return Err(Refusal::Limit);

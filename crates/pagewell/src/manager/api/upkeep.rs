@@ -14,8 +14,9 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         central.restore_caps();
     }
 
-    /// Releases all that can be released, preallocated pages included, waiting for submitted work
-    /// where it must. During a graph capture it does nothing.
+    /// Releases all that can be released, waiting for submitted work where it must. That includes
+    /// preallocated pages, and the host's memory that the last sleep used. During a graph capture it does
+    /// nothing.
     ///
     /// # Errors
     ///
@@ -43,6 +44,9 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         let mut central = Some(self.shared().lock()).filter(|it| !it.fences.in_capture())?;
         central.take_census();
         central.footprint = Default::default();
+        if !central.sleep.asleep {
+            central.release_host_pages();
+        }
         Some(central)
     }
 

@@ -8,6 +8,8 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::{format, io, process, ptr};
 
 use crate::storage::StorageError;
+#[cfg(feature = "share")]
+use crate::storage::{FOREIGN_TOKEN, PageToken};
 
 const RESERVED: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 
@@ -43,6 +45,17 @@ fn not_forked(owner: u32) -> Result<(), StorageError> {
 pub(super) struct Frame {
     position: u64,
     size: u64,
+    /// The file of another process, if the frame is in that.
+    foreign: Option<OwnedFd>,
+}
+
+#[cfg(feature = "share")]
+impl Frame {
+    pub(super) fn import(token: PageToken, size: u64) -> Result<Self, StorageError> {
+        let (position, file) =
+            token.bytes.try_into().ok().zip(token.descriptor).ok_or(FOREIGN_TOKEN)?;
+        Ok(Self { position: u64::from_le_bytes(position), size, foreign: Some(file) })
+    }
 }
 
 /// Addresses that this process owns until the drop.
@@ -143,11 +156,21 @@ impl Frames {
             return Err(last_error("ftruncate"));
         }
         self.file_size += size;
-        Ok(Frame { position, size })
+        Ok(Frame { position, size, foreign: None })
+    }
+
+    #[cfg(feature = "share")]
+    pub(super) fn export(&self, frame: &Frame) -> Result<PageToken, StorageError> {
+        let file =
+            frame.foreign.as_ref().or(self.file.as_ref()).map(OwnedFd::try_clone).transpose();
+        Ok(PageToken::new(frame.position.to_le_bytes(), file.map_err(|_| last_error("dup"))?))
     }
 
     /// Returns the bytes that went back to the system.
     pub(super) fn release(&mut self, frame: &Frame) -> u64 {
+        if frame.foreign.is_some() {
+            return 0;
+        }
         let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
         if not_forked(self.process).is_ok() {
             // SAFETY: the descriptor is ours; a mapping of the hole would read zeroes.
@@ -185,7 +208,9 @@ impl Frames {
     ) -> Result<(), StorageError> {
         let mut at = offset;
         for frame in frames {
-            let outcome = if frame.position + frame.size <= self.file_size {
+            let outcome = if let Some(file) = &frame.foreign {
+                range.back(at, frame.size, Some((file.as_raw_fd(), frame.position)))
+            } else if frame.position + frame.size <= self.file_size {
                 range.back(at, frame.size, Some((self.fd(), frame.position)))
             } else {
                 Err(StorageError::Failed("the frame belongs to another storage".into()))

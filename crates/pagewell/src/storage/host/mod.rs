@@ -17,7 +17,8 @@ use crate::sync::{Arc, LongLock};
 
 const ALIGNMENT: usize = 256;
 
-/// Host memory, for CPU runtimes and for tests with real bytes. On Linux it can map pages.
+/// Host memory, for CPU runtimes and for tests with real bytes. On Linux it can map pages, and share
+/// the mapped ones with other processes.
 ///
 /// Clones share one device, and every kind is the same memory. A forked child does not inherit mapped
 /// pages, and cannot make any: it needs a storage of its own.
@@ -41,6 +42,8 @@ pub struct HostPage(Owned);
 #[derive(Debug)]
 enum Owned {
     Memory(HostResource),
+    /// A page for a sleep, which takes none of the capacity.
+    Uncounted(HostResource),
     Frame(mapping::Frame),
 }
 
@@ -125,7 +128,7 @@ impl HostPage {
     fn region(&self) -> Option<&Region> {
         match &self.0 {
             Owned::Memory(memory) => memory.0.as_deref(),
-            Owned::Frame(_) => None,
+            Owned::Uncounted(_) | Owned::Frame(_) => None,
         }
     }
 
@@ -213,14 +216,14 @@ impl ComputeStorage for HostStorage {
             (Some(Region::Heap(heap)), _) => heap.size(),
             (Some(Region::Range(range)), _) => state.frames.forget(range),
             (None, Owned::Frame(frame)) => state.frames.release(frame),
-            (None, Owned::Memory(_)) => 0,
+            (None, Owned::Memory(_) | Owned::Uncounted(_)) => 0,
         };
         state.reserved = state.reserved.saturating_sub(size);
     }
 
     fn resolve(&self, page: &HostPage) -> HostResource {
         match &page.0 {
-            Owned::Memory(memory) => memory.clone(),
+            Owned::Memory(memory) | Owned::Uncounted(memory) => memory.clone(),
             Owned::Frame(_) => HostResource(None),
         }
     }
@@ -293,7 +296,7 @@ impl ComputeStorage for HostStorage {
     fn map(&self, range: &HostPage, offset: u64, frames: &[&HostPage]) -> Result<(), StorageError> {
         let frames = frames.iter().map(|page| match &page.0 {
             Owned::Frame(frame) => Ok(frame),
-            Owned::Memory(_) => Err(StorageError::Failed("only frames can be mapped".into())),
+            _ => Err(StorageError::Failed("only frames can be mapped".into())),
         });
         self.state.lock().frames.map(
             range.range()?,
@@ -304,5 +307,25 @@ impl ComputeStorage for HostStorage {
 
     fn unmap(&self, range: &HostPage, offset: u64, size: u64) -> Result<(), StorageError> {
         self.state.lock().frames.unmap(range.range()?, offset, size)
+    }
+
+    fn create_on_host(&self, size: u64) -> Result<HostPage, StorageError> {
+        let heap = Heap::new(size).ok_or(StorageError::OutOfMemory)?;
+        Ok(HostPage(Owned::Uncounted(HostResource(Some(Arc::new(Region::Heap(heap)))))))
+    }
+
+    #[cfg(all(feature = "share", target_os = "linux", target_pointer_width = "64"))]
+    fn export_frame(&self, frame: &HostPage) -> Result<super::PageToken, StorageError> {
+        let Owned::Frame(frame) = &frame.0 else { return Err(super::SHARING) };
+        self.state.lock().frames.export(frame)
+    }
+
+    #[cfg(all(feature = "share", target_os = "linux", target_pointer_width = "64"))]
+    unsafe fn import_frame(
+        &self,
+        token: super::PageToken,
+        size: u64,
+    ) -> Result<HostPage, StorageError> {
+        mapping::Frame::import(token, size).map(Owned::Frame).map(HostPage)
     }
 }

@@ -12,11 +12,21 @@ use super::contents::{Contents, Piece};
 use super::work::{Streams, Work};
 use crate::storage::{Limits, StorageError};
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Form {
+    Page,
+    Frame,
+    /// A page in the host's memory.
+    OnHost,
+}
+
 /// A page or a frame.
 #[derive(Debug)]
 struct Physical {
     size: u64,
-    frame: bool,
+    form: Form,
+    /// Its creator, and the other processes that have opened it.
+    holders: u32,
     mappings: u32,
     contents: Contents,
     accesses: Vec<Access>,
@@ -46,12 +56,18 @@ struct Range {
     size: u64,
     /// The frame and its size, by offset.
     mapped: BTreeMap<u64, (u64, u64)>,
+    /// The peers that can reach each mapping, by its offset, as bits. Most have none.
+    peers: BTreeMap<u64, u64>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Device {
     pages: HashMap<u64, Physical>,
     ranges: HashMap<u64, Range>,
+    /// What other processes have opened, by the ids that they know it by.
+    imports: HashMap<u64, u64>,
+    /// The peers that have been added, as bits.
+    pub(super) peers: u64,
     last_id: u64,
     pub(super) streams: Streams,
     pub(super) stats: SimStats,
@@ -80,20 +96,21 @@ impl Device {
         &mut self,
         limits: &Limits,
         size: u64,
-        frame: bool,
+        form: Form,
     ) -> Result<u64, StorageError> {
-        let id =
-            self.check_size(size, if frame { limits.granularity } else { Some(limits.alignment) })?;
-        if size > limits.max_page_size {
+        let unit = if form == Form::Frame { limits.granularity } else { Some(limits.alignment) };
+        let id = self.check_size(size, unit)?;
+        if form == Form::OnHost {
+            self.stats.bytes_on_host += size;
+        } else if size > limits.max_page_size {
             return Err(self.violate(format!("a page of {size} bytes is over the largest")));
-        }
-        if size > limits.capacity.unwrap_or(u64::MAX) - self.stats.bytes_reserved {
+        } else if size > limits.capacity.unwrap_or(u64::MAX) - self.stats.bytes_reserved {
             return Err(StorageError::OutOfMemory);
+        } else {
+            self.stats.bytes_reserved += size;
         }
-        let contents = Contents::default();
-        self.pages
-            .insert(id, Physical { size, frame, mappings: 0, contents, accesses: Vec::new() });
-        self.stats.bytes_reserved += size;
+        let (contents, accesses) = (Contents::default(), Vec::new());
+        self.pages.insert(id, Physical { size, form, holders: 1, mappings: 0, contents, accesses });
         self.stats.pages += 1;
         self.stats.storage_calls += 1;
         Ok(id)
@@ -103,21 +120,65 @@ impl Device {
         &mut self,
         limits: &Limits,
         size: u64,
+        addresses: Option<u64>,
     ) -> Result<u64, StorageError> {
         let id = self.check_size(size, limits.granularity)?;
-        self.ranges.insert(id, Range { size, mapped: BTreeMap::new() });
+        if addresses.is_some_and(|most| size > most.saturating_sub(self.stats.bytes_of_addresses)) {
+            return Err(StorageError::OutOfMemory);
+        }
+        self.ranges.insert(id, Range { size, mapped: BTreeMap::new(), peers: BTreeMap::new() });
         self.stats.bytes_of_addresses = self.stats.bytes_of_addresses.wrapping_add(size);
         Ok(id)
     }
 
+    /// The page or frame that an id stands for.
+    pub(super) fn resolve(&self, id: u64) -> u64 {
+        self.imports.get(&id).copied().unwrap_or(id)
+    }
+
+    #[cfg(all(feature = "share", unix))]
+    pub(super) fn check_shareable(
+        &mut self,
+        id: u64,
+        form: Form,
+        size: u64,
+    ) -> Result<(), StorageError> {
+        let suits = |page: &Physical| page.form == form && size <= page.size;
+        if self.pages.get(&id).is_some_and(suits) {
+            return Ok(());
+        }
+        Err(self
+            .violate(format!("{id} is no {form:?} of {size} bytes, so it cannot be shared as one")))
+    }
+
+    #[cfg(all(feature = "share", unix))]
+    pub(super) fn import(&mut self, id: u64, form: Form, size: u64) -> Result<u64, StorageError> {
+        self.check_shareable(id, form, size)?;
+        self.pages.entry(id).and_modify(|page| page.holders += 1);
+        self.last_id += 1;
+        self.imports.insert(self.last_id, id);
+        Ok(self.last_id)
+    }
+
     pub(super) fn release(&mut self, id: u64) {
-        if let Some(range) = self.ranges.remove(&id) {
+        let imported = self.imports.remove(&id);
+        let id = imported.unwrap_or(id);
+        if let Some(page) = self.pages.get_mut(&id).filter(|page| page.holders > 1) {
+            page.holders -= 1;
+            // Only a frame outlives its creator.
+            if imported.is_none() && page.form != Form::Frame {
+                self.violate(format!("page {id} was released while another process has it open"));
+            }
+        } else if let Some(range) = self.ranges.remove(&id) {
             self.stats.bytes_of_addresses = self.stats.bytes_of_addresses.wrapping_sub(range.size);
             if !range.mapped.is_empty() {
                 self.violate(format!("range {id} was released while it maps frames"));
             }
         } else if let Some(page) = self.pages.remove(&id) {
-            self.stats.bytes_reserved -= page.size;
+            match page.form {
+                Form::OnHost => self.stats.bytes_on_host -= page.size,
+                Form::Page | Form::Frame => self.stats.bytes_reserved -= page.size,
+            }
             self.stats.pages -= 1;
             self.stats.storage_calls += 1;
             if page.mappings > 0 {
@@ -138,7 +199,9 @@ impl Device {
         offset: u64,
         frames: &[u64],
     ) -> Result<(), StorageError> {
-        let size_of = |frame| self.pages.get(frame).filter(|page| page.frame).map(|page| page.size);
+        let size_of = |frame| {
+            self.pages.get(frame).filter(|page| page.form == Form::Frame).map(|page| page.size)
+        };
         let sizes: Option<Vec<u64>> = frames.iter().map(size_of).collect();
         let (Some(sizes), Some(range), Some(unit)) =
             (sizes, self.ranges.get_mut(&id), limits.granularity)
@@ -158,6 +221,7 @@ impl Device {
         let mut at = offset;
         for (frame, size) in frames.iter().zip(sizes) {
             range.mapped.insert(at, (*frame, size));
+            range.peers.extend((self.peers != 0).then_some((at, self.peers)));
             self.pages.entry(*frame).and_modify(|page| page.mappings += 1);
             self.stats.mappings += 1;
             self.stats.storage_calls += 1;
@@ -171,7 +235,11 @@ impl Device {
             .ranges
             .get_mut(&id)
             .filter(|range| range.mapped.get(&offset).is_some_and(|m| m.1 == size));
-        let Some((frame, _)) = range.and_then(|range| range.mapped.remove(&offset)) else {
+        let take = |range: &mut Range| {
+            range.peers.remove(&offset);
+            range.mapped.remove(&offset)
+        };
+        let Some((frame, _)) = range.and_then(take) else {
             return Err(self
                 .violate(format!("no frame of {size} bytes is mapped at {offset} of range {id}")));
         };
@@ -188,6 +256,33 @@ impl Device {
             self.violate(format!("frame {frame} was unmapped under work in flight"));
         }
         Ok(())
+    }
+
+    pub(super) fn open_to_peer(
+        &mut self,
+        id: u64,
+        offset: u64,
+        size: u64,
+        peer: u64,
+    ) -> Result<(), StorageError> {
+        let is_mapped = |range: &&mut Range| range.mapped.get(&offset).is_some_and(|m| m.1 == size);
+        let Some(range) = self.ranges.get_mut(&id).filter(is_mapped) else {
+            return Err(self.violate(format!(
+                "access was set at {offset} of range {id}, where no such frame is mapped"
+            )));
+        };
+        *range.peers.entry(offset).or_default() |= peer;
+        Ok(())
+    }
+
+    /// Whether a peer, given as its bit, can touch all of a range.
+    pub(super) fn reaches(&mut self, peer: u64, resource: u64, offset: u64, len: u64) -> bool {
+        let peers = |device: &Self, span: &Span| match device.ranges.get(&resource) {
+            Some(range) => range.peers.get(&(span.offset - span.start)).copied().unwrap_or(0),
+            None => device.peers,
+        };
+        self.spans(resource, offset, len)
+            .is_ok_and(|spans| spans.iter().all(|span| peers(self, span) & peer != 0))
     }
 
     /// The physical memory behind `len` bytes of a resource.

@@ -8,13 +8,15 @@ use alloc::string::String;
 use alloc::vec::Vec;
 
 use self::contents::{Piece, Source};
-use self::device::Device;
+use self::device::{Device, Form};
 use self::work::Clock;
+#[cfg(all(feature = "share", unix))]
+use super::PageToken;
 use super::{ComputeStorage, CopyRange, Limits, MemoryKind, StorageError};
 use crate::sync::{Arc, LongLock};
 
 /// A device that exists only as accounts: by default 80 GiB, with every optional ability and
-/// 256-byte alignment. Clones share one device.
+/// 256-byte alignment. Clones share one device, and a manager on a clone stands for another process.
 ///
 /// Its work finishes only at a [`step`](Self::step), or when somebody waits for it. It refuses what
 /// the CUDA driver refuses, and lists as [`violations`](Self::violations) any release, unmap or
@@ -37,6 +39,8 @@ use crate::sync::{Arc, LongLock};
 #[derive(Clone, Debug)]
 pub struct SimStorage {
     limits: Limits,
+    addresses: Option<u64>,
+    peers: u32,
     device: Arc<LongLock<Device>>,
 }
 
@@ -87,6 +91,8 @@ pub struct SimStats {
     pub fence_calls: u64,
     /// Waits of the host so far.
     pub host_waits: u64,
+    /// Bytes of the pages on the host, which `bytes_reserved` leaves out.
+    pub bytes_on_host: u64,
 }
 
 impl SimStorage {
@@ -104,7 +110,48 @@ impl SimStorage {
 
     /// A device with other limits.
     pub fn with_limits(limits: Limits) -> Self {
-        Self { limits, device: Arc::new(LongLock::new(Device::default())) }
+        Self {
+            limits,
+            addresses: None,
+            peers: 0,
+            device: Arc::new(LongLock::new(Device::default())),
+        }
+    }
+
+    /// Refuses address ranges past this many bytes in all.
+    #[must_use]
+    pub fn with_addresses(self, bytes: u64) -> Self {
+        Self { addresses: Some(bytes), ..self }
+    }
+
+    /// Makes this device number 0 of a machine in which the devices from 1 to `count`, at most 63, can
+    /// be given access to it.
+    #[must_use]
+    pub fn with_peers(self, count: u32) -> Self {
+        Self { peers: count.min(63), ..self }
+    }
+
+    fn peer_bit(&self, peer: u32) -> Result<u64, StorageError> {
+        if peer <= self.peers { Ok(1 << peer) } else { Err(super::PEERS) }
+    }
+
+    pub(crate) fn is_open_to(&self, peer: u32, (page, offset, size): Span) -> bool {
+        peer == 0
+            || self
+                .peer_bit(peer)
+                .is_ok_and(|bit| self.device.lock().reaches(bit, page.0, offset, size))
+    }
+
+    #[cfg(all(feature = "share", unix))]
+    fn export(&self, id: u64, form: Form) -> Result<PageToken, StorageError> {
+        self.device.lock().check_shareable(id, form, 0)?;
+        Ok(PageToken::new(id.to_le_bytes(), None))
+    }
+
+    #[cfg(all(feature = "share", unix))]
+    fn import(&self, token: PageToken, form: Form, size: u64) -> Result<SimPage, StorageError> {
+        let id = token.bytes.try_into().map_err(|_| super::FOREIGN_TOKEN)?;
+        self.device.lock().import(u64::from_le_bytes(id), form, size).map(SimPage)
     }
 
     /// Queues work on `stream` that touches bytes of the allocation `id`.
@@ -188,7 +235,7 @@ impl ComputeStorage for SimStorage {
     }
 
     fn create(&self, _: MemoryKind, size: u64) -> Result<SimPage, StorageError> {
-        self.device.lock().create(&self.limits, size, false).map(SimPage)
+        self.device.lock().create(&self.limits, size, Form::Page).map(SimPage)
     }
 
     fn release(&self, page: SimPage) {
@@ -196,7 +243,7 @@ impl ComputeStorage for SimStorage {
     }
 
     fn resolve(&self, page: &SimPage) -> SimResource {
-        SimResource(page.0)
+        SimResource(self.device.lock().resolve(page.0))
     }
 
     fn default_stream(&self) -> SimStream {
@@ -289,19 +336,58 @@ impl ComputeStorage for SimStorage {
     }
 
     fn reserve_range(&self, _: MemoryKind, size: u64) -> Result<SimPage, StorageError> {
-        self.device.lock().reserve_range(&self.limits, size).map(SimPage)
+        self.device.lock().reserve_range(&self.limits, size, self.addresses).map(SimPage)
     }
 
     fn create_frame(&self, _: MemoryKind, size: u64) -> Result<SimPage, StorageError> {
-        self.device.lock().create(&self.limits, size, true).map(SimPage)
+        self.device.lock().create(&self.limits, size, Form::Frame).map(SimPage)
     }
 
     fn map(&self, range: &SimPage, offset: u64, frames: &[&SimPage]) -> Result<(), StorageError> {
-        let frames: Vec<u64> = frames.iter().map(|frame| frame.0).collect();
-        self.device.lock().map(&self.limits, range.0, offset, &frames)
+        let mut device = self.device.lock();
+        let frames: Vec<u64> = frames.iter().map(|frame| device.resolve(frame.0)).collect();
+        device.map(&self.limits, range.0, offset, &frames)
     }
 
     fn unmap(&self, range: &SimPage, offset: u64, size: u64) -> Result<(), StorageError> {
         self.device.lock().unmap(range.0, offset, size)
+    }
+
+    fn create_on_host(&self, size: u64) -> Result<SimPage, StorageError> {
+        self.device.lock().create(&self.limits, size, Form::OnHost).map(SimPage)
+    }
+
+    fn add_peer(&self, peer: u32) -> Result<(), StorageError> {
+        self.peer_bit(peer).map(|bit| self.device.lock().peers |= bit)
+    }
+
+    fn open_to_peer(
+        &self,
+        range: &SimPage,
+        offset: u64,
+        size: u64,
+        peer: u32,
+    ) -> Result<(), StorageError> {
+        self.device.lock().open_to_peer(range.0, offset, size, self.peer_bit(peer)?)
+    }
+
+    #[cfg(all(feature = "share", unix))]
+    fn export_page(&self, resource: &SimResource) -> Result<PageToken, StorageError> {
+        self.export(resource.0, Form::Page)
+    }
+
+    #[cfg(all(feature = "share", unix))]
+    fn export_frame(&self, frame: &SimPage) -> Result<PageToken, StorageError> {
+        self.export(frame.0, Form::Frame)
+    }
+
+    #[cfg(all(feature = "share", unix))]
+    unsafe fn import_page(&self, token: PageToken, size: u64) -> Result<SimPage, StorageError> {
+        self.import(token, Form::Page, size)
+    }
+
+    #[cfg(all(feature = "share", unix))]
+    unsafe fn import_frame(&self, token: PageToken, size: u64) -> Result<SimPage, StorageError> {
+        self.import(token, Form::Frame, size)
     }
 }

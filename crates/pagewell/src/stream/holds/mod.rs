@@ -10,6 +10,7 @@
 //!
 //! They are resolved in that order. A page that a `MemoryLock` names is held in its `Instance`.
 
+mod contents;
 mod reuse;
 mod scope_pool;
 
@@ -17,6 +18,7 @@ use alloc::vec::Vec;
 
 use hashbrown::HashMap;
 
+pub(crate) use self::contents::Contents;
 use self::scope_pool::ScopePool;
 use super::instance::PageEntry;
 use super::lane::LaneState;

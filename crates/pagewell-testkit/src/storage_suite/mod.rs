@@ -1,5 +1,7 @@
 //! What every `ComputeStorage` must do.
 
+mod optional;
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -16,7 +18,8 @@ const SMALL_DEVICE: u64 = 256 << 20;
 /// The conformance suite for a [`ComputeStorage`].
 ///
 /// It checks the limits, pages, fences and each ability that the limits declare, and then runs every
-/// preset that the storage can serve. It needs a few tens of MiB, and reads and writes only whole
+/// preset that the storage can serve. Sleep, peers and sharing are checked as far as the storage does not
+/// refuse them as unsupported. It needs a few tens of MiB, and reads and writes only whole
 /// 4-byte words. A device that states a capacity of at most 256 MiB is also filled, to see that it
 /// refuses properly and gives back what is released.
 ///
@@ -56,7 +59,7 @@ impl<S: ComputeStorage> StorageSuite<S> {
         let (access, mapping) = (limits.can_access, limits.granularity.is_some());
         let small = limits.capacity.is_some_and(|capacity| capacity <= SMALL_DEVICE);
         type Check<S> = fn(&StorageSuite<S>, &Limits) -> Checked;
-        let checks: [(&str, bool, Check<S>); 9] = [
+        let checks: [(&str, bool, Check<S>); 12] = [
             ("limits", true, Self::limits),
             ("fences", true, Self::fences),
             ("pages", true, Self::pages),
@@ -66,6 +69,9 @@ impl<S: ComputeStorage> StorageSuite<S> {
             ("mapping", mapping, Self::mapping),
             ("capacity", small, Self::capacity),
             ("under a manager", true, Self::under_a_manager),
+            ("sleep", mapping && access && limits.can_copy, Self::sleep),
+            ("peers", true, Self::peers),
+            ("sharing", access && self.kind == MemoryKind::DEFAULT, Self::sharing),
         ];
         let mut due = checks.into_iter().filter(|(_, applies, _)| *applies);
         due.try_for_each(|(name, _, check)| check(self, &limits).map_err(|why| why.within(name)))

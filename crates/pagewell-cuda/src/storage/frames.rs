@@ -1,0 +1,170 @@
+//! Frames: what they are made with, and which devices can reach their mappings.
+
+use std::mem;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUresult};
+use pagewell::storage::StorageError;
+
+use super::page::{CudaPage, CudaResource, Owned};
+use crate::context::Context;
+use crate::driver::{self, call, check, enter};
+use crate::pool::lock;
+
+/// A network card can reach the frame. NCCL needs this and the next in order to register it.
+const RDMA: u8 = 1;
+/// The frame can be exported as a file descriptor.
+const EXPORTABLE: u8 = 2;
+
+#[derive(Debug)]
+pub(super) struct Frames {
+    device: CUdevice,
+    /// Those of `RDMA` and `EXPORTABLE` that the device states, and has not refused.
+    abilities: AtomicU8,
+    /// The other devices that can reach all memory. Their access ends with their contexts.
+    peers: Mutex<Vec<Arc<CudaContext>>>,
+}
+
+fn has(device: CUdevice, attribute: Attribute) -> bool {
+    let mut value = 0;
+    // SAFETY: the pointer is to a local. A driver that does not know the attribute leaves it.
+    let _ = unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) };
+    value != 0
+}
+
+fn location(device: CUdevice) -> sys::CUmemLocation {
+    let fields = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, device];
+    // SAFETY: in every CUDA version it is a type and then an id, although the fields' names differ.
+    unsafe { mem::transmute(fields) }
+}
+
+/// Lets `devices` read and write addresses that are mapped. Other devices keep the access that they have.
+pub(super) fn set_access(
+    address: u64,
+    size: u64,
+    devices: impl IntoIterator<Item = CUdevice>,
+) -> Result<(), StorageError> {
+    let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    let describe = |device| sys::CUmemAccessDesc { location: location(device), flags };
+    let access: Vec<_> = devices.into_iter().map(describe).collect();
+    // SAFETY: the array has that length, and the driver refuses addresses that are not mapped.
+    unsafe { call!(cuMemSetAccess(address, size as usize, access.as_ptr(), access.len())) }
+}
+
+impl Frames {
+    pub(super) fn of(device: CUdevice) -> Self {
+        let stated = [
+            (RDMA, Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED),
+            (
+                EXPORTABLE,
+                Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+            ),
+        ];
+        let abilities =
+            stated.iter().filter(|(_, attribute)| has(device, *attribute)).map(|(bit, _)| bit);
+        Self { device, abilities: AtomicU8::new(abilities.sum()), peers: Mutex::default() }
+    }
+
+    /// `None` if the device cannot map.
+    pub(super) fn granularity(&self) -> Option<u64> {
+        let (mut bytes, least) =
+            (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+        let maps =
+            has(self.device, Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED);
+        // SAFETY: the pointers are to locals.
+        let ask = || unsafe {
+            call!(cuMemGetAllocationGranularity(&mut bytes, &self.properties(0), least))
+        };
+        maps.then(ask)?.ok().map(|()| bytes as u64)
+    }
+
+    #[cfg(unix)]
+    pub(super) fn are_exportable(&self) -> bool {
+        self.abilities.load(Ordering::Relaxed) & EXPORTABLE != 0
+    }
+
+    fn properties(&self, abilities: u8) -> sys::CUmemAllocationProp {
+        // SAFETY: zero is valid for every field.
+        let mut properties: sys::CUmemAllocationProp = unsafe { mem::zeroed() };
+        properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        properties.location = location(self.device);
+        properties.allocFlags.gpuDirectRDMACapable = (abilities & RDMA != 0).into();
+        if abilities & EXPORTABLE != 0 {
+            properties.requestedHandleTypes =
+                sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+        }
+        properties
+    }
+
+    /// Creates a frame with as many abilities as the driver gives. WSL2 states some that it then refuses.
+    pub(super) fn create(&self, size: u64) -> Result<CudaPage, StorageError> {
+        let (stated, mut handle, mut outcome) = (self.abilities.load(Ordering::Relaxed), 0, Ok(()));
+        for abilities in (0..=stated).rev().filter(|abilities| abilities & !stated == 0) {
+            // SAFETY: the pointers are to locals.
+            outcome = unsafe {
+                call!(cuMemCreate(&mut handle, size as usize, &self.properties(abilities), 0))
+            };
+            match outcome {
+                Err(StorageError::Failed(_)) => continue,
+                Err(_) => {}
+                Ok(()) => self.abilities.store(abilities, Ordering::Relaxed),
+            }
+            break;
+        }
+        outcome.map(|()| CudaPage(Owned::Frame { handle, size }))
+    }
+
+    pub(super) fn map(
+        &self,
+        range: &CudaResource,
+        offset: u64,
+        frames: &[&CudaPage],
+    ) -> Result<(), StorageError> {
+        let (start, mut mapped) = (range.at(offset, 0)?, 0);
+        let outcome = frames.iter().try_for_each(|frame| {
+            let Owned::Frame { handle, size } = frame.0 else {
+                return Err(StorageError::Failed("only frames can be mapped".into()));
+            };
+            let address = range.at(offset + mapped, size)?;
+            // SAFETY: the addresses lie in our range, and the driver refuses any that are taken.
+            unsafe { call!(cuMemMap(address, size as usize, 0, handle, 0)) }
+                .map(|()| mapped += size)
+        });
+        let devices: Vec<_> =
+            lock(&self.peers).iter().map(|peer| peer.cu_device()).chain([self.device]).collect();
+        let outcome = outcome.and_then(|()| set_access(start, mapped, devices));
+        if outcome.is_err() && mapped > 0 {
+            // SAFETY: these addresses were mapped just now, and nothing uses them yet.
+            let _ = unsafe { sys::cuMemUnmap(start, mapped as usize) };
+        }
+        outcome
+    }
+
+    /// Plain pages are opened by the peer's context, all at once. Mappings are opened one by one.
+    pub(super) fn add_peer(&self, own: &Context, ordinal: usize) -> Result<(), StorageError> {
+        let (device, mut reaches) = (driver::device(ordinal)?, 0);
+        if device == self.device {
+            return Ok(());
+        }
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuDeviceCanAccessPeer(&mut reaches, device, self.device)) }?;
+        if reaches == 0 {
+            return Err(StorageError::Unsupported("access from that device"));
+        }
+        // With a context current, opening the peer's leaves the thread as it was.
+        let (_own, peer) = (own.enter()?, driver::open(ordinal)?);
+        let _entered = enter(&peer)?;
+        // SAFETY: both contexts are alive.
+        match unsafe { sys::cuCtxEnablePeerAccess(own.get()?.cu_ctx(), 0) } {
+            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
+            result => check("cuCtxEnablePeerAccess", result)?,
+        }
+        let mut peers = lock(&self.peers);
+        if peers.iter().all(|known| known.cu_device() != device) {
+            peers.push(peer.clone());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,170 @@
+//! Other processes, other contexts, and a driver that refuses or fails.
+
+use pagewell::storage::StorageError;
+use pagewell::{ComputeStorage, Error, MemoryKind, MemoryManagement, Preset};
+use pagewell_cuda::cudarc::driver::{CudaContext, sys};
+use pagewell_cuda::{CudaStorage, Stream};
+
+use crate::gpu::{MIB, address, is_second_process, launch, load_kernel, second_process};
+
+#[test]
+#[cfg(unix)]
+fn a_second_process_reads_and_writes_pages_frames_and_stitches() {
+    use std::io::{Read, Write};
+    use std::os::fd::{AsFd, OwnedFd};
+    use std::os::unix::net::UnixStream;
+
+    const WORDS: [usize; 5] = [0, 100, 50_000, 3 << 20, 40 << 20];
+    let gpu = gpu!();
+    if is_second_process() {
+        let mut socket: UnixStream = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
+        let on = gpu.pool(Preset::Auto).on(&gpu.stream()).unwrap();
+        for words in WORDS.repeat(2) {
+            // SAFETY: the first process keeps its share until it reads the byte below.
+            let mut opened = unsafe { on.open_shared::<u32>(&socket) }.unwrap();
+            assert!(on.stream().clone_dtoh(&opened).unwrap() == vec![7; words]);
+            if words > 0 {
+                on.stream().memcpy_htod(&vec![8; words], &mut opened).unwrap();
+            }
+            drop(opened);
+            on.pool().memory().trim().unwrap();
+            socket.write_all(b".").unwrap();
+        }
+        return;
+    }
+    let (mut near, far) = UnixStream::pair().unwrap();
+    let mut second = second_process().stdin(OwnedFd::from(far)).spawn().unwrap();
+    for preset in [Preset::Auto, Preset::Sliced] {
+        let on = gpu.pool(preset).on(&gpu.stream()).unwrap();
+        let teeth: Vec<_> = (0..16).map(|_| on.alloc_from(&vec![1u32; 9 << 20]).unwrap()).collect();
+        let mut neighbours: Vec<_> = teeth.into_iter().step_by(2).collect();
+        for words in WORDS {
+            neighbours.push(on.alloc_from(&[1; 300]).unwrap());
+            let buffer = on.alloc_from(&vec![7u32; words]).unwrap();
+            let share = buffer.share().unwrap();
+            share.send(&near).unwrap();
+            near.read_exact(&mut [0]).unwrap();
+            assert!(
+                on.stream().clone_dtoh(&buffer).unwrap() == vec![8; words],
+                "{preset}: {words}"
+            );
+        }
+        assert!(
+            neighbours.iter().all(|it| on.stream().clone_dtoh(it).unwrap() == vec![1; it.len()])
+        );
+        assert_eq!(on.pool().memory().usage().activity.stitches > 0, preset == Preset::Auto);
+    }
+    assert!(second.wait().unwrap().success());
+}
+
+/// NCCL asks the same before it registers a buffer.
+#[test]
+#[cfg(unix)]
+fn mapped_memory_can_be_exported_by_its_address_alone() {
+    let gpu = gpu!();
+    let handle = gpu.memory(Preset::Auto).reserve(8 * MIB).unwrap();
+    gpu.context.bind_to_thread().unwrap();
+    // SAFETY: the pointers are to locals, zero is valid for every field, and the address is mapped.
+    let properties = unsafe {
+        let (mut frame, mut properties) = (0, std::mem::zeroed());
+        sys::cuMemRetainAllocationHandle(&mut frame, address(&handle) as _).result().unwrap();
+        sys::cuMemGetAllocationPropertiesFromHandle(&mut properties, frame).result().unwrap();
+        sys::cuMemRelease(frame).result().unwrap();
+        properties
+    };
+    let descriptor = sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    assert_eq!(properties.requestedHandleTypes, descriptor);
+}
+
+#[test]
+fn access_is_granted_to_every_device_that_can_have_it() {
+    let gpu = gpu!();
+    let (memory, count) = (gpu.memory(Preset::Auto), CudaContext::device_count().unwrap() as usize);
+    assert!(matches!(memory.grant_peer_access(count as u32), Err(Error::Storage(_))));
+    let before = [4096, 8 * MIB].map(|size| memory.reserve(size).unwrap());
+    for peer in 0..count {
+        match memory.grant_peer_access(peer as u32) {
+            Err(Error::Storage(StorageError::Unsupported(_))) if peer > 0 => continue,
+            outcome => outcome.unwrap(),
+        }
+        let after = [MIB, 64 * MIB].map(|size| memory.reserve(size).unwrap());
+        let context = pagewell_cuda::context(peer).unwrap();
+        let (kernel, stream) = (load_kernel(&context), context.new_stream().unwrap());
+        for handle in before.iter().chain(&after) {
+            launch(&kernel, &stream, (address(handle), 0), handle.len(), peer as u32 + 1, 0);
+            stream.synchronize().unwrap();
+            assert!(gpu.holds(&memory, handle, peer as u32 + 1));
+        }
+    }
+}
+
+/// A second context on the same GPU stands for another device: neither takes the other's events.
+#[test]
+fn memory_is_not_reused_under_a_stream_of_another_context() {
+    let gpu = gpu!();
+    let other = CudaContext::new_non_primary(0, 0).unwrap();
+    let (kernel, stream) = (load_kernel(&other), other.new_stream().unwrap());
+    // SAFETY: the stream and its context outlive the managers.
+    let raw = unsafe { Stream::from_raw(stream.cu_stream().cast()) };
+    let legacy = other.default_stream();
+    for (theirs, named) in
+        [(&stream, stream.clone().into()), (&stream, raw), (&legacy, legacy.clone().into())]
+    {
+        gpu.context.bind_to_thread().unwrap();
+        let (memory, own) = (gpu.memory(Preset::Auto), gpu.context.default_stream());
+        let id = memory.register_stream(named).unwrap();
+        let [old, seen] = [(); 2].map(|()| memory.reserve(8 * MIB).unwrap());
+        gpu.fill(&own, address(&old), 8 * MIB, 7, 0);
+        own.synchronize().unwrap();
+        launch(&kernel, theirs, (address(&seen), address(&old)), 8 * MIB, 0, 200);
+        old.use_on(id).unwrap();
+        let place = address(&old);
+        drop(old);
+        memory.set_limit(Some(16 * MIB)).unwrap();
+        let new = memory.reserve(8 * MIB).unwrap();
+        gpu.fill(&own, address(&new), 8 * MIB, 9, 0);
+        theirs.synchronize().unwrap();
+        assert!(address(&new) == place && gpu.holds(&memory, &seen, 7));
+    }
+    drop((kernel, stream, legacy, other));
+    gpu.context.bind_to_thread().unwrap();
+}
+
+#[test]
+fn whole_card_case_52_auto_goes_on_when_the_driver_has_no_more_addresses() {
+    let gpu = gpu!();
+    if !is_second_process() {
+        return assert!(second_process().status().unwrap().success());
+    }
+    let storage = CudaStorage::new(&gpu.context).unwrap();
+    let take = |size: u64| storage.reserve_range(MemoryKind::DEFAULT, size).ok();
+    let spare = take(16 << 30).unwrap();
+    for bits in [42, 39, 36] {
+        while take(1 << bits).is_some() {}
+    }
+    storage.release(spare);
+    let memory = gpu.memory(Preset::Auto);
+    let live = [(); 6].map(|()| memory.reserve(500 * MIB).unwrap());
+    gpu.fill(&gpu.context.default_stream(), address(&live[5]), 500 * MIB, 4, 0);
+    assert!(gpu.holds(&memory, &live[5], 4) && memory.usage().mapping_refusal.is_some());
+    while take(1 << 26).is_some() {}
+    assert!(gpu.memory(Preset::Virtual).reserve(500 * MIB).is_err());
+}
+
+#[test]
+fn a_manager_opens_no_context_until_it_needs_memory() {
+    if !is_second_process() {
+        let _gpu = gpu!();
+        return assert!(second_process().status().unwrap().success());
+    }
+    let is_open = || {
+        let (mut flags, mut active) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { sys::cuDevicePrimaryCtxGetState(0, &mut flags, &mut active) }.result().unwrap();
+        active != 0
+    };
+    let memory = MemoryManagement::new(CudaStorage::for_device(0).unwrap(), Preset::Auto).unwrap();
+    memory.set_limit(Some(1 << 30)).and(memory.trim()).unwrap();
+    assert_eq!((memory.usage().pools[1].name.as_str(), is_open()), ("virtual", false));
+    assert!(memory.reserve(8 * MIB).is_ok() && is_open());
+}

@@ -1,0 +1,22 @@
+//! What stands for `sharing` where there are no Unix sockets.
+
+use pagewell::storage::StorageError;
+
+use crate::cuda::Raw;
+use crate::failure::Result;
+use crate::manager::Manager;
+
+const UNSUPPORTED: StorageError =
+    StorageError::Unsupported("sharing between processes on this system");
+
+pub(crate) fn send(_: &Manager, _: u64, _: i32) -> Result<u64> {
+    Err(UNSUPPORTED.into())
+}
+
+pub(crate) fn end(_: &Manager, _: u64) -> Result<()> {
+    Err(UNSUPPORTED.into())
+}
+
+pub(crate) fn open(_: &Manager, _: i32, _: Raw) -> Result<(u64, u64)> {
+    Err(UNSUPPORTED.into())
+}

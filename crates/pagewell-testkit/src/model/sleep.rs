@@ -1,0 +1,95 @@
+//! Sleep and wake.
+
+use pagewell::storage::StorageError;
+use pagewell::{ComputeStorage, Error, Lifetime};
+
+use super::Model;
+use super::allocation::Keeper;
+use super::placing::INSPECTOR;
+use crate::failure::{Checked, ensure};
+use crate::sequence::{Op, Verb};
+
+/// Whether the model wakes the manager before this. A `reserve` does, and a `try-reserve` is refused.
+pub(super) fn needs_memory(verb: Verb) -> bool {
+    use Verb as V;
+    matches!(verb, V::Reserve | V::Adopt | V::Growable | V::Resize | V::Compact | V::Share)
+        || matches!(verb, V::Use | V::Record | V::Submit | V::Capture | V::Replay | V::Sleep)
+}
+
+/// The bits of `choice` keep what is persistent, what has a label, and the rest.
+fn keeps(choice: u64, (persistent, labelled): (bool, bool)) -> bool {
+    persistent && choice & 1 != 0 || labelled && choice & 2 != 0 || choice & 4 != 0
+}
+
+impl Model {
+    pub(super) fn sleep(&mut self, op: &Op) -> Checked {
+        let Some(memory) = self.memory.clone() else { return Ok(()) };
+        let held = self.storage.bytes_reserved();
+        let keep = |lifetime, label: Option<&str>| {
+            keeps(op.item, (lifetime == Lifetime::Persistent, label.is_some()))
+        };
+        // SAFETY: the simulated device has no real memory, and notices any touch.
+        match unsafe { memory.sleep(keep) } {
+            Err(Error::InvalidState(_)) if self.recording.is_some() => return Ok(()),
+            Err(Error::Storage(StorageError::Unsupported(_)))
+                if self.limits.granularity.is_none() =>
+            {
+                return Ok(());
+            }
+            Err(error) => _ = self.tolerate(Err(error))?,
+            Ok(done) => {
+                let left = self.storage.bytes_reserved();
+                ensure!(
+                    (done.bytes_released, done.bytes_resident) == (held - left, left),
+                    "{left} of {held} bytes are left: {done:?}"
+                );
+                let mut keepers = self.allocations.iter().flat_map(|it| &it.keepers);
+                ensure!(
+                    keepers.any(|it| matches!(it, Keeper::Shared(..)))
+                        || self.device.stats().mappings == 0,
+                    "memory is still mapped"
+                );
+                self.reach.sleeps += u64::from(memory.totals().bytes_asleep > 0);
+            }
+        }
+        self.allocations.iter_mut().for_each(|it| it.discarded |= !keeps(op.item, it.hints));
+        self.take_stock(memory.is_asleep())
+    }
+
+    pub(super) fn wake(&mut self) -> Checked {
+        let Some(memory) = self.memory.clone().filter(|_| self.asleep) else { return Ok(()) };
+        let woke = match memory.wake() {
+            Err(Error::OutOfMemory(_)) if self.faulted() => false,
+            outcome => self.tolerate(outcome)?,
+        };
+        ensure!(memory.is_asleep() != woke, "`is_asleep` is wrong");
+        self.take_stock(!woke)
+    }
+
+    /// Once the manager is awake, learns what lies behind each address, and checks what was kept.
+    fn take_stock(&mut self, asleep: bool) -> Checked {
+        (self.may_empty, self.asleep) = (true, asleep);
+        self.absorb()?;
+        self.may_empty = false;
+        for at in (0..self.allocations.len()).filter(|_| !asleep) {
+            let allocation = &mut self.allocations[at];
+            let Some(place) = allocation.place else { continue };
+            allocation.physical = self.ledger.physical(place)?;
+            if let Some(binding) = allocation.bind() {
+                if std::mem::take(&mut allocation.discarded) {
+                    self.device.fill(&binding, allocation.tag);
+                }
+                self.verify(at)?;
+            } else if !allocation.discarded && allocation.born_in.is_none() && allocation.len > 0 {
+                let mut byte = [0];
+                // SAFETY: the simulated device has no real memory.
+                unsafe { self.device.read(&INSPECTOR, &place.resource, place.start, &mut byte) }?;
+                ensure!(
+                    byte == [allocation.tag as u8],
+                    "{place:?} was dropped, and lost the bytes that a batch needs"
+                );
+            }
+        }
+        Ok(())
+    }
+}

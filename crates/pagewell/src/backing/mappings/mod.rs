@@ -1,0 +1,195 @@
+//! Every frame and address range of a device, and which is mapped where.
+//!
+//! Backings name frames by key and ranges by id. So a frame's memory can go and come back, or be
+//! opened to others, without their knowing.
+
+#[cfg(all(feature = "share", unix))]
+mod share;
+mod sleep;
+
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+
+#[cfg(all(feature = "share", unix))]
+pub(crate) use self::share::SharedFrame;
+pub(crate) use self::sleep::Direction;
+use self::sleep::Saved;
+use super::frame_sizes::Batch;
+use super::{Device, Refusal};
+use crate::slab::Slab;
+use crate::storage::{ComputeStorage, MemoryKind, PageId, StorageError};
+use crate::sync::Arc;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct FrameKey(u32);
+
+struct Mapping {
+    range: PageId,
+    offset: u64,
+    /// False while the manager sleeps.
+    present: bool,
+}
+
+struct Frame<P> {
+    /// `None` while the manager sleeps.
+    page: Option<P>,
+    pool: usize,
+    kind: MemoryKind,
+    size: u64,
+    mappings: Vec<Mapping>,
+    /// It has a clone for as long as another process may use the frame.
+    sharers: Option<Arc<()>>,
+    /// It was not shared when the present sleep began.
+    sleeps: bool,
+    /// The parts that are kept on the host during a sleep.
+    saved: Vec<Saved>,
+    /// Its memory has been released, and those parts are not known to be back.
+    emptied: bool,
+}
+
+struct Range<P> {
+    page: P,
+    frames: BTreeMap<u64, FrameKey>,
+}
+
+pub(super) struct Mappings<P> {
+    frames: Slab<Frame<P>>,
+    ranges: BTreeMap<PageId, Range<P>>,
+    /// Pages on the host, with their sizes. Laid end to end, they are where a sleep saves bytes.
+    host: Vec<(u64, P)>,
+}
+
+impl<P> Default for Mappings<P> {
+    fn default() -> Self {
+        Self { frames: Slab::default(), ranges: BTreeMap::new(), host: Vec::new() }
+    }
+}
+
+impl<P> Mappings<P> {
+    fn add_frame(&mut self, page: P, pool: usize, kind: MemoryKind, size: u64) -> FrameKey {
+        let (page, mappings, saved) = (Some(page), Vec::new(), Vec::new());
+        let frame = Frame {
+            page,
+            pool,
+            kind,
+            size,
+            mappings,
+            sharers: None,
+            sleeps: false,
+            saved,
+            emptied: false,
+        };
+        FrameKey(self.frames.insert(frame))
+    }
+
+    /// The frames behind `start..end` of a range, each with its offset. A plain page has none.
+    fn behind(&self, range: PageId, start: u64, end: u64) -> impl Iterator<Item = (u64, FrameKey)> {
+        self.ranges.get(&range).filter(|_| start < end).into_iter().flat_map(move |range| {
+            let first = range.frames.range(..=start).next_back().map_or(start, |(at, _)| *at);
+            range.frames.range(first..end).map(|(at, key)| (*at, *key))
+        })
+    }
+}
+
+impl<S: ComputeStorage> Device<S> {
+    pub(super) fn reserve_range(
+        &mut self,
+        kind: MemoryKind,
+        size: u64,
+    ) -> Result<PageId, StorageError> {
+        let page = self.storage.reserve_range(kind, size)?;
+        let id = self.next_page_id();
+        self.mappings.ranges.insert(id, Range { page, frames: BTreeMap::new() });
+        Ok(id)
+    }
+
+    pub(super) fn resolve_range(&self, range: PageId) -> S::Resource {
+        self.storage.resolve(&self.mappings.ranges[&range].page)
+    }
+
+    /// Releases a range that maps nothing.
+    pub(super) fn release_range(&mut self, id: PageId) {
+        if let Some(range) = self.mappings.ranges.remove(&id) {
+            self.storage.release(range.page);
+            self.notices.released.push(id);
+        }
+    }
+
+    /// Creates all the frames of a batch, or none. Each comes with its size.
+    pub(super) fn acquire_frames(
+        &mut self,
+        pool: usize,
+        kind: MemoryKind,
+        batch: Batch,
+    ) -> Result<Vec<(u64, FrameKey)>, Refusal> {
+        if batch.total > self.budget.room() {
+            return Err(Refusal::Limit);
+        }
+        let mut frames = Vec::new();
+        for size in batch.sizes() {
+            match self.acquire(pool, size, |storage| storage.create_frame(kind, size)) {
+                Ok(page) => frames.push((size, self.mappings.add_frame(page, pool, kind, size))),
+                Err(refusal) => {
+                    frames.into_iter().for_each(|(_, key)| self.release_frame(key));
+                    return Err(refusal);
+                }
+            }
+        }
+        Ok(frames)
+    }
+
+    /// Releases a frame that is mapped nowhere.
+    pub(super) fn release_frame(&mut self, key: FrameKey) {
+        match self.mappings.frames.remove(key.0) {
+            Frame { page: Some(page), pool, size, .. } => self.release(pool, size, page),
+            Frame { page: None, pool, size, .. } => {
+                self.budget.wake(pool, size);
+                self.budget.remove(pool, size);
+            }
+        }
+    }
+
+    /// Maps frames side by side: all of them, or on failure none. The manager is awake.
+    pub(super) fn map(
+        &mut self,
+        id: PageId,
+        mut offset: u64,
+        keys: &[FrameKey],
+    ) -> Result<(), StorageError> {
+        let Mappings { frames, ranges, .. } = &mut self.mappings;
+        let range = ranges.get_mut(&id).expect("the range exists");
+        let page = |key: &FrameKey| frames[key.0].page.as_ref().expect("the manager is awake");
+        self.storage.map(&range.page, offset, &keys.iter().map(page).collect::<Vec<_>>())?;
+        for &key in keys {
+            range.frames.insert(offset, key);
+            frames[key.0].mappings.push(Mapping { range: id, offset, present: true });
+            offset += frames[key.0].size;
+        }
+        Ok(())
+    }
+
+    /// Unmaps the frame that starts at `offset`.
+    pub(super) fn unmap(&mut self, id: PageId, offset: u64) -> Result<(), StorageError> {
+        let range = self.mappings.ranges.get_mut(&id).expect("the range exists");
+        let frame = &mut self.mappings.frames[range.frames[&offset].0];
+        let at = frame.mappings.iter().position(|it| (it.range, it.offset) == (id, offset));
+        let at = at.expect("a frame lists its mappings");
+        if frame.mappings[at].present {
+            self.storage.unmap(&range.page, offset, frame.size)?;
+        }
+        frame.mappings.swap_remove(at);
+        range.frames.remove(&offset);
+        Ok(())
+    }
+
+    /// Opens the present mappings to a peer. The storage itself opens the later ones.
+    pub(crate) fn open_to_peer(&self, peer: u32) -> Result<(), StorageError> {
+        for (_, frame) in self.mappings.frames.iter() {
+            for mapping in frame.mappings.iter().filter(|mapping| mapping.present) {
+                let range = &self.mappings.ranges[&mapping.range].page;
+                self.storage.open_to_peer(range, mapping.offset, frame.size, peer)?;
+            }
+        }
+        Ok(())
+    }
+}

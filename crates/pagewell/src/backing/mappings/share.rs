@@ -1,0 +1,63 @@
+//! Frames that cross between processes.
+
+use alloc::vec::Vec;
+
+use super::FrameKey;
+use crate::backing::{ADOPTED, Device};
+use crate::storage::{ComputeStorage, MemoryKind, PageId, PageToken, StorageError};
+use crate::sync::Arc;
+
+/// A frame that stays awake for as long as this lives.
+pub(crate) struct SharedFrame {
+    key: FrameKey,
+    pub(crate) size: u64,
+    _sharer: Arc<()>,
+}
+
+impl<S: ComputeStorage> Device<S> {
+    /// The frames behind `len` bytes of a range, and where those start in the first. `None` if the page
+    /// is no range.
+    pub(crate) fn share_frames(
+        &mut self,
+        page: PageId,
+        start: u64,
+        len: u64,
+    ) -> Option<(Vec<SharedFrame>, u64)> {
+        let found: Vec<_> = self.mappings.behind(page, start, start + len).collect();
+        let offset = start - found.first()?.0;
+        Some((found.into_iter().map(|(_, key)| self.share_frame(key)).collect(), offset))
+    }
+
+    fn share_frame(&mut self, key: FrameKey) -> SharedFrame {
+        let frame = &mut self.mappings.frames[key.0];
+        SharedFrame {
+            key,
+            size: frame.size,
+            _sharer: frame.sharers.get_or_insert_default().clone(),
+        }
+    }
+
+    pub(crate) fn export_frame(&self, frame: &SharedFrame) -> Result<PageToken, StorageError> {
+        self.storage.export_frame(
+            self.mappings.frames[frame.key.0].page.as_ref().expect("a shared frame never sleeps"),
+        )
+    }
+
+    /// Maps a frame of another process at `offset`, outside the budget. On failure it is released.
+    pub(in crate::backing) fn map_imported(
+        &mut self,
+        (range, offset): (PageId, u64),
+        size: u64,
+        page: S::Page,
+    ) -> Result<SharedFrame, StorageError> {
+        let key = self.mappings.add_frame(page, ADOPTED, MemoryKind::DEFAULT, size);
+        let frame = self.share_frame(key);
+        self.map(range, offset, &[key]).inspect_err(|_| self.close_imported(&frame)).map(|()| frame)
+    }
+
+    /// Lets go of a frame of another process, which is mapped nowhere.
+    pub(in crate::backing) fn close_imported(&mut self, frame: &SharedFrame) {
+        let page = self.mappings.frames.remove(frame.key.0).page;
+        page.into_iter().for_each(|page| self.storage.release(page));
+    }
+}

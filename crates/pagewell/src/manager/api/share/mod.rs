@@ -1,0 +1,184 @@
+//! Allocations that another process opens.
+
+mod wire;
+
+use alloc::format;
+use alloc::vec::Vec;
+use core::fmt;
+use std::io;
+use std::os::unix::net::UnixStream;
+
+use self::wire::{BATCH, Header};
+use super::{Binding, Handle, MemoryManagement};
+use crate::backing::{ADOPTED, SharedFrame};
+use crate::error::Error;
+use crate::manager::shared::Shared;
+use crate::request::Request;
+use crate::storage::{ComputeStorage, MemoryKind, StorageError};
+use crate::sync::Arc;
+
+/// Keeps an allocation alive, in place and awake for other processes. Drop it only once they have
+/// finished their work on the memory, and dropped their handles.
+///
+/// Memory is shared in whole pages and frames, so they can also reach its neighbours there. Share only
+/// with processes that you trust.
+#[must_use = "dropping it lets the memory be reused"]
+pub struct Share<S: ComputeStorage> {
+    /// None if it lies in a plain page, or has no bytes. They go first, while the binding keeps them.
+    frames: Vec<SharedFrame>,
+    binding: Binding<S>,
+    shared: Arc<Shared<S>>,
+    /// Where the bytes start in the page, or in the first frame.
+    offset: u64,
+}
+
+fn broken(error: io::Error) -> Error {
+    StorageError::Failed(format!("the shared allocation did not get through its socket: {error}"))
+        .into()
+}
+
+impl<S: ComputeStorage> MemoryManagement<S> {
+    /// Makes an allocation ready for other processes.
+    ///
+    /// It orders nothing: have them wait for the allocation's stream before they touch the memory, since
+    /// earlier work there may still be using it.
+    ///
+    /// ```
+    /// # use pagewell::{MemoryManagement, Preset, StreamId, storage::SimStorage};
+    /// # let device = SimStorage::new();
+    /// # let memory = MemoryManagement::new(device.clone(), Preset::Auto)?;
+    /// # let their_memory = MemoryManagement::new(device, Preset::Auto)?;
+    /// # let (socket, their_socket) = std::os::unix::net::UnixStream::pair().unwrap();
+    /// let weights = memory.reserve(64 << 20)?;
+    /// let share = memory.share(&weights)?;
+    /// share.send(&socket)?;
+    ///
+    /// // In the other process. SAFETY: `share` outlives the handle.
+    /// let opened = unsafe { their_memory.open_shared(&their_socket, 0) }?;
+    /// assert_eq!(opened.len(), 64 << 20);
+    /// # Ok::<(), pagewell::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidState`] for memory that was adopted or opened.
+    /// [`Error::ForeignHandle`] and [`Error::Asleep`] for a wrong call.
+    pub fn share(&self, handle: &Handle<S>) -> Result<Share<S>, Error> {
+        if !self.owns(handle) {
+            return Err(Error::ForeignHandle);
+        }
+        let is_adopted = handle.allocation.lane().peek().pool_of(&handle.allocation) == ADOPTED;
+        if is_adopted && !handle.is_empty() {
+            return Err(Error::InvalidState(
+                "only memory that this manager reserved can be shared",
+            ));
+        }
+        let binding = handle.bind();
+        let mut central = self.shared().lock();
+        central.check_awake()?;
+        let (frames, offset) = central
+            .device
+            .share_frames(binding.page_id(), binding.offset(), binding.size())
+            .unwrap_or((Vec::new(), binding.offset()));
+        Ok(Share { frames, binding, shared: self.shared().clone(), offset })
+    }
+
+    /// Opens the allocation that another process [sends](Share::send) on `socket`, and blocks until it has
+    /// come. `request` gives the handle's stream and label, and its size is ignored. The bytes are outside
+    /// the budget and the counters.
+    ///
+    /// # Safety
+    ///
+    /// The sender is a manager over the same type of storage. It keeps its [`Share`] until the handle has
+    /// been dropped and its work is done.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Storage`] if the socket fails or brings something else, or if the storage cannot open the
+    /// memory. The socket is then of no more use.
+    pub unsafe fn open_shared<'a>(
+        &self,
+        socket: &UnixStream,
+        request: impl Into<Request<'a>>,
+    ) -> Result<Handle<S>, Error> {
+        let header = Header::receive(socket).map_err(broken)?;
+        let request =
+            Request { size: header.len, align: 1, kind: MemoryKind::DEFAULT, ..request.into() };
+        if header.parts == 0 {
+            return self.reserve_with(request);
+        }
+        let mut pages = Vec::new();
+        // SAFETY: the caller's promise is the same.
+        let opened = unsafe { self.import(socket, header, &mut pages) }.and_then(|()| {
+            self.reserve_whole(ADOPTED, &request, |central| {
+                let (adopted, device) = (&mut central.pools.adopted, &mut central.device);
+                let page = match pages.pop_if(|_| !header.in_frames) {
+                    Some((_, page)) => Ok(adopted.add_page(device, page)),
+                    None => adopted.add_frames(device, &mut pages),
+                };
+                central.send_departures();
+                let mut page = page?;
+                page.start = header.offset;
+                Ok(page)
+            })
+        });
+        pages.into_iter().for_each(|(_, page)| self.storage().release(page));
+        opened
+    }
+
+    /// Receives and opens the parts, and adds each to `pages` with its size.
+    ///
+    /// # Safety
+    ///
+    /// As for `open_shared`.
+    unsafe fn import(
+        &self,
+        socket: &UnixStream,
+        header: Header,
+        pages: &mut Vec<(u64, S::Page)>,
+    ) -> Result<(), Error> {
+        let (storage, mut bytes) = (self.storage(), 0);
+        while let count @ 1.. = BATCH.min(header.parts - pages.len()) {
+            for (size, token) in wire::receive_parts(socket, count).map_err(broken)? {
+                let import = if header.in_frames { S::import_frame } else { S::import_page };
+                // SAFETY: the caller vouches for the sender.
+                pages.push((size, unsafe { import(storage, token, size) }?));
+                bytes += size;
+            }
+        }
+        Error::check_bounds(header.offset..header.offset + header.len, bytes).map(drop)
+    }
+}
+
+impl<S: ComputeStorage> Share<S> {
+    /// Sends the allocation to the process that calls [`open_shared`](MemoryManagement::open_shared) on
+    /// the other end of `socket`. It may block until that one reads. It can be called for many processes.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Storage`] if the storage cannot share this memory, or the socket fails. Close the socket
+    /// then, so that the other process does not wait.
+    pub fn send(&self, socket: &UnixStream) -> Result<(), Error> {
+        let (offset, len, in_frames) = (self.offset, self.binding.size(), !self.frames.is_empty());
+        let parts = self.frames.len().max(usize::from(len > 0));
+        let page = (len > 0 && !in_frames)
+            .then(|| self.shared.storage.export_page(self.binding.resource()));
+        let page = page.transpose()?.map(|token| [(offset + len, token)]);
+        Header { parts, in_frames, offset, len }.send(socket).map_err(broken)?;
+        page.map_or(Ok(()), |page| wire::send_parts(socket, &page)).map_err(broken)?;
+        for frames in self.frames.chunks(BATCH) {
+            let export = |frame: &SharedFrame| {
+                Ok((frame.size, self.shared.lock().device.export_frame(frame)?))
+            };
+            let parts = frames.iter().map(export).collect::<Result<Vec<_>, Error>>()?;
+            wire::send_parts(socket, &parts).map_err(broken)?;
+        }
+        Ok(())
+    }
+}
+
+impl<S: ComputeStorage> fmt::Debug for Share<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Share").field("binding", &self.binding).finish_non_exhaustive()
+    }
+}

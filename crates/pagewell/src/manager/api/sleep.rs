@@ -1,0 +1,243 @@
+//! Giving the device to another program for a while, and coming back to the same addresses.
+
+use alloc::vec::Vec;
+
+use super::MemoryManagement;
+use crate::backing::{Direction, FrameKey, GROWABLE};
+use crate::error::Error;
+use crate::fences::Point;
+use crate::manager::shared::{Locked, Shared};
+use crate::request::Lifetime;
+use crate::storage::{ComputeStorage, MemoryKind, StorageError};
+use crate::stream::Contents;
+
+/// The largest page on the host. A driver may fail to find one long stretch of memory to pin.
+const HOST_PAGE: u64 = 1 << 30;
+
+/// What [`sleep`](MemoryManagement::sleep) did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sleep {
+    /// Bytes that the storage got back.
+    pub bytes_released: u64,
+    /// Bytes that were copied to the host.
+    pub bytes_saved: u64,
+    /// Bytes that stay on the device, with their contents: pages that are not mapped, and memory that is
+    /// shared with another process.
+    pub bytes_resident: u64,
+}
+
+/// One thread's turn to put the manager to sleep, or to wake it. It ends in the state that it names.
+struct Change<'a, S: ComputeStorage> {
+    shared: &'a Shared<S>,
+    asleep: bool,
+}
+
+impl<S: ComputeStorage> Drop for Change<'_, S> {
+    fn drop(&mut self) {
+        let mut central = self.shared.lock();
+        (central.sleep.changing, central.sleep.has_listed) = (false, false);
+        if !self.asleep {
+            central.device.forget_saves();
+            central.set_asleep(false);
+        }
+        central.service_within_caps();
+    }
+}
+
+impl<S: ComputeStorage> MemoryManagement<S> {
+    /// Waits for the work of every stream, and releases the memory behind all mapped pages. Handles,
+    /// addresses and graphs stay valid for the [`wake`](Self::wake). Until then handles can be dropped,
+    /// and requests get [`Error::Asleep`].
+    ///
+    /// `keep` is given the lifetime and label of each allocation, and says whether its bytes are copied to
+    /// the host. The others hold anything after the wake. The host's memory is kept for the next sleep,
+    /// until a [`trim`](Self::trim), since pinning it takes far longer than the copies do.
+    ///
+    /// ```
+    /// # use pagewell::{Lifetime, MemoryManagement, Preset, Request, storage::SimStorage};
+    /// # let memory = MemoryManagement::new(SimStorage::new(), Preset::Auto)?;
+    /// let weights = memory.reserve_with(Request::new(4 << 30).lifetime(Lifetime::Persistent))?;
+    /// let cache = memory.reserve(12 << 30)?;
+    /// // SAFETY: no work is launched before the wake.
+    /// let sleep = unsafe { memory.sleep(|lifetime, _label| lifetime == Lifetime::Persistent) }?;
+    /// assert_eq!((sleep.bytes_released, sleep.bytes_saved), (16 << 30, 4 << 30));
+    /// memory.wake()?;
+    /// # Ok::<(), pagewell::Error>(())
+    /// ```
+    ///
+    /// # Safety
+    ///
+    /// From this call until a wake has succeeded, nothing touches the manager's memory: no kernel, copy or
+    /// graph is launched on it, and no pointer into it is used. After that, memory that was not kept is
+    /// written before it is read as a type that not all bytes are valid for.
+    ///
+    /// # Errors
+    ///
+    /// [`StorageError::Unsupported`] if the storage cannot map, [`Error::InvalidState`] during a graph
+    /// capture, and [`Error::Asleep`] if it is. After any other failure nothing is lost, and the manager
+    /// is awake unless waking has failed too.
+    pub unsafe fn sleep(
+        &self,
+        keep: impl FnMut(Lifetime, Option<&str>) -> bool,
+    ) -> Result<Sleep, Error> {
+        if self.storage().limits(MemoryKind::DEFAULT)?.granularity.is_none() {
+            return Err(StorageError::Unsupported("mapping pages, which a sleep needs").into());
+        }
+        let mut central = self.shared().lock();
+        central.check_awake()?;
+        if central.fences.in_capture() {
+            return Err(Error::InvalidState("the manager cannot sleep during a graph capture"));
+        }
+        central.sleep.changing = true;
+        central.set_asleep(true);
+        let before = central.device.budget.total().reserved;
+        drop(central);
+
+        let mut change = Change { shared: self.shared(), asleep: false };
+        let bytes_saved = self.prepare_saves(keep)?;
+        change.asleep = true;
+        let emptied = self.shared().lock().empty_frames();
+        drop(change);
+        emptied.inspect_err(|_| _ = self.wake())?;
+        let bytes_resident = self.totals().bytes_reserved;
+        Ok(Sleep { bytes_released: before - bytes_resident, bytes_saved, bytes_resident })
+    }
+
+    /// Finishes all work, releases the cache, and gets room on the host for what is to be kept.
+    fn prepare_saves(
+        &self,
+        mut keep: impl FnMut(Lifetime, Option<&str>) -> bool,
+    ) -> Result<u64, Error> {
+        let mut central = self.shared().lock();
+        central
+            .lanes
+            .present_points(None)
+            .into_iter()
+            .try_for_each(|point| central.wait_for(point))?;
+        central.trim()?;
+        central.sleep.has_listed = true;
+        let with_lifetime = |block: Contents| match block.pool {
+            GROWABLE => (central.pools.growable.lifetime(block.ticket), block),
+            pool => (central.pools.specs()[pool].lifetime, block),
+        };
+        let blocks = central.lanes.iter().flat_map(|lane| lane.peek().contents());
+        let mut blocks: Vec<_> = blocks.map(with_lifetime).collect();
+        central.unlocked(|_| {
+            blocks.retain(|(lifetime, block)| {
+                block.in_encoder || keep(*lifetime, block.label.as_deref())
+            })
+        });
+
+        let bytes =
+            central.device.plan_saves(blocks.iter().map(|(_, it)| (it.page, it.offset, it.size)));
+        while let size @ 1.. = bytes.saturating_sub(central.device.bytes_on_host()).min(HOST_PAGE) {
+            let page =
+                central.unlocked(|storage| storage.create_on_host(size)).map_err(|error| {
+                    match error {
+                        StorageError::OutOfMemory => StorageError::Failed(alloc::format!(
+                            "the host has no room for the {} that are to be kept",
+                            crate::ByteSize(bytes)
+                        )),
+                        error => error,
+                    }
+                })?;
+            central.device.add_host_page(size, page);
+        }
+        Ok(bytes)
+    }
+
+    /// Maps memory at the addresses that were released, and copies back what was kept. That is done when
+    /// it returns. It does nothing if the manager is awake.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`] if the device has no room. After any failure the manager is still asleep and
+    /// has lost nothing, so the call can be tried again. Dropping handles makes it need less.
+    pub fn wake(&self) -> Result<(), Error> {
+        let mut central = self.shared().lock();
+        if !central.sleep.asleep {
+            return Ok(());
+        } else if core::mem::replace(&mut central.sleep.changing, true) {
+            return Err(Error::InvalidState(
+                "another thread is putting the manager to sleep, or waking it",
+            ));
+        }
+        let refilled = central.trim().and_then(|()| central.refill_frames());
+        let outcome = refilled.map_err(|error| match error {
+            StorageError::OutOfMemory => central.no_room_to_wake(),
+            error => error.into(),
+        });
+        drop(central);
+        drop(Change { shared: self.shared(), asleep: outcome.is_err() });
+        outcome
+    }
+
+    /// Whether a [`sleep`](Self::sleep) has begun, and no wake has succeeded since.
+    pub fn is_asleep(&self) -> bool {
+        self.shared().lock().sleep.asleep
+    }
+}
+
+impl<S: ComputeStorage> Locked<'_, S> {
+    fn set_asleep(&mut self, asleep: bool) {
+        self.sleep.asleep = asleep;
+        self.lanes.iter().for_each(|lane| lane.peek().set_asleep(asleep));
+    }
+
+    /// Submits the copies of some frames to the default stream. Returns the point after them.
+    fn copy_frames(
+        &mut self,
+        frames: &[FrameKey],
+        direction: Direction,
+    ) -> Result<Point, StorageError> {
+        let (copies, stream) =
+            (self.device.copies(frames, direction), self.fences.stream(0).cloned());
+        let stream = stream.expect("the default stream is never retired");
+        // SAFETY: no frame and no page on the host is released until `last_copy` has passed.
+        let copied = self.unlocked(|storage| unsafe { storage.copy(&stream, &copies) });
+        let point = Point { lane: 0, tick: self.lanes[0].lock().next_tick() };
+        self.sleep.last_copy = Some(point);
+        // This records a fence now, which then covers no later copy.
+        self.fences.passed(point);
+        copied.map(|()| point)
+    }
+
+    fn finish_copies(&mut self) -> Result<(), StorageError> {
+        self.sleep.last_copy.map_or(Ok(()), |point| self.wait_for(point))
+    }
+
+    fn empty_frames(&mut self) -> Result<(), StorageError> {
+        let (groups, rest) = self.device.sleepers();
+        let copies = groups.iter().map(|group| self.copy_frames(group, Direction::ToHost));
+        let points = copies.collect::<Result<Vec<_>, _>>()?;
+        rest.into_iter().try_for_each(|frame| self.device.empty_frame(frame))?;
+        for (group, point) in groups.into_iter().zip(points) {
+            self.wait_for(point)?;
+            group.into_iter().try_for_each(|frame| self.device.empty_frame(frame))?;
+        }
+        Ok(())
+    }
+
+    fn refill_frames(&mut self) -> Result<(), StorageError> {
+        self.finish_copies()?;
+        self.sleep.has_listed = true;
+        let (groups, rest) = self.device.sleepers();
+        let refilled = groups.iter().try_for_each(|group| {
+            group.iter().try_for_each(|&frame| self.device.refill_frame(frame))?;
+            self.copy_frames(group, Direction::ToDevice).map(drop)
+        });
+        let refilled = refilled
+            .and_then(|()| rest.into_iter().try_for_each(|frame| self.device.refill_frame(frame)));
+        self.finish_copies()?;
+        // Half a wake would only keep memory from the program that has the device.
+        refilled.inspect_err(|_| self.device.undo_refills())
+    }
+
+    fn no_room_to_wake(&mut self) -> Error {
+        let capacity =
+            self.shared.storage.limits(MemoryKind::DEFAULT).ok().and_then(|it| it.capacity);
+        let needed = self.device.budget.total().asleep;
+        Error::OutOfMemory(self.view().out_of_memory(needed, capacity, true).for_wake().into())
+    }
+}

@@ -1,0 +1,200 @@
+//! Sleep and wake.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use pagewell::storage::{HostStorage, Limits, SimStorage, SimStream, StorageError};
+use pagewell::{
+    ComputeStorage, Error, Handle, Lifetime, MemoryManagement, Preset, Request, Scope, Sleep,
+    StreamId,
+};
+
+use crate::support::*;
+
+fn sleep<S: ComputeStorage>(
+    memory: &MemoryManagement<S>,
+    keep: impl FnMut(Lifetime, Option<&str>) -> bool,
+) -> Result<Sleep, Error> {
+    // SAFETY: these tests touch memory only through the manager, or on the simulated device.
+    unsafe { memory.sleep(keep) }
+}
+
+fn filled(
+    device: &Device,
+    memory: &Memory,
+    request: impl Into<Request<'static>>,
+) -> Handle<SimStorage> {
+    let handle = memory.reserve_with(request.into()).unwrap();
+    device.fill(&handle.bind(), handle.id());
+    device.launch(SimStream::DEFAULT, &handle.bind());
+    handle
+}
+
+fn is_intact(device: &Device, handle: &Handle<SimStorage>) -> bool {
+    device.holds(&handle.bind(), handle.id())
+}
+
+#[test]
+fn what_is_chosen_comes_back_and_the_rest_keeps_its_address() {
+    let (device, memory) = sim(Preset::Auto);
+    let requests = [
+        Request::new(9 * GIB).lifetime(Lifetime::Persistent),
+        Request::new(3 * MIB + 256).label("table"),
+        Request::new(7 * GIB).label("cache"),
+        Request::new(KIB),
+    ];
+    let handles = requests.map(|request| filled(&device, &memory, request));
+    drop(memory.reserve(GIB).unwrap());
+    let small_page = memory.usage().pools[0].usage.bytes_reserved;
+    let (places, held) = (handles.each_ref().map(place), device.held());
+
+    let done = sleep(&memory, |lifetime, label| {
+        lifetime == Lifetime::Persistent || label == Some("table")
+    })
+    .unwrap();
+    assert_eq!(
+        (done.bytes_resident, device.held(), done.bytes_released),
+        (small_page, small_page, held - small_page)
+    );
+    assert_eq!(
+        (done.bytes_saved, device.stats().bytes_on_host),
+        (9 * GIB + 3 * MIB + 256, done.bytes_saved)
+    );
+    let usage = memory.totals();
+    assert_eq!(usage.bytes_reserved, small_page);
+    memory.validate().unwrap();
+
+    memory.wake().unwrap();
+    assert_eq!((device.held(), memory.totals().bytes_asleep), (small_page + usage.bytes_asleep, 0));
+    assert_eq!(handles.each_ref().map(place), places);
+    assert_eq!(handles.each_ref().map(|it| is_intact(&device, it)), [true, true, false, true]);
+}
+
+#[test]
+fn real_bytes_come_back_in_stitches_and_growable_buffers() {
+    let storage = HostStorage::new().with_capacity(GIB).with_granularity(Some(64 * KIB));
+    if !Preset::Virtual.is_supported(&storage.limits(Default::default()).unwrap()) {
+        return;
+    }
+    let memory = MemoryManagement::new(storage.clone(), Preset::Virtual).unwrap();
+    let mut all: Vec<_> = reserve_many(&memory, 16, 200 * KIB).into_iter().step_by(2).collect();
+    all.push(memory.reserve(700 * KIB).unwrap());
+    assert_eq!(memory.usage().activity.stitches, 1);
+    let mut buffer =
+        memory.reserve_growable(Request::new(GIB).lifetime(Lifetime::Persistent)).unwrap();
+    buffer.resize(MIB).unwrap();
+    buffer.write(0, &pattern(0, MIB)).unwrap();
+    all.iter().for_each(|it| memory.write(it, 0, &pattern(it.id(), it.len())).unwrap());
+    for round in 0..3 {
+        sleep(&memory, |lifetime, _| round < 2 || lifetime == Lifetime::Persistent).unwrap();
+        assert_eq!(storage.bytes_reserved(), 0);
+        memory.wake().unwrap();
+        let mut bytes = vec![0; MIB as usize];
+        buffer.read(0, &mut bytes).unwrap();
+        assert!(bytes == pattern(0, MIB));
+        assert!(
+            all.iter()
+                .all(|it| (read_all(&memory, it) == pattern(it.id(), it.len())) == (round < 2))
+        );
+    }
+}
+
+#[test]
+fn asleep_every_call_that_needs_memory_says_so() {
+    let (_device, memory) = sim(Preset::Auto);
+    let (small, mut buffer) = (memory.reserve(KIB).unwrap(), memory.reserve_growable(GIB).unwrap());
+    sleep(&memory, |_, _| true).unwrap();
+    let late = memory.register_stream(SimStream::new(1)).unwrap();
+    let errors = [
+        memory.reserve(KIB).map(drop),
+        memory.reserve(0).map(drop),
+        memory.try_reserve(GIB).map(drop),
+        memory.reserve_with(Request::new(KIB).on(late)).map(drop),
+        memory.reserve_growable(GIB).map(drop),
+        buffer.resize(MIB),
+        memory.write(&small, 0, b"x"),
+        memory.compact(GIB).map(drop),
+        memory.begin_capture(&[]).map(drop),
+        sleep(&memory, |_, _| true).map(drop),
+    ];
+    assert_eq!(errors, [const { Err(Error::Asleep) }; 10]);
+    (0..2).for_each(|_| memory.wake().unwrap());
+    assert!(!memory.is_asleep() && memory.reserve(KIB).is_ok());
+}
+
+#[test]
+fn a_wake_that_finds_no_room_takes_none_and_can_be_tried_again() {
+    let (device, memory) = sim(Preset::Auto);
+    let [weights, cache] = [30, 30].map(|gib| filled(&device, &memory, gib * GIB));
+    sleep(&memory, |_, _| true).unwrap();
+    let other_program = MemoryManagement::new(device.0.clone(), Preset::Sliced).unwrap();
+    let _taken = other_program.reserve(40 * GIB).unwrap();
+    let Err(Error::OutOfMemory(report)) = memory.wake() else { panic!("it woke") };
+    assert!(report.requested >= 60 * GIB && report.advice().contains("still asleep"), "{report}");
+    assert_eq!((memory.is_asleep(), device.held()), (true, 40 * GIB));
+    drop(cache);
+    memory.wake().unwrap();
+    assert!(is_intact(&device, &weights));
+    memory.validate().unwrap();
+}
+
+#[test]
+fn what_only_a_graph_or_an_encoder_holds_is_kept_but_for_a_graphs_temporaries() {
+    let ((device, memory), encoder) = (sim(Preset::Auto), Scope::new());
+    filled(&device, &memory, 8 * MIB).use_in(&encoder).unwrap();
+    let constants = filled(&device, &memory, Request::new(16 * MIB).label("constants"));
+    let capture = memory.begin_capture(&[StreamId::DEFAULT]).unwrap();
+    drop((constants, memory.reserve_with(Request::new(64 * MIB).label("scratch")).unwrap()));
+    assert!(matches!(sleep(&memory, |_, _| true), Err(Error::InvalidState(_))));
+    let _graph = capture.finish();
+    let held = device.held();
+    assert_eq!(sleep(&memory, |_, label| label.is_some()).unwrap().bytes_saved, 24 * MIB);
+    memory.wake().unwrap();
+    assert_eq!(device.held(), held);
+}
+
+#[test]
+fn the_hosts_memory_serves_the_next_sleep_until_a_trim() {
+    let (device, memory) = sim(Preset::Auto);
+    let weights = filled(&device, &memory, 3 * GIB);
+    for _ in 0..2 {
+        sleep(&memory, |_, _| true).unwrap();
+        memory.trim().unwrap();
+        memory.wake().unwrap();
+        assert_eq!(
+            (device.stats().bytes_on_host, memory.usage().bytes_on_host),
+            (3 * GIB, 3 * GIB)
+        );
+    }
+    memory.trim().unwrap();
+    assert!(device.stats().bytes_on_host == 0 && is_intact(&device, &weights));
+}
+
+#[test]
+fn a_manager_that_ends_asleep_leaves_nothing() {
+    let (device, memory) = sim(Preset::Auto);
+    let weights = filled(&device, &memory, GIB);
+    sleep(&memory, |_, _| true).unwrap();
+    drop((memory, weights));
+    assert_eq!((device.stats().pages, device.stats().bytes_of_addresses), (0, 0));
+}
+
+#[test]
+fn a_choice_that_panics_leaves_the_manager_awake() {
+    let (device, memory) = sim(Preset::Auto);
+    let weights = filled(&device, &memory, GIB);
+    assert!(catch_unwind(AssertUnwindSafe(|| sleep(&memory, |_, _| panic!("undecided")))).is_err());
+    assert!(memory.reserve(GIB).is_ok() && is_intact(&device, &weights));
+}
+
+#[test]
+fn pages_that_are_not_mapped_stay_and_a_storage_that_cannot_map_cannot_sleep() {
+    let (device, memory) = sim(Preset::Sliced);
+    let weights = filled(&device, &memory, GIB);
+    assert_eq!(sleep(&memory, |_, _| false).unwrap().bytes_resident, GIB);
+    assert!(is_intact(&device, &weights));
+    let (_device, memory) = sim_on(SimStorage::with_limits(Limits::new(256, GIB)), Preset::Auto);
+    assert!(matches!(
+        sleep(&memory, |_, _| true),
+        Err(Error::Storage(StorageError::Unsupported(_)))
+    ));
+}
