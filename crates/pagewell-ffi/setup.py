@@ -1,4 +1,4 @@
-"""Builds the C library with cargo, and PyTorch's shim with the C++ compiler, into the wheel."""
+"""Puts in the wheel the C library, PyTorch's shim, and the source of PyTorch's adapter."""
 
 import json
 import os
@@ -29,6 +29,9 @@ class BuildWithLibraries(build_py):
         package = HERE / "python" if self.editable_mode else Path(self.build_lib)
         package /= "pagewell"
         shutil.copy(build_library(), package)
+        shutil.rmtree(package / "adapter", ignore_errors=True)
+        shutil.copytree(HERE / "adapter", package / "adapter")
+        shutil.copy(HERE / "include" / "pagewell.h", package / "adapter")
         compiler = shlex.split(os.environ.get("CXX", "c++"))
         flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-s"]
         source = [f"-I{HERE / 'include'}", str(HERE / "shim" / "torch_shim.cpp")]

@@ -29,6 +29,7 @@ cargo xtask VERB
   burn test         run cubecl's tests with and without pagewell
   burn build FOLDER put the comparison's programs in the folder of `gpu`
   gpu FOLDER        put all that runs on a GPU in a folder, for a machine with no Rust
+  adapter [VERSION] compile PyTorch's adapter against 2.11 and the current release, or the versions named
   header            write the C header
   api               record the public API, once an addition has been reviewed
   msrv              fetch the oldest Rust that the crates state, and build them with it
@@ -47,6 +48,7 @@ fn main() -> Result<()> {
             .run(),
         ("burn", _) => burn::run(rest),
         ("gpu", [folder]) => gpu::assemble(folder.as_ref()),
+        ("adapter", _) => python::adapter(rest),
         ("header", []) => header::write(),
         ("api", []) => api::record(),
         ("msrv", []) => msrv::check(),

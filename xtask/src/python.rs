@@ -30,14 +30,42 @@ pub fn wheel(python: &Path, folder: &Path) -> Result<PathBuf> {
         .context("pip made no wheel")
 }
 
+/// Compiles PyTorch's adapter against each of `versions`, or by default the oldest that it is written for
+/// and the current release. It needs no GPU.
+pub fn adapter(versions: &[String]) -> Result<()> {
+    const BUILD: &str = "import sys, pathlib, pagewell._adapter as it; \
+        print(it.build(pathlib.Path(sys.argv[1], 'torch'), sys.argv[1], True))";
+    let python = environment(&target().join("venv"))?;
+    install(&python)?;
+    let named = versions.iter().map(|version| format!("torch=={version}"));
+    let default =
+        ["torch==2.11.*", "torch"].map(String::from).into_iter().filter(|_| versions.is_empty());
+    for torch in named.chain(default) {
+        let scratch = tempfile::tempdir_in(target())?;
+        let fetch = format!(
+            "-m pip install -q --no-deps --no-compile {torch} nvidia-cuda-runtime nvidia-cuda-crt --target"
+        );
+        command(&python, &fetch).arg(scratch.path()).run()?;
+        command(&python, "-c")
+            .arg(BUILD)
+            .arg(scratch.path())
+            .env("PAGEWELL_CACHE", target().join("adapter"))
+            .run()?;
+    }
+    Ok(())
+}
+
+fn install(python: &Path) -> Result<()> {
+    setup::compilers()?;
+    command(python, &format!("-m pip install -q --force-reinstall --no-deps ./{PACKAGE}")).run()
+}
+
 pub fn check() -> Result<()> {
     let python = environment(&target().join("venv"))?;
     command(&python, "-m pip install -q -r xtask/requirements.txt").run()?;
     command(&python, "-m ruff check .").run()?;
     command(&python, "-m ruff format --check .").run()?;
     command(&python, "-m mypy").run()?;
-    setup::compilers()?;
-    command(&python, &format!("-m pip install -q --force-reinstall --no-deps ./{PACKAGE}"))
-        .run()?;
+    install(&python)?;
     command(&python, &format!("-m pytest -q -rs {PACKAGE}/tests")).run()
 }

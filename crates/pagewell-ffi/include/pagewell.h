@@ -384,8 +384,8 @@ pagewell_status pagewell_grant_peer_access(struct pagewell_manager *manager, int
 
 /**
  * Sends an allocation to the process that calls `pagewell_open_shared` on the other end of `socket`, a
- * connected Unix stream socket that blocks. It first waits for the work that the allocation's stream has
- * so far. The memory stays alive, in place and awake until `pagewell_end_share` is given the number that
+ * connected Unix stream socket that blocks. It orders nothing: have that process wait for the allocation's
+ * stream before it touches the memory. The memory stays alive, in place and awake until `pagewell_end_share` is given the number that
  * is stored in `out`, even if it is freed before.
  *
  * Memory is shared in whole pages, so the other process can also reach the allocation's neighbours.

@@ -77,6 +77,19 @@ impl<S: ComputeStorage, T> Pointers<S, T> {
             .ok_or_else(|| unknown(address))
     }
 
+    /// The address of each allocation and the bytes that it takes, by its id.
+    pub(crate) fn addresses_by_id(&self) -> HashMap<u64, (u64, u64)> {
+        let mut found = HashMap::new();
+        for shard in &self.shards {
+            found.extend(
+                lock(shard)
+                    .iter()
+                    .map(|(address, (handle, _))| (handle.id(), (*address, handle.alloc_len()))),
+            );
+        }
+        found
+    }
+
     pub(crate) fn contains(&self, address: u64) -> bool {
         self.shard(address).contains_key(&address)
     }

@@ -36,3 +36,27 @@ def gpu():
     except pagewell.PagewellError as error:
         assert "PAGEWELL_REQUIRE_GPU" not in os.environ, error
         pytest.skip("needs an NVIDIA GPU")
+
+
+TORCH = """
+import gc, os, time, pagewell, pytest, torch, warnings
+warnings.filterwarnings("error", "pagewell")
+pagewell.torch.install()
+ADAPTER = os.environ["PAGEWELL_TORCH_ADAPTER"] == "1"
+MIB = 1 << 20
+def empty(mib): return torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
+def full(mib, value): return empty(mib).fill_(value)
+def holds(tensor, value): return bool((tensor == value).all())
+"""
+
+
+@pytest.fixture
+def adapter():
+    return "1"
+
+
+@pytest.fixture
+def on_torch(gpu, python, adapter):
+    """Runs a script with PyTorch on pagewell."""
+    env = {"PAGEWELL_TORCH_ADAPTER": adapter}
+    return lambda script: python(TORCH + textwrap.dedent(script), env=env)

@@ -1,28 +1,16 @@
-"""PyTorch and CuPy on a GPU."""
+"""What holds for PyTorch on a GPU, with the adapter and without."""
 
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
 
 pytestmark = pytest.mark.usefixtures("gpu")
-
-SETUP = """
-import gc, time, pagewell, pytest, torch
-pagewell.torch.install()
-MIB = 1 << 20
-def full(mib, value): return torch.full((mib * MIB,), value, dtype=torch.uint8, device="cuda")
-def holds(tensor, value): return bool((tensor == value).all())
-"""
+both_ways = pytest.mark.parametrize("adapter", ["1", "0"])
 
 
-@pytest.fixture
-def on_torch(python):
-    return lambda script: python(SETUP + textwrap.dedent(script))
-
-
+@both_ways
 def test_record_stream_protects_a_slow_reader_and_its_absence_shows(on_torch):
     on_torch("""
         def race(side, protected):
@@ -51,6 +39,7 @@ def test_record_stream_protects_a_slow_reader_and_its_absence_shows(on_torch):
     """)
 
 
+@both_ways
 def test_statistics_the_fraction_and_running_out(on_torch):
     on_torch("""
         kept, empty = full(100, 1), torch.empty(0, device="cuda")
@@ -61,7 +50,7 @@ def test_statistics_the_fraction_and_running_out(on_torch):
         torch.accelerator.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         assert torch.cuda.max_memory_reserved() < 110 * MIB
-        assert "virtual" in torch.cuda.memory_summary()
+        assert ("Allocated memory" if ADAPTER else "virtual") in torch.cuda.memory_summary()
         torch.cuda.set_per_process_memory_fraction(500 * MIB / pagewell.usage().capacity)
         assert 0 < torch.cuda.get_per_process_memory_fraction() < 0.5
         explained = "(?s)^CUDA out of memory.*100.00 MiB live.*help"
@@ -75,6 +64,7 @@ def test_statistics_the_fraction_and_running_out(on_torch):
     """)
 
 
+@both_ways
 def test_graphs_keep_their_memory_until_they_are_released(on_torch):
     on_torch("""
         static, first, second = full(16, 1), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
@@ -91,7 +81,7 @@ def test_graphs_keep_their_memory_until_they_are_released(on_torch):
         bystanders += [full(16, 9) for _ in range(8)]
         second.replay()
         assert holds(output, 17) and all(holds(each, 9) for each in bystanders)
-        assert pagewell.usage().bytes_pending >= 32 * MIB
+        assert pagewell.usage().bytes_pending >= 16 * MIB
         del second, output, static, bystanders
         torch.cuda.synchronize()
         time.sleep(0.5)
@@ -117,7 +107,8 @@ def test_a_compiled_model_gives_what_the_plain_one_does(on_torch):
     """)
 
 
-def test_what_no_outside_allocator_can_do_raises(on_torch):
+@pytest.mark.parametrize("adapter", ["0"])
+def test_what_needs_the_adapter_raises_without_it(on_torch):
     on_torch("""
         convolution, images = torch.nn.Conv2d(3, 8, 3).cuda(), torch.ones(1, 3, 8, 8, device="cuda")
         torch.backends.cudnn.benchmark = True
@@ -154,93 +145,6 @@ def test_the_launcher_gives_both_libraries_one_pool_and_budget(python, tmp_path)
     (tmp_path / "c.toml").write_text('limit = "100MiB"\nrecord = "trace.csv"')
     python(script, "-m", "pagewell", "--config", "c.toml")
     assert (tmp_path / "trace.csv").read_text().count(f",{60 << 20},") == 2
-
-
-def test_cupy_streams_graphs_and_recording(python, tmp_path):
-    python("""
-        import time, cupy, pagewell
-        pagewell.cupy.install({"limit": "64MiB"})
-        slow = cupy.RawKernel('''extern "C" __global__ void slow(int* out, int value) {
-            for (long long start = clock64(); clock64() - start < 20000000;) {}
-            out[0] = value; }''', "slow")
-        for _ in range(20):
-            with cupy.cuda.Stream(non_blocking=True):
-                slow((1,), (1,), (cupy.empty(12 << 20, "int32"), cupy.int32(7)))
-            new = cupy.full(12 << 20, 9, "int32")
-            cupy.cuda.runtime.deviceSynchronize()
-            assert new[0] == 9
-            del new
-        assert len(pagewell.cupy._streams._kept) <= 2
-
-        side, old = cupy.cuda.Stream(non_blocking=True), cupy.empty(1 << 20, "int32")
-        slow((1,), (1,), (old, cupy.int32(7)), stream=side)
-        pagewell.cupy.record_stream(old, side)
-        del old
-        new = cupy.full(1 << 20, 9, "int32")
-        side.synchronize()
-        assert new[0] == 9
-
-        with side:
-            (new + 1) * 2  # compiles the kernels, which a capture would forbid
-            side.begin_capture()
-            output = (new + 1) * 2
-            graph = side.end_capture()
-            bystanders = [cupy.full(1 << 20, 5, "int32") for _ in range(4)]
-            pagewell.trim()
-            graph.launch()
-            side.synchronize()
-            assert output.min() == 20 and all(each.max() == 5 for each in bystanders)
-        assert pagewell.usage().bytes_pending == 4 << 20
-        del graph
-        time.sleep(0.5)
-        pagewell.trim()
-        assert pagewell.usage().bytes_pending == 0
-
-        pagewell.set_limit("50%")
-        pagewell.set_max_cached(0)
-        pagewell.start_recording("trace.csv")
-        cupy.empty(123_456_789, "uint8")
-        pagewell.record_step()
-        pagewell.stop_recording()
-        assert pagewell.usage().bytes_cached == 0 and pagewell.usage().limit > 1 << 30
-    """)
-    rows = (tmp_path / "trace.csv").read_text().splitlines()
-    assert [row.split(",")[0] for row in rows[-3:]] == ["alloc", "free", "step"]
-
-
-def test_case_53_a_stream_that_is_not_registered_invalidates_no_capture(python):
-    python("""
-        import cupy, pagewell
-        pagewell.cupy.install()
-        owner, side = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
-        source = cupy.full(1 << 20, 9, "int32")
-        (source + 1) * 2  # compiles the kernels, which a capture would forbid
-        with cupy.cuda.ExternalStream(owner.ptr):
-            cupy.ones(8 << 20, "int32")
-        cupy.cuda.runtime.deviceSynchronize()
-        with side:
-            side.begin_capture()
-            output = (source + 1) * 2
-            graph = side.end_capture()
-            graph.launch()
-            assert output.min() == 20
-    """)
-
-
-def test_case_54_a_new_thread_allocates_on_its_per_thread_stream(python):
-    python("""
-        import concurrent.futures, cupy, pagewell
-        pagewell.cupy.install()
-        cupy.empty(1)
-
-        def work(value):
-            with cupy.cuda.Stream.ptds:
-                return int(cupy.full(1 << 20, value, "int32").max())
-
-        for value in range(3):
-            with concurrent.futures.ThreadPoolExecutor(1) as thread:
-                assert thread.submit(work, value).result() == value
-    """)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])

@@ -3,12 +3,14 @@
 import dataclasses
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 import pagewell
+from pagewell import _adapter
 from pagewell._config import to_toml
 
 HEADER = Path(__file__).parents[1] / "include" / "pagewell.h"
@@ -72,3 +74,57 @@ def test_the_launcher_installs_at_import_and_never_falls_back_silently(python, t
     (tmp_path / "torch.py").write_text("class version: cuda = None")
     output = python("print('before', flush=True); import torch", "-m", "pagewell", status=1)
     assert "before" in output and "built without CUDA" in output
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_spawned_children_get_the_launchers_configuration(python, method):
+    script = f"""
+        import multiprocessing, sys
+        from pagewell._config import _Applied
+
+        def report(depth):
+            print(depth, _Applied.toml, type(sys.meta_path[0]).__name__, flush=True)
+            if depth < 2:
+                context = multiprocessing.get_context("{method}")
+                child = context.Process(target=report, args=[depth + 1])
+                child.start(), child.join()
+
+        if __name__ == "__main__":
+            report(0)
+    """
+    output = python(script, "-m", "pagewell", "--config", "sliced")
+    assert output.splitlines() == [f'{depth} preset = "sliced" _AfterImport' for depth in range(3)]
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    """Builds the adapter with a compiler that only notes its calls."""
+    header = tmp_path / "torch/include/c10/cuda/CUDACachingAllocator.h"
+    header.parent.mkdir(parents=True)
+    header.write_text("virtual void markCaptureBegin(\n int);")
+    compiler = tmp_path / "c++"
+    compiler.write_text(
+        '#!/bin/sh\necho "$@" >> "$0.calls"; sleep 0.3; [ -e "$0.broken" ] && exit 1\n'
+        'for last; do :; done; echo built > "$last"\n'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("PAGEWELL_CACHE", str(tmp_path / "a cache"))
+    return lambda version="2.11": _adapter.build(tmp_path / "torch", version, True)
+
+
+def test_eight_ranks_compile_the_adapter_once_for_each_pytorch(build, tmp_path):
+    with ThreadPoolExecutor(8) as ranks:
+        built = set(ranks.map(lambda _: build().read_text(), range(8)))
+    [call] = (tmp_path / "c++.calls").read_text().splitlines()
+    assert built == {"built\n"} and "-DHAS_markCaptureBegin" in call
+    assert build("2.16") != build()
+
+
+def test_a_compiler_that_fails_or_is_missing_is_named(build, tmp_path, monkeypatch):
+    (tmp_path / "c++.broken").touch()
+    for _ in range(2):
+        pytest.raises(pagewell.PagewellError, build).match("failure.log says why")
+    assert len((tmp_path / "c++.calls").read_text().splitlines()) == 1
+    monkeypatch.setenv("CXX", "missing++")
+    pytest.raises(pagewell.PagewellError, build).match("no C.. compiler 'missing")

@@ -52,6 +52,9 @@ pub struct PageSnapshot {
     pub size: u64,
     /// The ranges that are not free, in address order.
     pub blocks: Vec<BlockSnapshot>,
+    /// The address of its first byte. On a storage that has no addresses, it is `offset`.
+    #[serde(default)]
+    pub address: u64,
 }
 
 /// An allocation, or one piece of a stitched allocation.

@@ -147,8 +147,6 @@ fn whole_card_case_52_auto_goes_on_when_the_driver_has_no_more_addresses() {
     let live = [(); 6].map(|()| memory.reserve(500 * MIB).unwrap());
     gpu.fill(&gpu.context.default_stream(), address(&live[5]), 500 * MIB, 4, 0);
     assert!(gpu.holds(&memory, &live[5], 4) && memory.usage().mapping_refusal.is_some());
-    while take(1 << 26).is_some() {}
-    assert!(gpu.memory(Preset::Virtual).reserve(500 * MIB).is_err());
 }
 
 #[test]

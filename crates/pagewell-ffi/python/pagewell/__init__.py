@@ -26,6 +26,7 @@ from ._pool import (
     trim,
     usage,
 )
+from ._sleep import label, sleep, wake
 
 __version__: str = _version()
 
@@ -36,14 +37,17 @@ __all__ = [
     "OutOfMemoryError",
     "PagewellError",
     "Usage",
+    "label",
     "record_step",
     "reset_peaks",
     "set_limit",
     "set_max_cached",
+    "sleep",
     "snapshot",
     "start_recording",
     "stop_recording",
     "summary",
     "trim",
     "usage",
+    "wake",
 ]

@@ -66,8 +66,11 @@ def to_toml(config: Config) -> str | None:
 
 
 def configure(config: Config) -> None:
+    apply(to_toml(config))
+
+
+def apply(toml: str | None) -> None:
     """The second library to be installed may repeat the first one's configuration, or give none."""
-    toml = to_toml(config)
     if _Applied.anything and toml in (None, _Applied.toml):
         return
     if _Applied.toml is not None:

@@ -9,6 +9,7 @@ from ._errors import ConfigError, OutOfMemoryError, PagewellError
 
 FOLDER = Path(__file__).resolve().parent
 UNLIMITED = 2**64 - 1
+KEEP = ctypes.CFUNCTYPE(c_int32, c_void_p, c_uint64, c_char_p)
 
 _ERRORS = {1: OutOfMemoryError, 2: OutOfMemoryError, 3: ConfigError, 5: ConfigError}
 _ARGUMENTS: dict[str, list[Any]] = {
@@ -24,12 +25,14 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "set_limit": [c_void_p, c_uint64],
     "set_max_cached": [c_void_p, c_uint64],
     "shared": [c_int32, POINTER(c_void_p)],
+    "sleep": [c_void_p, KEEP, c_void_p],
     "snapshot_json": [c_void_p, POINTER(c_char_p)],
     "start_recording": [c_void_p, c_char_p],
     "stop_recording": [c_void_p],
     "trim": [c_void_p],
     "summary": [c_void_p, POINTER(c_char_p)],
     "use_on_stream": [c_void_p, c_void_p, c_void_p],
+    "wake": [c_void_p],
 }
 
 try:
@@ -39,6 +42,8 @@ except OSError as error:
 _library.pagewell_version.restype = c_char_p
 _library.pagewell_last_error.restype = c_char_p
 _library.pagewell_free_text.restype = None
+swap_label = _library.pagewell_internal_swap_label
+swap_label.argtypes, swap_label.restype = [c_void_p], c_void_p
 
 
 def _check(status: Any, _function: Any, _arguments: Any) -> Any:

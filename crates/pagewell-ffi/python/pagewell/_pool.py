@@ -36,7 +36,7 @@ class Usage:
     bytes_asleep: int = 0
 
 
-def _manager(device: int | None) -> c_void_p:
+def manager_of(device: int | None) -> c_void_p:
     if device is None:
         current = (getter() for getter in device_getters)
         device = next((found for found in current if found is not None), 0)
@@ -48,29 +48,29 @@ def usage(device: int | None = None) -> Usage:
     # The fields are those of `pagewell_usage`, in its order.
     names = [field.name for field in dataclasses.fields(Usage)]
     numbers = (c_uint64 * len(names))()
-    api.get_usage(_manager(device), numbers, sizeof(numbers))
+    api.get_usage(manager_of(device), numbers, sizeof(numbers))
     values: list[Any] = [None if number == UNLIMITED else number for number in numbers]
     return Usage(**dict(zip(names, values, strict=True)))
 
 
 def summary(device: int | None = None) -> str:
     """The counters of each pool, as a table."""
-    return read_text(api.summary, _manager(device))
+    return read_text(api.summary, manager_of(device))
 
 
 def snapshot(device: int | None = None) -> dict[str, Any]:
     """Every pool, page and allocation. Saved as JSON, it can be opened by ``pagewell report``."""
-    return dict(json.loads(read_text(api.snapshot_json, _manager(device))))
+    return dict(json.loads(read_text(api.snapshot_json, manager_of(device))))
 
 
 def reset_peaks(device: int | None = None) -> None:
     """Starts every peak again from its present value."""
-    api.reset_peaks(_manager(device))
+    api.reset_peaks(manager_of(device))
 
 
 def trim(device: int | None = None) -> None:
     """Releases all that can be released, waiting for the GPU where it must."""
-    api.trim(_manager(device))
+    api.trim(manager_of(device))
 
 
 def _bytes(size: int | str | None, device: int | None) -> int:
@@ -90,28 +90,28 @@ def _bytes(size: int | str | None, device: int | None) -> int:
 def set_limit(limit: int | str | None, device: int | None = None) -> None:
     """Caps reserved memory: bytes, text such as ``"6GiB"`` or ``"80%"``, or ``None`` for no cap."""
     size = _bytes(limit, device)
-    api.set_limit(_manager(device), size)
+    api.set_limit(manager_of(device), size)
 
 
 def set_max_cached(cap: int | str | None, device: int | None = None) -> None:
     """Caps wholly free pages. The values are those of `set_limit`."""
     size = _bytes(cap, device)
-    api.set_max_cached(_manager(device), size)
+    api.set_max_cached(manager_of(device), size)
 
 
 def start_recording(path: str | os.PathLike[str], device: int | None = None) -> None:
     """Records a CSV trace to `path`, replacing what is there. It starts with what is live."""
-    api.start_recording(_manager(device), encode(os.fspath(path)))
+    api.start_recording(manager_of(device), encode(os.fspath(path)))
 
 
 def record_step(device: int | None = None) -> None:
     """Notes in the recording that a step has ended, and that all GPU work so far is complete."""
-    api.record_step(_manager(device))
+    api.record_step(manager_of(device))
 
 
 def stop_recording(device: int | None = None) -> None:
     """Ends the recording. It raises if the recording was cut short."""
-    api.stop_recording(_manager(device))
+    api.stop_recording(manager_of(device))
 
 
 @atexit.register

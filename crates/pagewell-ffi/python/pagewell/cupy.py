@@ -1,6 +1,7 @@
 """Runs CuPy's arrays on pagewell."""
 
 import contextlib
+import gc
 import importlib
 import sys
 import threading
@@ -18,6 +19,11 @@ __all__ = ["install", "record_stream"]
 _BUILT_IN = 2
 
 
+def _owns_its_handle(cupy: Any, stream: Any) -> bool:
+    """An `ExternalStream` or one `from_external` does not, so keeping it cannot keep that alive."""
+    return type(stream) is cupy.cuda.Stream and getattr(stream, "_foreign_stream_ref", None) is None
+
+
 class _Streams:
     """The streams that are registered, each kept alive until nothing else refers to it."""
 
@@ -27,8 +33,7 @@ class _Streams:
 
     def introduce(self, cupy: Any, device: int, stream: Any) -> None:
         key = (device, id(stream))
-        # An ExternalStream does not own its handle, so keeping it would keep nothing alive.
-        if stream.ptr <= _BUILT_IN or key in self._kept or type(stream) is not cupy.cuda.Stream:
+        if stream.ptr <= _BUILT_IN or key in self._kept or not _owns_its_handle(cupy, stream):
             return
         with self._lock:
             self._retire_unused()
@@ -82,8 +87,14 @@ def install(config: Config = None) -> None:
     def malloc(size: int, device: int) -> int:
         stream, pointer = cupy.cuda.get_current_stream(), c_void_p()
         _streams.introduce(cupy, device, stream)
+        arguments = (managers.setdefault(device, manager(device)), size, stream.ptr, pointer)
         try:
-            api.alloc(managers.setdefault(device, manager(device)), size, stream.ptr, pointer)
+            try:
+                api.alloc(*arguments)
+            except OutOfMemoryError:
+                # Reference cycles may be all that keeps some arrays.
+                gc.collect()
+                api.alloc(*arguments)
         except OutOfMemoryError as error:
             raise out_of_memory(str(error)) from None
         address = pointer.value or 0

@@ -1,26 +1,20 @@
 """Runs PyTorch's CUDA tensors on pagewell."""
 
 import ctypes
-import functools
 import importlib
+import os
+import subprocess
+import warnings
+from pathlib import Path
 from typing import Any
 
-from . import _pool
+from . import _adapter, _pluggable, _pool
 from ._config import Config, configure
 from ._errors import PagewellError
-from ._native import FOLDER
 
 __all__ = ["install"]
 
-_SHIM = str(FOLDER / "libpagewell_torch.so")
-_HOOKS = {
-    "set_record_stream_fn": "record_stream",
-    "set_reset_fn": "empty_cache",
-    "set_memory_fraction_fn": "set_memory_fraction",
-    "set_begin_allocate_to_pool": "begin_pool",
-    "set_end_allocate_to_pool_fn": "end_pool",
-    "set_release_pool": "release_pool",
-}
+_SWITCH = "PAGEWELL_TORCH_ADAPTER"
 _installed: list[object] = []
 
 
@@ -28,6 +22,9 @@ def install(config: Config = None) -> None:
     """Makes pagewell PyTorch's CUDA allocator, for good. Call it before anything uses CUDA.
 
     Running out of memory then raises ``torch.OutOfMemoryError``, with pagewell's explanation.
+
+    The first call compiles a small adapter against the installed PyTorch, and caches it. If that
+    cannot be done it warns, and goes on without the features that need the adapter.
     """
     try:
         torch = importlib.import_module("torch")
@@ -45,76 +42,28 @@ def install(config: Config = None) -> None:
         )
     configure(config)
 
-    shim = ctypes.CDLL(_SHIM)
-    memory = torch.cuda.memory
-    allocator = memory.CUDAPluggableAllocator(_SHIM, "pagewell_torch_alloc", "pagewell_torch_free")
-    for setter, hook in _HOOKS.items():
-        # Without its hook, PyTorch would silently skip the feature.
-        if not hasattr(allocator.allocator(), setter):
-            raise PagewellError(f"PyTorch {torch.__version__} lacks the allocator hook {setter}")
-        address = ctypes.cast(getattr(shim, f"pagewell_torch_{hook}"), ctypes.c_void_p).value
-        getattr(allocator.allocator(), setter)(address)
-    memory.change_current_allocator(allocator)
-    _installed.append(allocator)
-
-    _answer_statistics(torch)
-    _mark_external_streams(torch, shim)
+    if os.environ.get(_SWITCH) == "0" or not _install_adapter(torch):
+        _pluggable.install(torch)
+    _installed.append(torch)
     cuda = torch.cuda
     _pool.device_getters.append(lambda: cuda.current_device() if cuda.is_initialized() else None)
 
 
-def _statistics(device: int) -> dict[str, Any]:
-    now = _pool.usage(device)
-    in_use = (now.bytes_in_use, now.peak_bytes_in_use)
-    figures = {
-        "allocation": (now.number_allocs, now.peak_number_allocs),
-        "active": (now.number_allocs, now.peak_number_allocs),
-        "allocated_bytes": in_use,
-        "active_bytes": in_use,
-        "requested_bytes": in_use,
-        "reserved_bytes": (now.bytes_reserved, now.peak_bytes_reserved),
-    }
-    return {key: {"all": {"current": now, "peak": peak}} for key, (now, peak) in figures.items()}
-
-
-def _answer_statistics(torch: Any) -> None:
-    """`memory_allocated` and its kin all end in these functions, which would otherwise raise."""
-
-    def summary(device: Any = None, abbreviated: bool = False) -> str:
-        return _pool.summary(torch.cuda._get_device_index(device, optional=True))
-
-    def fraction(device: int) -> float:
-        now = _pool.usage(device)
-        return 1.0 if now.limit is None else now.limit / now.capacity
-
-    answers = {
-        "_cuda_memoryStats": _statistics,
-        "_cuda_resetPeakMemoryStats": _pool.reset_peaks,
-        "_cuda_getMemoryFraction": fraction,
-        # `torch.accelerator` would ask PyTorch's own allocator, and silently report nothing.
-        "_accelerator_isAllocatorInitialized": torch.cuda.is_initialized,
-        "_accelerator_emptyCache": torch.cuda.empty_cache,
-        "_accelerator_getDeviceStats": _statistics,
-        "_accelerator_resetPeakStats": _pool.reset_peaks,
-    }
-    for name, answer in answers.items():
-        if hasattr(torch._C, name):
-            setattr(torch._C, name, answer)
-    torch.cuda.memory_summary = torch.cuda.memory.memory_summary = summary
-
-
-def _mark_external_streams(torch: Any, shim: ctypes.CDLL) -> None:
-    """Tells the shim of the streams that PyTorch only wraps, since those can be destroyed."""
-
-    def marking(wrap: Any) -> Any:
-        @functools.wraps(wrap)
-        def marked(*args: Any, **kwargs: Any) -> Any:
-            stream = wrap(*args, **kwargs)
-            shim.pagewell_torch_external_stream(ctypes.c_void_p(stream.cuda_stream))
-            return stream
-
-        return marked
-
-    torch.cuda.ExternalStream.__new__ = staticmethod(marking(torch.cuda.ExternalStream.__new__))
-    if hasattr(torch.cuda, "get_stream_from_external"):
-        torch.cuda.get_stream_from_external = marking(torch.cuda.get_stream_from_external)
+def _install_adapter(torch: Any) -> bool:
+    version = f"{torch.__version__} {torch.version.git_version}"
+    try:
+        library = _adapter.build(
+            Path(torch.__file__).parent, version, torch.compiled_with_cxx11_abi()
+        )
+        ctypes.CDLL(str(library)).pagewell_torch_install()
+    except (PagewellError, OSError, subprocess.TimeoutExpired) as error:
+        # Children need not try, or say it, again.
+        os.environ[_SWITCH] = "0"
+        warnings.warn(
+            f"pagewell cannot build its adapter for PyTorch {torch.__version__}: {error}. Without "
+            "it, cudnn.benchmark, the CUDA graphs of torch.compile, MemPool, memory snapshots and "
+            f"sharing tensors between processes raise. {_SWITCH}=0 silences this",
+            stacklevel=3,
+        )
+        return False
+    return True

@@ -8,6 +8,8 @@ mod inspect;
 mod lifecycle;
 mod options;
 mod others;
+/// cbindgen:ignore
+mod python;
 mod sleep;
 
 use std::ffi::{CStr, c_char};

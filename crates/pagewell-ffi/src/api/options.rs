@@ -1,10 +1,11 @@
 //! What C can say about an allocation, in a struct that can grow.
 
 use std::ffi::c_char;
-use std::{ptr, slice};
+use std::slice;
 
 use pagewell::{Lifetime, Request};
 
+use super::python::LABEL;
 use super::text;
 use crate::failure::{Failure, Result};
 
@@ -30,7 +31,7 @@ impl Options {
     #[inline]
     pub(super) unsafe fn read(from: *const Self, size: usize) -> Result<Self> {
         if from.is_null() {
-            return Ok(Self { align: 0, persistent: 0, label: ptr::null() });
+            return Ok(Self { align: 0, persistent: 0, label: LABEL.get() });
         }
         if size < size_of::<Self>() {
             return Err(Failure::argument("`options_size` is less than any `pagewell_options`"));

@@ -156,6 +156,10 @@ impl Cuda {
             storage.record_fence(&Stream::transient()).and_then(|fence| storage.wait_fence(&fence));
     }
 
+    pub(crate) fn addresses_by_id(&self) -> hashbrown::HashMap<u64, (u64, u64)> {
+        self.pointers.addresses_by_id()
+    }
+
     /// Whether a live allocation starts at `address`.
     pub fn contains(&self, address: u64) -> bool {
         self.pointers.contains(address)

@@ -115,6 +115,8 @@ impl Model {
         ensure!(usage.number_allocs == count, "{count} allocations are live");
         ensure!((least..=most).contains(&usage.bytes_in_use), "{least} bytes are live");
         ensure!(usage.bytes_reserved == held, "the storage holds {held} bytes");
+        let pages = self.ledger.pages();
+        ensure!(self.asleep || usage.pages == pages, "the storage holds {pages} pages");
         let free = usage.bytes_cached + usage.bytes_preallocated + usage.bytes_pending;
         ensure!(
             usage.bytes_in_use + usage.bytes_padding + free <= held + usage.bytes_asleep,

@@ -60,6 +60,10 @@ impl Ledger {
         self.pages.contains(&resource)
     }
 
+    pub(super) fn pages(&self) -> u64 {
+        self.pages.len() as u64
+    }
+
     pub(super) fn exists(&self, resource: SimResource) -> bool {
         self.is_page(resource) || self.ranges.contains_key(&resource)
     }

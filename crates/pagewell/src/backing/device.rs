@@ -45,7 +45,7 @@ pub(crate) struct Notices {
 }
 
 pub(crate) struct Device<S: ComputeStorage> {
-    pub(super) storage: Arc<S>,
+    pub(crate) storage: Arc<S>,
     pub(crate) budget: Budget,
     pub(crate) activity: Activity,
     pub(super) mappings: Mappings<S::Page>,

@@ -13,6 +13,8 @@ pub(crate) struct Account {
     /// Bytes held from the storage, and those that a wake will take again.
     pub(crate) reserved: u64,
     pub(crate) peak: u64,
+    /// The pages and frames that make up `reserved`.
+    pub(crate) pages: u64,
     /// Bytes of `reserved` that have been evicted, and wait to be released.
     pub(crate) leaving: u64,
     /// Bytes of `reserved` that the storage has back until the wake.
@@ -66,15 +68,18 @@ impl Budget {
         change(&mut self.accounts[account]);
     }
 
+    /// Counts one page.
     pub(crate) fn add(&mut self, account: usize, bytes: u64) {
         self.change(account, |account| {
-            account.reserved += bytes;
+            (account.reserved, account.pages) = (account.reserved + bytes, account.pages + 1);
             account.peak = account.peak.max(account.reserved);
         });
     }
 
     pub(crate) fn remove(&mut self, account: usize, bytes: u64) {
-        self.change(account, |account| account.reserved -= bytes);
+        self.change(account, |account| {
+            (account.reserved, account.pages) = (account.reserved - bytes, account.pages - 1)
+        });
     }
 
     pub(crate) fn start_leaving(&mut self, account: usize, bytes: u64) {
@@ -126,7 +131,10 @@ mod tests {
         assert_eq!((budget.room(), budget.total().leaving), (20, 50));
         budget.stop_leaving(1, 50);
         budget.remove(1, 50);
-        assert_eq!(budget.total(), Account { reserved: 30, peak: 80, leaving: 0, asleep: 0 });
+        assert_eq!(
+            budget.total(),
+            Account { reserved: 30, peak: 80, pages: 1, leaving: 0, asleep: 0 }
+        );
         budget.reset_peaks();
         assert_eq!((budget.total().peak, budget.account(1).peak), (30, 0));
     }

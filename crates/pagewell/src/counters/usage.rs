@@ -57,6 +57,8 @@ pub struct Usage {
     pub returns: u64,
     /// Bytes that a sleep has given back to the storage, and that the wake will take again.
     pub bytes_asleep: u64,
+    /// The pages and frames that are reserved or asleep.
+    pub pages: u64,
 }
 
 impl Usage {

@@ -236,6 +236,7 @@ impl<S: ComputeStorage> Central<S> {
         (0..self.pools.specs().len()).for_each(|pool| self.pools.backing_mut(pool).refresh());
         let (device_waits, host_waits) = self.fences.wait_counts();
         View {
+            storage: &self.device.storage,
             pools: &self.pools,
             lanes: &self.lanes,
             census: &self.census,

@@ -12,6 +12,7 @@ use crate::stream::{Census, Lanes};
 
 /// The parts that a report reads. The census and the backings are up to date.
 pub(crate) struct View<'a, S: ComputeStorage> {
+    pub(crate) storage: &'a S,
     pub(crate) pools: &'a Pools<S>,
     pub(crate) lanes: &'a Lanes<S::Resource>,
     pub(crate) census: &'a Census,

@@ -27,6 +27,7 @@ impl<S: ComputeStorage> View<'_, S> {
                         offset,
                         size: end - offset,
                         blocks: Vec::new(),
+                        address: self.storage.address(&page.resource) + offset,
                     }));
                 }
             }

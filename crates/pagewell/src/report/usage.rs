@@ -37,6 +37,7 @@ impl<S: ComputeStorage> View<'_, S> {
             bytes_padding: tally.live.padding,
             bytes_reserved: account.reserved - account.asleep,
             bytes_asleep: account.asleep,
+            pages: account.pages,
             peak_number_allocs: peak.count,
             peak_bytes_in_use: peak.bytes.min(account.peak),
             peak_bytes_padding: peak.padding,

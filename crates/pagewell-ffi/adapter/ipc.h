@@ -1,0 +1,162 @@
+// Tensors that cross between processes.
+//
+// PyTorch passes only bytes, and mapped memory travels as file descriptors. So the bytes name a socket of
+// this process and a random key. A thread, started at the first tensor, answers that key with the memory.
+// The socket is in Linux's abstract namespace, and answers only processes of the same user.
+
+#pragma once
+
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <c10/util/ScopeExit.h>
+#include <c10/util/error.h>
+
+#include <map>
+#include <mutex>
+#include <random>
+#include <thread>
+
+#include "library.h"
+
+namespace pagewell {
+
+class Ipc {
+  static constexpr std::string_view kPrefix = "pagewell-";
+  static constexpr size_t kKeyBytes = 32;
+  static constexpr size_t kNameBytes = kPrefix.size() + kKeyBytes;
+  static constexpr timeval kPatience = {60, 0};
+
+  struct Offer {
+    pagewell_manager *manager;
+    void *pointer;
+    std::vector<uint64_t> shares = {};
+  };
+
+ public:
+  static bool is_ours(const std::string &handle) {
+    return handle.size() == kNameBytes + kKeyBytes && handle.starts_with(kPrefix);
+  }
+
+  // The handle of a live allocation. It is the same each time, since PyTorch caches by it.
+  std::string offer(pagewell_manager *manager, void *pointer) {
+    std::lock_guard lock(mutex_);
+    if (name_.empty()) listen();
+    std::string &key = keys_[pointer];
+    if (key.empty()) offers_[key = random_key()] = {manager, pointer};
+    return name_ + key;
+  }
+
+  // PyTorch frees a tensor that was sent only once every receiver has let go of it.
+  void withdraw(void *pointer) {
+    std::lock_guard lock(mutex_);
+    Offer offer = std::move(offers_.extract(keys_.extract(pointer).mapped()).mapped());
+    for (uint64_t share : offer.shares) warn(pagewell_end_share(offer.manager, share));
+  }
+
+  std::shared_ptr<void> open(pagewell_manager *manager, DeviceIndex device, const std::string &handle) {
+    std::lock_guard lock(opening_);
+    auto &[pointer, users] = opened_[handle];
+    auto forget = c10::make_scope_exit([&] {
+      if (!opened_[handle].first) opened_.erase(handle);
+    });
+    if (!pointer) pointer = fetch(manager, handle);
+    users++;
+    return {pointer, [this, manager, device, handle](void *) { close(manager, device, handle); }};
+  }
+
+ private:
+  static std::string random_key() {
+    std::random_device random;
+    std::string key;
+    while (key.size() < kKeyBytes) key += "0123456789abcdef"[random() % 16];
+    return key;
+  }
+
+  // Calls `bind` or `connect` with a name in the abstract namespace.
+  static bool with_name(int (*call)(int, const sockaddr *, socklen_t), int socket, const std::string &name) {
+    sockaddr_un address = {AF_UNIX, {}};
+    name.copy(address.sun_path + 1, kNameBytes);
+    return call(socket, reinterpret_cast<sockaddr *>(&address), offsetof(sockaddr_un, sun_path) + 1 + kNameBytes) == 0;
+  }
+
+  static bool is_same_user(int socket) {
+    ucred peer;
+    socklen_t size = sizeof peer;
+    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+  }
+
+  void listen() {
+    std::string name = std::string(kPrefix) + random_key();
+    int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    auto closer = c10::make_scope_exit([&] { ::close(listener); });
+    TORCH_CHECK(with_name(::bind, listener, name) && ::listen(listener, SOMAXCONN) == 0,
+                "pagewell cannot make the socket that shares tensors: ", c10::utils::str_error(errno));
+    std::thread([this, listener] { serve(listener); }).detach();
+    closer.release();
+    name_ = name;
+  }
+
+  [[noreturn]] void serve(int listener) {
+    for (;;) {
+      int client = accept4(listener, nullptr, nullptr, SOCK_CLOEXEC);
+      if (client < 0) {
+        // The process may be out of descriptors for a while.
+        usleep(10'000);
+        continue;
+      }
+      if (is_same_user(client)) answer(client);
+      ::close(client);
+    }
+  }
+
+  void answer(int client) {
+    for (int way : {SO_RCVTIMEO, SO_SNDTIMEO}) setsockopt(client, SOL_SOCKET, way, &kPatience, sizeof kPatience);
+    std::string key(kKeyBytes, 0);
+    if (TEMP_FAILURE_RETRY(recv(client, key.data(), kKeyBytes, MSG_WAITALL)) != kKeyBytes) return;
+    std::lock_guard lock(mutex_);
+    auto found = offers_.find(key);
+    if (found == offers_.end()) return;
+    uint64_t share;
+    pagewell_status status = pagewell_share(found->second.manager, found->second.pointer, client, &share);
+    status == PAGEWELL_OK ? found->second.shares.push_back(share) : warn(status);
+  }
+
+  static void *fetch(pagewell_manager *manager, const std::string &handle) {
+    int server = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    auto closer = c10::make_scope_exit([&] { ::close(server); });
+    TORCH_CHECK(with_name(::connect, server, handle) && is_same_user(server) &&
+                    send(server, handle.data() + kNameBytes, kKeyBytes, MSG_NOSIGNAL) == kKeyBytes,
+                "pagewell cannot reach the process that sent this tensor. It must still be running, "
+                "as the same user and in the same network namespace");
+    void *pointer;
+    check(pagewell_open_shared(manager, server, nullptr, &pointer, nullptr));
+    return pointer;
+  }
+
+  void close(pagewell_manager *manager, DeviceIndex device, const std::string &handle) noexcept {
+    // Any stream may have used the memory, and the sender is about to be told that it is free.
+    int before = device;
+    if (cudaGetDevice(&before) == cudaSuccess && cudaSetDevice(device) == cudaSuccess) {
+      cudaDeviceSynchronize();
+      cudaSetDevice(before);
+    }
+    std::lock_guard lock(opening_);
+    auto found = opened_.find(handle);
+    if (--found->second.second > 0) return;
+    warn(pagewell_free(manager, found->second.first));
+    opened_.erase(found);
+  }
+
+  std::mutex mutex_;
+  std::string name_;
+  std::map<std::string, Offer> offers_;
+  std::map<void *, std::string> keys_;
+
+  std::mutex opening_;
+  // What this process has open, with the number of its users, by handle.
+  std::map<std::string, std::pair<void *, int>> opened_;
+};
+
+}  // namespace pagewell

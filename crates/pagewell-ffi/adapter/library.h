@@ -1,0 +1,75 @@
+// The C library, as the adapter uses it.
+
+#pragma once
+
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <pagewell.h>
+
+#include <cstdio>
+
+extern "C" {
+
+// These match `src/api/python.rs`.
+struct pagewell_internal_pool {
+  uint64_t reserved, peak_reserved, pages, in_holes;
+};
+
+struct pagewell_internal_counts {
+  // In the order of PyTorch's `StatType`.
+  pagewell_internal_pool pools[3];
+  uint64_t pages_created, pages_released, reclaims;
+};
+
+enum class pagewell_internal_state : uint32_t { free, live, pending };
+
+pagewell_status pagewell_internal_figures(pagewell_manager *, pagewell_internal_counts *);
+pagewell_status pagewell_internal_visit_ranges(
+    pagewell_manager *, void (*)(void *, uint64_t, uint64_t, pagewell_internal_state, bool), void *);
+}
+
+namespace pagewell {
+
+namespace torch_api = c10::cuda::CUDACachingAllocator;
+using c10::DeviceIndex;
+using c10::MempoolId_t;
+using Context = std::shared_ptr<c10::GatheredContext>;
+
+// PyTorch's own allocator, which keeps `MemPool` and the graphs of `torch.compile`.
+inline torch_api::CUDAAllocator *native = nullptr;
+
+constexpr size_t kAlignment = 512;
+constexpr size_t kSmall = 1 << 20;
+
+inline size_t rounded(size_t size) { return (size + kAlignment - 1) / kAlignment * kAlignment; }
+
+inline void check(pagewell_status status) {
+  TORCH_CHECK(status == PAGEWELL_OK, "pagewell: ", pagewell_last_error());
+}
+
+// For what is called from destructors.
+inline void warn(pagewell_status status) noexcept {
+  if (status != PAGEWELL_OK) std::fprintf(stderr, "pagewell: %s\n", pagewell_last_error());
+}
+
+inline pagewell_usage usage_of(pagewell_manager *manager) {
+  pagewell_usage usage;
+  check(pagewell_get_usage(manager, &usage, sizeof usage));
+  return usage;
+}
+
+// What the adapter knows of a live allocation of pagewell's.
+struct Block {
+  size_t requested;
+  cudaStream_t stream;
+  DeviceIndex device;
+  MempoolId_t pool;
+  Context context;
+  // Another process has been given a handle for it.
+  bool shared = false;
+  // A captured stream that pagewell cannot follow uses it, so it must outlive the graph.
+  bool outlives_graphs = false;
+  // The streams of other devices that use it, and that cannot be registered.
+  std::vector<c10::cuda::CUDAStream> foreign_streams = {};
+};
+
+}  // namespace pagewell

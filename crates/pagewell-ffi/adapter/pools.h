@@ -1,0 +1,136 @@
+// PyTorch's private pools on one device, and which allocator serves each.
+//
+// PyTorch opens a *bracket* on a pool, with a filter that picks the streams whose requests go there. A
+// pool that only graph captures use is one of pagewell's graph pools. Any other stays with PyTorch's
+// allocator, whose blocks `torch.compile` saves and restores. That allocator is told of every bracket.
+
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "library.h"
+
+namespace pagewell {
+
+struct Route {
+  bool is_native = false;
+  MempoolId_t pool = {0, 0};
+};
+
+class Pools {
+  struct Bracket {
+    MempoolId_t id;
+    std::function<bool(cudaStream_t)> filter;
+    // pagewell's capture group, or zero if the bracket is for no capture.
+    uint64_t group;
+  };
+
+  struct Pool {
+    int uses = 0;
+    // pagewell's number for it, from its first allocation there.
+    uint64_t number = 0;
+    bool is_native = false;
+    bool serves_others = false;
+    // They keep the graphs' memory until the pool's last use ends.
+    std::vector<uint64_t> groups;
+  };
+
+ public:
+  explicit Pools(pagewell_manager *manager) : manager_(manager) {}
+
+  void add_native_use(MempoolId_t id) {
+    std::lock_guard lock(mutex_);
+    pools_[id].uses++;
+    pools_[id].is_native = true;
+  }
+
+  void begin(MempoolId_t id, std::function<bool(cudaStream_t)> filter, cudaStream_t current) {
+    uint64_t group = 0;
+    // A graph's filter takes no stream until its capture has begun.
+    if (!filter(current)) check(pagewell_begin_capture_group(manager_, &group));
+    std::lock_guard lock(mutex_);
+    Pool &pool = pools_[id];
+    pool.uses++;
+    pool.is_native |= group == 0;
+    if (group) pool.groups.push_back(group);
+    brackets_.push_back({id, std::move(filter), group});
+    any_bracket_ = true;
+  }
+
+  void end(MempoolId_t id) {
+    std::lock_guard lock(mutex_);
+    auto last = std::find_if(brackets_.rbegin(), brackets_.rend(), [&](auto &it) { return it.id == id; });
+    if (last == brackets_.rend()) return;
+    if (last->group) warn(pagewell_end_capture_group(manager_, last->group));
+    brackets_.erase(std::next(last).base());
+    any_bracket_ = !brackets_.empty();
+    // `torch.compile` starts its pool with a graph that allocates nothing.
+    if (auto pool = pools_.find(id); pool != pools_.end()) pool->second.is_native |= !pool->second.number;
+  }
+
+  void release(MempoolId_t id) {
+    std::lock_guard lock(mutex_);
+    auto pool = pools_.find(id);
+    if (pool == pools_.end() || --pool->second.uses > 0) return;
+    for (uint64_t group : pool->second.groups) warn(pagewell_release_capture_group(manager_, group));
+    // A capture that failed has not ended its bracket.
+    for (Bracket &bracket : brackets_) bracket.group = bracket.id == id ? 0 : bracket.group;
+    pools_.erase(pool);
+  }
+
+  // Says who serves a request. If that is a graph pool, pagewell is told.
+  Route route(cudaStream_t stream) {
+    if (!any_bracket_.load(std::memory_order_acquire)) return {};
+    std::lock_guard lock(mutex_);
+    auto last = std::find_if(brackets_.rbegin(), brackets_.rend(), [&](auto &it) { return it.filter(stream); });
+    if (last == brackets_.rend()) return {};
+    auto found = pools_.find(last->id);
+    if (found == pools_.end() || found->second.is_native) return {true, last->id};
+    uint64_t &number = found->second.number;
+    if (!number) number = ++last_number_;
+    // It refuses a stream that is not registered, and a capture that has failed.
+    return {pagewell_capture_into_pool(manager_, stream, number) != PAGEWELL_OK, last->id};
+  }
+
+  void set_serves_others(MempoolId_t id, bool serves) {
+    std::lock_guard lock(mutex_);
+    if (auto pool = pools_.find(id); pool != pools_.end()) pool->second.serves_others = serves;
+  }
+
+  // Whether a pool has offered its memory to requests that would otherwise fail.
+  bool any_serves_others() {
+    return any([](MempoolId_t, const Pool &pool) { return pool.serves_others; });
+  }
+
+  bool any_graph() {
+    return any([](MempoolId_t, const Pool &pool) { return !pool.groups.empty(); });
+  }
+
+  bool is_graph_pool(MempoolId_t wanted) {
+    return any([&](MempoolId_t id, const Pool &pool) { return id == wanted && pool.number; });
+  }
+
+  bool is_capturing() {
+    std::lock_guard lock(mutex_);
+    return std::any_of(brackets_.begin(), brackets_.end(), [](auto &it) { return it.group != 0; });
+  }
+
+ private:
+  template <typename Test>
+  bool any(Test test) {
+    std::lock_guard lock(mutex_);
+    return std::any_of(pools_.begin(), pools_.end(), [&](auto &it) { return test(it.first, it.second); });
+  }
+
+  pagewell_manager *const manager_;
+  std::mutex mutex_;
+  std::vector<Bracket> brackets_;
+  std::atomic<bool> any_bracket_ = false;
+  std::map<MempoolId_t, Pool> pools_;
+  // Far from the numbers that a program would give the C library itself.
+  uint64_t last_number_ = uint64_t(1) << 63;
+};
+
+}  // namespace pagewell

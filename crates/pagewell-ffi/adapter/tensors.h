@@ -1,0 +1,201 @@
+// The life of an allocation: who serves it, what happens when neither can, and its free.
+
+#pragma once
+
+#include <c10/core/impl/GPUTrace.h>
+#include <c10/util/flat_hash_map.h>
+
+#include <optional>
+
+#include "device.h"
+#include "history.h"
+#include "ipc.h"
+
+namespace pagewell {
+
+class Tensors {
+  using Entry = torch_api::TraceEntry;
+  using Level = torch_api::RecordContext;
+
+ public:
+  Device &device(DeviceIndex index) {
+    TORCH_CHECK(index >= 0 && size_t(index) < devices.size(), "Invalid device argument ", int(index), ": did you call init?");
+    return *devices[index];
+  }
+
+  void *allocate(Device &device, size_t size, cudaStream_t stream) {
+    Route route = device.pools.route(stream);
+    if (route.is_native) return allocate_natively(device, size, stream);
+    void *pointer;
+    pagewell_status status = pagewell_alloc(device.manager, size, stream, &pointer);
+    if (is_lack_of_memory(status)) {
+      make_room_for_pagewell(device);
+      status = pagewell_alloc(device.manager, size, stream, &pointer);
+    }
+    if (is_lack_of_memory(status) && !device.pools.any_serves_others()) {
+      fail(device, size, stream, std::string("CUDA out of memory. pagewell: ") + pagewell_last_error());
+    }
+    // pagewell refuses a stream that is being captured and is not registered.
+    if (is_lack_of_memory(status) || status == PAGEWELL_INVALID_STATE) return allocate_natively(device, size, stream);
+    check(status);
+
+    Block block{size, stream, device.index, route.pool, history.gather(Level::STATE)};
+    history.record(Entry::ALLOC, address(pointer), block, block.context);
+    report(device, pointer, size, 1);
+    std::lock_guard lock(mutex_);
+    blocks_.emplace(pointer, std::move(block));
+    return pointer;
+  }
+
+  void free(void *pointer) {
+    std::optional<Block> block = take(pointer);
+    if (!block) return free_natively(pointer);
+    Device &owner = device(block->device);
+    Context context = history.gather(Level::ALL);
+    for (auto action : {Entry::FREE_REQUESTED, Entry::FREE_COMPLETED}) {
+      history.record(action, address(pointer), *block, context ? context : block->context);
+    }
+    report(owner, pointer, block->requested, -1);
+    if (block->shared) ipc.withdraw(pointer);
+    for (auto stream : block->foreign_streams) owner.hold_for(pointer, stream);
+    block->outlives_graphs ? owner.park(pointer) : warn(pagewell_free(owner.manager, pointer));
+  }
+
+  // Returns false if the allocation is not pagewell's.
+  bool use_on(void *pointer, c10::cuda::CUDAStream stream) {
+    DeviceIndex index = 0;
+    if (!with_block(pointer, [&](Block &block) { index = block.device; })) return false;
+    Device &owner = device(index);
+    if (!owner.introduce(stream) && stream.device_index() != index) {
+      return with_block(pointer, [&](Block &block) {
+        auto &streams = block.foreign_streams;
+        if (!std::count(streams.begin(), streams.end(), stream)) streams.push_back(stream);
+      });
+    }
+    pagewell_status status = pagewell_use_on_stream(owner.manager, pointer, stream.stream());
+    if (status == PAGEWELL_INVALID_STATE) return with_block(pointer, [](Block &block) { block.outlives_graphs = true; });
+    check(status);
+    return true;
+  }
+
+  // Shows `visit` the block at `pointer`, under a lock. Returns false if there is none.
+  template <typename Visit>
+  bool with_block(const void *pointer, Visit visit) {
+    std::lock_guard lock(mutex_);
+    auto found = blocks_.find(pointer);
+    if (found != blocks_.end()) visit(found->second);
+    return found != blocks_.end();
+  }
+
+  // Shows `visit` a function that finds the block at an address, under a lock.
+  template <typename Visit>
+  auto with_blocks(Visit visit) {
+    std::lock_guard lock(mutex_);
+    return visit([&](uint64_t address) -> const Block * {
+      auto found = blocks_.find(reinterpret_cast<void *>(address));
+      return found == blocks_.end() ? nullptr : &found->second;
+    });
+  }
+
+  void observe_native() {
+    for (auto &device : devices) {
+      if (device->uses_native) device->observe_native();
+    }
+  }
+
+  void add_observer(torch_api::OutOfMemoryObserver observer) {
+    std::lock_guard lock(mutex_);
+    observers_.push_back(std::move(observer));
+  }
+
+  std::vector<std::unique_ptr<Device>> devices;
+  History history;
+  Ipc ipc;
+
+ private:
+  static size_t address(const void *pointer) { return reinterpret_cast<size_t>(pointer); }
+
+  static bool is_lack_of_memory(pagewell_status status) {
+    return status == PAGEWELL_OUT_OF_MEMORY || status == PAGEWELL_TOO_LARGE;
+  }
+
+  std::optional<Block> take(void *pointer) {
+    std::lock_guard lock(mutex_);
+    auto found = blocks_.find(pointer);
+    if (found == blocks_.end()) return {};
+    Block block = std::move(found->second);
+    blocks_.erase(found);
+    return block;
+  }
+
+  // What both allocators have allocated, and reserved.
+  static std::pair<size_t, size_t> totals(Device &device) {
+    uint64_t reserved = usage_of(device.manager).bytes_reserved;
+    return device.with_statistics([&](Statistics &it) { return std::pair<size_t, size_t>(it.allocated(), it.native_reserved() + reserved); });
+  }
+
+  // Tells the statistics, the profiler and the stream sanitizer. `sign` is 1 or -1.
+  static void report(Device &device, void *pointer, size_t size, int sign) {
+    device.with_statistics([&](Statistics &it) { it.count(size, sign); });
+    if (c10::memoryProfilingEnabled()) {
+      auto [allocated, reserved] = totals(device);
+      c10::reportMemoryUsageToProfiler(pointer, sign * int64_t(rounded(size)), allocated, reserved, {c10::kCUDA, device.index});
+    }
+    if (const c10::impl::PyInterpreter *tracer = c10::impl::GPUTrace::get_trace()) {
+      sign > 0 ? (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, address(pointer))
+               : (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, address(pointer));
+    }
+  }
+
+  void make_room_for_pagewell(Device &device) {
+    // One of these frees the tensors that other processes have finished with.
+    auto *callbacks = c10::FreeCudaMemoryCallbacksRegistry();
+    for (const auto &name : callbacks->Keys()) callbacks->Create(name)->Execute();
+    if (!device.uses_native || device.pools.is_capturing()) return;
+    native->emptyCache();
+    observe_native();
+  }
+
+  void *allocate_natively(Device &device, size_t size, cudaStream_t stream) {
+    device.uses_native = true;
+    for (bool is_last : {false, true}) {
+      try {
+        device.limit_native();
+        void *pointer = native->raw_alloc_with_stream(size, stream);
+        device.observe_native();
+        return pointer;
+      } catch (const c10::OutOfMemoryError &error) {
+        device.observe_native();
+        is_last ? fail(device, size, stream, error.what_without_backtrace()) : device.trim();
+      }
+    }
+    __builtin_unreachable();
+  }
+
+  void free_natively(void *pointer) {
+    if (!pointer) return;
+    native->raw_delete(pointer);
+    observe_native();
+  }
+
+  [[noreturn]] void fail(Device &device, size_t size, cudaStream_t stream, const std::string &message) {
+    c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+    auto [free, total] = native->getMemoryInfo(device.index);
+    auto [allocated, reserved] = totals(device);
+    device.with_statistics([](Statistics &it) { it.count_failure(); });
+    Block wanted{size, stream, device.index, {0, 0}, history.gather(Level::STATE)};
+    history.record(Entry::OOM, free, wanted, wanted.context);
+    c10::reportOutOfMemoryToProfiler(size, allocated, reserved, {c10::kCUDA, device.index});
+    std::unique_lock lock(mutex_);
+    auto observers = observers_;
+    lock.unlock();
+    for (const auto &observer : observers) observer(device.index, rounded(size), device.fraction() * total, free);
+    C10_THROW_ERROR(OutOfMemoryError, message);
+  }
+
+  std::mutex mutex_;
+  ska::flat_hash_map<const void *, Block> blocks_;
+  std::vector<torch_api::OutOfMemoryObserver> observers_;
+};
+
+}  // namespace pagewell
