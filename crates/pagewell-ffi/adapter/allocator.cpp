@@ -3,6 +3,7 @@
 // `HAS_name` is defined for each method that the installed header has, and only some versions do.
 
 #include <cstdlib>
+#include <limits>
 
 #include "segments.h"
 #include "tensors.h"
@@ -309,5 +310,5 @@ class Allocator final : public torch_api::CUDAAllocator {
 extern "C" __attribute__((visibility("default"))) void pagewell_torch_install() {
   auto *ours = new pagewell::Allocator;
   pagewell::native = pagewell::torch_api::allocator.exchange(ours);
-  c10::SetAllocator(c10::kCUDA, ours);
+  c10::SetAllocator(c10::kCUDA, ours, std::numeric_limits<uint8_t>::max());
 }
