@@ -42,7 +42,7 @@ def test_record_stream_protects_a_slow_reader_and_its_absence_shows(on_torch):
 @both_ways
 def test_statistics_the_fraction_and_running_out(on_torch):
     on_torch("""
-        kept, empty = full(100, 1), torch.empty(0, device="cuda")
+        kept, nothing = full(100, 1), empty(0)
         full(300, 2)
         assert torch.cuda.memory_allocated() == 100 * MIB
         assert torch.accelerator.memory_allocated() == 100 * MIB

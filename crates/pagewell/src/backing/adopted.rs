@@ -50,9 +50,13 @@ impl<S: ComputeStorage> Backing<S> for Adopted<S> {
         if let Owner::Process(imported) = &mut self.0[ticket] {
             imported.close(device)?;
         }
-        if let Owner::Caller(id, owner) = self.0.remove(ticket) {
-            device.notices.released.push(id);
-            device.notices.owners.push(ManuallyDrop::into_inner(owner));
+        match self.0.remove(ticket) {
+            Owner::Caller(id, owner) => {
+                device.notices.released.push(id);
+                device.notices.owners.push(ManuallyDrop::into_inner(owner));
+            }
+            #[cfg(all(feature = "share", unix))]
+            Owner::Process(_) => {}
         }
         Ok(())
     }
