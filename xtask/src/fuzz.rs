@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use crate::shell::{Run, cargo, root};
 
 /// Each target, and its longest input.
-const TARGETS: [(&str, u32); 4] =
-    [("pools", 1500), ("manager", 1500), ("config", 1024), ("trace", 4096)];
+const TARGETS: [(&str, u32); 5] =
+    [("pools", 1500), ("manager", 1500), ("config", 1024), ("trace", 4096), ("profiler", 600)];
 /// The targets whose inputs are sequences of operations.
 const SEQUENCES: [&str; 2] = ["pools", "manager"];
 /// Sanitizers need a nightly compiler. Overflow checks and the shadow model do not.

@@ -10,7 +10,7 @@ use pagewell_trace::{Contents, ReadOptions, Scenario, Trace, TraceErrorKind};
 /// The options of every command that reads traces.
 #[derive(Debug, clap::Args)]
 pub struct Input {
-    /// The device to take from a PyTorch snapshot that holds several
+    /// The device to take from a PyTorch snapshot or profiler trace that holds several
     #[arg(long, value_name = "N", value_parser = device)]
     device: Option<u32>,
     /// Multiply every size by this, for a small device

@@ -2,6 +2,7 @@
 
 mod backend;
 mod convert;
+mod fit;
 mod input;
 mod output;
 mod replay;

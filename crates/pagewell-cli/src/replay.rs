@@ -8,6 +8,7 @@ use anyhow::Result;
 use pagewell::{Error, MemoryConfiguration, Preset};
 use pagewell_trace::{Outcome, Replay};
 
+use crate::fit;
 use crate::input::{self, Input};
 use crate::table::{self, Row};
 use crate::target::Target;
@@ -58,6 +59,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             .collect(),
     };
 
+    for (name, trace) in &traces {
+        fit::warn_if_too_large(name, trace, &limits)?;
+    }
     let bar = progress_bar(traces.len() * strategies.len());
     let (mut rows, mut failed) = (Vec::new(), false);
     for (name, trace) in &traces {
@@ -81,6 +85,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
                 backend: args.target.backend.name(),
                 outcome,
                 recorded_peak_reserved_bytes: trace.recorded_peak_reserved_bytes(),
+                trace_peak_live_bytes: trace.peak_live_bytes(),
+                serves_recorded_failure: fit::serves_failure(trace, limits, config.clone())?,
             };
             failed |= bar.suspend(|| announce(&title, &row, args.json))?;
             rows.push(row);
@@ -90,6 +96,12 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     drop(bar);
     if !args.json {
         io::stdout().write_all(table::render(&rows, strategies.len(), args.verify).as_bytes())?;
+        for ((name, trace), rows) in traces.iter().zip(rows.chunks(strategies.len())) {
+            let answers = rows.iter().map(|row| (row.preset, row.serves_recorded_failure));
+            if let Some(sentence) = fit::describe_failure(trace, answers) {
+                writeln!(io::stdout(), "{}: {sentence}", plain(name))?;
+            }
+        }
     }
     Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

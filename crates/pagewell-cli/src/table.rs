@@ -15,6 +15,8 @@ pub struct Row<'a> {
     #[serde(flatten)]
     pub outcome: Outcome,
     pub recorded_peak_reserved_bytes: Option<u64>,
+    pub trace_peak_live_bytes: u64,
+    pub serves_recorded_failure: Option<bool>,
 }
 
 fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
@@ -25,6 +27,12 @@ fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
 /// The live peak over what the device really held, where it tells.
 fn true_efficiency(outcome: &Outcome) -> Option<f64> {
     Some(outcome.peak_live_bytes as f64 / outcome.peak_held_bytes?.max(1) as f64)
+}
+
+/// The peak of what was served, beside the trace's own if requests failed.
+fn live_peak(row: &Row<'_>) -> String {
+    let [served, asked] = [row.outcome.peak_live_bytes, row.trace_peak_live_bytes].map(ByteSize);
+    if served == asked { served.to_string() } else { format!("{served} of {asked}") }
 }
 
 /// Compares the leanest of one trace's rows with what the traced program held, if its file says.
@@ -58,11 +66,12 @@ pub fn render(rows: &[Row<'_>], strategies: usize, verified: bool) -> String {
         "ns/event",
         "failed",
     ])];
-    for (at, Row { trace, preset, outcome, .. }) in rows.iter().enumerate() {
+    for (at, row) in rows.iter().enumerate() {
+        let Row { trace, preset, outcome, .. } = row;
         each.push(vec![
             if at % strategies == 0 { plain(trace) } else { String::new() },
             preset.to_string(),
-            ByteSize(outcome.peak_live_bytes).to_string(),
+            live_peak(row),
             ByteSize(outcome.peak_reserved_bytes).to_string(),
             format!("{:.3}", outcome.efficiency),
             percent(outcome.storage_calls, outcome.allocs),

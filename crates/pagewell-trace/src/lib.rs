@@ -24,5 +24,5 @@ pub use replay::{
     Counted, CountedPage, Counts, Device, HostDevice, Outcome, Player, Replay, SimDevice,
 };
 pub use scenario::Scenario;
-pub use trace::{Details, Event, Trace};
+pub use trace::{Details, Event, RecordedFailure, Trace};
 pub use warning::Warning;

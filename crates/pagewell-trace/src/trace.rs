@@ -63,6 +63,19 @@ impl Default for Details {
     }
 }
 
+/// The last request that the traced program's own allocator refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RecordedFailure {
+    /// The size of the request.
+    pub bytes: u64,
+    /// The memory that the allocator had then: what it held and, where the file shows that it could
+    /// have taken it, what the device had free.
+    pub room: u64,
+    pub(crate) stream: u16,
+    pub(crate) events_before: usize,
+}
+
 /// A checked sequence of events: every use and free names a live allocation.
 ///
 /// Traces are equal if they make the same requests, whatever files they came from.
@@ -76,6 +89,7 @@ pub struct Trace {
     pub(crate) streams: u16,
     pub(crate) warnings: Vec<Warning>,
     pub(crate) recorded_peak: Option<u64>,
+    pub(crate) recorded_failure: Option<RecordedFailure>,
 }
 
 impl PartialEq for Trace {
@@ -85,6 +99,18 @@ impl PartialEq for Trace {
 }
 
 impl Trace {
+    pub(crate) fn empty() -> Self {
+        Self {
+            events: Vec::new(),
+            details: vec![Details::default()],
+            slots: 0,
+            streams: 1,
+            warnings: Vec::new(),
+            recorded_peak: None,
+            recorded_failure: None,
+        }
+    }
+
     /// The events, in order.
     pub fn events(&self) -> &[Event] {
         &self.events
@@ -111,9 +137,16 @@ impl Trace {
     }
 
     /// The most that the traced program's own allocator held from the driver, where the file says,
-    /// as a PyTorch snapshot does.
+    /// as PyTorch's files do. It is `None` too where a replay cannot be compared with that figure,
+    /// and a warning then says why.
     pub fn recorded_peak_reserved_bytes(&self) -> Option<u64> {
         self.recorded_peak
+    }
+
+    /// The last request on which the traced program ran out of memory. It is not among the events:
+    /// [`Replay::serves_failure`](crate::Replay::serves_failure) tries it.
+    pub fn recorded_failure(&self) -> Option<RecordedFailure> {
+        self.recorded_failure
     }
 
     /// The peak of live bytes if every request is served.
@@ -135,7 +168,7 @@ impl Trace {
 
     /// Multiplies every size by `fraction`, rounding up, for a smaller device.
     pub fn scale(&mut self, fraction: f64) {
-        self.recorded_peak = None;
+        (self.recorded_peak, self.recorded_failure) = (None, None);
         for event in &mut self.events {
             if let Event::Alloc { bytes, .. } = event {
                 *bytes = (*bytes as f64 * fraction).ceil() as u64;

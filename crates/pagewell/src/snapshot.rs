@@ -55,6 +55,9 @@ pub struct PageSnapshot {
     /// The address of its first byte. On a storage that has no addresses, it is `offset`.
     #[serde(default)]
     pub address: u64,
+    /// In a run, the start and size of each range of pages that are wholly free, in address order.
+    /// It is `None` for a page, which is cached if it has no blocks.
+    pub cached: Option<Vec<(u64, u64)>>,
 }
 
 /// An allocation, or one piece of a stitched allocation.

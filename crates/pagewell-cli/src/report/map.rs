@@ -133,10 +133,23 @@ impl Map {
             blank.pages = 0;
             cell
         };
-        let mut end = 0;
+        let (mut end, mut cached) = (0, page.cached.iter().flatten().peekable());
+        let rest = if page.blocks.is_empty() && page.cached.is_none() { CACHED } else { HOLES };
+        // A free range, in parts: whole free pages are cached, and the rest is holes.
+        let mut free = |mut start: u64, end: u64| {
+            let mut parts = Vec::new();
+            while let Some(&(offset, size)) = cached.next_if(|(offset, _)| *offset < end) {
+                let from = offset.clamp(start, end);
+                let to = offset.saturating_add(size).clamp(from, end);
+                parts.extend([only(HOLES, from - start), only(CACHED, to - from)]);
+                start = to;
+            }
+            parts.push(only(rest, end - start));
+            parts.into_iter().filter(|&part| part != Split::default())
+        };
         for block in &page.blocks {
             if block.offset > end {
-                self.add(cell(only(HOLES, block.offset - end)));
+                free(end, block.offset).for_each(|part| self.add(cell(part)));
             }
             end = block.offset.saturating_add(block.size).max(end);
             let mut split = only(PENDING, block.size);
@@ -152,10 +165,7 @@ impl Map {
             self.add(Cell { allocations: 1, label, largest: block.size, ..cell(split) });
         }
         if page.size > end {
-            self.add(cell(only(
-                if page.blocks.is_empty() { CACHED } else { HOLES },
-                page.size - end,
-            )));
+            free(end, page.size).for_each(|part| self.add(cell(part)));
         }
     }
 

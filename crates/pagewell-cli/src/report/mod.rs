@@ -20,6 +20,7 @@ use self::labels::Labels;
 use self::map::Moment;
 use self::profile::Profile;
 use self::run::Run;
+use crate::fit;
 use crate::input::{self, Input};
 use crate::output::Output;
 use crate::target::{Target, presets};
@@ -93,15 +94,18 @@ fn of_trace(
             .chain(presets.into_iter().map(|preset| (title(preset), preset.into())))
             .collect();
 
+    let mut warnings: Vec<String> = trace.warnings().iter().map(ToString::to_string).collect();
+    warnings.extend(fit::warn_if_too_large(&name, trace, &limits)?);
     let (profile, labels) = Profile::of(trace);
     let bar = progress_bar(strategies.len());
-    let mut runs = Vec::new();
+    let (mut runs, mut answers) = (Vec::new(), Vec::new());
     for (name, config) in strategies {
         bar.set_message(name.clone());
+        answers.push(fit::serves_failure(trace, limits, config.clone())?);
         runs.push(Run::of(name, trace, limits, args.target.limited(config), &profile, &labels)?);
         bar.inc(1);
     }
-    let warnings = trace.warnings().iter().map(ToString::to_string).collect();
+    warnings.extend(fit::describe_failure(trace, runs.iter().map(|run| &*run.name).zip(answers)));
     Ok(Report { name, warnings, labels, profile: Some(profile), runs, snapshot: None })
 }
 

@@ -50,6 +50,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let output = Output::new(args.output.as_deref(), &args.traces)?;
     let traces = args.input.traces(&args.traces)?;
     let limits = args.target.limits()?;
+    for (name, trace) in &traces {
+        crate::fit::warn_if_too_large(name, trace, &limits)?;
+    }
     let measure = |config| Score::measure(&traces, limits, &args.target.limited(config));
 
     let bar = progress_bar(1);

@@ -89,3 +89,40 @@ fn names_and_labels_cannot_command_the_terminal() {
         assert!(!all.contains(['\x1b', '\x07']), "{all:?}");
     }
 }
+
+#[test]
+fn case_61_a_trace_that_is_too_large_for_the_device_says_so() {
+    let allocs: String = (0..463).map(|id| format!("alloc,{id},1GiB\n")).collect();
+    let folder = Folder::new().with("t.csv", format!("op,id,bytes\n{allocs}"));
+    let warning = "it has 80.00 GiB, and the trace's own live peak is 463.00 GiB; try --scale 1/16";
+    for command in ["replay", "report -o -", "tune"] {
+        assert!(folder.run(&format!("{command} t.csv --preset direct")).stderr.contains(warning));
+    }
+    let line = "replay t.csv --preset auto --passes 0";
+    assert!(folder.run(line).stdout.contains("80.00 GiB of 463.00 GiB"));
+    assert_eq!(
+        folder.run(&format!("{line} --json")).json()[0]["trace_peak_live_bytes"],
+        463u64 << 30
+    );
+    assert_eq!(folder.ok(&format!("{line} --scale 1/16")).stderr, "");
+}
+
+#[test]
+fn case_59_each_preset_says_whether_it_serves_the_request_that_failed() {
+    let event = |name, bytes: u64| {
+        serde_json::json!({"name": name, "ts": 0, "args": {"Device Type": 1, "Device Id": 0,
+            "Addr": 0, "Bytes": bytes << 30, "Total Reserved": 130u64 << 30}})
+    };
+    let events = [event("[memory]", 1), event("[OutOfMemory]", 129)];
+    let folder = Folder::new().with("t.json", serde_json::json!(events).to_string());
+    let rows = folder.ok("replay t.json --json").json();
+    let served = |preset| &rows.iter().find(|row| row["preset"] == preset).unwrap()["serves_recorded_failure"];
+    assert_eq!([served("auto"), served("size-class")], [true, false]);
+    for command in ["replay", "report -o -"] {
+        let text = folder.ok(&format!("{command} t.json")).stdout;
+        assert!(
+            text.contains("129.00 GiB, with 130.00 GiB to use. In as much, it would have fitted")
+        );
+        assert!(text.contains("; it would not have fitted under "));
+    }
+}

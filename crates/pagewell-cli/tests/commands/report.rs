@@ -39,8 +39,8 @@ fn the_page_agrees_with_replay_and_its_parts_add_up() {
             let cells = moment["cells"].as_array().unwrap();
             let part =
                 |at: usize| cells.iter().map(|cell| cell[0][at].as_u64().unwrap()).sum::<u64>();
-            assert_eq!([part(0), part(1)], [0, 1].map(|at| moment["split"][at].as_u64().unwrap()));
-            assert_eq!((0..5).map(part).sum::<u64>(), numbers(&moment["split"]).sum::<u64>());
+            let split: Vec<u64> = numbers(&moment["split"]).collect();
+            assert_eq!((0..5).map(part).collect::<Vec<_>>(), split, "{preset}");
         }
     }
 }

@@ -8,7 +8,7 @@ use pagewell::MemoryKind;
 
 use super::error::shown;
 use super::{TraceError, TraceErrorKind, limits};
-use crate::trace::{Details, Event, Trace};
+use crate::trace::{Details, Event, RecordedFailure, Trace};
 use crate::warning::Warning;
 
 const TOO_MANY_LABELS: &str = "(too many labels)";
@@ -64,14 +64,7 @@ pub(super) struct Builder {
 impl Builder {
     pub(super) fn new(id_key: &'static str) -> Self {
         Self {
-            trace: Trace {
-                events: Vec::new(),
-                details: vec![Details::default()],
-                slots: 0,
-                streams: 1,
-                warnings: Vec::new(),
-                recorded_peak: None,
-            },
+            trace: Trace::empty(),
             id_key,
             live: HashMap::new(),
             spare_slots: Vec::new(),
@@ -126,6 +119,13 @@ impl Builder {
 
     pub(super) fn is_live(&self, id: &Id) -> bool {
         self.live.contains_key(id)
+    }
+
+    /// A request that the traced program was refused, with `room` bytes to serve it from.
+    pub(super) fn failure(&mut self, bytes: u64, stream: u64, room: u64) -> Result<(), TraceError> {
+        let (stream, events_before) = (self.stream(stream)?, self.trace.events.len());
+        self.trace.recorded_failure = Some(RecordedFailure { bytes, room, stream, events_before });
+        Ok(())
     }
 
     pub(super) fn push(&mut self, event: Event) -> Result<(), TraceError> {

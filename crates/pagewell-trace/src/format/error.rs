@@ -30,7 +30,7 @@ pub struct TraceError {
     pub kind: TraceErrorKind,
     /// The line, from one, if the file is text.
     pub line: Option<u64>,
-    /// The column or, in a PyTorch snapshot, a path such as `device_traces[0][17].size`.
+    /// The column or, in PyTorch's files, a path such as `device_traces[0][17].size`.
     pub key: Option<String>,
     /// What is wrong.
     pub cause: String,

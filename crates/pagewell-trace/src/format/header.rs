@@ -6,7 +6,7 @@ use super::{TraceError, TraceErrorKind, limits, minimalloc, native, rmm};
 
 pub(super) enum Layout {
     Native([Column; 8]),
-    Rmm([Column; 4]),
+    Rmm([Column; 5]),
     Minimalloc([Column; 5]),
 }
 
@@ -43,7 +43,7 @@ pub(super) fn find(rows: &mut Rows<'_>) -> Result<Layout, TraceError> {
     Err(near_miss.unwrap_or_else(|| match first {
         None => unknown("the file is empty"),
         Some((line, text)) => unknown(&format!(
-            "this is not a trace: expected the header `op,id,bytes,stream`, a PyTorch memory snapshot, an RMM log or a minimalloc file, but found {text}"
+            "this is not a trace: expected the header `op,id,bytes,stream`, a PyTorch memory snapshot or profiler trace, an RMM log or a minimalloc file, but found {text}"
         ))
         .at(line),
     }))

@@ -4,7 +4,11 @@ use super::TraceError;
 
 /// Of a file, and of what it unpacks to.
 const FILE_BYTES: u64 = 16 << 30;
+/// Of JSON, apart from a profiler's events.
 pub(super) const JSON_BYTES: u64 = 1 << 30;
+pub(super) const PROFILER_EVENT_BYTES: u64 = 16 << 20;
+/// The memory events, which are held until they can be sorted.
+pub(super) const PROFILER_EVENTS: usize = 64_000_000;
 /// Of a row, with the line breaks in its quotes.
 pub(super) const ROW_BYTES: usize = 1 << 20;
 /// Lines with text in them that may stand above the header.

@@ -1,4 +1,5 @@
-//! Reads minimalloc's buffers, each of which lives from `lower` up to but not including `upper`.
+//! Reads a table of lifetimes, as minimalloc has them. A buffer lives from `lower` up to but not
+//! including `upper`, or up to and including `end`.
 
 use super::builder::{Builder, Id};
 use super::names::Names;
@@ -6,8 +7,19 @@ use super::rows::{Column, Rows};
 use super::{TraceError, limits, number};
 use crate::trace::{Details, Trace};
 
-pub(super) const NAMES: Names<5> =
-    Names { all: ["id", "lower", "upper", "size", "alignment"], required: 4 };
+const INCLUSIVE: &str = "end";
+
+pub(super) const NAMES: Names<5> = Names {
+    all: ["id", "lower", "upper", "size", "alignment"],
+    required: 4,
+    aliases: &[
+        ("id", "buffer"),
+        ("id", "buffer_id"),
+        ("lower", "begin"),
+        ("lower", "start"),
+        ("upper", INCLUSIVE),
+    ],
+};
 
 struct Buffer {
     id: Id,
@@ -16,11 +28,12 @@ struct Buffer {
     line: u64,
 }
 
-/// At one time, frees come first.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+/// The order of what happens at one time.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Edge {
-    End,
+    Upper,
     Start,
+    InclusiveEnd,
 }
 
 fn parse_time(text: &[u8]) -> Result<i64, &'static str> {
@@ -31,6 +44,7 @@ pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 5]) -> Result<Trace, T
     let [id, lower, upper, size, alignment] = columns;
     let mut builder = Builder::new(id.name);
     let (mut buffers, mut edges) = (Vec::new(), Vec::new());
+    let closing = if upper.name == INCLUSIVE { Edge::InclusiveEnd } else { Edge::Upper };
     rows.for_each(|row| {
         let (start, end) = (row.required(lower, parse_time)?, row.required(upper, parse_time)?);
         let buffer = Buffer {
@@ -46,11 +60,11 @@ pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 5]) -> Result<Trace, T
         if edges.len() >= limits::EVENTS {
             return Err(TraceError::limit("a trace may have at most 250 million events"));
         }
-        if end == start {
+        if end == start && closing == Edge::Upper {
             builder.warn(Some(row.line), "buffers that end when they start are left out");
         } else {
             let index = buffers.len() as u32;
-            edges.extend([(start, Edge::Start, index), (end, Edge::End, index)]);
+            edges.extend([(start, Edge::Start, index), (end, closing, index)]);
             buffers.push(buffer);
         }
         Ok(())
@@ -63,7 +77,7 @@ pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 5]) -> Result<Trace, T
             Edge::Start => builder
                 .details(Details { align, ..Details::default() })
                 .and_then(|details| builder.alloc(id.clone(), bytes, 0, details)),
-            Edge::End => builder.free(id),
+            Edge::Upper | Edge::InclusiveEnd => builder.free(id),
         }
         .map_err(|error| error.at(line))?;
     }

@@ -6,6 +6,7 @@
 mod builder;
 mod error;
 mod header;
+mod json;
 mod limits;
 mod minimalloc;
 mod names;
@@ -19,7 +20,7 @@ mod source;
 mod write;
 
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::Read;
 use std::path::Path;
 
 use pagewell::snapshot::Snapshot;
@@ -62,7 +63,7 @@ impl ReadOptions {
         Self::default()
     }
 
-    /// Picks a device of a PyTorch snapshot. It is needed only where several were at work.
+    /// Picks a device of a PyTorch snapshot or profiler trace. It is needed only where several were at work.
     pub fn device(mut self, device: u32) -> Self {
         self.device = Some(device);
         self
@@ -93,13 +94,11 @@ impl ReadOptions {
 
     fn read_source(&self, mut source: Source<'_>) -> Result<Contents, TraceError> {
         if matches!(source.peek()?, [0x80, 2..=9, ..]) {
-            return pytorch::read(source, self.device).map(Contents::Trace);
+            return pytorch::snapshot::read(source, self.device).map(Contents::Trace);
         }
         let mut text = source.into_text()?;
-        if let [b'{', rest @ ..] = text.peek()?.trim_ascii_start()
-            && matches!(rest.trim_ascii_start(), [] | [b'"' | b'}', ..])
-        {
-            return read_snapshot(text).map(Contents::Snapshot);
+        if json::is_json(text.peek()?) {
+            return json::read(text, self.device);
         }
         let mut rows = Rows::new(text);
         let mut trace = match header::find(&mut rows)? {
@@ -109,35 +108,16 @@ impl ReadOptions {
         }?;
         trace.warnings.extend(rows.warning);
         if self.device.is_some() {
-            let cause = "the choice of a device is ignored: only PyTorch snapshots hold several";
+            let cause = "the choice of a device is ignored: only PyTorch's files hold several";
             trace.warnings.push(Warning::new(None, cause));
         }
         Ok(Contents::Trace(trace))
     }
 }
 
-fn read_snapshot(text: Source<'_>) -> Result<Box<Snapshot>, TraceError> {
-    let mut json = BufReader::new(text.take(limits::JSON_BYTES));
-    serde_json::from_reader(&mut json).map_err(|error| {
-        let (kind, line) = match error.classify() {
-            serde_json::error::Category::Io => return std::io::Error::from(error).into(),
-            _ if json.get_ref().limit() == 0 => {
-                return TraceError::limit("a JSON snapshot may have at most 1 GiB");
-            }
-            serde_json::error::Category::Eof => (TraceErrorKind::Damaged, error.line()),
-            _ => (TraceErrorKind::Invalid, error.line()),
-        };
-        let cause = error.to_string();
-        let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
-        let cause: String = cause.chars().take(200).collect();
-        TraceError::new(kind, format_args!("this JSON is not a pagewell snapshot: {cause}"))
-            .at(line as u64)
-    })
-}
-
 impl Trace {
-    /// Reads pagewell's CSV, a PyTorch memory snapshot, an RMM log or a minimalloc file, plain or
-    /// gzip. The format is told by content, and nothing in a pickle is ever run.
+    /// Reads pagewell's CSV, a PyTorch memory snapshot or profiler trace, an RMM log or a minimalloc
+    /// file, plain or gzip. The format is told by content, and nothing in a pickle is ever run.
     pub fn read(input: impl Read) -> Result<Self, TraceError> {
         ReadOptions::new().read(input)
     }

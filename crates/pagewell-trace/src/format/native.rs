@@ -12,6 +12,7 @@ use crate::warning::Warning;
 pub(super) const NAMES: Names<8> = Names {
     all: ["op", "id", "bytes", "stream", "label", "kind", "align", "lifetime"],
     required: 3,
+    aliases: &[],
 };
 
 const LIFETIMES: [Lifetime; 2] = [Lifetime::Transient, Lifetime::Persistent];

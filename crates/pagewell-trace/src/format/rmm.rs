@@ -1,13 +1,20 @@
 //! Reads the log of RMM's logging resource adaptor.
 
+use std::collections::HashMap;
+
 use super::builder::{Builder, Id};
 use super::names::Names;
 use super::rows::{Column, Rows};
 use super::{TraceError, number};
 use crate::trace::Trace;
 
-pub(super) const NAMES: Names<4> =
-    Names { all: ["Action", "Pointer", "Size", "Stream"], required: 3 };
+pub(super) const NAMES: Names<5> =
+    Names { all: ["Action", "Pointer", "Size", "Stream", "Thread"], required: 3, aliases: &[] };
+
+/// CUDA's handle for the default stream, which is zero too.
+const LEGACY_STREAM: u64 = 1;
+/// CUDA's handle for the calling thread's own stream.
+const PER_THREAD_STREAM: u64 = 2;
 
 #[derive(Clone, Copy)]
 enum Action {
@@ -17,22 +24,32 @@ enum Action {
 }
 
 fn parse_action(text: &[u8]) -> Result<Action, &'static str> {
-    const ACTIONS: [(&[u8], Action); 3] = [
+    const ACTIONS: [(&[u8], Action); 4] = [
         (b"allocate", Action::Allocate),
         (b"free", Action::Free),
+        (b"deallocate", Action::Free),
         (b"allocate failure", Action::Failure),
     ];
     let known = ACTIONS.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
-    known.map(|(_, action)| *action).ok_or("is not allocate, free or allocate failure")
+    known.map(|(_, action)| *action).ok_or("is not allocate, free, deallocate or allocate failure")
 }
 
-pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 4]) -> Result<Trace, TraceError> {
-    let [action, pointer, size, stream] = columns;
+pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 5]) -> Result<Trace, TraceError> {
+    let [action, pointer, size, stream, thread] = columns;
+    let mut threads = HashMap::new();
     let mut builder = Builder::new(pointer.name);
     rows.for_each(|row| {
         let action = row.required(action, parse_action)?;
         let address = || row.required(pointer, number::hexadecimal).map(Id::Address);
-        let stream = row.optional(stream, number::hexadecimal)?.unwrap_or(0);
+        let stream = match row.optional(stream, number::hexadecimal)? {
+            None | Some(LEGACY_STREAM) => 0,
+            Some(PER_THREAD_STREAM) => {
+                // No handle, which is an address, is as high as these numbers.
+                let unused = u64::MAX - threads.len() as u64;
+                *threads.entry(row.optional(thread, Id::parse)?).or_insert(unused)
+            }
+            Some(handle) => handle,
+        };
         match action {
             Action::Allocate => {
                 let id = address()?;

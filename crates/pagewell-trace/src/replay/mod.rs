@@ -97,4 +97,18 @@ impl<'a> Replay<'a> {
         }
         Ok(outcome)
     }
+
+    /// Whether the [request that failed](Trace::recorded_failure) in the traced program is served,
+    /// and all before it, within the room that the program had. That room replaces the limit of
+    /// `config`. It is `None` if no request failed.
+    pub fn serves_failure<D: Device>(
+        &self,
+        device: &mut D,
+        config: impl Into<MemoryConfiguration>,
+    ) -> Result<Option<bool>, Error> {
+        let Some(failure) = self.trace.recorded_failure else { return Ok(None) };
+        Player::new(self.trace, device, config.into().limit(failure.room))?
+            .serves(failure)
+            .map(Some)
+    }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use pagewell::{Error, Handle, MemoryConfiguration, MemoryManagement, Request, StreamId};
 
 use super::{Counted, Device, Outcome};
-use crate::trace::{Event, Trace};
+use crate::trace::{Event, RecordedFailure, Trace};
 
 type Storage<D> = Counted<<D as Device>::Storage>;
 
@@ -99,6 +99,19 @@ impl<'a, D: Device> Player<'a, D> {
             }
         }
         Ok(())
+    }
+
+    /// Plays up to a recorded failure, and makes its request. Returns true if none was refused.
+    pub(super) fn serves(mut self, failure: RecordedFailure) -> Result<bool, Error> {
+        // This replay is not the trace.
+        let _ = self.memory.stop_recording();
+        self.play_to(failure.events_before)?;
+        let stream = self.work_on(failure.stream);
+        if let Err(error) = self.memory.reserve_with(Request::new(failure.bytes).on(stream)) {
+            self.refused(error)?;
+        }
+        self.device.finish()?;
+        Ok(self.outcome.first_failure.is_none())
     }
 
     fn after_alloc(&mut self, slot: usize, stream: u16) -> Result<(), Error> {

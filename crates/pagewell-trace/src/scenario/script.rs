@@ -2,7 +2,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use crate::trace::{Details, Event, Trace};
+use crate::trace::{Event, Trace};
 
 /// A live allocation.
 #[derive(Clone, Copy, Debug)]
@@ -17,9 +17,7 @@ pub(super) struct Script {
 
 impl Script {
     pub(super) fn new(seed: u64, divisor: u64) -> Self {
-        let (events, details, warnings) = (Vec::new(), vec![Details::default()], Vec::new());
-        let trace = Trace { events, details, slots: 0, streams: 1, warnings, recorded_peak: None };
-        Self { trace, vacant: Vec::new(), random: seed, divisor }
+        Self { trace: Trace::empty(), vacant: Vec::new(), random: seed, divisor }
     }
 
     pub(super) fn finish(self) -> Trace {

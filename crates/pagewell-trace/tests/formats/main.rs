@@ -3,6 +3,7 @@
 mod limits;
 mod native;
 mod others;
+mod profiler;
 mod pytorch;
 mod saved;
 

@@ -59,3 +59,29 @@ fn a_snapshot_is_told_from_a_trace() {
     let newer = json.replace("\"pagewell_snapshot\": 1", "\"pagewell_snapshot\": 99");
     assert!(refuse(newer).cause.contains("version 99 is unknown"));
 }
+
+#[test]
+fn case_63_rmm_has_one_default_stream_and_one_for_each_thread() {
+    let trace = read(format!(
+        "{RMM}7,0,allocate,0xa,1,0x0\n8,0,allocate,0xb,2,0x1\n7,0,allocate,0xc,3,0x2\n\
+         8,0,allocate,0xd,4,0x2\n7,0,deallocate,0xc,3,0x2\n7,0,deallocate,0xd,4,0x2\n\
+         7,0,deallocate,0xb,2,0x0\n"
+    ));
+    assert_eq!(
+        rows(&trace),
+        "alloc,0,1,0 alloc,1,2,0 alloc,2,3,1 alloc,3,4,2 free,2,, use,3,,1 free,3,, free,1,,"
+    );
+}
+
+#[test]
+fn case_64_lifetimes_have_other_names_and_end_is_inclusive() {
+    let half_open = read(format!("{MINIMALLOC}a,0,4,8\nb,3,4,16\nc,4,6,32\n"));
+    for header in ["buffer,begin,end,size", "Buffer_ID,start,end,size", "id,lower,end,size"] {
+        let trace = read(format!("{header}\na,0,3,8\nb,3,3,16\nc,4,5,32\n"));
+        assert_eq!((&trace, trace.warnings()), (&half_open, &[][..]), "{header}");
+    }
+    let both = read("id,lower,upper,size,start,end\na,0,1,8,x,y\nb,1,2,8,x,y\n");
+    assert_eq!(both.peak_live_bytes(), 8);
+    let error = refuse("buffer,begin,start,end,size\n").to_string();
+    assert_eq!(error, "line 1: `begin`: `start` names the same column; remove one");
+}

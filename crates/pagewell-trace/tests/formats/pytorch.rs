@@ -1,7 +1,8 @@
 //! PyTorch memory snapshots.
 
+use pagewell::Preset;
 use pagewell_trace::TraceErrorKind::{Damaged, Device, Inconsistent, UnknownFormat};
-use pagewell_trace::{ReadOptions, Trace};
+use pagewell_trace::{ReadOptions, Replay, SimDevice, Trace};
 use serde_json::{Value, json};
 
 use crate::{csv, gzip, read, refuse, rows};
@@ -31,6 +32,17 @@ fn pickle(value: &Value) -> Vec<u8> {
 
 fn entry(action: &str, addr: u64, size: u64) -> Value {
     json!({"action": action, "addr": addr, "size": size, "stream": 0, "frames": []})
+}
+
+const MIB: u64 = 1 << 20;
+
+/// A snapshot that ends with one segment of `reserved` bytes.
+fn snapshot(reserved: u64, history: &[Value]) -> Value {
+    json!({"segments": [{"address": 0, "total_size": reserved}], "device_traces": [history]})
+}
+
+fn warns(trace: &Trace, text: &str) -> bool {
+    trace.warnings().iter().any(|warning| warning.cause.contains(text))
 }
 
 #[test]
@@ -151,4 +163,99 @@ fn no_changed_byte_causes_a_panic() {
         refused += usize::from(Trace::read(&changed[..]).is_err());
     }
     assert!(refused > file.len());
+}
+
+#[test]
+fn case_56_a_run_of_releases_is_one_trim() {
+    for action in ["segment_free", "segment_unmap"] {
+        let release = || entry(action, 0, 512);
+        let (first, second) = (entry("alloc", 1, 8), entry("alloc", 9, 8));
+        let history = [first, release(), release(), release(), second, release()];
+        let trace = read(pickle(&snapshot(512, &history)));
+        assert_eq!(rows(&trace), "alloc,0,8,0 trim,,, alloc,1,8,0");
+        assert_eq!(trace.recorded_peak_reserved_bytes(), Some(2560));
+    }
+}
+
+#[test]
+fn case_57_a_final_state_is_not_compared_with_pytorch() {
+    let (marker, alloc) = (entry("snapshot", 0, 0), entry("alloc", 0, 8));
+    for history in [&[][..], &[marker.clone(), marker.clone()], &[alloc, marker]] {
+        let trace = read(pickle(&snapshot(4096, history)));
+        assert!(warns(&trace, "only its final state is known"));
+        assert_eq!(trace.recorded_peak_reserved_bytes(), None);
+    }
+}
+
+#[test]
+fn a_late_history_is_compared_only_if_it_uses_what_pytorch_held() {
+    let late = |second_address| {
+        let one = |address| ["alloc", "free_requested"].map(|it| entry(it, address, 480 * MIB));
+        read(pickle(&snapshot(1000 * MIB, &[one(0), one(second_address)].concat())))
+    };
+    assert_eq!(late(500 * MIB).recorded_peak_reserved_bytes(), Some(1000 * MIB));
+    let narrow = late(20 * MIB);
+    assert!(warns(&narrow, "held 500.00 MiB for work before the recording"));
+    assert_eq!(narrow.recorded_peak_reserved_bytes(), None);
+}
+
+#[test]
+fn case_58_a_device_with_only_markers_is_not_at_work() {
+    let marker = entry("snapshot", 0, 0);
+    let mut file = snapshot(512, &[]);
+    file["device_traces"] = json!([[marker, marker], [entry("alloc", 1, 20), marker]]);
+    assert_eq!(read(pickle(&file)).peak_live_bytes(), 20);
+    file["device_traces"] = json!([[marker], [marker]]);
+    assert_eq!(read(pickle(&file)).peak_live_bytes(), 0);
+}
+
+#[test]
+fn case_59_a_failed_request_is_tried_in_the_room_that_pytorch_had() {
+    // Two holes of 100 MiB lie on either side of a live block.
+    let failing = |bytes: u64, free: u64| {
+        let history = [
+            entry("alloc", 0, 300 * MIB),
+            entry("free_requested", 0, 300 * MIB),
+            entry("alloc", 0, 100 * MIB),
+            entry("alloc", 100 * MIB, 100 * MIB),
+            entry("free_requested", 0, 100 * MIB),
+            json!({"action": "oom", "size": bytes * MIB, "device_free": free * MIB}),
+            entry("free_requested", 100 * MIB, 100 * MIB),
+        ];
+        read(pickle(&snapshot(300 * MIB, &history)))
+    };
+    let serves = |trace: &Trace, preset| {
+        Replay::new(trace).serves_failure(&mut SimDevice::new(), preset).unwrap()
+    };
+    let mut trace = failing(200, 10);
+    let failure = trace.recorded_failure().unwrap();
+    assert_eq!((failure.bytes, failure.room), (200 * MIB, 310 * MIB));
+    assert_eq!(serves(&trace, Preset::Auto), Some(true));
+    assert_eq!(serves(&failing(212, 10), Preset::Auto), Some(false));
+    // A memory fraction refused this one, so what the device had free does not count.
+    assert_eq!(failing(212, 5000).recorded_failure().unwrap().room, 300 * MIB);
+    trace.scale(0.5);
+    assert_eq!(serves(&trace, Preset::Auto), None);
+}
+
+#[test]
+fn case_60_frees_count_when_only_their_completion_is_recorded() {
+    let history =
+        [entry("alloc", 0, 10), entry("free_completed", 512, 30), entry("free_completed", 0, 10)];
+    let trace = read(pickle(&snapshot(1024, &history)));
+    assert_eq!(rows(&trace), "alloc,0,30,0 alloc,1,10,0 free,0,, free,1,,");
+}
+
+#[test]
+fn case_60_private_pools_get_a_warning_and_no_comparison() {
+    let plain = snapshot(1024, &[entry("alloc", 0, 10), entry("alloc", 512, 10)]);
+    for (object, key) in [("/segments/0", "segment_pool_id"), ("/device_traces/0/1", "pool_id")] {
+        for (pool, is_private) in [([0, 0], false), ([0, 1], true), ([2, 0], true)] {
+            let mut file = plain.clone();
+            file.pointer_mut(object).unwrap()[key] = json!(pool);
+            let trace = read(pickle(&file));
+            assert_eq!(warns(&trace, "pools of CUDA graphs"), is_private);
+            assert_eq!(trace.recorded_peak_reserved_bytes().is_none(), is_private);
+        }
+    }
 }

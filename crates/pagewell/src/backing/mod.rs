@@ -193,7 +193,12 @@ pub(crate) trait Backing<S: ComputeStorage> {
         alloc::vec![(0, page.size)]
     }
 
-    /// Where a block's bytes lie in those spans, as start and size.
+    /// Where spans are runs of frames, the frames that are wholly free, as start and end.
+    fn cached_spans(&self) -> Option<Vec<(u64, u64)>> {
+        None
+    }
+
+    /// Where a block's bytes lie in the spans, as start and size.
     fn homes(&self, instance: &Instance<S::Resource>, block: &Block) -> Vec<(u64, u64)> {
         alloc::vec![(instance.pages()[block.page].start + block.offset, block.size)]
     }

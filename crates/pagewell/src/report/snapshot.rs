@@ -14,12 +14,15 @@ impl<S: ComputeStorage> View<'_, S> {
         let mut pages = Vec::new();
         // By page and start, since a block may lie in a page that another lane has lent.
         let mut blocks: BTreeMap<(PageId, u64), BlockSnapshot> = BTreeMap::new();
+        let mut cached = BTreeMap::new();
         for lane in self.lanes.iter() {
             let state = lane.peek();
             for (pool, instance) in state.instances() {
                 let Ok(position) = listed.binary_search(&pool) else { continue };
+                let backing = self.pools.backing(pool);
+                let cached = cached.entry(pool).or_insert_with(|| backing.cached_spans());
                 for (_, page) in instance.pages().iter() {
-                    let spans = self.pools.backing(pool).spans(instance, page);
+                    let spans = backing.spans(instance, page);
                     pages.extend(spans.into_iter().map(|(offset, end)| PageSnapshot {
                         id: page.id,
                         pool: position,
@@ -28,6 +31,7 @@ impl<S: ComputeStorage> View<'_, S> {
                         size: end - offset,
                         blocks: Vec::new(),
                         address: self.storage.address(&page.resource) + offset,
+                        cached: cached.as_deref().map(|cached| within(cached, offset, end)),
                     }));
                 }
             }
@@ -48,14 +52,25 @@ impl<S: ComputeStorage> View<'_, S> {
             }
         }
         for page in &mut pages {
-            let within =
+            let inside =
                 blocks.range((page.id, page.offset)..(page.id, page.offset + page.size.max(1)));
             let relative = |(_, block): (_, &BlockSnapshot)| BlockSnapshot {
                 offset: block.offset - page.offset,
                 ..block.clone()
             };
-            page.blocks = within.map(relative).collect();
+            page.blocks = inside.map(relative).collect();
         }
         Snapshot { version: Snapshot::VERSION, usage: self.usage(), pages }
     }
+}
+
+/// The parts of `spans` that lie between `start` and `end`, as an offset from `start` and a size.
+fn within(spans: &[(u64, u64)], start: u64, end: u64) -> Vec<(u64, u64)> {
+    let clipped = spans.iter().map(|&(from, to)| (from.max(start), to.min(end)));
+    let mut parts: Vec<_> = clipped
+        .filter(|(from, to)| from < to)
+        .map(|(from, to)| (from - start, to - from))
+        .collect();
+    parts.sort_unstable();
+    parts
 }

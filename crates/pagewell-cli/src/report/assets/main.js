@@ -88,8 +88,8 @@ function showTraceFigures(profile, [first]) {
   ];
   if (profile.recorded_peak) {
     const saved = profile.recorded_peak - first.peak_reserved;
-    const note = `${bytes(Math.abs(saved))} ${saved < 0 ? "less" : "more"}`;
-    figures.push(["PyTorch reserved", bytes(profile.recorded_peak), note]);
+    const note = `${first.name} needs ${bytes(Math.abs(saved))} ${saved < 0 ? "more" : "less"}`;
+    figures.push(["PyTorch reserved", bytes(profile.recorded_peak), first.failed_allocs ? "at its peak" : note]);
   }
   showFigures(figures);
 }

@@ -252,6 +252,11 @@ impl<S: ComputeStorage> Backing<S> for Arena<S> {
         pool_of(instance).spans()
     }
 
+    fn cached_spans(&self) -> Option<Vec<(u64, u64)>> {
+        let runs = self.idle_frames().into_iter().map(|run| self.frames.slice(run));
+        runs.map(|frames| Some((frames.first()?.home, frames.last()?.end()))).collect()
+    }
+
     fn homes(&self, instance: &Instance<S::Resource>, block: &Block) -> Vec<(u64, u64)> {
         pool_of(instance).homes_of(block).iter().map(|home| (home.offset, home.size)).collect()
     }

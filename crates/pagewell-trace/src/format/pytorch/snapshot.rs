@@ -3,20 +3,50 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::builder::{Builder, Id};
-use super::pickle::{Pickle, Ref};
-use super::source::Source;
-use super::{TraceError, TraceErrorKind};
-use crate::trace::{Details, Trace};
+use super::pick_device;
+use super::recording::Recording;
+use crate::format::builder::Id;
+use crate::format::pickle::{Pickle, Ref};
+use crate::format::source::Source;
+use crate::format::{TraceError, TraceErrorKind};
+use crate::trace::{Details, Event, Trace};
 
 #[rustfmt::skip]
 const KEYS: &[&str] = &[
     "action", "addr", "size", "stream", "frames", "filename", "line", "name", "segments",
     "device_traces", "device", "address", "total_size", "blocks", "requested_size", "state",
+    "segment_pool_id", "pool_id", "device_free",
 ];
 
 /// How far up a stack a call site is looked for.
 const FRAMES: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Action {
+    Alloc,
+    /// The program dropped an allocation.
+    Free,
+    /// The device finished with it too.
+    FreeCompleted,
+    Reserve,
+    Release,
+    OutOfMemory,
+    /// A snapshot was taken, a note was made, or whatever else changes nothing.
+    Marker,
+}
+
+fn action(pickle: &Pickle, entry: Ref) -> Result<Action, TraceError> {
+    let name = pickle.get(entry, "action").and_then(|action| pickle.text(action));
+    Ok(match name.ok_or_else(|| TraceError::invalid("expected text").key("action"))? {
+        "alloc" => Action::Alloc,
+        "free_requested" | "free" => Action::Free,
+        "free_completed" => Action::FreeCompleted,
+        "segment_alloc" | "segment_map" => Action::Reserve,
+        "segment_free" | "segment_unmap" => Action::Release,
+        "oom" => Action::OutOfMemory,
+        _ => Action::Marker,
+    })
+}
 
 struct Allocation {
     address: u64,
@@ -25,7 +55,10 @@ struct Allocation {
     frames: Option<Ref>,
 }
 
-pub(super) fn read(source: Source<'_>, device: Option<u32>) -> Result<Trace, TraceError> {
+pub(in crate::format) fn read(
+    source: Source<'_>,
+    device: Option<u32>,
+) -> Result<Trace, TraceError> {
     let (pickle, root) = Pickle::read(source, KEYS)?;
     let pickle = &pickle;
     // `torch.cuda.memory_snapshot()` returns the segments alone.
@@ -44,21 +77,24 @@ pub(super) fn read(source: Source<'_>, device: Option<u32>) -> Result<Trace, Tra
         pickle.list(history).ok_or_else(wrong)
     };
     let histories = histories.iter().enumerate().map(history).collect::<Result<Vec<_>, _>>()?;
-    let device = pick_device(pickle, segments, &histories, device)?;
+    let device = device_to_read(pickle, segments, &histories, device)?;
     let history = usize::try_from(device).ok().and_then(|at| histories.get(at));
     let history = history.copied().unwrap_or_default();
     let in_history = |at, error| within(format!("device_traces[{device}][{at}]"), error);
 
     let mut reader = Reader {
         pickle,
-        builder: Builder::new("addr"),
+        recording: Recording::new("addr"),
         labels: HashMap::new(),
         earlier: Vec::new(),
         addresses: HashSet::new(),
         block_lists: HashSet::new(),
+        has_requested_frees: history.iter().any(|&entry| action(pickle, entry) == Ok(Action::Free)),
+        has_private_pools: false,
+        has_segments: pickle.get(root, "segments").is_some(),
         reserved: 0,
-        growth: 0,
-        peak_growth: 0,
+        peak_reserved: 0,
+        releases_in_a_row: 0,
     };
     for (at, &entry) in history.iter().enumerate() {
         reader.survey(entry).map_err(|error| in_history(at, error))?;
@@ -70,46 +106,55 @@ pub(super) fn read(source: Source<'_>, device: Option<u32>) -> Result<Trace, Tra
     }
     reader.earlier.sort_by_key(|allocation| allocation.address);
     std::mem::take(&mut reader.earlier).iter().try_for_each(|earlier| reader.alloc(earlier))?;
+    let at_start = reader.reserved;
+    reader.peak_reserved = at_start;
     for (at, &entry) in history.iter().enumerate() {
         reader.play(entry).map_err(|error| in_history(at, error))?;
     }
-    if history.is_empty() {
-        reader.builder.warn(None, "the snapshot has no history, so only its final state is replayed; call torch.cuda.memory._record_memory_history() before the run");
+
+    let mut recording = reader.recording;
+    if entries_in(pickle, history) <= 1 {
+        recording.forbid_comparison("the snapshot has no history, or one entry, so only its final state is known (call torch.cuda.memory._record_memory_history() before the run)");
     }
-    let peak = u64::try_from(reader.reserved - reader.growth + reader.peak_growth).ok();
-    let trace = reader.builder.finish();
-    let recorded_peak = peak.filter(|&peak| peak > 0 && peak >= trace.peak_live_bytes());
-    Ok(Trace { recorded_peak, ..trace })
+    if reader.has_private_pools {
+        recording.forbid_comparison(
+            "PyTorch kept the pools of CUDA graphs or of a MemPool apart, and the replay does not",
+        );
+    }
+    let bytes = |figure| u64::try_from(figure).ok();
+    Ok(recording.finish(bytes(at_start).zip(bytes(reader.peak_reserved))))
 }
 
 fn device_of(pickle: &Pickle, segment: Ref) -> u64 {
     whole(pickle, segment, "device").unwrap_or(0)
 }
 
-fn pick_device(
+/// Counts, up to two, the entries of a history that are not markers.
+fn entries_in(pickle: &Pickle, history: &[Ref]) -> usize {
+    history.iter().filter(|&&entry| action(pickle, entry) != Ok(Action::Marker)).take(2).count()
+}
+
+fn device_to_read(
     pickle: &Pickle,
     segments: &[Ref],
     histories: &[&[Ref]],
     asked: Option<u32>,
 ) -> Result<u64, TraceError> {
-    let traced: BTreeSet<u64> =
-        (0..).zip(histories).filter(|(_, events)| !events.is_empty()).map(|(at, _)| at).collect();
-    let mut used = traced.clone();
-    used.extend(segments.iter().map(|&segment| device_of(pickle, segment)));
-    let names = used.iter().take(32).map(u64::to_string).collect::<Vec<_>>().join(", ");
-    let likely = if traced.is_empty() { &used } else { &traced };
-    let cause = match asked.map(u64::from) {
-        Some(device) if used.contains(&device) || used.is_empty() => return Ok(device),
-        None if likely.len() <= 1 => return Ok(likely.first().copied().unwrap_or(0)),
-        Some(device) => format!("the snapshot has nothing for device {device}, only for {names}"),
-        None => format!("the snapshot holds devices {names}, and one must be picked"),
+    // Memo references could otherwise have one long list searched for each of many devices.
+    let mut searched = HashMap::new();
+    let mut is_active = |history: &[Ref]| {
+        *searched.entry(history.as_ptr()).or_insert_with(|| entries_in(pickle, history) > 0)
     };
-    Err(TraceError::new(TraceErrorKind::Device, cause))
+    let active: BTreeSet<u64> =
+        (0..).zip(histories).filter(|(_, history)| is_active(history)).map(|(at, _)| at).collect();
+    let mut present = active.clone();
+    present.extend(segments.iter().map(|&segment| device_of(pickle, segment)));
+    pick_device(&present, &active, asked)
 }
 
 struct Reader<'a> {
     pickle: &'a Pickle,
-    builder: Builder,
+    recording: Recording,
     /// The details for each list of frames.
     labels: HashMap<Ref, u32>,
     /// What was live before the recording began.
@@ -117,18 +162,17 @@ struct Reader<'a> {
     /// The addresses that are accounted for.
     addresses: HashSet<u64>,
     block_lists: HashSet<Ref>,
-    /// What PyTorch held at the end, and how much of that it took during the recording.
+    /// False if the recording was told to skip `free_requested`.
+    has_requested_frees: bool,
+    has_private_pools: bool,
+    has_segments: bool,
+    /// What PyTorch holds. The first pass walks it back to the start, and the second forward.
     reserved: i128,
-    growth: i128,
-    peak_growth: i128,
+    peak_reserved: i128,
+    releases_in_a_row: usize,
 }
 
 impl Reader<'_> {
-    fn action(&self, entry: Ref) -> Result<&str, TraceError> {
-        let action = self.pickle.get(entry, "action").and_then(|action| self.pickle.text(action));
-        action.ok_or_else(|| TraceError::invalid("expected text").key("action"))
-    }
-
     fn allocation(&self, entry: Ref) -> Result<Allocation, TraceError> {
         Ok(Allocation {
             address: whole(self.pickle, entry, "addr")?,
@@ -140,31 +184,41 @@ impl Reader<'_> {
 
     /// The first pass. An address whose first event is a free was live before the recording.
     fn survey(&mut self, entry: Ref) -> Result<(), TraceError> {
-        match self.action(entry)? {
-            "alloc" | "free_completed" => {
+        self.note_pool(entry, "pool_id");
+        match action(self.pickle, entry)? {
+            Action::FreeCompleted if !self.has_requested_frees => self.survey_free(entry)?,
+            Action::Free => self.survey_free(entry)?,
+            Action::Alloc | Action::FreeCompleted => {
                 self.addresses.insert(whole(self.pickle, entry, "addr")?);
             }
-            "free_requested" | "free" => {
-                let allocation = self.allocation(entry)?;
-                if self.addresses.insert(allocation.address) {
-                    self.earlier.push(allocation);
-                }
-            }
-            "segment_alloc" | "segment_map" => {
-                self.growth += i128::from(whole(self.pickle, entry, "size")?);
-                self.peak_growth = self.peak_growth.max(self.growth);
-            }
-            "segment_free" | "segment_unmap" => {
-                self.growth -= i128::from(whole(self.pickle, entry, "size")?);
-            }
-            _ => {}
+            Action::Reserve => self.reserved -= self.size(entry)?,
+            Action::Release => self.reserved += self.size(entry)?,
+            Action::OutOfMemory | Action::Marker => {}
         }
         Ok(())
+    }
+
+    fn survey_free(&mut self, entry: Ref) -> Result<(), TraceError> {
+        if self.addresses.insert(whole(self.pickle, entry, "addr")?) {
+            self.earlier.push(self.allocation(entry)?);
+        }
+        Ok(())
+    }
+
+    fn size(&self, entry: Ref) -> Result<i128, TraceError> {
+        whole(self.pickle, entry, "size").map(i128::from)
+    }
+
+    /// A pool is named by two numbers, and the ordinary one by two zeros.
+    fn note_pool(&mut self, object: Ref, key: &'static str) {
+        let mut numbers = list(self.pickle, object, key).unwrap_or_default().iter().take(2);
+        self.has_private_pools |= numbers.any(|&number| self.pickle.whole(number) > Some(0));
     }
 
     /// A block that is live at the end and has no event was live throughout.
     fn survey_segment(&mut self, segment: Ref) -> Result<(), TraceError> {
         let pickle = self.pickle;
+        self.note_pool(segment, "segment_pool_id");
         self.reserved += i128::from(whole(pickle, segment, "total_size")?);
         let mut address = whole(pickle, segment, "address")?;
         let stream = whole(pickle, segment, "stream").unwrap_or(0);
@@ -193,16 +247,35 @@ impl Reader<'_> {
     /// The second pass. Memory is dropped when the program asks; the wait is the manager's affair.
     fn play(&mut self, entry: Ref) -> Result<(), TraceError> {
         let id = || whole(self.pickle, entry, "addr").map(Id::Address);
-        match self.action(entry)? {
-            "alloc" => self.alloc(&self.allocation(entry)?),
-            "free_requested" | "free" => self.builder.free(&id()?),
-            "free_completed" if self.builder.is_live(&id()?) => self.builder.free(&id()?),
-            "oom" => {
-                self.builder.warn(None, "requests that ran out of memory in PyTorch are left out");
-                Ok(())
-            }
-            _ => Ok(()),
+        let action = action(self.pickle, entry)?;
+        let builder = &mut self.recording.builder;
+        self.releases_in_a_row =
+            if action == Action::Release { self.releases_in_a_row + 1 } else { 0 };
+        // PyTorch releases one segment to make room for one request, and several to empty its cache.
+        if self.releases_in_a_row == 2 {
+            builder.push(Event::Trim)?;
         }
+        match action {
+            Action::Alloc => self.alloc(&self.allocation(entry)?)?,
+            Action::Free => builder.free(&id()?)?,
+            Action::FreeCompleted if builder.is_live(&id()?) => builder.free(&id()?)?,
+            Action::Reserve => self.reserved += self.size(entry)?,
+            Action::Release => self.reserved -= self.size(entry)?,
+            Action::OutOfMemory => {
+                let figure = |key| whole(self.pickle, entry, key).unwrap_or(0);
+                // A file with no segments does not say what PyTorch held.
+                let held = u64::try_from(self.reserved).ok().filter(|_| self.has_segments);
+                self.recording.failure(
+                    figure("size"),
+                    figure("stream"),
+                    held,
+                    figure("device_free"),
+                )?;
+            }
+            Action::FreeCompleted | Action::Marker => {}
+        }
+        self.peak_reserved = self.peak_reserved.max(self.reserved);
+        Ok(())
     }
 
     fn alloc(&mut self, allocation: &Allocation) -> Result<(), TraceError> {
@@ -212,11 +285,12 @@ impl Reader<'_> {
             Some(frames) if self.labels.contains_key(&frames) => self.labels[&frames],
             Some(frames) => {
                 let label = call_site(self.pickle, frames);
-                let details = self.builder.details(Details { label, ..Details::default() })?;
+                let details =
+                    self.recording.builder.details(Details { label, ..Details::default() })?;
                 *self.labels.entry(frames).or_insert(details)
             }
         };
-        self.builder.alloc(Id::Address(address), bytes, stream, details)
+        self.recording.alloc(address, bytes, stream, details)
     }
 }
 

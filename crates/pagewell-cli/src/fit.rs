@@ -1,0 +1,57 @@
+//! What fits: a trace on the device, and a request on which the traced program ran out of memory.
+
+use std::io::{self, Write};
+
+use pagewell::storage::Limits;
+use pagewell::{ByteSize, Error, MemoryConfiguration};
+use pagewell_trace::{Replay, SimDevice, Trace};
+
+use crate::terminal::plain;
+
+/// If the trace's live peak is more than the device has, says so on standard error and returns that.
+pub fn warn_if_too_large(name: &str, trace: &Trace, limits: &Limits) -> io::Result<Option<String>> {
+    let peak = trace.peak_live_bytes();
+    let Some(capacity) = limits.capacity.filter(|&capacity| capacity < peak) else {
+        return Ok(None);
+    };
+    // Half the device leaves room for any strategy's waste.
+    let divisor = (2 * u128::from(peak)).div_ceil(capacity.max(1).into()).next_power_of_two();
+    let warning = format!(
+        "the device is too small: it has {}, and the trace's own live peak is {}; try --scale 1/{divisor}",
+        ByteSize(capacity),
+        ByteSize(peak)
+    );
+    writeln!(io::stderr(), "warning: {}: {warning}", plain(name))?;
+    Ok(Some(warning))
+}
+
+/// Whether `config` serves the trace's recorded failure. The device is simulated, since the traced
+/// program's may have been larger.
+pub fn serves_failure(
+    trace: &Trace,
+    mut limits: Limits,
+    config: MemoryConfiguration,
+) -> Result<Option<bool>, Error> {
+    limits.capacity = limits.capacity.max(trace.recorded_failure().map(|failure| failure.room));
+    Replay::new(trace).serves_failure(&mut SimDevice::with_limits(limits), config)
+}
+
+/// A sentence on the trace's recorded failure, from each strategy's name and answer.
+pub fn describe_failure<'a>(
+    trace: &Trace,
+    answers: impl Iterator<Item = (&'a str, Option<bool>)> + Clone,
+) -> Option<String> {
+    let failure = trace.recorded_failure()?;
+    let clause = |(served, verdict): (bool, &str)| {
+        let chosen = answers.clone().filter(|(_, answer)| *answer == Some(served));
+        let names: Vec<&str> = chosen.map(|(name, _)| name).collect();
+        (!names.is_empty()).then(|| format!("{verdict} under {}", names.join(", ")))
+    };
+    let verdicts = [(true, "would have fitted"), (false, "would not have fitted")];
+    Some(format!(
+        "PyTorch ran out of memory on a request for {}, with {} to use. In as much, it {}.",
+        ByteSize(failure.bytes),
+        ByteSize(failure.room),
+        verdicts.into_iter().filter_map(clause).collect::<Vec<_>>().join("; it ")
+    ))
+}
