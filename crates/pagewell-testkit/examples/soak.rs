@@ -1,5 +1,6 @@
 //! A long run with drifting sizes on each preset. Reserved bytes, host memory, addresses and the
-//! time of an operation must all stay flat.
+//! time of an operation must all stay flat, and the footprint may grow past the ceiling only with nothing
+//! to release or wait for.
 //!
 //! `cargo run --release -p pagewell-testkit --example soak -- [OPERATIONS] [PRESET]`
 
@@ -8,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use pagewell::storage::{SimStorage, SimStream};
-use pagewell::{ByteSize, MemoryManagement, Preset, Request, StreamId};
+use pagewell::{ByteSize, Handle, MemoryManagement, Preset, Request, StreamId};
 
 /// The run is measured in this many parts. Sizes drift up and down once in each.
 const PARTS: u64 = 10;
@@ -16,6 +17,8 @@ const LIVE: u64 = 512;
 const STEP: u64 = 4096;
 /// How far a figure's last parts may be above its first.
 const SLACK: f64 = 1.25;
+/// The ceiling is checked in one step of this many, which leaves the median time alone.
+const CHECKED_EVERY: u64 = 8;
 
 static HEAP: AtomicU64 = AtomicU64::new(0);
 
@@ -46,13 +49,36 @@ struct Part {
     heap: u64,
     addresses: u64,
     nanoseconds: u64,
+    /// Checked requests for which the footprint grew past the ceiling.
+    past_ceiling: u64,
+}
+
+/// Whether a request took the footprint from `before` to past the ceiling. It fails if that was needless.
+fn check_ceiling(
+    memory: &MemoryManagement<SimStorage>,
+    before: u64,
+    peak_live: u64,
+) -> Result<bool, String> {
+    let held = memory.storage().stats().bytes_reserved;
+    if held <= before || held <= (1.45 * peak_live as f64) as u64 + (64 << 20) {
+        return Ok(false);
+    }
+    let usage = memory.usage();
+    match usage.total.bytes_cached + usage.total.bytes_pending {
+        0 => Ok(true),
+        _ => Err(format!(
+            "it grew past the ceiling, with a live peak of {}\n{usage}",
+            ByteSize(peak_live)
+        )),
+    }
 }
 
 fn soak(preset: Preset, operations: u64) -> Result<Vec<Part>, Box<dyn std::error::Error>> {
     let device = SimStorage::new();
     let memory = MemoryManagement::new(device.clone(), preset)?;
     let second = memory.register_stream(SimStream::new(1))?;
-    let mut live: Vec<_> = (0..LIVE).map(|_| None).collect();
+    let mut live: Vec<Option<Handle<_>>> = (0..LIVE).map(|_| None).collect();
+    let (mut live_bytes, mut peak_live) = (0, 0);
     let mut state = 1u64;
     let mut random = move || {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
@@ -68,10 +94,16 @@ fn soak(preset: Preset, operations: u64) -> Result<Vec<Part>, Box<dyn std::error
             let start = Instant::now();
             for turn in 0..STEP {
                 let slot = &mut live[(random() % LIVE) as usize];
-                *slot = None;
+                live_bytes -= slot.take().map_or(0, |handle| handle.len());
                 let size = (scale / 2 + random() % (scale / 2)) >> (random() % 14);
                 let stream = if turn < STEP / 8 { second } else { StreamId::DEFAULT };
-                *slot = Some(memory.reserve_with(Request::new(size).on(stream))?);
+                let before = (step % CHECKED_EVERY == 0).then(|| device.stats().bytes_reserved);
+                let handle = slot.insert(memory.reserve_with(Request::new(size).on(stream))?);
+                peak_live = peak_live.max(live_bytes + handle.alloc_len());
+                live_bytes += size;
+                if let Some(before) = before {
+                    part.past_ceiling += u64::from(check_ceiling(&memory, before, peak_live)?);
+                }
             }
             times.push(start.elapsed().as_nanos() as u64 / (2 * STEP));
             device.step();
@@ -114,7 +146,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         compare("host", |part| part.heap, bytes);
         compare("addresses", |part| part.addresses, bytes);
         compare("time", |part| part.nanoseconds, |time| format!("{time} ns"));
-        println!();
+        println!("  past the ceiling {}", parts.iter().map(|part| part.past_ceiling).sum::<u64>());
     }
     if flat { Ok(()) } else { Err("a figure did not stay flat".into()) }
 }

@@ -39,6 +39,8 @@ pub struct Reach {
     pub shares: u64,
     /// Sequences in which `auto` went on without mapping.
     pub fallbacks: u64,
+    /// Requests for which the footprint grew past the ceiling.
+    pub past_ceiling: u64,
     /// Storage calls that could fail.
     pub calls: u64,
     /// Storage calls that were made to fail.
@@ -76,6 +78,7 @@ impl AddAssign for Reach {
         self.sleeps += other.sleeps;
         self.shares += other.shares;
         self.fallbacks += other.fallbacks;
+        self.past_ceiling += other.past_ceiling;
         self.calls += other.calls;
         self.faults += other.faults;
         self.digest(other.placement);
@@ -87,13 +90,13 @@ impl fmt::Display for Reach {
         let Self { sequences, operations, splits, merges, pages_swept: sweeps, reclaims, .. } =
             self;
         let Self { stitches, transfers, allocations_moved: moves, faults, .. } = self;
-        let Self { temporaries_shared: shared, sleeps, shares, fallbacks, .. } = self;
+        let Self { temporaries_shared: shared, sleeps, shares, fallbacks, past_ceiling, .. } = self;
         write!(
             f,
             "{operations} operations in {sequences} sequences: {splits} splits, {merges} merges, \
              {sweeps} sweeps, {reclaims} reclaims, {stitches} stitches, {transfers} transfers, \
              {moves} moves, {shared} shared temporaries, {sleeps} sleeps, {shares} shares, \
-             {fallbacks} fallbacks, {faults} faults"
+             {fallbacks} fallbacks, {past_ceiling} past the ceiling, {faults} faults"
         )
     }
 }

@@ -64,6 +64,10 @@ impl Ledger {
         self.pages.len() as u64
     }
 
+    pub(super) fn largest_frame(&self) -> u64 {
+        self.ranges.values().flat_map(BTreeMap::values).map(|(_, size)| *size).max().unwrap_or(0)
+    }
+
     pub(super) fn exists(&self, resource: SimResource) -> bool {
         self.is_page(resource) || self.ranges.contains_key(&resource)
     }

@@ -6,6 +6,7 @@
 
 mod allocation;
 mod audit;
+mod ceiling;
 mod ledger;
 mod others;
 mod owning;
@@ -79,6 +80,8 @@ pub(crate) struct Model {
     page_ids: HashMap<PageId, (SimResource, bool)>,
     announced: Arc<Mutex<Vec<PageId>>>,
     limit: Option<u64>,
+    /// A multiple of the live peak.
+    ceiling: f64,
     max_cached: Option<u64>,
     peak_live: u64,
     peak_held: u64,
@@ -146,6 +149,7 @@ impl Model {
             page_ids: HashMap::new(),
             announced: Arc::default(),
             limit: None,
+            ceiling: f64::INFINITY,
             max_cached: None,
             peak_live: 0,
             peak_held: 0,
@@ -166,7 +170,7 @@ impl Model {
         let announced = self.announced.clone();
         memory
             .on_release(move |page| announced.lock().expect("nothing panics under it").push(page));
-        self.limit = memory.usage().limit;
+        (self.limit, self.ceiling) = (memory.usage().limit, ceiling::factor(&sequence.config));
         self.memory = Some(memory);
         self.absorb().map(|()| true)
     }

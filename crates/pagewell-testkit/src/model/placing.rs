@@ -44,6 +44,7 @@ impl Model {
         request = encoder.iter().fold(request, |request, encoder| request.within(&encoder.scope));
 
         let Some(memory) = &self.memory else { return Ok(()) };
+        let held = self.storage.bytes_reserved();
         let outcome = match op.verb {
             Verb::Reserve => memory.reserve_with(request),
             _ => memory.try_reserve(request),
@@ -54,7 +55,9 @@ impl Model {
                 ensure!(handle.len() == op.size, "the handle has {} bytes", handle.len());
                 ensure!(handle.alloc_len() >= op.size, "the block is short");
                 let born_in = encoder.map(|encoder| encoder.serial);
-                self.admit(Keeper::Handle(handle), op, stream, (op.size, op.size), born_in)
+                let block = handle.alloc_len();
+                self.admit(Keeper::Handle(handle), op, stream, (op.size, op.size), born_in)?;
+                if op.verb == Verb::Reserve { self.check_ceiling(held, block) } else { Ok(()) }
             }
             Err(error) => self.justify(error, op.size, op.align),
         }

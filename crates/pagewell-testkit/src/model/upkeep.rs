@@ -54,6 +54,7 @@ impl Model {
         self.storage.heal();
         self.end_capture(true)?;
         (0..2).try_for_each(|encoder| self.end_encoder(encoder, !self.asleep))?;
+        self.absorb()?;
         self.audit(true)?;
         self.memory = None;
         Ok(())

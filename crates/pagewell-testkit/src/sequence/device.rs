@@ -35,7 +35,7 @@ const fn mapping(alignment: u64, largest_page: u64, capacity: u64, granularity: 
         .with_copy()
 }
 
-pub(crate) const DEVICES: [Device; 7] = [
+pub(crate) const DEVICES: [Device; 8] = [
     device("roomy", 2 * MIB, mapping(256, 1024 * MIB, 1024 * MIB, 2 * MIB)),
     device("tight", 2 * MIB, mapping(512, 48 * MIB, 48 * MIB, 2 * MIB)),
     // Requests are many granules long, so a virtual pool's frames come in several sizes.
@@ -59,4 +59,6 @@ pub(crate) const DEVICES: [Device; 7] = [
         addresses: Some(320 * MIB),
         ..device("cramped", 2 * MIB, mapping(256, 64 * MIB, 64 * MIB, 2 * MIB))
     },
+    // Its requests dwarf the ceiling's margin of 64 MiB.
+    device("vast", 128 * MIB, mapping(256, 128 << 30, 128 << 30, 16 * MIB)),
 ];

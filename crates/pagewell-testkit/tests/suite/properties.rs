@@ -66,7 +66,25 @@ fn random_configurations_keep_the_contracts() {
     } = reach;
     assert!([splits, merges, sweeps, reclaims, stitches, transfers, moves].iter().all(|&n| n > 0));
     let for_servers = [reach.temporaries_shared, reach.sleeps, reach.shares, reach.fallbacks];
-    assert!(for_servers.iter().all(|&n| n > 0), "{reach}");
+    assert!(for_servers.iter().all(|&n| n > 0) && reach.past_ceiling > 0, "{reach}");
+}
+
+/// One wait frees the graph's block, and a second releases its frame.
+#[test]
+fn a_miss_waits_again_before_it_grows_past_the_ceiling() {
+    let sequence = r#"
+        device vast
+        config preset = "virtual"
+        capture
+        reserve size=805306368 kind=1
+        end-capture
+        reserve size=1
+        drop
+        drop-graph
+        reserve size=1
+        reserve size=805306368
+    "#;
+    assert_eq!(sequence.parse::<Sequence>().unwrap().run().unwrap().past_ceiling, 0);
 }
 
 #[test]

@@ -236,7 +236,10 @@ impl<S: ComputeStorage> Locked<'_, S> {
             self.footprint.earn(Cost::Refault, &at);
         }
         let pending = self.census.tally(None).pending;
-        if self.make_room(pool, size, at.growth) && miss.may_wait && miss.waits == 0 {
+        if self.make_room(pool, size, at.growth)
+            && miss.may_wait
+            && self.footprint.is_worth_waiting(&self.situation(pool, size, at.growth), miss.waits)
+        {
             (miss.wait, miss.before_wait) = (Some(Wait::Room), Some((at, pending)));
         }
         Ok(None)

@@ -13,6 +13,9 @@ const FLOOR: u64 = 8 << 20;
 const CEILING_MARGIN: u64 = 64 << 20;
 /// Evicting less than one part in this many of the footprint is not worth the calls and the wait.
 const PARTS_WORTH_EVICTING: u64 = 128;
+/// Freed memory may need a wait for each of its stages: a block in flight, the loan that it lay in, and
+/// the release of the page. More would only chase what other threads go on freeing.
+const WAITS_PAST_CEILING: u32 = 3;
 /// The budget for stitches is one map for this many allocations. With its later unmap, that adds
 /// about a microsecond to each on CUDA, which is what the driver's own pool takes.
 const ALLOCATIONS_PER_MAP: u64 = 50;
@@ -115,9 +118,18 @@ impl Footprint {
     /// Whether to evict, and wait, in order to gain `gain` bytes of the excess. Past the ceiling any
     /// gain is worth it.
     pub(crate) fn is_worth_evicting(&self, at: &Situation, gain: u64) -> bool {
-        let past_ceiling = at.reserved + at.growth > self.ceiling(at);
         gain > 0
-            && (past_ceiling || gain >= self.excess(at).min(at.reserved / PARTS_WORTH_EVICTING))
+            && (self.would_pass_ceiling(at)
+                || gain >= self.excess(at).min(at.reserved / PARTS_WORTH_EVICTING))
+    }
+
+    /// Whether a miss that has waited for room `waits` times should wait, and not grow.
+    pub(crate) fn is_worth_waiting(&self, at: &Situation, waits: u32) -> bool {
+        waits == 0 || waits < WAITS_PAST_CEILING && self.would_pass_ceiling(at)
+    }
+
+    fn would_pass_ceiling(&self, at: &Situation) -> bool {
+        at.reserved + at.growth > self.ceiling(at)
     }
 
     /// Raises the target, since growing would have saved a cost.
