@@ -46,7 +46,8 @@ pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 5]) -> Result<Trace, T
             Some(PER_THREAD_STREAM) => {
                 // No handle, which is an address, is as high as these numbers.
                 let unused = u64::MAX - threads.len() as u64;
-                *threads.entry(row.optional(thread, Id::parse)?).or_insert(unused)
+                let name = thread.at.map(|_| row.required(thread, Id::parse)).transpose()?;
+                *threads.entry(name).or_insert(unused)
             }
             Some(handle) => handle,
         };

@@ -28,6 +28,7 @@ fn an_rmm_log_is_read_in_row_order() {
 fn a_wrong_rmm_row_is_named() {
     let error = |row| refuse(format!("{RMM}{row}\n")).to_string();
     assert!(error("1,0,free,0xa0,8,0").starts_with("line 2: `Pointer`: 0xa0 is freed but"));
+    assert_eq!(error(",0,allocate,0xa0,8,0x2"), "line 2: `Thread`: the value is missing");
     assert!(error("1,0,allocate,0xg,8,0").starts_with("line 2: `Pointer`: \"0xg\" is not"));
 }
 

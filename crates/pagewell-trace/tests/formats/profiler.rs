@@ -40,6 +40,7 @@ fn case_62_the_gpus_memory_events_are_read_in_the_order_of_time() {
     assert_eq!((trace.recorded_peak_reserved_bytes(), trace.warnings()), (Some(4096), &[][..]));
     assert_eq!(read(gzip(file(&events))), trace);
     assert_eq!(read(format!("\u{feff}\r\n{:#}", json!(events))), trace);
+    assert_eq!(read(file(&events).replace("512,", "512.0,")), trace);
     // The profiler does not escape names.
     assert_eq!(read(file(&events).replace("aten::mm", "a\tb")), trace);
 }

@@ -73,6 +73,17 @@ fn kind_by_name<'de, D: Deserializer<'de>>(name: D) -> Result<Option<Kind>, D::E
     name.deserialize_bytes(Name)
 }
 
+/// A whole number, which a program that has rewritten the file may have given a decimal point.
+fn integer<T: TryFrom<i128>>(value: &Value) -> Option<T> {
+    let is_exact = |float: &f64| float.fract() == 0.0 && float.abs() < (1u64 << 53) as f64;
+    let number = value.as_number()?;
+    number
+        .as_i128()
+        .or(number.as_f64().filter(is_exact).map(|float| float as i128))?
+        .try_into()
+        .ok()
+}
+
 /// An allocation, a free or a refusal, with PyTorch's totals after it.
 struct Change {
     time: f64,
@@ -102,11 +113,11 @@ impl Profile {
         let wrong = |key: &str, value: &Value| {
             let cause = match value {
                 Value::Null => "the key is missing",
-                _ => "expected a number that the profiler could have written",
+                _ => "the value is not a number, or is a fraction or out of range",
             };
             TraceError::invalid(cause).key(format!("traceEvents[{at}].{key}"))
         };
-        let whole = |key, value: &Value| value.as_u64().ok_or_else(|| wrong(key, value));
+        let whole = |key, value: &Value| integer::<u64>(value).ok_or_else(|| wrong(key, value));
         let optional = |key, value: &Value| if value.is_null() { Ok(0) } else { whole(key, value) };
         let Arguments { device_type, device, address, bytes, allocated, reserved } = &arguments;
         if whole("args.Device Type", device_type)? == CPU {
@@ -121,11 +132,10 @@ impl Profile {
         self.changes.push(Change {
             time: element.ts.as_f64().ok_or_else(|| wrong("ts", &element.ts))?,
             address: if kind == Kind::Memory { whole("args.Addr", address)? } else { 0 },
-            bytes: bytes.as_i64().ok_or_else(|| wrong("args.Bytes", bytes))?,
+            bytes: integer(bytes).ok_or_else(|| wrong("args.Bytes", bytes))?,
             allocated: optional("args.Total Allocated", allocated)?,
             reserved: optional("args.Total Reserved", reserved)?,
-            device: (whole("args.Device Id", device)?.try_into())
-                .map_err(|_| wrong("args.Device Id", device))?,
+            device: integer(device).ok_or_else(|| wrong("args.Device Id", device))?,
             kind,
         });
         Ok(())
