@@ -32,7 +32,8 @@ pub fn serves_failure(
     mut limits: Limits,
     config: MemoryConfiguration,
 ) -> Result<Option<bool>, Error> {
-    limits.capacity = limits.capacity.max(trace.recorded_failure().map(|failure| failure.room));
+    let room = trace.recorded_failure().map_or(0, |failure| failure.room);
+    limits.capacity = limits.capacity.map(|capacity| capacity.max(room));
     Replay::new(trace).serves_failure(&mut SimDevice::with_limits(limits), config)
 }
 

@@ -107,8 +107,6 @@ impl<'a> Replay<'a> {
         config: impl Into<MemoryConfiguration>,
     ) -> Result<Option<bool>, Error> {
         let Some(failure) = self.trace.recorded_failure else { return Ok(None) };
-        Player::new(self.trace, device, config.into().limit(failure.room))?
-            .serves(failure)
-            .map(Some)
+        Player::new(self.trace, device, config)?.serves(failure).map(Some)
     }
 }

@@ -105,13 +105,16 @@ impl<'a, D: Device> Player<'a, D> {
     pub(super) fn serves(mut self, failure: RecordedFailure) -> Result<bool, Error> {
         // This replay is not the trace.
         let _ = self.memory.stop_recording();
+        // In the configuration, this limit would make a larger preallocation an error.
+        self.memory.set_limit(Some(failure.room))?;
         self.play_to(failure.events_before)?;
         let stream = self.work_on(failure.stream);
         if let Err(error) = self.memory.reserve_with(Request::new(failure.bytes).on(stream)) {
             self.refused(error)?;
         }
         self.device.finish()?;
-        Ok(self.outcome.first_failure.is_none())
+        Ok(self.outcome.first_failure.is_none()
+            && self.memory.totals().bytes_reserved <= failure.room)
     }
 
     fn after_alloc(&mut self, slot: usize, stream: u16) -> Result<(), Error> {

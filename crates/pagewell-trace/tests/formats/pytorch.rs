@@ -1,6 +1,6 @@
 //! PyTorch memory snapshots.
 
-use pagewell::Preset;
+use pagewell::{MemoryConfiguration, PoolConfiguration, Preset};
 use pagewell_trace::TraceErrorKind::{Damaged, Device, Inconsistent, UnknownFormat};
 use pagewell_trace::{ReadOptions, Replay, SimDevice, Trace};
 use serde_json::{Value, json};
@@ -232,6 +232,11 @@ fn case_59_a_failed_request_is_tried_in_the_room_that_pytorch_had() {
     assert_eq!((failure.bytes, failure.room), (200 * MIB, 310 * MIB));
     assert_eq!(serves(&trace, Preset::Auto), Some(true));
     assert_eq!(serves(&failing(212, 10), Preset::Auto), Some(false));
+    let preallocating =
+        MemoryConfiguration::new().pool(PoolConfiguration::sliced().preallocate(1024 * MIB));
+    let too_large = failing(212, 10);
+    let served = Replay::new(&too_large).serves_failure(&mut SimDevice::new(), preallocating);
+    assert_eq!(served, Ok(Some(false)));
     // A memory fraction refused this one, so what the device had free does not count.
     assert_eq!(failing(212, 5000).recorded_failure().unwrap().room, 300 * MIB);
     trace.scale(0.5);
