@@ -50,7 +50,7 @@ pub fn describe_failure<'a>(
     };
     let verdicts = [(true, "would have fitted"), (false, "would not have fitted")];
     Some(format!(
-        "PyTorch ran out of memory on a request for {}, with {} to use. In as much, it {}.",
+        "PyTorch ran out of memory on a request for {}, with {} to use. Within that, it {}.",
         ByteSize(failure.bytes),
         ByteSize(failure.room),
         verdicts.into_iter().filter_map(clause).collect::<Vec<_>>().join("; it ")

@@ -65,6 +65,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let bar = progress_bar(traces.len() * strategies.len());
     let (mut rows, mut failed) = (Vec::new(), false);
     for (name, trace) in &traces {
+        let trace_peak_live_bytes = trace.peak_live_bytes();
         for (preset, config) in &strategies {
             let title = format!("{} with {preset}", plain(name));
             bar.set_message(title.clone());
@@ -85,7 +86,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
                 backend: args.target.backend.name(),
                 outcome,
                 recorded_peak_reserved_bytes: trace.recorded_peak_reserved_bytes(),
-                trace_peak_live_bytes: trace.peak_live_bytes(),
+                trace_peak_live_bytes,
                 serves_recorded_failure: fit::serves_failure(trace, limits, config.clone())?,
             };
             failed |= bar.suspend(|| announce(&title, &row, args.json))?;

@@ -121,7 +121,7 @@ fn case_59_each_preset_says_whether_it_serves_the_request_that_failed() {
     for command in ["replay", "report -o -"] {
         let text = folder.ok(&format!("{command} t.json")).stdout;
         assert!(
-            text.contains("129.00 GiB, with 130.00 GiB to use. In as much, it would have fitted")
+            text.contains("129.00 GiB, with 130.00 GiB to use. Within that, it would have fitted")
         );
         assert!(text.contains("; it would not have fitted under "));
     }

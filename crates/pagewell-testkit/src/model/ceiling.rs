@@ -42,10 +42,9 @@ impl Model {
         // A virtual pool grows by whole frames, and by up to half a frame more to save a stitch.
         let rounding =
             |pool: &PoolUsage| u64::from(pool.name == "virtual") * 2 * self.ledger.largest_frame();
-        let batches = !self.graphs.is_empty() || self.encoders.iter().any(Option::is_some);
         ensure!(
             usage.pools.iter().all(|pool| pool.usage.bytes_cached <= rounding(pool))
-                && (batches || usage.total.bytes_pending == 0),
+                && (self.has_batches() || usage.total.bytes_pending == 0),
             "it grew past a ceiling of {ceiling} bytes, with memory to release or wait for\n{usage}"
         );
         Ok(())

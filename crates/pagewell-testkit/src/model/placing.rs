@@ -236,9 +236,8 @@ impl Model {
         );
         ensure!(report.bytes_reserved == held, "{held} bytes are held, and yet: {report}");
         if self.may_wait && self.recording.is_none() {
-            let batches = !self.graphs.is_empty() || self.encoders.iter().any(Option::is_some);
             ensure!(
-                report.bytes_cached == 0 && (batches || report.bytes_pending == 0),
+                report.bytes_cached == 0 && (self.has_batches() || report.bytes_pending == 0),
                 "it gave up too soon: {report}"
             );
         }

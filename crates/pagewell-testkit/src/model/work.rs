@@ -227,6 +227,11 @@ impl Model {
         self.run_work(|_, allocation| allocation.batches.contains(&serial), stream)
     }
 
+    /// Whether a graph or an encoder exists, which may hold freed memory that no wait would bring back.
+    pub(super) fn has_batches(&self) -> bool {
+        !self.graphs.is_empty() || self.encoders.iter().any(Option::is_some)
+    }
+
     pub(super) fn drop_graph(&mut self, item: u64) {
         if let Some(at) = index(item, self.graphs.len()) {
             let serial = self.graphs.remove(at).serial;
