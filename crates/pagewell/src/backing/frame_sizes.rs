@@ -12,9 +12,9 @@
 use crate::storage::Limits;
 
 /// A pool has at least this many frames for each granule of one frame.
-const FRAMES_PER_GRANULE: u64 = 4;
+const FRAMES_PER_GRANULE: u64 = 2;
 /// Frames are no larger than for a pool of this fraction of the room that is left.
-const ROOM_PER_POOL: u64 = 8;
+const ROOM_PER_POOL: u64 = 16;
 /// A pool grows in steps of this fraction of a frame, so that it overshoots its peak by little.
 const STEPS_PER_FRAME: u64 = 8;
 /// From this many granules on, a frame is too large for what is left over of it to serve others.
@@ -138,9 +138,9 @@ mod tests {
 
     #[test]
     fn only_a_small_frame_has_room_left_over() {
-        assert_eq!(frames_in_mib(512 * MIB, 21 * MIB), [16, 6]);
-        assert_eq!(frames_in_mib(8192 * MIB, 85 * MIB), [64, 20, 2]);
-        assert_eq!(frames_in_mib(8192 * MIB, 86 * MIB), [64, 22]);
-        assert_eq!(frames_in_mib(8192 * MIB, 71 * MIB), [64, 8]);
+        assert_eq!(frames_in_mib(256 * MIB, 21 * MIB), [16, 6]);
+        assert_eq!(frames_in_mib(4096 * MIB, 85 * MIB), [64, 20, 2]);
+        assert_eq!(frames_in_mib(4096 * MIB, 86 * MIB), [64, 22]);
+        assert_eq!(frames_in_mib(4096 * MIB, 71 * MIB), [64, 8]);
     }
 }
