@@ -97,3 +97,9 @@ fn unit(name: &str) -> Option<u128> {
         _ => None,
     }
 }
+
+/// Rounds up to a multiple of a power of two, with no division.
+#[inline(always)]
+pub(crate) fn align_up(size: u64, alignment: u64) -> u64 {
+    (size + (alignment - 1)) & !(alignment - 1)
+}

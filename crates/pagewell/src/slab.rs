@@ -4,50 +4,73 @@ use alloc::vec::Vec;
 use core::ops::{Index, IndexMut};
 
 #[derive(Debug)]
+enum Entry<T> {
+    Used(T),
+    /// With the key that was vacated before it.
+    Vacant(u32),
+}
+
+#[derive(Debug)]
 pub(crate) struct Slab<T> {
-    entries: Vec<Option<T>>,
-    /// Has room for every key, so `remove` never allocates.
-    vacant: Vec<u32>,
+    entries: Vec<Entry<T>>,
+    /// The key that was vacated last or, if none is vacant, the number of entries.
+    next: u32,
+    len: u32,
 }
 
 impl<T> Default for Slab<T> {
     fn default() -> Self {
-        Self { entries: Vec::new(), vacant: Vec::new() }
+        Self { entries: Vec::new(), next: 0, len: 0 }
     }
 }
 
 impl<T> Slab<T> {
     pub(crate) fn insert(&mut self, value: T) -> u32 {
-        if let Some(key) = self.vacant.pop() {
-            self.entries[key as usize] = Some(value);
-            return key;
+        let key = self.next;
+        if key as usize == self.entries.len() {
+            if self.entries.len() == self.entries.capacity() {
+                self.entries.reserve_exact(room_to_add(self.entries.len()));
+            }
+            self.entries.push(Entry::Vacant(key + 1));
         }
-        push_snugly(&mut self.entries, Some(value));
-        self.vacant.reserve_exact(self.entries.capacity());
-        self.entries.len() as u32 - 1
+        match core::mem::replace(&mut self.entries[key as usize], Entry::Used(value)) {
+            Entry::Vacant(next) => (self.next, self.len) = (next, self.len + 1),
+            Entry::Used(_) => unreachable!("the next key is vacant"),
+        }
+        key
     }
 
+    /// It never allocates.
     pub(crate) fn remove(&mut self, key: u32) -> T {
-        let value = self.entries[key as usize].take().expect("the key is in use");
-        self.vacant.push(key);
+        let vacant = Entry::Vacant(self.next);
+        let Entry::Used(value) = core::mem::replace(&mut self.entries[key as usize], vacant) else {
+            not_in_use()
+        };
+        (self.next, self.len) = (key, self.len - 1);
         value
     }
 
     pub(crate) fn get(&self, key: u32) -> Option<&T> {
-        self.entries.get(key as usize)?.as_ref()
+        if let Entry::Used(value) = self.entries.get(key as usize)? { Some(value) } else { None }
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.entries.len() - self.vacant.len()
+        self.len as usize
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
-        (0..).zip(&self.entries).filter_map(|(key, entry)| Some((key, entry.as_ref()?)))
+        (0..self.entries.len() as u32).filter_map(|key| Some((key, self.get(key)?)))
     }
 
     pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.entries.iter_mut().flatten()
+        let entries = self.entries.iter_mut();
+        entries.filter_map(|entry| if let Entry::Used(value) = entry { Some(value) } else { None })
     }
+}
+
+#[cold]
+fn not_in_use() -> ! {
+    panic!("the key is not in use")
 }
 
 impl<T> Index<u32> for Slab<T> {
@@ -55,21 +78,21 @@ impl<T> Index<u32> for Slab<T> {
 
     #[inline(always)]
     fn index(&self, key: u32) -> &T {
-        self.entries[key as usize].as_ref().expect("the key is in use")
+        let Some(Entry::Used(value)) = self.entries.get(key as usize) else { not_in_use() };
+        value
     }
 }
 
 impl<T> IndexMut<u32> for Slab<T> {
     #[inline(always)]
     fn index_mut(&mut self, key: u32) -> &mut T {
-        self.entries[key as usize].as_mut().expect("the key is in use")
+        let Some(Entry::Used(value)) = self.entries.get_mut(key as usize) else { not_in_use() };
+        value
     }
 }
 
-/// Pushes, growing by a quarter rather than doubling: these tables have a row for each allocation.
-pub(crate) fn push_snugly<T>(table: &mut Vec<T>, value: T) {
-    if table.len() == table.capacity() {
-        table.reserve_exact(table.len() / 4 + 8);
-    }
-    table.push(value);
+/// How many rows to add to a full table of `rows`. It is an eighth, not as many again, for tables
+/// that have a row for each allocation.
+pub(crate) fn room_to_add(rows: usize) -> usize {
+    rows / 8 + 8
 }

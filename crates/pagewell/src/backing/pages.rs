@@ -4,7 +4,8 @@
 //! of another's page as a page of its own, a *loan*, which goes back when it is evicted.
 
 use alloc::boxed::Box;
-use alloc::collections::BTreeSet;
+use alloc::collections::btree_map::Entry;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::format;
 use alloc::vec::Vec;
 
@@ -12,6 +13,7 @@ use super::{Backing, Device, Idle, LaneSet, Means, Offer, Refusal, Served, Spec,
 use crate::error::Error;
 use crate::fences::Point;
 use crate::pool::{Block, Need};
+use crate::size::align_up;
 use crate::slab::Slab;
 use crate::storage::{ComputeStorage, Sharing, StorageError};
 use crate::stream::{Allocation, Ask, Instance, Lanes, PageEntry};
@@ -24,16 +26,11 @@ const MAX_PREALLOCATED: u64 = 1 << 20;
 const SEARCH_LANES: usize = 64;
 const SEARCH_PAGES: usize = 512;
 
+/// A loan is boxed because every page has an origin, and few are loans.
 enum Origin<P> {
     Storage(P),
-    Loan { lender: u32, block: Block },
-}
-
-struct Owned<S: ComputeStorage> {
-    origin: Origin<S::Page>,
-    /// Once the page has departed: the lane that it left, and its entry there. It is boxed
-    /// because every page has this field, and few use it.
-    departed: Option<Box<(u32, PageEntry<S::Resource>)>>,
+    /// The lender, and the block there.
+    Loan(Box<(u32, Block)>),
 }
 
 /// What a lane had to spare when it was last looked at.
@@ -54,7 +51,9 @@ enum Plan {
 
 pub(super) struct Pages<S: ComputeStorage> {
     /// By ticket.
-    owned: Slab<Owned<S>>,
+    origins: Slab<Origin<S::Page>>,
+    /// The pages that have departed, by ticket: the lane that each left, and its entry there.
+    departed: BTreeMap<u32, (u32, PageEntry<S::Resource>)>,
     spec: Spec,
     lanes: Arc<Lanes<S::Resource>>,
     stale: LaneSet,
@@ -69,7 +68,8 @@ pub(super) struct Pages<S: ComputeStorage> {
 impl<S: ComputeStorage> Pages<S> {
     pub(super) fn new(spec: Spec, lanes: Arc<Lanes<S::Resource>>) -> Self {
         Self {
-            owned: Slab::default(),
+            origins: Slab::default(),
+            departed: BTreeMap::new(),
             spec,
             lanes,
             stale: LaneSet::default(),
@@ -88,7 +88,7 @@ impl<S: ComputeStorage> Pages<S> {
     fn need(&self, device: &Device<S>, ask: &Ask<'_>) -> Need {
         let need = self.peek(ask.lane, |instance| instance.pool.get().need(ask.size));
         let size = need.size.min(self.spec.largest(device.budget.limit())).max(ask.size);
-        let size = size.next_multiple_of(self.spec.limits.alignment);
+        let size = align_up(size, self.spec.limits.alignment);
         Need { size, largest: need.largest.max(size), ..need }
     }
 
@@ -152,7 +152,7 @@ impl<S: ComputeStorage> Pages<S> {
             None => storage.create(kind, size),
         })?;
         let (id, resource) = (device.next_page_id(), device.storage.resolve(&page));
-        let ticket = self.owned.insert(Owned { origin: Origin::Storage(page), departed: None });
+        let ticket = self.origins.insert(Origin::Storage(page));
         Ok(device.entry(id, size, resource, ticket))
     }
 
@@ -172,8 +172,7 @@ impl<S: ComputeStorage> Pages<S> {
         let instance = state.instance_mut(self.spec.number);
         let block = instance.lend(size)?;
         let whole = &instance.pages()[block.page];
-        let ticket =
-            self.owned.insert(Owned { origin: Origin::Loan { lender, block }, departed: None });
+        let ticket = self.origins.insert(Origin::Loan(Box::new((lender, block))));
         let resource = whole.resource.clone();
         let mut page = PageEntry::new(whole.id, block.size, resource, whole.address.into(), ticket);
         (page.start, page.shared) = (whole.start + block.offset, true);
@@ -364,17 +363,14 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
     fn depart(&mut self, device: &mut Device<S>, lane: u32, page: PageEntry<S::Resource>) {
         let (ticket, points) = (page.ticket, alloc::vec![Point { lane, tick: page.freed_at() }]);
         device.depart(self.spec.number, ticket, page.size, points);
-        self.owned[ticket].departed = Some(Box::new((lane, page)));
+        self.departed.insert(ticket, (lane, page));
     }
 
     fn take_back(&mut self, device: &mut Device<S>, ticket: u32) -> bool {
         // A lock on its page would not have reached a loan that had departed.
-        let reusable =
-            |departed: &mut Box<(u32, PageEntry<_>)>| !departed.1.single_use && !departed.1.shared;
-        let Some((lane, page)) =
-            self.owned[ticket].departed.take_if(reusable).map(|departed| *departed)
-        else {
-            return false;
+        let (lane, page) = match self.departed.entry(ticket) {
+            Entry::Occupied(it) if !it.get().1.single_use && !it.get().1.shared => it.remove(),
+            _ => return false,
         };
         device.budget.stop_leaving(self.spec.number, page.size);
         let tick = page.freed_at();
@@ -383,20 +379,20 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
     }
 
     fn can_release_early(&self, ticket: u32) -> bool {
-        self.spec.limits.defers_release && matches!(self.owned[ticket].origin, Origin::Storage(_))
+        self.spec.limits.defers_release && matches!(self.origins[ticket], Origin::Storage(_))
     }
 
     fn release(&mut self, device: &mut Device<S>, ticket: u32) -> Result<(), StorageError> {
-        let Owned { origin, departed } = self.owned.remove(ticket);
-        let (_, page) = *departed.expect("only a departure is released");
+        let (_, page) = self.departed.remove(&ticket).expect("only a departure is released");
         device.budget.stop_leaving(self.spec.number, page.size);
-        match origin {
+        match self.origins.remove(ticket) {
             Origin::Storage(owned) => {
                 device.notices.released.push(page.id);
                 device.release(self.spec.number, page.size, owned);
             }
-            Origin::Loan { lender, block } => {
-                self.lanes[lender].lock().end_loan(self.spec.number, block)
+            Origin::Loan(loan) => {
+                let (lender, block) = *loan;
+                self.lanes[lender].lock().end_loan(self.spec.number, block);
             }
         }
         Ok(())
@@ -434,7 +430,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
     }
 
     fn spans(&self, _: &Instance<S::Resource>, page: &PageEntry<S::Resource>) -> Vec<(u64, u64)> {
-        let own = matches!(self.owned[page.ticket].origin, Origin::Storage(_));
+        let own = matches!(self.origins[page.ticket], Origin::Storage(_));
         own.then_some((0, page.size)).into_iter().collect()
     }
 }

@@ -74,7 +74,7 @@ impl Spec {
             _ => (self.limits.max_page_size, self.limits.alignment),
         };
         let bounds = [limit, self.limits.capacity].into_iter().flatten();
-        bounds.fold(page.min(MAX_SIZE), u64::min) / unit * unit
+        bounds.fold(page.min(MAX_SIZE), u64::min) & !(unit - 1)
     }
 
     pub(crate) fn new_instance<R>(&self) -> Result<Instance<R>, Error> {

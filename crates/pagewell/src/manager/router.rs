@@ -9,6 +9,7 @@ use spin::Once;
 use crate::backing::Spec;
 use crate::error::Error;
 use crate::request::{Lifetime, Request};
+use crate::size::align_up;
 use crate::storage::MemoryKind;
 use crate::stream::Ask;
 
@@ -32,6 +33,8 @@ pub(super) struct Route {
     largest: u64,
     /// The storage resets the page of each allocation, so none takes the fast path.
     pub(super) resets_pages: bool,
+    /// Only a smaller request may take the fast path.
+    plain_below: u64,
     next: Once<Box<Route>>,
 }
 
@@ -39,6 +42,7 @@ impl Route {
     /// The last of `pools` has no `up_to`.
     pub(super) fn new(pools: &[Spec]) -> Self {
         let first = &pools[0];
+        let largest = pools.iter().map(|spec| spec.largest(None)).fold(0, u64::max);
         Self {
             kind: first.kind,
             lifetime: first.lifetime,
@@ -48,7 +52,8 @@ impl Route {
             splits: [first.up_to, pools.get(1).unwrap_or(first).up_to],
             up_to: pools.iter().map(|spec| spec.up_to).collect(),
             alignment: first.limits.alignment,
-            largest: pools.iter().map(|spec| spec.largest(None)).fold(0, u64::max),
+            largest,
+            plain_below: if first.limits.resets_pages { 0 } else { largest + 1 },
             resets_pages: first.limits.resets_pages,
             next: Once::new(),
         }
@@ -77,7 +82,7 @@ impl Route {
     /// Routes a request whose alignment is a power of two, unless it is too large for any page.
     pub(super) fn ask<'a>(&self, request: &'a Request<'a>) -> Option<Ask<'a>> {
         let padded = request.size.max(1).checked_add(self.padding(request))?;
-        let size = (padded <= self.largest).then(|| padded.next_multiple_of(self.alignment))?;
+        let size = (padded <= self.largest).then(|| align_up(padded, self.alignment))?;
         Some(Ask { request, lane: request.stream.lane, pool: self.pool_for(padded), size })
     }
 
@@ -145,12 +150,11 @@ impl Router {
     #[inline(always)]
     pub(super) fn plain(&self, request: &Request<'_>) -> Option<(usize, u64)> {
         let route = self.route(request)?;
-        let plain = !route.resets_pages
-            && request.size <= route.largest
+        let plain = request.size < route.plain_below
             && request.align <= route.alignment
             && request.align.is_power_of_two();
-        let rounded = || (request.size.saturating_sub(1) | (route.alignment - 1)) + 1;
-        plain.then(|| (route.pool_for(request.size), rounded()))
+        plain
+            .then(|| (route.pool_for(request.size), align_up(request.size.max(1), route.alignment)))
     }
 }
 

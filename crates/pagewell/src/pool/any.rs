@@ -11,6 +11,8 @@ use super::{
 /// A block of a custom pool may serve a request of its scope that is this many times smaller.
 const CUSTOM_BORROW: f64 = 2.0;
 
+/// It has a tag of its own, which a hit reads faster than one that is hidden in a field.
+#[repr(u8)]
 pub(crate) enum AnyPool {
     Sliced(SlicedPool),
     Virtual(VirtualPool),
@@ -34,17 +36,23 @@ macro_rules! each {
 }
 
 impl AnyPool {
-    #[inline(always)]
     pub(crate) fn reserve(&mut self, size: u64) -> Option<Block> {
         each!(self, pool => pool.reserve(size))
     }
 
+    /// Like `reserve`, and writes the block where it is to stay, which saves a hit a slow copy.
+    #[inline(always)]
+    pub(crate) fn reserve_into(&mut self, size: u64, block: &mut Block) -> Option<()> {
+        each!(self, pool => *block = pool.reserve(size)?);
+        Some(())
+    }
+
     /// Frees a block at time `tick`.
     #[inline(always)]
-    pub(crate) fn free(&mut self, block: Block, tick: u64) {
+    pub(crate) fn free(&mut self, block: &Block, tick: u64) {
         match self {
-            Self::Virtual(pool) => pool.free_at(block, tick),
-            _ => each!(self, pool => pool.free(block)),
+            Self::Virtual(pool) => pool.free_at(*block, tick),
+            _ => each!(self, pool => pool.free(*block)),
         }
     }
 

@@ -6,7 +6,7 @@
 //! heads     where the entries of each bin are; 32 bins to each doubling of size
 //! ```
 
-use alloc::boxed::Box;
+use crate::size::align_up;
 
 const STEP_BITS: u32 = 5;
 const BINS: usize = 2048;
@@ -15,19 +15,25 @@ const WORDS: usize = BINS / 64;
 /// The end of a list. Entry zero of a table is a dummy, so links to it can be written freely.
 pub(super) const NONE: u32 = 0;
 
-/// The bin that holds `size`. A later bin holds only larger sizes.
+/// The bin that holds `size`, which is from 1 to 2^62. A later bin holds only larger sizes.
 #[inline(always)]
 pub(super) fn bin_of(size: u64) -> usize {
-    let shift = (size | 1 << STEP_BITS).ilog2() - STEP_BITS;
-    ((shift << STEP_BITS) as usize + (size >> shift) as usize) % BINS
+    // A float is a logarithm: its exponent gives the doubling, and its first bits the step.
+    let bin =
+        |size: i64| ((size as f64).to_bits() >> (f64::MANTISSA_DIGITS - 1 - STEP_BITS)) as usize;
+    bin(size as i64).wrapping_sub(bin(1)) % BINS
 }
 
 /// Rounds up to one of `steps` evenly spaced sizes in each doubling.
 #[inline(always)]
 pub(super) fn round_to_step(size: u64, steps: u64) -> u64 {
     let base = 1 << size.max(1).ilog2();
-    let step = (base / steps).max(1);
-    base + (size.max(1) - base).next_multiple_of(step).min(base)
+    let past_base = size.max(1) - base;
+    // A division takes as long as the rest of a hit.
+    if steps.is_power_of_two() {
+        return base + align_up(past_base, (base >> steps.ilog2()).max(1));
+    }
+    base + past_base.next_multiple_of((base / steps).max(1)).min(base)
 }
 
 /// A `u32` for each bin, and which bins are occupied.
@@ -39,8 +45,8 @@ pub(super) struct Bins {
 }
 
 impl Bins {
-    pub(super) fn new() -> Box<Self> {
-        Box::new(Self { summary: 0, words: [0; WORDS], heads: [NONE; BINS] })
+    pub(super) fn new() -> Self {
+        Self { summary: 0, words: [0; WORDS], heads: [NONE; BINS] }
     }
 
     #[inline(always)]
@@ -59,12 +65,13 @@ impl Bins {
         self.summary |= 1 << (bin / 64);
     }
 
+    /// `bin` must be occupied.
     #[inline(always)]
     pub(super) fn vacate_if(&mut self, bin: usize, empty: bool) {
         let bin = bin % BINS;
         let word = &mut self.words[bin / 64];
-        *word &= !(u64::from(empty) << (bin % 64));
-        self.summary &= !(u64::from(*word == 0) << (bin / 64));
+        *word ^= u64::from(empty) << (bin % 64);
+        self.summary ^= u64::from(*word == 0) << (bin / 64);
     }
 
     /// Makes `entry` the head of the list in `bin`, and returns the one before.

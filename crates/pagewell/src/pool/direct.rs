@@ -9,14 +9,18 @@ pub(crate) struct DirectPool {
 }
 
 impl MemoryPool for DirectPool {
+    #[inline(always)]
     fn reserve(&mut self, size: u64) -> Option<Block> {
-        self.fresh.take_if(|page| page.size >= size).map(|page| Block::new(page.key, 0, page.size))
+        let page = self.fresh.filter(|page| page.size >= size)?;
+        self.fresh = None;
+        Some(Block::new(page.key, 0, page.size))
     }
 
     fn need(&self, size: u64) -> Need {
         Need::page(size).single_use()
     }
 
+    #[inline(always)]
     fn free(&mut self, _: Block) {}
 
     fn add_page(&mut self, page: Page) {

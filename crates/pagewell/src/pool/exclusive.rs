@@ -34,7 +34,8 @@ impl ExclusivePool {
 impl MemoryPool for ExclusivePool {
     #[inline(always)]
     fn reserve(&mut self, size: u64) -> Option<Block> {
-        self.rings.take(size, self.largest_page_for(size))
+        let ring = self.rings.find(size, self.largest_page_for(size))?;
+        self.rings.take(ring)
     }
 
     fn need(&self, size: u64) -> Need {
@@ -43,7 +44,7 @@ impl MemoryPool for ExclusivePool {
 
     #[inline(always)]
     fn free(&mut self, block: Block) {
-        self.rings.put(block.page);
+        self.rings.put(block);
     }
 
     fn add_page(&mut self, page: Page) {

@@ -16,31 +16,35 @@ use hashbrown::HashMap;
 
 use super::bins::{Bins, NONE, bin_of};
 use super::{Block, Page, ensure};
-use crate::slab::push_snugly;
+use crate::slab::room_to_add;
 
 /// How many pages of the request's own bucket are tried before a larger bucket is.
 const PROBES: usize = 8;
 
+/// A page that is free. It is packed, since there is room for one for each allocation.
+#[derive(Clone, Copy, Debug)]
+#[repr(C, packed(4))]
+struct Free {
+    size: u64,
+    key: u32,
+}
+
 #[derive(Debug, Default)]
 struct Ring {
-    /// The keys of the free pages, the oldest at the front.
-    free: VecDeque<u32>,
+    /// The oldest is at the front.
+    free: VecDeque<Free>,
     /// The pages of the bucket, free or not.
     pages: usize,
+    /// No page of the bucket is outside these sizes.
+    smallest: u64,
+    largest: u64,
     /// `None` for a bucket of one exact size.
     bin: Option<u16>,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-struct Entry {
-    size: u64,
-    ring: u32,
-}
-
+/// The token of a block is the number of its ring.
 #[derive(Debug)]
 pub(super) struct Rings {
-    /// By page key.
-    entries: Vec<Entry>,
     /// The ring at `NONE` is always empty.
     rings: Vec<Ring>,
     /// Rings whose buckets have no page left.
@@ -59,10 +63,9 @@ pub(super) struct Rings {
 impl Rings {
     pub(super) fn new(exact_from: Option<u64>) -> Self {
         Self {
-            entries: Vec::new(),
             rings: alloc::vec![Ring::default()],
             spare: Vec::new(),
-            bins: Bins::new(),
+            bins: Box::new(Bins::new()),
             exact: HashMap::new(),
             exact_from: exact_from.unwrap_or(u64::MAX),
             preallocated: (0, 0),
@@ -83,47 +86,50 @@ impl Rings {
     }
 
     fn add_ring(&mut self, size: u64) -> u32 {
-        let ring = self.spare.pop().unwrap_or_else(|| {
+        let id = self.spare.pop().unwrap_or_else(|| {
             self.rings.push(Ring::default());
             self.rings.len() as u32 - 1
         });
-        let bin = (size < self.exact_from).then(|| bin_of(size));
-        self.rings[ring as usize].bin = bin.map(|bin| bin as u16);
+        let (ring, bin) =
+            (&mut self.rings[id as usize], (size < self.exact_from).then(|| bin_of(size)));
+        (ring.smallest, ring.largest, ring.bin) = (size, size, bin.map(|bin| bin as u16));
         match bin {
-            Some(bin) => self.bins.set_head(bin, ring),
-            None => _ = self.exact.insert(size, ring),
+            Some(bin) => self.bins.set_head(bin, id),
+            None => _ = self.exact.insert(size, id),
         }
-        ring
+        id
     }
 
     pub(super) fn add(&mut self, page: Page) {
-        while self.entries.len() <= page.key as usize {
-            push_snugly(&mut self.entries, Entry::default());
-        }
-        let ring = match self.ring_of(page.size) {
+        let id = match self.ring_of(page.size) {
             NONE => self.add_ring(page.size),
-            ring => ring,
+            id => id,
         };
-        self.entries[page.key as usize] = Entry { size: page.size, ring };
-        let ring = &mut self.rings[ring as usize];
+        let ring = &mut self.rings[id as usize];
+        if ring.pages == ring.free.capacity() {
+            ring.free.reserve_exact(ring.pages - ring.free.len() + room_to_add(ring.pages));
+        }
         ring.pages += 1;
-        ring.free.reserve(ring.pages - ring.free.len());
+        (ring.smallest, ring.largest) = (ring.smallest.min(page.size), ring.largest.max(page.size));
         if page.preallocated {
             self.preallocated = (self.preallocated.0.max(page.size), self.preallocated.1 + 1);
         }
-        self.put(page.key);
+        self.put(Block::new(page.key, 0, page.size).with_token(id));
     }
 
     /// Removes a free page, in time that grows with its distance from the nearer end of its ring.
     /// The manager gives up the oldest pages first, so a sweep finds each at the front.
     pub(super) fn remove(&mut self, page: Page) {
-        let id = self.entries[page.key as usize].ring;
+        let id = self.ring_of(page.size);
         let free = &self.rings[id as usize].free;
         let mut from_the_ends = (0..free.len()).flat_map(|at| [at, free.len() - 1 - at]);
-        let at = from_the_ends.find(|&at| free[at] == page.key).expect("the page is free");
-        self.take_at(id, at);
+        let at = from_the_ends.find(|&at| free[at].key == page.key).expect("the page is free");
         let ring = &mut self.rings[id as usize];
+        ring.free.remove(at);
         ring.pages -= 1;
+        if let Some(bin) = ring.bin {
+            self.bins.vacate_if(bin.into(), ring.free.is_empty());
+        }
         if ring.pages == 0 {
             match ring.bin {
                 Some(bin) => self.bins.set_head(bin.into(), NONE),
@@ -138,66 +144,74 @@ impl Rings {
     }
 
     #[inline(always)]
-    pub(super) fn put(&mut self, key: u32) {
-        let ring = &mut self.rings[self.entries[key as usize].ring as usize];
-        ring.free.push_back(key);
+    pub(super) fn put(&mut self, block: Block) {
+        let ring = &mut self.rings[block.token as usize];
         if let Some(bin) = ring.bin {
             self.bins.occupy(bin.into());
         }
+        ring.free.push_back(Free { size: block.size, key: block.page });
     }
 
-    /// Takes a page of `size..=largest` bytes: the newest of the lowest bucket that has one.
+    /// Finds a page of `size..=largest` bytes, the newest of the lowest bucket that has one, and returns
+    /// the ring to `take` it from.
     #[inline(always)]
-    pub(super) fn take(&mut self, size: u64, largest: u64) -> Option<Block> {
+    pub(super) fn find(&mut self, size: u64, largest: u64) -> Option<u32> {
         let id = if size < self.exact_from {
             self.bins.head(self.bins.first_from(bin_of(size))?)
         } else {
             self.ring_of(size)
         };
+        match self.rings[id as usize].free.back() {
+            Some(page) if page.size >= size && page.size <= largest => Some(id),
+            _ => self.search(size, largest),
+        }
+    }
+
+    /// Takes the newest page of a ring.
+    #[inline(always)]
+    pub(super) fn take(&mut self, id: u32) -> Option<Block> {
         let ring = &mut self.rings[id as usize];
-        let newest = ring.free.back().map(|&key| (key, self.entries[key as usize].size));
-        let Some((key, bytes)) = newest.filter(|(_, bytes)| (size..=largest).contains(bytes))
-        else {
-            return self.search(size, largest);
-        };
+        let page = *ring.free.back()?;
+        if let Some(bin) = ring.bin {
+            self.bins.vacate_if(bin.into(), ring.free.len() == 1);
+        }
         ring.free.pop_back();
-        if let Some(bin) = ring.bin {
-            self.bins.vacate_if(bin.into(), ring.free.is_empty());
+        Some(Block::new(page.key, 0, page.size).with_token(id))
+    }
+
+    fn search(&mut self, size: u64, largest: u64) -> Option<u32> {
+        let largest = largest.max(self.preallocated.0);
+        if size >= self.exact_from {
+            return self.search_ring(self.ring_of(self.preallocated.0), size, largest);
         }
-        Some(Block::new(key, 0, bytes))
+        let first = self.bins.first_from(bin_of(size))?;
+        self.search_ring(self.bins.head(first), size, largest).or_else(|| {
+            let second = self.bins.first_from(first + 1)?;
+            self.search_ring(self.bins.head(second), size, largest)
+        })
     }
 
-    fn search(&mut self, size: u64, largest: u64) -> Option<Block> {
-        let allowed = size..=largest.max(self.preallocated.0);
-        let probe = |id: u32| {
-            let free = &self.rings[id as usize].free;
-            let fits = |&at: &usize| allowed.contains(&self.entries[free[at] as usize].size);
-            (0..free.len()).rev().take(PROBES).find(fits).map(|at| (id, at))
-        };
-        let (id, at) = if size < self.exact_from {
-            self.bins.occupied(bin_of(size)).take(2).find_map(|bin| probe(self.bins.head(bin)))
-        } else {
-            probe(self.ring_of(self.preallocated.0))
-        }?;
-        self.take_at(id, at)
-    }
-
-    fn take_at(&mut self, id: u32, at: usize) -> Option<Block> {
+    /// Looks among the newest pages of a ring for one that fits, and makes it the newest.
+    #[inline(always)]
+    fn search_ring(&mut self, id: u32, size: u64, largest: u64) -> Option<u32> {
         let ring = &mut self.rings[id as usize];
-        let key = ring.free.remove(at)?;
-        if let Some(bin) = ring.bin {
-            self.bins.vacate_if(bin.into(), ring.free.is_empty());
+        if ring.largest < size || ring.smallest > largest {
+            return None;
         }
-        Some(Block::new(key, 0, self.entries[key as usize].size))
+        let (len, free) = (ring.free.len(), &mut ring.free);
+        let fits = |&at: &usize| (size..=largest).contains(&{ free[at].size });
+        let at = (len.saturating_sub(PROBES)..len).rev().find(fits)?;
+        (at + 1..len).for_each(|at| free.swap(at - 1, at));
+        Some(id)
     }
 
     pub(super) fn validate(&self) -> Result<(), String> {
         let mut occupied = Vec::new();
         for (id, ring) in (0..).zip(&self.rings) {
             ensure!(ring.free.capacity() >= ring.pages, "ring {id} has no room for its pages");
-            for &key in &ring.free {
-                let entry = self.entries[key as usize];
-                let in_place = entry.ring == id && self.ring_of(entry.size) == id;
+            for &Free { size, key } in &ring.free {
+                let in_place =
+                    self.ring_of(size) == id && (ring.smallest..=ring.largest).contains(&size);
                 ensure!(in_place, "page {key} is in the wrong ring");
             }
             occupied.extend(ring.bin.filter(|_| !ring.free.is_empty()).map(usize::from));
@@ -233,24 +247,29 @@ mod tests {
         rings
     }
 
+    fn take(rings: &mut Rings, size: u64) -> Option<Block> {
+        rings.find(size, size).and_then(|ring| rings.take(ring))
+    }
+
     #[test]
     fn pages_are_reused_from_one_end_and_swept_from_the_other() {
         let mut rings = rings_with(4);
         rings.remove(Page::new(0, 4096));
-        assert_eq!(rings.take(4096, 4096).map(|block| block.page), Some(3));
-        assert_eq!(rings.rings[1].free, [1, 2]);
+        assert_eq!(take(&mut rings, 4096).map(|block| block.page), Some(3));
+        assert!(rings.rings[1].free.iter().map(|page| page.key).eq([1, 2]));
         rings.validate().unwrap();
     }
 
     #[test]
     fn a_ring_has_room_for_the_pages_that_are_in_use() {
         let mut rings = rings_with(0);
-        for key in 0..100 {
+        let add_and_take = |key| {
             rings.add(Page::new(key, 4096));
-            rings.take(4096, 4096).unwrap();
-        }
+            take(&mut rings, 4096).unwrap()
+        };
+        let blocks: Vec<Block> = (0..100).map(add_and_take).collect();
         let capacity = rings.rings[1].free.capacity();
-        (0..100).for_each(|key| rings.put(key));
+        blocks.into_iter().for_each(|block| rings.put(block));
         assert_eq!(rings.rings[1].free.capacity(), capacity);
     }
 
@@ -259,7 +278,7 @@ mod tests {
         let mut rings = rings_with(1);
         rings.remove(Page::new(0, 4096));
         rings.add(Page::new(0, 1 << 20));
-        assert_eq!((rings.rings.len(), rings.take(4096, 8192)), (2, None));
+        assert_eq!((rings.rings.len(), rings.find(4096, 8192)), (2, None));
         rings.validate().unwrap();
     }
 }

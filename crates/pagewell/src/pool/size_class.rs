@@ -6,6 +6,7 @@ use super::bins::round_to_step;
 use super::direct::DirectPool;
 use super::rings::{Factor, Rings};
 use super::{Block, MemoryPool, Need, Page};
+use crate::size::align_up;
 
 /// The classes of a size-class pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,29 +70,31 @@ impl SizeClassPool {
         } else {
             round_to_step(size, self.steps)
         };
-        class.next_multiple_of(self.alignment).clamp(self.smallest, self.largest)
+        align_up(class, self.alignment).clamp(self.smallest, self.largest)
     }
 
-    #[cold]
-    fn reserve_by_class(&mut self, size: u64) -> Option<Block> {
-        if size > self.largest {
-            return self.oversize.reserve(size);
-        }
+    /// Finds a page of the request's class, where that is more than it may borrow.
+    fn find_by_class(&mut self, size: u64) -> Option<u32> {
         let class = self.class_of(size);
         let largest = self.borrow.times(size).max(class);
         // A page is short of its class where the storage's or the budget's limit cut it.
-        self.rings.take(class, largest).or_else(|| self.rings.take(size, largest))
+        self.rings.find(class, largest).or_else(|| self.rings.find(size, largest))
     }
 }
 
 impl MemoryPool for SizeClassPool {
     #[inline(always)]
     fn reserve(&mut self, size: u64) -> Option<Block> {
+        if size > self.largest {
+            return self.oversize.reserve(size);
+        }
         // Pages have class sizes, so the smallest that fits is in the lowest class that can serve.
         let floor = size.max(self.smallest);
-        self.rings
-            .take(floor, self.borrow.times(size).max(floor))
-            .or_else(|| self.reserve_by_class(size))
+        let ring = match self.rings.find(floor, self.borrow.times(size).max(floor)) {
+            None => self.find_by_class(size)?,
+            Some(ring) => ring,
+        };
+        self.rings.take(ring)
     }
 
     fn need(&self, size: u64) -> Need {
@@ -105,7 +108,7 @@ impl MemoryPool for SizeClassPool {
     #[inline(always)]
     fn free(&mut self, block: Block) {
         if block.size <= self.largest {
-            self.rings.put(block.page);
+            self.rings.put(block);
         }
     }
 

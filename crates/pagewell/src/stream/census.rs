@@ -56,7 +56,7 @@ impl Census {
                 totals.bound = totals.bound.zip(instance.gauge.take_rise(), add);
             }
             let rise = state.gauge.take_rise();
-            let low = core::mem::replace(&mut state.low, state.gauge.now.bytes);
+            let low = core::mem::replace(&mut state.low, state.gauge.now().bytes);
             self.all.bound = self.all.bound.zip(rise, add);
             lows -= before - low;
             highest_rise = highest_rise.max(before + rise.bytes - low);

@@ -98,7 +98,7 @@ impl<R> LaneState<R> {
     /// claim has ended.
     pub(crate) fn close(&mut self) {
         self.gates.closed = true;
-        self.host.strong = self.host().filter(|_| self.gauge.now.count > 0);
+        self.host.strong = self.host().filter(|_| self.gauge.now().count > 0);
         self.refresh();
     }
 

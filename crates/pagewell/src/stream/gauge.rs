@@ -16,7 +16,7 @@ impl Level {
         Self { count: 1, bytes, padding: block - bytes }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn zip(self, other: Self, join: impl Fn(u64, u64) -> u64) -> Self {
         Self {
             count: join(self.count, other.count),
@@ -31,9 +31,11 @@ impl Level {
     }
 }
 
+/// A level and its peak. It keeps the distance between them, so that a rise costs a subtraction
+/// and a branch that is seldom taken.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Gauge {
-    pub(super) now: Level,
+    below_peak: Level,
     /// The peak since the last census.
     peak: Level,
     /// The level at the last census.
@@ -42,21 +44,37 @@ pub(super) struct Gauge {
 
 impl Gauge {
     #[inline]
-    pub(super) fn add(&mut self, level: Level) {
-        self.now = self.now.zip(level, |a, b| a + b);
-        self.peak = self.peak.zip(self.now, u64::max);
+    pub(super) fn now(&self) -> Level {
+        self.peak.zip(self.below_peak, |a, b| a - b)
     }
 
-    #[inline]
+    #[inline(always)]
+    pub(super) fn add(&mut self, level: Level) {
+        let below = self.below_peak.zip(level, u64::wrapping_sub);
+        self.below_peak = below;
+        // A distance that has wrapped is a new peak.
+        if ((below.count | below.bytes | below.padding) as i64) < 0 {
+            self.raise_peak();
+        }
+    }
+
+    #[cold]
+    fn raise_peak(&mut self) {
+        let past = |below: u64| (below as i64).min(0).unsigned_abs();
+        self.peak = self.peak.zip(self.below_peak, |peak, below| peak + past(below));
+        self.below_peak = self.below_peak.zip(self.below_peak, |a, b| a.wrapping_add(past(b)));
+    }
+
+    #[inline(always)]
     pub(super) fn remove(&mut self, level: Level) {
-        self.now = self.now.zip(level, |a, b| a - b);
+        self.below_peak = self.below_peak.zip(level, |a, b| a + b);
     }
 
     /// Starts a new interval, and returns how far the last one rose above its start.
     #[inline]
     pub(super) fn take_rise(&mut self) -> Level {
-        let rise = self.peak.zip(self.counted, |a, b| a - b);
-        (self.peak, self.counted) = (self.now, self.now);
+        let (rise, now) = (self.peak.zip(self.counted, |a, b| a - b), self.now());
+        *self = Self { below_peak: Level::default(), peak: now, counted: now };
         rise
     }
 }

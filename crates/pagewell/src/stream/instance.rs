@@ -149,7 +149,7 @@ impl<R> Instance<R> {
     }
 
     /// Counts a user of a page.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter(&mut self, key: u32) {
         let page = &mut self.pages[key];
         page.users += 1;
@@ -159,7 +159,7 @@ impl<R> Instance<R> {
     }
 
     /// Counts a user out. Returns true if that left the page idle, and it cannot stay cached.
-    #[inline]
+    #[inline(always)]
     pub(super) fn leave(&mut self, key: u32, tick: u64) -> bool {
         let page = &mut self.pages[key];
         page.users -= 1;
@@ -171,7 +171,7 @@ impl<R> Instance<R> {
         goes
     }
 
-    #[inline]
+    #[inline(always)]
     fn list(&mut self, key: u32, tick: u64) {
         let older = core::mem::replace(&mut self.newest, key);
         let page = &mut self.pages[key];
@@ -181,7 +181,7 @@ impl<R> Instance<R> {
         *(if older == END { &mut self.oldest } else { &mut self.pages[older].newer }) = key;
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlist(&mut self, key: u32) {
         let page = &self.pages[key];
         let (older, newer) = (page.older, page.newer);
@@ -266,7 +266,7 @@ impl<R> Instance<R> {
 
     /// Bytes in no block.
     pub(super) fn free_bytes(&self) -> u64 {
-        self.held().saturating_sub(self.gauge.now.footprint() + self.pending)
+        self.held().saturating_sub(self.gauge.now().footprint() + self.pending)
     }
 
     /// At least the cached bytes. In a range, only the backing can tell which frames are idle.
@@ -276,7 +276,7 @@ impl<R> Instance<R> {
 
     pub(super) fn tally(&self) -> Tally {
         Tally {
-            live: self.gauge.now,
+            live: self.gauge.now(),
             pending: self.pending,
             cached: self.idle[0].0,
             cached_pages: self.idle[0].1,
@@ -334,7 +334,7 @@ impl<R> Instance<R> {
     /// Checks the pool, and the accounts against `blocks`, the bytes of its allocations.
     pub(crate) fn validate(&self, blocks: u64) -> Result<(), String> {
         self.pool.get().validate()?;
-        let counted = self.gauge.now.footprint() + self.pending;
+        let counted = self.gauge.now().footprint() + self.pending;
         ensure!(blocks == counted, "its counters do not match its blocks");
         let listed = self.idle().fold((0, 0), |sum, (_, page)| (sum.0 + page.size, sum.1 + 1));
         let [cached, preallocated] = self.idle;

@@ -124,6 +124,19 @@ impl<R> Lane<R> {
         self.state.lock()
     }
 
+    /// The fast path of a reserve that has no label, scope or alignment of its own. `size` is `len`
+    /// rounded up to the pool's alignment.
+    #[inline(never)]
+    pub(crate) fn hit(
+        &self,
+        serial: u32,
+        pool: usize,
+        size: u64,
+        len: u64,
+    ) -> Option<Allocation<R>> {
+        self.lock().hit(serial, pool, size, len)
+    }
+
     /// Locks the lane with room for one more allocation.
     pub(crate) fn lock_for(&self, ask: &Ask<'_>) -> ShortGuard<'_, LaneState<R>> {
         let mut state = self.lock();
@@ -178,32 +191,21 @@ impl<R> Lane<R> {
 }
 
 impl<R> LaneState<R> {
-    /// The fast path of a reserve that has no label, scope or alignment of its own. `size` is `len`
-    /// rounded up to the pool's alignment.
     #[inline(always)]
-    pub(crate) fn hit(
-        &mut self,
-        serial: u32,
-        pool: usize,
-        size: u64,
-        len: u64,
-    ) -> Option<Allocation<R>> {
-        if self.reserves >= self.gates.slow_from
-            || self.serial != Some(serial)
-            || !self.slots.has_spare()
-        {
+    fn hit(&mut self, serial: u32, pool: usize, size: u64, len: u64) -> Option<Allocation<R>> {
+        if self.reserves >= self.gates.slow_from || self.serial != Some(serial) {
             return None;
         }
-        let instance = self.pools.get_mut(pool)?.as_mut()?;
-        let block = instance.pool.reserve(size)?;
-        instance.enter(block.page);
+        let (instance, record) = (self.pools.get_mut(pool)?.as_mut()?, self.slots.next_record()?);
+        instance.pool.reserve_into(size, &mut record.block)?;
+        (record.label, record.pool, record.flags, record.align_bits) = (0, pool as u16, 0, 0);
+        let level = Level { count: 1, bytes: len, padding: record.block.size - len };
+        instance.enter(record.block.page);
         instance.reserves += 1;
-        let level = Level { count: 1, bytes: len, padding: block.size - len };
         instance.gauge.add(level);
         self.gauge.add(level);
         self.reserves += 1;
-        let record = Record { block, label: 0, pool: pool as u16, flags: 0, align_bits: 0 };
-        Some(self.slots.take(self.latest_id(), len, record))
+        Some(self.slots.take(self.latest_id(), len))
     }
 
     #[inline(always)]
@@ -217,10 +219,10 @@ impl<R> LaneState<R> {
         if record.flags & (HAS_USERS | PINNED) != 0 || record.label != 0 || self.gates.watched {
             return self.unclaimed_slowly(id, len, record);
         }
-        let (pool, block, tick) = (usize::from(record.pool), record.block, self.next_tick());
+        let (pool, block, tick) = (usize::from(record.pool), &record.block, self.next_tick());
         let level = Level { count: 1, bytes: len, padding: block.size - len };
         self.gauge.remove(level);
-        self.low = self.low.min(self.gauge.now.bytes);
+        self.low = self.low.min(self.gauge.now().bytes);
         let instance = self.instance_mut(pool);
         instance.gauge.remove(level);
         instance.pool.free(block, tick);
@@ -242,7 +244,7 @@ impl<R> LaneState<R> {
     fn after_drop(&mut self, id: u64) -> Option<AfterDrop> {
         let (record, service) = (self.gates.recording.then_some(id), self.needs_service());
         let host = (record.is_some() || service).then(|| self.host()).flatten();
-        if self.gauge.now.count == 0 {
+        if self.gauge.now().count == 0 {
             self.host.strong = None;
         }
         host.map(|host| AfterDrop { host, record, service })
@@ -261,7 +263,7 @@ impl<R> LaneState<R> {
         let level = Level::one(len, record.block.size);
         self.instance_mut(record.pool.into()).gauge.remove(level);
         self.gauge.remove(level);
-        self.low = self.low.min(self.gauge.now.bytes);
+        self.low = self.low.min(self.gauge.now().bytes);
         if let Some(label) = self.labels.get_mut(record.label) {
             (label.count, label.bytes) = (label.count - 1, label.bytes - level.bytes);
         }
@@ -271,7 +273,7 @@ impl<R> LaneState<R> {
     pub(super) fn free_block(&mut self, pool: usize, block: Block) {
         let tick = self.next_tick();
         let instance = self.instance_mut(pool);
-        instance.pool.free(block, tick);
+        instance.pool.free(&block, tick);
         if instance.leave(block.page, tick) {
             self.expel(pool, block.page);
         }
@@ -333,7 +335,8 @@ impl<R> LaneState<R> {
         instance.misses += u64::from(missed);
         self.reserves += 1;
         self.count_in(request.size, &record);
-        let allocation = self.slots.take(self.latest_id(), request.size, record);
+        *self.slots.next_record().expect("a slot is spare") = record;
+        let allocation = self.slots.take(self.latest_id(), request.size);
         self.join_scope_at_birth(&allocation, request);
         allocation
     }
@@ -377,7 +380,7 @@ impl<R> LaneState<R> {
     }
 
     pub(crate) fn live(&self) -> Level {
-        self.gauge.now
+        self.gauge.now()
     }
 
     pub(crate) fn host(&self) -> Option<Arc<dyn Host>> {

@@ -69,6 +69,7 @@ impl<R> Lanes<R> {
 impl<R> Index<u32> for Lanes<R> {
     type Output = Arc<Lane<R>>;
 
+    #[inline]
     fn index(&self, index: u32) -> &Arc<Lane<R>> {
         self.get(index).expect("the lane exists")
     }

@@ -227,16 +227,21 @@ impl<R> Slots<R> {
         self.spare = slot.as_ptr();
     }
 
-    /// Takes the spare slot, which must exist, for one owner.
+    /// The record of the slot that `take` will give, if one is spare.
     #[inline(always)]
-    pub(super) fn take(&mut self, id: u64, len: u64, record: Record) -> Allocation<R> {
+    pub(super) fn next_record(&mut self) -> Option<&mut Record> {
+        // SAFETY: a spare slot is ours, and `&mut self` is the only way to its record.
+        unsafe { Some(&mut *self.spare.as_ref()?.record.get()) }
+    }
+
+    /// Takes the spare slot, whose record has been filled in, for one owner.
+    #[inline(always)]
+    pub(super) fn take(&mut self, id: u64, len: u64) -> Allocation<R> {
         let taken = Allocation(NonNull::new(self.spare).expect("a slot is spare"));
         self.spare = core::ptr::with_exposed_provenance_mut(taken.id.replace(id) as usize);
         taken.len.set(len);
         taken.owners.store(1, Ordering::Relaxed);
         taken.claims.set(OWNED);
-        // SAFETY: the slot is ours, and `&mut self` is the only way to its record.
-        unsafe { *taken.record.get() = record };
         taken
     }
 

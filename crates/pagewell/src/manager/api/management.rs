@@ -116,7 +116,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         } else {
             self.0.shared.lanes.get(request.stream.lane)?
         };
-        lane.lock().hit(request.stream.serial, pool, size, request.size)
+        lane.hit(request.stream.serial, pool, size, request.size)
     }
 
     /// Makes the handle of a new allocation, and records it.

@@ -10,10 +10,13 @@
 //! bins          4 KiB: hole -> hole        1 MiB: hole
 //! ```
 
+mod editor;
+
 use alloc::boxed::Box;
 use alloc::string::String;
 use alloc::vec::Vec;
 
+use self::editor::Editor;
 use super::bins::{Bins, NONE, bin_of};
 use super::{Block, ensure};
 
@@ -31,6 +34,7 @@ struct Node {
     size: u64,
     before: u32,
     after: u32,
+    /// Not kept for the head of a bin, so that taking a head need not touch the next hole.
     newer: u32,
     /// Also links the spare nodes.
     older: u32,
@@ -70,38 +74,37 @@ impl Hole {
 #[derive(Debug)]
 pub(super) struct RangeIndex<const LOGGED: bool> {
     nodes: Vec<Node>,
+    lists: Box<Lists>,
+}
+
+/// All of an index but its nodes.
+#[derive(Debug)]
+struct Lists {
+    bins: Bins,
     spare: u32,
-    bins: Box<Bins>,
-    /// The log: nodes share a flag if they are a multiple of `LOG_FLAGS` apart.
-    changed: Box<[u8; LOG_FLAGS]>,
     /// Nodes that were made and removed with pages, for counting merges.
     pages: u64,
     splits: u64,
+    /// The log: nodes share a flag if they are a multiple of `LOG_FLAGS` apart.
+    changed: [u8; LOG_FLAGS],
 }
 
 impl<const LOGGED: bool> RangeIndex<LOGGED> {
     pub(super) fn new() -> Self {
-        Self {
-            nodes: alloc::vec![BLANK],
-            spare: NONE,
-            bins: Bins::new(),
-            changed: Box::new([0; LOG_FLAGS]),
-            pages: 0,
-            splits: 0,
-        }
+        let (bins, changed) = (Bins::new(), [0; LOG_FLAGS]);
+        let lists = Lists { bins, spare: NONE, pages: 0, splits: 0, changed };
+        Self { nodes: alloc::vec![BLANK], lists: Box::new(lists) }
     }
 
     #[inline(always)]
-    fn log(&mut self, node: u32) {
-        if LOGGED {
-            self.changed[node as usize % LOG_FLAGS] = 1;
-        }
+    fn edit(&mut self) -> Editor<'_, LOGGED> {
+        Editor { nodes: &mut self.nodes, lists: &mut self.lists }
     }
 
     /// Empties the log. Gives every node that may have changed, with its range if it is a hole.
     pub(super) fn drain_log(&mut self, mut visit: impl FnMut(&Self, u32, Option<Hole>)) {
         for start in (0..self.nodes.len().min(LOG_FLAGS)).step_by(8) {
-            let flags = self.changed[start..].first_chunk_mut().map(core::mem::take);
+            let flags = self.lists.changed[start..].first_chunk_mut().map(core::mem::take);
             let mut bits = flags.map_or(0, u64::from_le_bytes);
             while bits != 0 {
                 let first = start + bits.trailing_zeros() as usize / 8;
@@ -121,55 +124,19 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
 
     /// Makes sure of a spare node, which `find` needs.
     pub(super) fn prepare(&mut self) {
-        if self.spare == NONE {
+        if self.lists.spare == NONE {
             let (old, more) = (self.nodes.len(), self.nodes.len() / 4 + 64);
             self.nodes.reserve_exact(more);
             self.nodes.resize(old + more, BLANK);
-            (old..old + more).rev().for_each(|node| self.recycle(node as u32));
-        }
-    }
-
-    #[inline(always)]
-    fn recycle(&mut self, node: u32) {
-        let spare = self.spare;
-        let entry = self.node(node);
-        (entry.older, entry.bin) = (spare, USED);
-        self.spare = node;
-    }
-
-    #[inline(always)]
-    fn take_spare(&mut self) -> u32 {
-        let node = self.spare;
-        self.spare = self.node(node).older;
-        node
-    }
-
-    #[inline(always)]
-    fn link(&mut self, node: u32, size: u64) {
-        self.log(node);
-        let bin = bin_of(size);
-        let older = self.bins.push(bin, node);
-        let entry = self.node(node);
-        (entry.size, entry.bin, entry.newer, entry.older) = (size, bin as u32, NONE, older);
-        self.node(older).newer = node;
-    }
-
-    #[inline(always)]
-    fn unlink(&mut self, node: u32, hole: &Node) {
-        self.log(node);
-        self.node(hole.older).newer = hole.newer;
-        if hole.newer == NONE {
-            self.bins.pop(hole.bin as usize, hole.older);
-        } else {
-            self.node(hole.newer).older = hole.older;
+            (old..old + more).rev().for_each(|node| self.edit().recycle(node as u32));
         }
     }
 
     /// Adds a page as one used node, and returns it.
     pub(super) fn add_used(&mut self, page: u32, size: u64) -> u32 {
         self.prepare();
-        self.pages += 1;
-        let node = self.take_spare();
+        self.lists.pages += 1;
+        let node = self.edit().take_spare();
         *self.node(node) = Node { size, page, ..BLANK };
         node
     }
@@ -177,20 +144,20 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
     /// Removes the hole that covers a whole page.
     pub(super) fn remove_page(&mut self, node: u32) {
         let hole = *self.node(node);
-        self.unlink(node, &hole);
-        self.recycle(node);
-        self.pages -= 1;
+        self.edit().unlink(node, &hole);
+        self.edit().recycle(node);
+        self.lists.pages -= 1;
     }
 
     /// A hole of at least `size` bytes, from the lowest bin that has one. It fails if there is no
     /// such hole or no spare node, or if the hole is behind `LAST_PROBES` smaller ones: see `promote`.
     #[inline(always)]
     pub(super) fn find(&self, size: u64) -> Option<u32> {
-        if self.spare == NONE {
+        if self.lists.spare == NONE {
             return None;
         }
         let own = bin_of(size);
-        let head = self.bins.head(self.bins.first_from(own)?);
+        let head = self.lists.bins.head(self.lists.bins.first_from(own)?);
         if self.nodes[head as usize].size >= size {
             Some(head)
         } else {
@@ -203,7 +170,7 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
         let mut holes = self.list(own);
         let fits = |hole: Hole| (hole.size >= size).then_some(hole.node);
         let near = holes.by_ref().take(PROBES).find_map(fits);
-        near.or_else(|| self.bins.first_from(own + 1).map(|bin| self.bins.head(bin)))
+        near.or_else(|| self.lists.bins.first_from(own + 1).map(|bin| self.lists.bins.head(bin)))
             .or_else(|| holes.take(LAST_PROBES).find_map(fits))
     }
 
@@ -212,8 +179,8 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
         let fitting: Vec<Hole> = self.list(bin_of(size)).filter(|hole| hole.size >= size).collect();
         for hole in fitting {
             let node = *self.node(hole.node);
-            self.unlink(hole.node, &node);
-            self.link(hole.node, hole.size);
+            self.edit().unlink(hole.node, &node);
+            self.edit().link(hole.node, hole.size);
         }
     }
 
@@ -227,39 +194,14 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
     /// Uses the first `size` bytes of a hole. There must be a spare node.
     #[inline(always)]
     pub(super) fn take(&mut self, node: u32, size: u64) -> Block {
-        let hole = *self.node(node);
-        self.unlink(node, &hole);
-        self.node(node).bin = USED;
-        if hole.size > size {
-            let rest = self.split(node, &hole, size);
-            self.link(rest, hole.size - size);
-        }
-        Block { page: hole.page, token: node, offset: hole.offset, size }
-    }
-
-    /// Cuts `node`, which was `whole`, after `size` bytes. Returns the upper part, marked used.
-    #[inline(always)]
-    fn split(&mut self, node: u32, whole: &Node, size: u64) -> u32 {
-        let rest = self.take_spare();
-        *self.node(rest) = Node {
-            offset: whole.offset + size,
-            size: whole.size - size,
-            before: node,
-            bin: USED,
-            ..*whole
-        };
-        self.node(whole.after).before = rest;
-        let lower = self.node(node);
-        (lower.size, lower.after) = (size, rest);
-        self.splits += 1;
-        rest
+        self.edit().take(node, size)
     }
 
     /// Cuts a used node in two at `offset`, and returns the upper part.
     pub(super) fn split_used(&mut self, node: u32, offset: u64) -> u32 {
         self.prepare();
         let whole = *self.node(node);
-        self.split(node, &whole, offset - whole.offset)
+        self.edit().split(node, &whole, offset - whole.offset)
     }
 
     /// Joins a used node with the used node after it.
@@ -269,7 +211,7 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
         self.node(node).size += size;
         self.node(node).after = after;
         self.node(after).before = node;
-        self.recycle(upper);
+        self.edit().recycle(upper);
     }
 
     /// The nodes before and after a node, or `NONE`.
@@ -326,10 +268,10 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
     pub(super) fn take_at(&mut self, mut node: u32, offset: u64, size: u64) -> Block {
         let hole = *self.node(node);
         if offset > hole.offset {
-            self.unlink(node, &hole);
+            self.edit().unlink(node, &hole);
             let upper = self.split_used(node, offset);
-            self.link(node, offset - hole.offset);
-            self.link(upper, hole.offset + hole.size - offset);
+            self.edit().link(node, offset - hole.offset);
+            self.edit().link(upper, hole.offset + hole.size - offset);
             node = upper;
         }
         self.prepare();
@@ -338,23 +280,8 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
 
     /// Frees a used node, and merges it with the holes beside it.
     #[inline(always)]
-    pub(super) fn free(&mut self, mut node: u32) {
-        let Node { mut size, before, mut after, .. } = *self.node(node);
-        if self.node(after).bin != USED {
-            let upper = *self.node(after);
-            self.unlink(after, &upper);
-            self.recycle(after);
-            (size, after) = (size + upper.size, upper.after);
-        }
-        if self.node(before).bin != USED {
-            let lower = *self.node(before);
-            self.unlink(before, &lower);
-            self.recycle(node);
-            (size, node) = (size + lower.size, before);
-        }
-        self.node(node).after = after;
-        self.node(after).before = node;
-        self.link(node, size);
+    pub(super) fn free(&mut self, node: u32) {
+        self.edit().free(node);
     }
 
     /// The range of any node, hole or not.
@@ -371,12 +298,13 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
     }
 
     fn list(&self, bin: usize) -> impl Iterator<Item = Hole> {
-        self.chain(self.bins.head(bin), |node| node.older).map(|node| self.range(node))
+        self.chain(self.lists.bins.head(bin), |node| node.older).map(|node| self.range(node))
     }
 
     /// The holes of at least `size` bytes.
     pub(super) fn holes(&self, size: u64) -> impl Iterator<Item = Hole> {
-        self.bins
+        self.lists
+            .bins
             .occupied(bin_of(size))
             .flat_map(|bin| self.list(bin))
             .filter(move |hole| hole.size >= size)
@@ -391,13 +319,13 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
     /// The size of the largest hole. If many are within 1/32 of it, it may be one of those.
     pub(super) fn largest(&self) -> u64 {
         let sizes = |bin| self.list(bin).take(LAST_PROBES).map(|hole| hole.size).max();
-        self.bins.last().and_then(sizes).unwrap_or(0)
+        self.lists.bins.last().and_then(sizes).unwrap_or(0)
     }
 
     /// The splits and merges so far. Takes time in proportion to the nodes.
     pub(super) fn splits_and_merges(&self) -> (u64, u64) {
-        let in_use = self.nodes.len() - 1 - self.chain(self.spare, |node| node.older).count();
-        (self.splits, self.splits + self.pages - in_use as u64)
+        let in_use = self.nodes.len() - 1 - self.chain(self.lists.spare, |node| node.older).count();
+        (self.lists.splits, self.lists.splits + self.lists.pages - in_use as u64)
     }
 
     /// Checks the index against its pages, each given as its first node and size.
@@ -423,10 +351,10 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
             }
             ensure!(end == size, "nodes cover {end} bytes of a page of {size}");
         }
-        let spare = self.chain(self.spare, |node| node.older).count();
+        let spare = self.chain(self.lists.spare, |node| node.older).count();
         ensure!(seen + spare + 1 == self.nodes.len(), "a node is lost");
         ensure!(
-            self.bins.is_consistent() && self.holes(0).count() == holes,
+            self.lists.bins.is_consistent() && self.holes(1).count() == holes,
             "the bins do not list the holes"
         );
         Ok(())
