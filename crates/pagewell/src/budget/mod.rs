@@ -8,6 +8,9 @@ use alloc::vec::Vec;
 
 pub(crate) use self::caps::{Cap, Caps, UNCAPPED};
 
+/// The difference of any two counts of bytes fits in an `i64`.
+const MAX_RESERVED: u64 = i64::MAX as u64;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Account {
     /// Bytes held from the storage, and those that a wake will take again.
@@ -55,7 +58,7 @@ impl Budget {
 
     /// The bytes that the limit still allows.
     pub(crate) fn room(&self) -> u64 {
-        self.limit.unwrap_or(u64::MAX).saturating_sub(self.total.reserved)
+        self.limit.unwrap_or(u64::MAX).min(MAX_RESERVED).saturating_sub(self.total.reserved)
     }
 
     /// The bytes by which a lowered limit is passed.

@@ -218,3 +218,14 @@ fn a_program_may_use_a_new_label_for_every_request() {
     let labels: Vec<_> = memory.live_by_label().into_iter().filter_map(|live| live.label).collect();
     assert_eq!(labels, ["0", "100000", "100001"]);
 }
+
+#[test]
+fn the_counters_are_right_on_a_device_with_no_end() {
+    let limits = Limits::new(256, u64::MAX);
+    let (_device, memory) = sim_on(SimStorage::with_limits(limits), Preset::Exclusive);
+    let all: Vec<_> = std::iter::from_fn(|| memory.reserve(1 << 56).ok()).collect();
+    drop(all);
+    let _one = memory.reserve(1 << 56).unwrap();
+    let usage = memory.totals();
+    assert_eq!((usage.bytes_in_use, usage.peak_bytes_in_use), (1 << 56, 127 << 56));
+}
