@@ -3,9 +3,10 @@
 # the programs in FOLDER. It needs CUDA 13, compute-sanitizer, Vulkan, PyTorch, CuPy and pytest.
 #
 #   FOLDER/run [tests] [sanitizer] [replay] [direct] [python] [bench] [traces] [wgpu] [scenarios] [overlap] [sleep]
-#              [workloads] [candle] [burn]
+#              [workloads] [candle] [burn] [long]
 #
-# `burn` runs only when it is named, and needs `cargo xtask burn build FOLDER`.
+# The last two run only when they are named. `burn` needs `cargo xtask burn build FOLDER`, and `long` needs
+# traces in FOLDER/long.
 set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 scratch=$(mktemp -d)
@@ -55,11 +56,12 @@ for part in "$@"; do
       ;;
     direct) run "$here/pagewell" replay --backend cuda --verify --preset direct ;;
     python) wheel && run python3 -m pytest -q -p no:cacheprovider crates/pagewell-ffi/tests ;;
-    bench) run "$here/pagewell-bench" --chart docs/images/benchmark.svg ;;
-    traces) run "$here/pagewell-bench" crates/pagewell-bench/traces/*.csv.gz ;;
-    wgpu) run "$here/pagewell-bench" --wgpu ;;
+    bench) run "$here/pagewell-bench" --only short,hits --chart docs/images/benchmark.svg ;;
+    long) run "$here/pagewell-bench" --only long --long "$here/long" ;;
+    traces) run "$here/pagewell-bench" --only short crates/pagewell-bench/traces/*.csv.gz ;;
+    wgpu) run "$here/pagewell-bench" --only wgpu ;;
     scenarios)
-      run "$here/pagewell-bench" --scenarios
+      run "$here/pagewell-bench" --only scenarios
       for preset in auto sliced exclusive size-class; do
         run "$here/pagewell" replay --backend cuda --verify --passes 0 --preset $preset "${scenarios[@]}"
       done

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::report::{OFFSET, ON_CUDA, Row};
+use crate::report::{OFFSET, Row, headline};
 
 const ROW: f64 = 26.0;
 const TOP: f64 = 58.0;
@@ -11,15 +11,11 @@ const PANELS: [f64; 2] = [215.0, 545.0];
 const BAR: f64 = 255.0;
 
 pub fn draw(rows: &[Row]) -> String {
-    let headline =
-        if rows.iter().any(|row| row.name == ON_CUDA) { ON_CUDA } else { "pagewell auto" };
-    let is_peer = |row: &Row| {
-        ["cubecl", "PyTorch", "cudaMallocAsync"].iter().any(|peer| row.name.starts_with(peer))
-    };
-    let quick = !rows.iter().any(is_peer);
+    let headline = headline(rows).map_or("", |row| &row.name);
+    let quick = !rows.iter().any(Row::is_peer);
     let mut shown: Vec<(&Row, f64)> = rows
         .iter()
-        .filter(|row| row.name == headline || is_peer(row) || (quick && row.name == OFFSET))
+        .filter(|row| row.name == headline || row.is_peer() || (quick && row.name == OFFSET))
         .filter_map(|row| Some((row, row.efficiency()?)))
         .collect();
     shown.sort_by(|a, b| b.1.total_cmp(&a.1));

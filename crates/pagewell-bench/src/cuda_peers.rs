@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use pagewell_trace::{Event, Trace};
 
 use crate::harness::{Figures, clock_cost};
-use crate::report::{ASYNC, Row, TORCH};
+use crate::report::{ASYNC, EXPANDABLE, Row, TORCH};
 
 /// cudaMalloc is slow, and has nothing to warm up, so it gets only this many events of each trace.
 const RAW_EVENTS: usize = 3000;
@@ -33,12 +33,9 @@ fn csv(trace: &Trace, most: usize) -> (String, u64, u64) {
 /// A name, the program's mode, and PyTorch's settings.
 pub type Peer = (&'static str, &'static str, &'static str);
 
-pub const ALL: [Peer; 4] = [
-    (ASYNC, "async", ""),
-    (TORCH, "torch", ""),
-    ("PyTorch expandable segments", "torch", "expandable_segments:True"),
-    ("cudaMalloc", "raw", ""),
-];
+pub const POOLS: [Peer; 3] =
+    [(ASYNC, "async", ""), (TORCH, "torch", ""), (EXPANDABLE, "torch", "expandable_segments:True")];
+pub const UNPOOLED: Peer = ("cudaMalloc", "raw", "");
 
 pub fn run(traces: &[(String, Trace)], peers: &[Peer], rows: &mut Vec<Row>) -> Result<()> {
     let folder = tempfile::tempdir()?;

@@ -10,8 +10,10 @@ const WARM_PASSES: u32 = 5;
 /// An allocator. It panics if it cannot serve a request, since no figure would then be fair.
 pub trait Subject {
     type Allocation;
-    /// If a pass takes longer, it is timed on the steps that it got through.
+    /// If a warm pass takes longer, it is timed on the steps that it got through.
     const PATIENCE: Duration = Duration::from_millis(1500);
+    /// The same for the first pass, which gives an efficiency only if it is whole.
+    const COLD_PATIENCE: Duration = Duration::MAX;
 
     fn alloc(&mut self, bytes: u64, stream: u16) -> Self::Allocation;
 
@@ -79,14 +81,18 @@ impl<S: Subject> Replay<'_, S> {
     }
 
     /// Returns the time and the number of the events that `play` was given.
-    fn pass(&mut self, mut play: impl FnMut(&mut Self, &Event)) -> (Duration, usize) {
+    fn pass(
+        &mut self,
+        patience: Duration,
+        mut play: impl FnMut(&mut Self, &Event),
+    ) -> (Duration, usize) {
         self.live
             .iter_mut()
             .filter_map(Option::take)
             .for_each(|allocation| self.subject.free(allocation));
         let (mut time, mut count) = (Duration::ZERO, 0);
         for at in 0..self.steps.len() {
-            if time > S::PATIENCE {
+            if time > patience {
                 break;
             }
             self.subject.step(&self.steps[at].1);
@@ -127,7 +133,7 @@ pub fn measure<S: Subject>(trace: &Trace, subject: S) -> Figures {
     let mut replay = Replay { steps, live: (0..trace.slots()).map(|_| None).collect(), subject };
 
     let (mut sizes, mut live, mut peak, mut allocs) = (vec![0; trace.slots()], 0, 0, 0);
-    let (cold, played) = replay.pass(|replay, event| {
+    let (cold, played) = replay.pass(S::COLD_PATIENCE, |replay, event| {
         replay.play(event);
         match *event {
             Event::Alloc { slot, bytes, .. } => {
@@ -143,11 +149,11 @@ pub fn measure<S: Subject>(trace: &Trace, subject: S) -> Figures {
 
     let passes = if cold > S::PATIENCE / 3 { 1 } else { WARM_PASSES };
     let warm = (0..passes)
-        .map(|_| replay.pass(Replay::play))
+        .map(|_| replay.pass(S::PATIENCE, Replay::play))
         .map(|(time, count)| time.as_nanos() as f64 / count as f64);
     let ns_per_event = warm.fold(f64::INFINITY, f64::min);
     let mut times = Vec::with_capacity(events);
-    replay.pass(|replay, event| {
+    replay.pass(S::PATIENCE, |replay, event| {
         let start = Instant::now();
         replay.play(event);
         times.push(start.elapsed().as_nanos() as f64);

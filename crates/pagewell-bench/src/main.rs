@@ -1,126 +1,116 @@
 //! Measures pagewell beside its peers, in one run.
 
 mod chart;
+mod contest;
 mod cuda_peers;
 mod harness;
 mod micro;
 mod report;
 mod scenarios;
+mod sets;
 mod subjects;
 mod wgpu_footprint;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use clap::Parser;
-use pagewell::Preset;
-use pagewell_trace::Trace;
+use anyhow::{Result, ensure};
+use clap::{Parser, ValueEnum};
 
-use crate::harness::measure;
-use crate::report::Row;
-use crate::subjects::{Cubecl, Offset, Pagewell, PlainWgpu};
+use crate::contest::Field;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Part {
+    /// The bundled traces, or the files that are named
+    Short,
+    /// The traces of `--long`
+    Long,
+    /// The generated scenarios
+    Scenarios,
+    /// What wgpu really holds for the short traces, with and without pagewell's hints
+    Wgpu,
+    /// How a hit scales, and its host memory
+    Hits,
+}
 
 /// Replays traces through every preset and every peer. With an NVIDIA GPU, nvcc and PyTorch, it adds
 /// the CUDA allocators.
 #[derive(Debug, Parser)]
 struct Args {
-    /// Trace files; with none, the bundled traces
+    /// Trace files, in place of the bundled ones
     traces: Vec<PathBuf>,
-    /// Replay the generated scenarios through `auto` and, with an NVIDIA GPU, cudaMallocAsync
-    #[arg(long, conflicts_with_all = ["traces", "chart", "quick"])]
-    scenarios: bool,
-    /// Measure what wgpu really holds, with and without pagewell's hints
-    #[arg(long, conflicts_with_all = ["scenarios", "chart", "quick"])]
-    wgpu: bool,
-    /// Draw the chart into this SVG file
+    /// A folder of long traces, as .csv.gz files
+    #[arg(long, value_name = "FOLDER")]
+    long: Option<PathBuf>,
+    /// Measure only these parts; by default all or, with trace files, `short` and `hits`
+    #[arg(long, value_name = "PARTS", value_delimiter = ',')]
+    only: Vec<Part>,
+    /// Draw the chart of the short traces into this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
-    /// Rounds in which the allocators take turns; each keeps its best time
+    /// Rounds in which the allocators take turns on the short traces; each keeps its best time
     #[arg(long, default_value_t = 3)]
     rounds: u32,
-    /// Measure only pagewell and offset-allocator, which takes seconds
+    /// Measure only pagewell and offset-allocator, by default on `short` and `hits`
     #[arg(long)]
     quick: bool,
 }
 
+impl Args {
+    fn wants(&self, part: Part) -> bool {
+        match part {
+            _ if !self.only.is_empty() => self.only.contains(&part),
+            Part::Short | Part::Hits => true,
+            Part::Long => self.long.is_some(),
+            Part::Scenarios | Part::Wgpu => self.traces.is_empty() && !self.quick,
+        }
+    }
+}
+
 fn main() -> Result<()> {
     let args = Args::parse();
-    if args.scenarios {
-        return scenarios::print();
-    }
-    let mut traces = Vec::new();
-    for path in &args.traces {
-        traces.push((path.display().to_string(), Trace::read(std::fs::File::open(path)?)?));
-    }
-    if traces.is_empty() {
-        traces = pagewell_trace::bundled()
-            .map(|(name, file)| Ok((name.to_string(), Trace::read(file)?)))
-            .collect::<Result<_>>()?;
-    }
-    if args.wgpu {
-        return wgpu_footprint::print(traces);
-    }
+    ensure!(
+        args.wants(Part::Long) == args.long.is_some(),
+        "the part `long` and `--long` go together"
+    );
+    ensure!(args.chart.is_none() || args.wants(Part::Short), "`--chart` needs the part `short`");
+    let short = if args.traces.is_empty() { sets::bundled() } else { sets::files(&args.traces) }?;
+    let long = args.long.as_deref().map(sets::folder).transpose()?;
 
-    let mut rows = Vec::new();
-    for _ in 0..args.rounds.max(1) {
-        for (at, (_, trace)) in traces.iter().enumerate() {
-            for &preset in Preset::ALL {
-                Row::note(
-                    &mut rows,
-                    &format!("pagewell {preset}"),
-                    at,
-                    measure(trace, Pagewell::simulated(trace, preset)?),
-                );
-            }
-            Row::note(&mut rows, report::OFFSET, at, measure(trace, Offset::new(trace.slots())));
-            if !args.quick {
-                Row::note(&mut rows, report::CUBECL, at, measure(trace, Cubecl::new(trace, false)));
-                Row::note(
-                    &mut rows,
-                    "cubecl exclusive pages",
-                    at,
-                    measure(trace, Cubecl::new(trace, true)),
-                );
-            }
+    let mut results = Vec::new();
+    let mut compare = |title, traces: &[_], field, rounds| {
+        println!("\n## {title}");
+        let rows = contest::run(traces, if args.quick { Field::Ours } else { field }, rounds)?;
+        report::print(traces, &rows);
+        results.push((title, rows));
+        anyhow::Ok(())
+    };
+    if args.wants(Part::Short) {
+        compare("short traces", &short, Field::Unpooled, args.rounds)?;
+    }
+    if let Some(long) = long {
+        compare("long traces", &long, Field::Peers, 1)?;
+    }
+    if args.wants(Part::Scenarios) {
+        let generated = sets::generated();
+        compare("scenarios", &generated[..scenarios::WORKLOADS], Field::Peers, 1)?;
+        scenarios::print(&generated)?;
+    }
+    if let Some(path) = &args.chart {
+        std::fs::write(path, chart::draw(&results[0].1))?;
+    }
+    if args.wants(Part::Wgpu) {
+        println!("\n## wgpu");
+        match subjects::best_adapter() {
+            Ok(adapter) => wgpu_footprint::print(&adapter, short)?,
+            Err(error) => println!("skipped what wgpu really holds: {error}"),
         }
     }
-    if !args.quick {
-        match PlainWgpu::open() {
-            Ok((name, device)) => {
-                for (at, (_, trace)) in traces.iter().enumerate() {
-                    Row::note(
-                        &mut rows,
-                        &format!("wgpu buffers on {name}"),
-                        at,
-                        measure(trace, PlainWgpu::new(&device)),
-                    );
-                }
-            }
-            Err(error) => println!("skipped plain wgpu buffers: {error}"),
-        }
-        match pagewell_cuda::context(0) {
-            Ok(context) => {
-                println!("GPU: {}", context.name()?);
-                for (at, (_, trace)) in traces.iter().enumerate() {
-                    Row::note(
-                        &mut rows,
-                        report::ON_CUDA,
-                        at,
-                        measure(trace, Pagewell::on_cuda(trace, &context)?),
-                    );
-                }
-                if let Err(error) = cuda_peers::run(&traces, &cuda_peers::ALL, &mut rows) {
-                    println!("skipped the CUDA peers: {error:#}");
-                }
-            }
-            Err(error) => println!("skipped the CUDA allocators: {error}"),
-        }
+    if args.wants(Part::Hits) {
+        println!("\n## hits");
+        micro::print()?;
     }
-
-    report::print(&traces, &rows);
-    micro::print()?;
-    if let Some(path) = args.chart {
-        std::fs::write(path, chart::draw(&rows))?;
+    if results.len() > 1 {
+        report::print_summary(&results);
     }
     Ok(())
 }

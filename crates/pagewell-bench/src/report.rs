@@ -10,6 +10,7 @@ pub const CUBECL: &str = "cubecl default";
 pub const ON_CUDA: &str = "pagewell auto on CUDA";
 pub const ASYNC: &str = "cudaMallocAsync";
 pub const TORCH: &str = "PyTorch default";
+pub const EXPANDABLE: &str = "PyTorch expandable segments";
 
 /// One allocator, on each trace.
 pub struct Row {
@@ -49,6 +50,15 @@ impl Row {
         self.all(|figures| figures.efficiency).map(|values| geometric_mean(&values))
     }
 
+    fn worst_efficiency(&self) -> Option<f64> {
+        self.all(|figures| figures.efficiency)?.into_iter().reduce(f64::min)
+    }
+
+    /// Whether it is a pool that a program could use in pagewell's place.
+    pub fn is_peer(&self) -> bool {
+        ["cubecl", "PyTorch", ASYNC].iter().any(|peer| self.name.starts_with(peer))
+    }
+
     pub fn ns_per_event(&self) -> f64 {
         self.mean(|figures| figures.ns_per_event)
     }
@@ -67,16 +77,13 @@ pub fn print(traces: &[(String, Trace)], rows: &[Row]) {
         "\n| allocator | efficiency | worst trace | repeated | ns an event | 99.9th percentile, ns | driver calls, % | cold ms |\n|---|---|---|---|---|---|---|---|"
     );
     for row in rows {
-        let worst = row
-            .all(|figures| figures.efficiency)
-            .map(|values| values.into_iter().fold(f64::INFINITY, f64::min));
         let share = |calls: Vec<(u64, u64)>| {
             100.0 * calls.iter().map(|pair| pair.0).sum::<u64>() as f64
                 / calls.iter().map(|pair| pair.1).sum::<u64>() as f64
         };
         let cells = [
             cell(row.efficiency(), 3),
-            cell(worst, 3),
+            cell(row.worst_efficiency(), 3),
             cell(row.all(|figures| figures.repeated_efficiency).map(|all| geometric_mean(&all)), 3),
             cell(Some(row.ns_per_event()), 1),
             cell(Some(row.mean(|figures| figures.tail_ns.max(1.0))), 0),
@@ -87,7 +94,7 @@ pub fn print(traces: &[(String, Trace)], rows: &[Row]) {
     }
 
     let find = |name: &str| rows.iter().find(|row| row.name == name);
-    let shown: Vec<&Row> = ["pagewell auto", OFFSET, CUBECL, ON_CUDA, ASYNC, TORCH]
+    let shown: Vec<&Row> = ["pagewell auto", OFFSET, CUBECL, ON_CUDA, ASYNC, TORCH, EXPANDABLE]
         .into_iter()
         .filter_map(find)
         .collect();
@@ -124,9 +131,48 @@ pub fn print(traces: &[(String, Trace)], rows: &[Row]) {
             top.ns_per_event() / bottom.ns_per_event()
         );
     }
-    if let Some((ours, theirs)) =
-        find(ON_CUDA).and_then(Row::cold_ms).zip(find(ASYNC).and_then(Row::cold_ms))
-    {
-        println!("cold time, {ON_CUDA} over {ASYNC}: {:.2}", ours / theirs);
+    let Some(ours) = headline(rows) else { return };
+    for peer in [ASYNC, EXPANDABLE].into_iter().filter_map(find) {
+        if let Some((cold, theirs)) = ours.cold_ms().zip(peer.cold_ms()) {
+            println!("cold time, {} over {}: {:.2}", ours.name, peer.name, cold / theirs);
+        }
+    }
+    for peer in rows.iter().filter(|row| row.is_peer()) {
+        for ((name, _), (ours, theirs)) in traces.iter().zip(ours.figures.iter().zip(&peer.figures))
+        {
+            let wins = format!("{} wins on {}", peer.name, name.escape_debug());
+            if theirs.efficiency > ours.efficiency {
+                let [theirs, ours] = [theirs, ours].map(|it| cell(it.efficiency, 3));
+                println!("{wins}: an efficiency of {theirs} against {ours}");
+            }
+            if theirs.ns_per_event < ours.ns_per_event {
+                println!(
+                    "{wins}: {:.0} ns an event against {:.0}",
+                    theirs.ns_per_event, ours.ns_per_event
+                );
+            }
+        }
+    }
+}
+
+/// pagewell's default, on the GPU if it ran there.
+pub fn headline(rows: &[Row]) -> Option<&Row> {
+    [ON_CUDA, "pagewell auto"].iter().find_map(|name| rows.iter().find(|row| row.name == *name))
+}
+
+/// Every set of traces side by side.
+pub fn print_summary(sets: &[(&str, Vec<Row>)]) {
+    let titles: Vec<&str> = sets.iter().map(|(title, _)| *title).collect();
+    println!("\n## summary\n\n| efficiency (worst); ns an event | {} |", titles.join(" | "));
+    println!("|---|{}", "---|".repeat(sets.len()));
+    for name in sets[0].1.iter().map(|row| &row.name) {
+        let figures = |(_, rows): &(_, Vec<Row>)| {
+            let row = rows.iter().find(|row| row.name == *name)?;
+            let (mean, worst) = (row.efficiency()?, row.worst_efficiency()?);
+            Some(format!("{mean:.3} ({worst:.3}); {:.0}", row.ns_per_event()))
+        };
+        if let Some(cells) = sets.iter().map(figures).collect::<Option<Vec<_>>>() {
+            println!("| {name} | {} |", cells.join(" | "));
+        }
     }
 }

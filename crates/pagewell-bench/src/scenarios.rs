@@ -1,26 +1,18 @@
-//! The generated scenarios: every pooling preset on the simulated device, and `auto` beside
-//! cudaMallocAsync on a GPU.
+//! Every scenario on every pooling preset, on the simulated device.
 
 use anyhow::Result;
 use pagewell::Preset;
-use pagewell_trace::{Replay, Scenario, SimDevice, Trace};
+use pagewell_trace::{Replay, SimDevice, Trace};
 
-use crate::cuda_peers;
-use crate::harness::measure;
-use crate::report::{ON_CUDA, Row};
-use crate::subjects::Pagewell;
+/// The first so many scenarios are workloads, which the peers run too. The rest each show one hazard.
+pub const WORKLOADS: usize = 8;
 
-/// The first so many scenarios are workloads. The rest each show one hazard.
-const WORKLOADS: usize = 8;
-
-pub fn print() -> Result<()> {
-    let traces: Vec<(String, Trace)> =
-        Scenario::all().map(|scenario| (scenario.name().into(), scenario.trace())).collect();
+pub fn print(traces: &[(String, Trace)]) -> Result<()> {
     println!(
-        "| scenario | live MiB | `auto` | sliced | exclusive | size-class | late calls, % | device waits, % | ns an event |"
+        "\n| scenario | live MiB | `auto` | sliced | exclusive | size-class | late calls, % | device waits, % | ns an event |"
     );
     println!("|---|---|---|---|---|---|---|---|---|");
-    for (name, trace) in &traces {
+    for (name, trace) in traces {
         let run = |preset: Preset, passes| {
             Replay::new(trace).timed_passes(passes).run(&mut SimDevice::new(), preset)
         };
@@ -33,23 +25,6 @@ pub fn print() -> Result<()> {
         let late = steps[steps.len() / 2..].iter().sum::<u64>() as f64 / (allocs / 2.0);
         let late = if steps.len() > 1 { format!("{late:.1}") } else { String::new() };
         println!(" {late} | {:.0} | {:.0} |", auto.device_waits as f64 / allocs, auto.ns_per_event);
-    }
-    match pagewell_cuda::context(0) {
-        Ok(context) => {
-            let (traces, mut rows) = (&traces[..WORKLOADS], Vec::new());
-            for (at, (_, trace)) in traces.iter().enumerate() {
-                Row::note(
-                    &mut rows,
-                    ON_CUDA,
-                    at,
-                    measure(trace, Pagewell::on_cuda(trace, &context)?),
-                );
-            }
-            cuda_peers::run(traces, &cuda_peers::ALL[..1], &mut rows)?;
-            println!("\nGPU: {}", context.name()?);
-            crate::report::print(traces, &rows);
-        }
-        Err(error) => println!("skipped the CUDA allocators: {error}"),
     }
     Ok(())
 }

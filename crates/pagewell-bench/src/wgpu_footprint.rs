@@ -8,7 +8,8 @@ use pagewell_trace::{Event, Trace};
 use pagewell_wgpu::{EncoderScope, WgpuHandle, WgpuMemory, WgpuStorage, wgpu};
 
 use crate::report::geometric_mean;
-use crate::subjects::{best_adapter, plain_buffer};
+use crate::sets::Traces;
+use crate::subjects::plain_buffer;
 
 /// Small enough for a new buffer each time to fit on common cards.
 const SCALE: f64 = 0.25;
@@ -93,9 +94,8 @@ fn play(
     Ok(Figures { counted: memory.map(|memory| memory.totals().peak_bytes_reserved), ..figures })
 }
 
-pub fn print(mut traces: Vec<(String, Trace)>) -> Result<()> {
+pub fn print(adapter: &wgpu::Adapter, mut traces: Traces) -> Result<()> {
     traces.iter_mut().for_each(|(_, trace)| trace.scale(SCALE));
-    let adapter = best_adapter()?;
     println!("wgpu adapter: {}\n", adapter.get_info().name);
     println!(
         "| strategy | hints | counted efficiency | true efficiency | worst trace | seconds | time over the first row's |"
@@ -111,7 +111,7 @@ pub fn print(mut traces: Vec<(String, Trace)>) -> Result<()> {
         (Some(Preset::Exclusive), true),
     ] {
         let hints = || if ours { pagewell_wgpu::memory_hints() } else { Default::default() };
-        let all = traces.iter().map(|(_, trace)| play(&adapter, hints(), preset, trace));
+        let all = traces.iter().map(|(_, trace)| play(adapter, hints(), preset, trace));
         let all = all.collect::<Result<Vec<_>>>()?;
         let counted = all.iter().map(|it| Some(it.live as f64 / it.counted? as f64));
         let truth: Vec<f64> =

@@ -1,6 +1,8 @@
 //! A wgpu buffer for each allocation. No work uses them, so wgpu never zeroes one, and can free each
 //! at once: this is its best case.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use pagewell_wgpu::wgpu;
 
@@ -54,6 +56,7 @@ impl PlainWgpu {
 
 impl Subject for PlainWgpu {
     type Allocation = wgpu::Buffer;
+    const COLD_PATIENCE: Duration = Self::PATIENCE;
 
     fn alloc(&mut self, size: u64, _: u16) -> wgpu::Buffer {
         plain_buffer(&self.device, size)
