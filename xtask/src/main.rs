@@ -7,6 +7,7 @@ mod fuzz;
 mod gpu;
 mod header;
 mod msrv;
+mod mutants;
 mod package;
 mod python;
 mod setup;
@@ -23,7 +24,8 @@ cargo xtask VERB
   test [STAGE...]   install what is missing, and run every check; stages: lint rust browser c python models api
   browser [CRATE]   install Chromium, and run pagewell-wgpu, or a crate for another wgpu, on WebGPU
   fuzz [SECONDS]    run each fuzz target
-  bench [OPTIONS]   replay the bundled traces beside the peers; see `cargo xtask bench --help`
+  mutants [N SEED]  run the tests on a random sample of mutants; further words pick mutants by name
+  bench [OPTIONS]   replay traces and scenarios beside the peers; see `cargo xtask bench --help`
   burn              compare burn with and without pagewell; on a small device, add `--divisor 8`
   burn --into DIR   leave cubecl with pagewell in DIR, and print the lines for a project's manifest
   burn test         run cubecl's tests with and without pagewell
@@ -43,6 +45,7 @@ fn main() -> Result<()> {
         ("browser", []) => browser::run("pagewell-wgpu"),
         ("browser", [package]) => browser::run(package),
         ("fuzz", _) => fuzz::run(rest),
+        ("mutants", _) => mutants::run(rest),
         ("bench", _) => cargo("run --release --manifest-path crates/pagewell-bench/Cargo.toml --")
             .args(rest)
             .run(),
