@@ -176,3 +176,17 @@ fn a_lost_device_is_an_error_and_its_pages_are_released() {
         assert_eq!(device.stats().bytes_reserved, 0, "{preset}");
     }
 }
+
+#[test]
+fn a_trim_that_succeeds_has_released_everything() {
+    let fails = |calls: &u64| {
+        let (device, memory) = busy(Preset::Virtual);
+        memory.storage().inject(Fault::after(*calls).for_good());
+        let failed = memory.trim().is_err();
+        assert_eq!(failed, device.stats().bytes_reserved > 0, "after {calls} calls");
+        memory.storage().heal();
+        assert_eq!((memory.trim(), device.stats().bytes_reserved), (Ok(()), 0));
+        failed
+    };
+    assert!((4..30).contains(&(0..30).filter(fails).count()));
+}

@@ -137,6 +137,16 @@ mod tests {
     }
 
     #[test]
+    fn a_step_is_an_eighth_of_a_small_frame_and_follows_the_request_with_large_ones() {
+        let sizes = FrameSizes::of(&Limits::new(256, u64::MAX).with_mapping(2 * MIB));
+        let growth = |pool| sizes.for_pool(pool * MIB, u64::MAX);
+        assert_eq!([1023, 1024].map(|pool| growth(pool).frame / MIB), [16, 32]);
+        assert_eq!([1023, 1024].map(|pool| growth(pool).splits_leftover), [false, true]);
+        let steps = [100, 4095, 4096, 65536].map(|bytes| growth(16384).step(bytes * MIB, false));
+        assert_eq!(steps.map(|step| step / MIB), [2, 2, 4, 16]);
+    }
+
+    #[test]
     fn only_a_small_frame_has_room_left_over() {
         assert_eq!(frames_in_mib(256 * MIB, 21 * MIB), [16, 6]);
         assert_eq!(frames_in_mib(4096 * MIB, 85 * MIB), [64, 20, 2]);

@@ -1,4 +1,4 @@
-//! The backings on their own, over two lanes and the simulated device.
+//! The backings on their own, over three lanes and the simulated device.
 
 use super::*;
 use crate::config::Strategy;
@@ -11,6 +11,7 @@ use crate::sync::{Arc, Weak};
 
 const MIB: u64 = 1 << 20;
 const POOL: usize = 2;
+const LANES: u32 = 3;
 const REUSE: Means = Means::Reuse { in_stitches: true, snug: false };
 const VIRTUAL: Strategy = Strategy::Virtual { page_size: Some(8 * MIB) };
 const SLICED: Strategy = Strategy::Sliced { page_size: Some(8 * MIB) };
@@ -28,6 +29,7 @@ impl Host for NoHost {
 struct Rig {
     device: Device<SimStorage>,
     pools: Pools<SimStorage>,
+    lanes: Arc<Lanes<SimResource>>,
 }
 
 impl Rig {
@@ -35,11 +37,12 @@ impl Rig {
         let (storage, lanes) = (Arc::new(SimStorage::new()), Arc::new(Lanes::new()));
         let limits = storage.limits(MemoryKind::DEFAULT).unwrap();
         let spec = Spec::new(POOL, strategy, limits);
-        for lane in 0..2 {
+        for lane in 0..LANES {
             lanes.add(lane, HostRef::new(Weak::<NoHost>::new()));
             lanes[lane].lock().add_instance(POOL, spec.new_instance().unwrap());
         }
-        let mut rig = Self { device: Device::new(storage, None), pools: Pools::new(lanes, limits) };
+        let (device, pools) = (Device::new(storage, None), Pools::new(lanes.clone(), limits));
+        let mut rig = Self { device, pools, lanes };
         rig.pools.add(spec);
         (0..=POOL).for_each(|_| rig.device.budget.open_account());
         rig
@@ -47,7 +50,7 @@ impl Rig {
 
     fn backing(&mut self) -> (&mut dyn Backing<SimStorage>, &mut Device<SimStorage>) {
         let backing = self.pools.backing_mut(POOL);
-        (0..2).for_each(|lane| backing.note_change(lane));
+        (0..LANES).for_each(|lane| backing.note_change(lane));
         (backing, &mut self.device)
     }
 
@@ -69,6 +72,20 @@ impl Rig {
         self.take(lane, size, Means::Grow, true)
             .or_else(|| self.take(lane, size, REUSE, true))
             .unwrap()
+    }
+
+    /// Serves a request from what a lane has, as another thread might at any time.
+    fn hit(&self, lane: u32, size: u64) -> Allocation<SimResource> {
+        let ask = Ask { request: &Request::new(size), lane, pool: POOL, size };
+        self.lanes[lane].lock_for(&ask).place(&ask, false).unwrap()
+    }
+
+    /// The lanes that lane 0 is offered memory of, if it may use all but those of `busy`.
+    fn donors(&mut self, size: u64, means: Means, busy: &[u32]) -> Option<Vec<u32>> {
+        let ask = Ask { request: &Request::new(size), lane: 0, pool: POOL, size };
+        let (backing, device) = self.backing();
+        let offer = backing.offer(device, &ask, means, &|point| !busy.contains(&point.lane))?;
+        Some(offer.donors.iter().map(|point| point.lane).collect())
     }
 
     fn evict_idle(&mut self) -> Vec<device::Departure> {
@@ -140,4 +157,121 @@ fn a_snug_offer_leaves_a_page_that_is_much_too_large() {
     assert!(rig.take(1, 8 * MIB, snug, true).is_none());
     assert!(rig.take(1, 14 * MIB, snug, true).is_some());
     assert!(rig.take(0, 8 * MIB, REUSE, true).is_some());
+}
+
+#[test]
+fn memory_that_is_used_between_the_offer_and_its_acceptance_stays_where_it_is() {
+    for strategy in [VIRTUAL, SLICED] {
+        let mut rig = Rig::new(strategy);
+        drop(rig.fill(1, 8 * MIB));
+        assert_eq!(rig.donors(8 * MIB, REUSE, &[]), Some([1].into()));
+        let _first = rig.hit(1, MIB);
+        let ask = Ask { request: &Request::new(8 * MIB), lane: 0, pool: POOL, size: 8 * MIB };
+        let (backing, device) = rig.backing();
+        assert!(backing.accept(device, &ask, &mut |_| true).unwrap().is_none());
+        let _rest = rig.hit(1, 7 * MIB);
+    }
+}
+
+#[test]
+fn a_page_that_is_used_between_the_listing_and_the_eviction_stays() {
+    for strategy in [VIRTUAL, SLICED] {
+        let mut rig = Rig::new(strategy);
+        drop([(); 2].map(|()| rig.fill(0, 8 * MIB)));
+        let idle = rig.backing().0.oldest_idle(u64::MAX, &|_| true);
+        let _first = rig.hit(0, MIB);
+        let (backing, device) = rig.backing();
+        assert_eq!((idle.len(), backing.evict(device, &idle)), (2, 1));
+        let _rest = rig.hit(0, 7 * MIB);
+    }
+}
+
+#[test]
+fn the_smallest_idle_page_that_fits_is_offered_or_the_first_that_is_as_good_as_new() {
+    for (sizes, busy, donor) in [
+        ([12, 10], None, Some(2)),
+        ([10, 10], None, Some(1)),
+        ([10, 8], Some(2), Some(1)),
+        ([7, 20], None, Some(2)),
+        ([7, 21], None, None),
+    ] {
+        let mut rig = Rig::new(Strategy::Sliced { page_size: None });
+        (1..).zip(sizes).for_each(|(lane, size)| drop(rig.fill(lane, size * MIB)));
+        let donors = rig.donors(8 * MIB, REUSE, busy.as_slice());
+        assert_eq!(donors, donor.map(|lane| [lane].into()), "{sizes:?}");
+    }
+}
+
+#[test]
+fn a_snug_page_is_at_most_a_quarter_larger_than_a_new_one() {
+    for (size, offered) in [(10 * MIB, true), (11 * MIB, false)] {
+        let mut rig = Rig::new(Strategy::Sliced { page_size: None });
+        drop(rig.fill(1, size));
+        let snug = Means::Reuse { in_stitches: false, snug: true };
+        assert_eq!(rig.donors(8 * MIB, snug, &[]).is_some(), offered);
+    }
+}
+
+#[test]
+fn the_lane_with_the_tightest_hole_lends_unless_it_is_busy() {
+    let mut rig = Rig::new(SLICED);
+    let _live = [(0, 6), (1, 3), (2, 5)].map(|(lane, size)| rig.fill(lane, size * MIB));
+    let mut lender = |size, busy| rig.donors(size * MIB, Means::Loan { any_page: true }, busy);
+    let lenders = [lender(2, &[]), lender(2, &[2]), lender(4, &[]), lender(6, &[])];
+    assert_eq!(lenders, [Some([2].into()), Some([1].into()), Some([1].into()), None]);
+}
+
+#[test]
+fn a_plain_range_is_taken_from_the_end_of_a_run_that_is_the_lanes_own() {
+    for owners in [[0, 1], [1, 0]] {
+        let mut rig = Rig::new(VIRTUAL);
+        let grow = |lane| {
+            let (backing, device) = rig.backing();
+            backing.add_free(device, lane, 8 * MIB, false).unwrap();
+        };
+        owners.into_iter().for_each(grow);
+        assert_eq!(rig.donors(8 * MIB, REUSE, &[]), Some(Vec::new()));
+        assert_eq!(rig.donors(9 * MIB, REUSE, &[]), Some([1].into()));
+        assert_eq!(rig.donors(9 * MIB, REUSE, &[1]), None);
+    }
+}
+
+#[test]
+fn the_oldest_idle_pages_of_all_lanes_are_listed_until_they_are_enough() {
+    for strategy in [VIRTUAL, SLICED] {
+        let mut rig = Rig::new(strategy);
+        let live = [(0, 10), (1, 20), (0, 30), (2, 40)]
+            .map(|(lane, tick)| (rig.fill(lane, 8 * MIB), tick));
+        for (allocation, tick) in live {
+            while allocation.lane().lock().next_tick() < tick - 1 {}
+            drop(allocation);
+        }
+        let mut ticks = |wanted| {
+            let idle = rig.backing().0.oldest_idle(wanted, &|_| true);
+            idle.iter().map(|idle| idle.freed_at).collect::<Vec<_>>()
+        };
+        assert_eq!(ticks(16 * MIB), [10, 20]);
+        assert_eq!(ticks(16 * MIB + 1), [10, 20, 30]);
+        let mut marks: Vec<_> =
+            rig.backing().0.mark().iter().map(|it| (it.lane, it.tick)).collect();
+        marks.sort_unstable();
+        assert_eq!(marks, [(0, 30), (1, 20), (2, 40)]);
+    }
+}
+
+#[test]
+fn a_sleep_copies_frames_in_groups_and_cuts_only_at_the_edges_of_frames_and_host_pages() {
+    let mut rig = Rig::new(VIRTUAL);
+    let _live = rig.fill(0, 640 * MIB);
+    let page = rig.lanes[0].peek().contents()[0].page;
+    let stretches = [(page, 0, 3 * MIB), (page, 3 * MIB, 597 * MIB), (page, 609 * MIB, MIB)];
+    assert_eq!(rig.device.plan_saves(stretches.into_iter()), 601 * MIB);
+    for size in [20 * MIB, 581 * MIB] {
+        rig.device.add_host_page(size, rig.device.storage.create_on_host(size).unwrap());
+    }
+    let (groups, rest) = rig.device.sleepers();
+    assert_eq!((groups.iter().map(Vec::len).collect(), rest.len()), (alloc::vec![32, 32, 12], 4));
+    let copies = rig.device.copies(&groups[0][..4], Direction::ToHost);
+    assert_eq!(copies.iter().map(|copy| copy.size / MIB).collect::<Vec<_>>(), [8, 8, 4, 4, 8]);
+    assert!(rig.device.copies(&groups[0], Direction::ToDevice).is_empty());
 }

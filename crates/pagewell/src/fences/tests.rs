@@ -65,6 +65,24 @@ fn a_device_that_is_far_behind_keeps_few_fences_and_the_newest_exact() {
 }
 
 #[test]
+fn a_full_timeline_drops_every_other_fence_of_its_older_half() {
+    let (_, mut fences) = busy_lanes();
+    (1..=65).for_each(|tick| assert!(!fences.passed(at(0, tick))));
+    let covered = [1, 2, 31, 33, 65].map(|tick| fences.milestone(at(0, tick)).unwrap().point.tick);
+    assert_eq!((covered, fences.timelines[0].outstanding()), ([2, 2, 32, 33, 65], 49));
+}
+
+#[test]
+fn a_wait_that_the_host_has_made_ends_the_fences_before_it() {
+    let (device, mut fences) = busy_lanes();
+    let milestones = [1, 2, 3].map(|tick| fences.milestone(at(0, tick)).unwrap());
+    fences.reached(&milestones[1]);
+    let calls = device.stats().fence_calls;
+    assert!(fences.passed(at(0, 2)) && device.stats().fence_calls == calls);
+    assert_eq!((fences.timelines[0].outstanding(), fences.wait_counts()), (1, (0, 1)));
+}
+
+#[test]
 fn an_item_is_ready_once_all_its_points_have_passed() {
     let mut queue = WaitQueue::default();
     queue.add('a', vec![at(0, 1), at(1, 1)]);

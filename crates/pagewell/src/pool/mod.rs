@@ -14,6 +14,8 @@ mod index;
 mod rings;
 mod size_class;
 mod sliced;
+#[cfg(test)]
+mod tests;
 mod virtual_range;
 
 use alloc::string::String;

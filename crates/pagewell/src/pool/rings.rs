@@ -274,6 +274,22 @@ mod tests {
     }
 
     #[test]
+    fn validation_names_each_broken_rule() {
+        type Damage = fn(&mut Rings);
+        let damages: [(&str, Damage); 4] = [
+            ("no room", |rings| rings.rings[1].pages = 1000),
+            ("wrong ring", |rings| rings.rings[1].largest = 0),
+            ("wrong ring", |rings| rings.bins.set_head(bin_of(4096), NONE)),
+            ("bitmap", |rings| rings.bins.occupy(0)),
+        ];
+        for (complaint, damage) in damages {
+            let mut rings = rings_with(2);
+            damage(&mut rings);
+            assert!(rings.validate().unwrap_err().contains(complaint), "{complaint}");
+        }
+    }
+
+    #[test]
     fn the_ring_of_an_emptied_bucket_serves_another() {
         let mut rings = rings_with(1);
         rings.remove(Page::new(0, 4096));

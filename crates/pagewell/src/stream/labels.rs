@@ -74,3 +74,33 @@ impl Labels {
         Some(self.entries.get(usize::from(number).checked_sub(1)?)?.text.clone())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use alloc::string::ToString;
+
+    use super::*;
+
+    fn add(labels: &mut Labels, text: &str) -> u16 {
+        let number = labels.intern(Some(text));
+        labels.get_mut(number).unwrap().count += 1;
+        number
+    }
+
+    #[test]
+    fn a_long_label_is_cut_between_characters() {
+        let lengths = ["a".repeat(2000), "\u{20ac}".repeat(2000)].map(|text| clip(&text).len());
+        assert_eq!(lengths, [1024, 1023]);
+    }
+
+    #[test]
+    fn a_full_table_reuses_what_has_nothing_live_and_otherwise_has_one_label_for_the_rest() {
+        let mut labels = Labels::default();
+        (1..u16::MAX).for_each(|number| assert_eq!(add(&mut labels, &number.to_string()), number));
+        [10, 100].into_iter().for_each(|number| labels.get_mut(number).unwrap().count = 0);
+        let numbers = ["a", "b", "c", "d", "1"].map(|text| add(&mut labels, text));
+        assert_eq!(numbers, [10, u16::MAX, 100, u16::MAX, 1]);
+        assert_eq!((labels.find(Some("10")), labels.find(Some("a"))), (None, Some(10)));
+        assert_eq!(labels.text(u16::MAX).as_deref(), Some(OVERFLOW));
+    }
+}

@@ -11,7 +11,7 @@ use crate::storage::PageId;
 use crate::sync::Arc;
 
 #[derive(Default)]
-struct Services(Cell<u32>);
+pub(super) struct Services(Cell<u32>);
 
 impl Host for Services {
     fn service(&self) {
@@ -25,7 +25,7 @@ impl Host for Services {
 
 /// Two lanes, each with one page of 4,096 bytes in pool zero.
 #[expect(clippy::arc_with_non_send_sync)]
-fn two_lanes() -> (Lanes<()>, Arc<Services>) {
+pub(super) fn two_lanes() -> (Lanes<()>, Arc<Services>) {
     let (lanes, host) = (Lanes::new(), Arc::new(Services::default()));
     for index in 0..2 {
         lanes.add(index, HostRef::new(Arc::<Services>::downgrade(&host)));
@@ -36,7 +36,11 @@ fn two_lanes() -> (Lanes<()>, Arc<Services>) {
     (lanes, host)
 }
 
-fn reserve(lanes: &Lanes<()>, lane: u32, request: Request<'_>) -> Option<Allocation<()>> {
+pub(super) fn reserve(
+    lanes: &Lanes<()>,
+    lane: u32,
+    request: Request<'_>,
+) -> Option<Allocation<()>> {
     let ask = Ask { request: &request, lane, pool: 0, size: request.size };
     lanes[lane].lock_for(&ask).place(&ask, true)
 }
@@ -101,4 +105,73 @@ fn peaks_of_lanes_that_take_turns_add_up_only_in_the_upper_bound() {
     drop(reserve(&lanes, 1, 2048.into()));
     let _again = reserve(&lanes, 0, 1024.into());
     assert_eq!((census.take(&lanes, |_, _| {}), census.peak(None).bytes), (2048, 3072));
+}
+
+#[test]
+fn a_lane_is_active_from_a_change_to_the_next_census_and_during_a_miss() {
+    let ((lanes, _host), mut census) = (two_lanes(), Census::default());
+    census.add_pool();
+    assert!(lanes[0].is_active());
+    census.take(&lanes, |_, _| {});
+    lanes[1].peek().missing += 1;
+    assert_eq!([0, 1].map(|lane| lanes[lane].is_active()), [false, true]);
+}
+
+#[test]
+fn a_lane_that_changes_catches_up_with_the_ticks_of_the_others() {
+    let ((lanes, _host), mut census) = (two_lanes(), Census::default());
+    census.add_pool();
+    (0..5).for_each(|_| drop(reserve(&lanes, 0, 16.into())));
+    census.take(&lanes, |_, _| {});
+    assert_eq!(lanes[1].lock().tick(), 5);
+}
+
+#[test]
+fn the_bound_from_below_adds_one_lanes_rise_to_what_the_others_never_fell_under() {
+    let ((lanes, _host), mut census) = (two_lanes(), Census::default());
+    census.add_pool();
+    let [_kept, dropped, _other] =
+        [(0, 256), (0, 512), (1, 64)].map(|(lane, size)| reserve(&lanes, lane, size.into()));
+    census.take(&lanes, |_, _| {});
+    drop(dropped);
+    drop(reserve(&lanes, 1, 2048.into()));
+    assert_eq!(census.take(&lanes, |_, _| {}), 256 + 64 + 2048);
+}
+
+#[test]
+fn each_counter_has_a_peak_of_its_own() {
+    let (mut gauge, level) =
+        (gauge::Gauge::default(), |count, bytes, padding| gauge::Level { count, bytes, padding });
+    let steps = [level(1, 100, 5), level(3, 10, 5), level(1, 10, 50), level(1, 200, 5)];
+    for (step, peak) in steps.into_iter().zip([
+        level(1, 100, 5),
+        level(3, 100, 5),
+        level(3, 100, 50),
+        level(3, 200, 50),
+    ]) {
+        gauge.add(step);
+        assert_eq!((gauge.now(), gauge.clone().take_rise()), (step, peak));
+        gauge.remove(step);
+    }
+}
+
+#[test]
+fn a_locked_page_is_used_up_in_few_steps_and_is_whole_again_after_its_last_lock() {
+    let (lanes, _host) = two_lanes();
+    (0..2).for_each(|_| lanes[0].lock().lock_page(0, 0));
+    for _ in 0..2 {
+        assert!(reserve(&lanes, 0, 16.into()).is_none());
+        lanes[0].lock().unlock_page(0, 0);
+    }
+    assert!(reserve(&lanes, 0, 4096.into()).is_some());
+    let (splits, _) = lanes[0].peek().instance_mut(0).pool.splits_and_merges();
+    assert!(splits < 16, "{splits}");
+}
+
+#[test]
+fn an_instance_checks_its_counters_against_its_blocks() {
+    let (lanes, _host) = two_lanes();
+    let _live = reserve(&lanes, 0, 64.into());
+    let checks = [64, 80].map(|blocks| lanes[0].peek().instance_mut(0).validate(blocks).is_ok());
+    assert_eq!(checks, [true, false]);
 }

@@ -225,3 +225,39 @@ fn a_lower_limit_evicts_only_its_excess_where_nothing_can_be_released_yet() {
     (0..2).for_each(|_| memory.set_limit(Some(99 * MIB)).unwrap());
     assert_eq!(memory.totals().bytes_cached, 99 * MIB);
 }
+
+#[test]
+fn a_cap_that_evicts_nothing_does_not_wait() {
+    let (device, memory) = sim(Preset::Direct);
+    device.launch(SimStream::DEFAULT, &memory.reserve(MIB).unwrap().bind());
+    memory.set_max_cached(Some(0)).unwrap();
+    assert_eq!((device.held(), device.stats().host_waits), (MIB, 0));
+}
+
+#[test]
+fn the_cap_holds_with_more_streams_than_it_is_split_among() {
+    let (device, memory) = sim(config(Preset::Exclusive).max_cached(90 * KIB));
+    let streams = streams::<150>(&memory);
+    let reserve = |(stream, _)| memory.reserve_with(Request::new(KIB).on(stream)).unwrap();
+    for (dropped, handle) in (1..).zip(streams.map(reserve)) {
+        drop(handle);
+        assert_eq!(device.held(), (150 - dropped + dropped.min(90)) * KIB);
+    }
+}
+
+#[test]
+fn only_a_pass_that_releases_something_lowers_the_target() {
+    for (cached, released) in [(0, 0), (1, 2)] {
+        let (_device, memory) = sim(Preset::Exclusive);
+        drop(memory.reserve(GIB));
+        memory.set_max_cached(Some(0)).unwrap();
+        memory.set_max_cached(None).unwrap();
+        for _ in 0..2 {
+            drop(reserve_many(&memory, cached, KIB));
+            (0..2).for_each(|_| memory.cleanup());
+        }
+        let before = memory.usage().activity.pages_released;
+        [20, 50, 120].into_iter().for_each(|size| drop(memory.reserve(size * MIB)));
+        assert_eq!(memory.usage().activity.pages_released - before, released);
+    }
+}

@@ -106,3 +106,41 @@ fn a_storage_that_neither_maps_nor_copies_says_so() {
         outcomes.iter().all(|e| matches!(e, Some(Error::Storage(StorageError::Unsupported(_)))))
     );
 }
+
+#[test]
+fn a_buffer_that_copies_grows_by_half_and_shrinks_below_a_quarter() {
+    let device = SimStorage::with_limits(Limits::new(256, GIB).with_copy());
+    let (_device, memory) = sim_on(device, Preset::Direct);
+    let mut buffer = memory.reserve_growable(100 * KIB).unwrap();
+    assert!(buffer.is_empty() && !buffer.grows_in_place());
+    let resize = |len| {
+        buffer.resize(len * KIB).unwrap();
+        assert_eq!(
+            (buffer.len(), buffer.is_empty(), buffer.max_len()),
+            (len * KIB, false, 100 * KIB)
+        );
+        memory.totals().bytes_in_use / KIB
+    };
+    assert_eq!([16, 17, 24, 80, 81, 25, 24].map(resize), [16, 24, 24, 80, 100, 100, 24]);
+}
+
+#[test]
+fn a_buffer_that_copies_takes_only_its_length_where_more_does_not_fit() {
+    let device = SimStorage::with_limits(Limits::new(256, GIB).with_copy());
+    let (_device, memory) = sim_on(device, config(Preset::Direct).limit(34 * KIB));
+    let mut buffer = memory.reserve_growable(100 * KIB).unwrap();
+    [16, 18].into_iter().for_each(|len| buffer.resize(len * KIB).unwrap());
+    assert_eq!(memory.totals().bytes_in_use, 18 * KIB);
+}
+
+#[test]
+fn a_mapped_buffer_grows_in_frames_that_suit_it_and_never_past_its_maximum() {
+    let (device, memory) = sim(Preset::Auto);
+    let mut buffer = memory.reserve_growable(8 * GIB + 3 * MIB).unwrap();
+    let resize = |len| {
+        buffer.resize(len).unwrap();
+        device.held() / MIB
+    };
+    let held = [95 * MIB, 193 * MIB, 4 * GIB, 8 * GIB + 1].map(resize);
+    assert_eq!(held, [96, 200, 4104, 8196]);
+}

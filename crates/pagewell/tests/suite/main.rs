@@ -20,6 +20,7 @@ mod peers;
 mod policies;
 mod recorder;
 mod reports;
+mod resets;
 mod scopes;
 mod settling;
 #[cfg(all(feature = "share", unix))]

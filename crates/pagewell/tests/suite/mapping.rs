@@ -184,3 +184,33 @@ fn a_virtual_pool_reports_its_holes_splits_and_merges() {
     let after = memory.usage().activity;
     assert_eq!((after.splits - before.splits, after.merges - before.merges), (3, 3));
 }
+
+#[test]
+fn a_trim_unmaps_a_stitch_that_nothing_uses_even_if_its_frames_stay() {
+    let pool = PoolConfiguration::virtual_range().page_size(2 * MIB);
+    let (device, memory) = sim(MemoryConfiguration::new().pool(pool));
+    let _survivors = comb(&memory, 5, 2 * MIB);
+    drop(memory.reserve(4 * MIB).unwrap());
+    let _refilled = reserve_many(&memory, 2, 2 * MIB);
+    assert_eq!(device.stats().mappings, 7);
+    memory.trim().unwrap();
+    assert_eq!((device.stats().mappings, device.held()), (5, 10 * MIB));
+}
+
+#[test]
+fn a_quarter_of_the_stitches_go_when_addresses_run_out() {
+    let limits = Limits::new(256, MIB).with_capacity(2 * MIB).with_mapping(4 * KIB);
+    let pool = PoolConfiguration::virtual_range().page_size(4 * KIB);
+    let device = SimStorage::with_limits(limits).with_addresses(4 * MIB);
+    let (device, memory) = sim_on(device, MemoryConfiguration::new().pool(pool));
+    let (mut live, mut random) = (reserve_many(&memory, 512, 4 * KIB), Random(2));
+    let stitch = |_| {
+        (0..2).for_each(|_| drop(random.take(&mut live)));
+        drop(memory.reserve(8 * KIB).unwrap());
+        live.extend(reserve_many(&memory, 2, 4 * KIB));
+        (device.stats().mappings - 512) / 2
+    };
+    let counts: Vec<u64> = (0..400).map(stitch).collect();
+    let fall = counts.windows(2).find(|pair| pair[1] < pair[0]);
+    assert_eq!(fall, Some(&[256, 192][..]));
+}

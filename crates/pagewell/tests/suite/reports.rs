@@ -229,3 +229,42 @@ fn the_counters_are_right_on_a_device_with_no_end() {
     let usage = memory.totals();
     assert_eq!((usage.bytes_in_use, usage.peak_bytes_in_use), (1 << 56, 127 << 56));
 }
+
+#[test]
+fn offsets_in_a_snapshot_count_from_the_start_of_each_streams_span() {
+    let (_device, memory) = sim(toml("[[pool]]\ntype = 'virtual'\npage_size = '2MiB'"));
+    let [_, (second, _)] = streams(&memory);
+    let _first = memory.reserve(6 * MIB).unwrap();
+    let reserve = |size| memory.reserve_with(Request::new(size * MIB).on(second)).unwrap();
+    let mut live = Vec::from([2, 4, 2].map(reserve));
+    live.remove(1);
+    let [first, page] = &memory.snapshot().pages[..] else { panic!("each stream has one span") };
+    let blocks: Vec<_> = page.blocks.iter().map(|it| (it.offset / MIB, it.size / MIB)).collect();
+    assert_eq!((page.offset, page.size, page.address - first.address), (6 * MIB, 8 * MIB, 6 * MIB));
+    assert_eq!(blocks, [(0, 2), (6, 2)]);
+    assert_eq!([&first.cached, &page.cached], [&Some(vec![]), &Some(vec![(2 * MIB, 4 * MIB)])]);
+}
+
+#[test]
+fn validation_finds_a_pool_that_says_it_is_broken() {
+    use pagewell::pool::{Block, MemoryPool, Need, Page};
+
+    struct Broken;
+    impl MemoryPool for Broken {
+        fn reserve(&mut self, _: u64) -> Option<Block> {
+            None
+        }
+        fn need(&self, size: u64) -> Need {
+            Need::page(size)
+        }
+        fn free(&mut self, _: Block) {}
+        fn add_page(&mut self, _: Page) {}
+        fn remove_page(&mut self, _: Page) {}
+        fn validate(&self) -> Result<(), String> {
+            Err("a list is cut".into())
+        }
+    }
+    let (_device, memory) = sim(toml("[[pool]]\ntype = 'mine'").register("mine", |_| Ok(Broken)));
+    assert!(matches!(memory.reserve(1), Err(Error::PoolFailed { .. })));
+    assert_eq!(memory.validate(), Err("mine pool on stream 0: a list is cut".into()));
+}

@@ -272,3 +272,46 @@ fn a_preallocated_page_that_moves_to_another_stream_is_kept() {
     memory.cleanup();
     assert_eq!(memory.totals().bytes_preallocated, 16 * MIB);
 }
+
+#[test]
+fn a_stream_takes_what_a_second_has_dropped_and_a_third_still_uses() {
+    for (preset, [asker, owner, user]) in
+        POOLING.into_iter().zip([[0, 1, 2], [1, 2, 0], [2, 0, 1], [0, 2, 1]])
+    {
+        let (device, memory) = sim(preset);
+        let streams = streams::<3>(&memory);
+        let reserve =
+            |at: usize| memory.reserve_with(Request::new(32 * MIB).on(streams[at].0)).unwrap();
+        let shared = reserve(owner);
+        shared.use_on(streams[user].0).unwrap();
+        device.launch(streams[user].1, &shared.bind());
+        drop(shared);
+        device.launch(streams[asker].1, &reserve(asker).bind());
+        let activity = memory.usage().activity;
+        assert_eq!(
+            (activity.transfers, activity.host_waits, activity.pages_released),
+            (1, 0, 0),
+            "{preset}"
+        );
+        assert_eq!(device.held(), 32 * MIB, "{preset}");
+    }
+}
+
+#[test]
+fn a_stream_that_has_finished_lends_before_one_whose_memory_fits_better() {
+    for preset in [pagewell::Preset::Sliced, pagewell::Preset::Exclusive] {
+        let (device, memory) = sim(preset);
+        let [(_, own), (first, busy), (second, finished)] = streams(&memory);
+        let reserve =
+            |size, stream| memory.reserve_with(Request::new(size * MIB).on(stream)).unwrap();
+        let (snug, loose) = (reserve(32, first), reserve(40, second));
+        let page = place(&loose).0;
+        device.launch(finished, &loose.bind());
+        device.step();
+        device.launch(busy, &snug.bind());
+        drop((snug, loose));
+        let taken = reserve(32, StreamId::DEFAULT);
+        device.launch(own, &taken.bind());
+        assert_eq!((place(&taken).0, memory.usage().activity.device_waits), (page, 0), "{preset}");
+    }
+}

@@ -21,6 +21,7 @@ use crate::storage::{ComputeStorage, MemoryKind, PageId, StorageError};
 use crate::sync::Arc;
 
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(test, derive(Default))]
 pub(crate) struct FrameKey(u32);
 
 struct Mapping {

@@ -16,6 +16,8 @@ mod plan;
 mod release;
 mod serve;
 mod stitches;
+#[cfg(test)]
+mod tests;
 
 use alloc::vec::Vec;
 

@@ -19,7 +19,7 @@ const MAX_STITCHES: usize = 1024;
 const FIRST_RUNS: usize = 96;
 const FIRST_BYTES_PER_BYTE: u64 = 16;
 
-fn first_runs(runs: &[Hole], size: u64) -> &[Hole] {
+pub(super) fn first_runs(runs: &[Hole], size: u64) -> &[Hole] {
     let (wanted, mut bytes) = (size.saturating_mul(FIRST_BYTES_PER_BYTE), 0);
     let enough = runs.iter().position(|run| {
         bytes += run.size;

@@ -16,6 +16,8 @@ mod simulate;
 mod sleep;
 mod slow_path;
 mod start;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 mod whole;
 

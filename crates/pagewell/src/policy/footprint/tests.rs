@@ -112,3 +112,70 @@ fn stalls_that_go_on_earn_more_and_more() {
     });
     assert_eq!(targets, [1100, 1200, 1300, 1450, 1564]);
 }
+
+#[test]
+fn the_ceiling_is_passed_at_the_first_byte_above_it() {
+    let (footprint, ceiling) = (Footprint::default(), 1564 * MIB);
+    let at = |reserved| Situation { reserved, ..AT };
+    assert_eq!(
+        [ceiling, ceiling + 1].map(|bytes| footprint.is_past_ceiling(&at(bytes))),
+        [false, true]
+    );
+    let waits =
+        |bytes| [0, 1, 2, 3].map(|waits| footprint.is_worth_waiting(&at(bytes - AT.growth), waits));
+    assert_eq!(
+        [waits(ceiling), waits(ceiling + 1)],
+        [[true, false, false, false], [true, true, true, false]]
+    );
+}
+
+#[test]
+fn what_is_earned_is_earned_to_the_byte() {
+    let mut footprint = Footprint::default();
+    footprint.earn(Cost::Wait, &reserving(1100));
+    assert_eq!(
+        [1100 * MIB, 1100 * MIB + 1]
+            .map(|reserved| footprint.has_earned(&Situation { reserved, ..AT })),
+        [true, false]
+    );
+    let mut footprint = Footprint::default();
+    footprint.earn(Cost::Fence, &reserving(904));
+    assert_eq!(target_in_mib(&footprint), 1004);
+}
+
+#[test]
+fn a_pool_is_short_of_maps_from_half_of_its_budget_until_allocations_have_paid_for_them() {
+    let mut footprint = Footprint::default();
+    footprint.note_stitch(&AT, 80, 10);
+    assert!(!footprint.is_short_of_maps(&AT, 10));
+    footprint.note_stitch(&AT, 80, 10);
+    let short = |allocations| footprint.is_short_of_maps(&Situation { allocations, ..AT }, 10);
+    assert_eq!([3999, 4000].map(short), [true, false]);
+    assert_eq!(footprint.earned, 0);
+    footprint.note_stitch(&AT, 1, 10);
+    assert_eq!(footprint.earned, 925 * MIB);
+}
+
+#[test]
+fn a_repeat_is_a_while_later_and_within_half_a_percent_of_the_live_bytes() {
+    for (later, more, repeats) in [(255, 0, false), (256, 4 * MIB - 1, true), (256, 4 * MIB, false)]
+    {
+        let (mut footprint, at) =
+            (Footprint::default(), Situation { live: 1024 * MIB, allocations: 1000, ..AT });
+        footprint.is_refault(&at);
+        let again = Situation { live: at.live + more, allocations: 1000 + later, ..at };
+        assert_eq!(footprint.is_refault(&again), repeats);
+    }
+}
+
+#[test]
+fn only_so_many_misses_are_remembered() {
+    let mut footprint = Footprint::default();
+    let counts: alloc::vec::Vec<_> = (0..=REMEMBERED_MISSES as u64)
+        .map(|size| {
+            footprint.is_refault(&Situation { size, ..AT });
+            footprint.misses.len()
+        })
+        .collect();
+    assert_eq!(counts[REMEMBERED_MISSES - 1..], [REMEMBERED_MISSES, 1]);
+}

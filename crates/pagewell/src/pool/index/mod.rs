@@ -360,3 +360,6 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests;

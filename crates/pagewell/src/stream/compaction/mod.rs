@@ -196,3 +196,6 @@ impl<R: Clone> LaneState<R> {
         round
     }
 }
+
+#[cfg(test)]
+mod tests;
