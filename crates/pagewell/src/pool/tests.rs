@@ -252,3 +252,29 @@ fn a_custom_pool_is_believed_until_it_gives_a_wrong_block() {
     pool.remove_page(Page::new(0, 64));
     assert_eq!(pool.reserve(32), None);
 }
+
+#[test]
+fn a_full_search_finds_a_hole_behind_any_number_of_smaller_ones() {
+    let sizes: Vec<u64> = [4200].into_iter().chain([4096; 200]).collect();
+    let mut range = VirtualPool::new(1024);
+    (0..).zip(&sizes).for_each(|(at, &size)| range.receive_free(at * 8192, size, 0));
+    range.prepare();
+    let sliced = with_pages(SlicedPool::new(MIB, false), &sizes);
+    for mut pool in [AnyPool::Sliced(sliced), AnyPool::Virtual(range)] {
+        assert_eq!(pool.reserve(4200), None);
+        pool.search_fully(4200);
+        assert!(pool.reserve(4200).is_some());
+    }
+}
+
+#[test]
+fn only_sliced_pools_can_be_compacted_and_only_some_of_those_with_a_page_of_any_size() {
+    let pools = [
+        AnyPool::Sliced(SlicedPool::new(MIB, false)),
+        AnyPool::Sliced(SlicedPool::new(MIB, true)),
+        AnyPool::Virtual(VirtualPool::new(1024)),
+        AnyPool::Exclusive(ExclusivePool::new(2.0)),
+    ];
+    let abilities = pools.map(|it| [it.can_compact(), it.can_widen(), it.takes_any_page_size()]);
+    assert_eq!(abilities, [[true; 3], [true, true, false], [false; 3], [false; 3]]);
+}

@@ -298,3 +298,23 @@ impl MemoryPool for VirtualPool {
         self.index.validate([(self.first_node, RANGE)].into_iter())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn validation_finds_a_gap_that_is_misfiled_or_not_merged() {
+        let damages: [fn(&mut VirtualPool); 2] = [
+            |pool| _ = pool.gaps.insert(5, pool.first_node),
+            |pool| _ = pool.gaps.insert(5, pool.index.split_used(pool.first_node, 5)),
+        ];
+        for damage in damages {
+            let mut pool = VirtualPool::new(1024);
+            pool.receive_free(1024, 1024, 0);
+            assert_eq!(pool.validate(), Ok(()));
+            damage(&mut pool);
+            assert_eq!(pool.validate(), Err("the gap at 5 is misfiled or not merged".into()));
+        }
+    }
+}

@@ -101,6 +101,13 @@ mod tests {
         let numbers = ["a", "b", "c", "d", "1"].map(|text| add(&mut labels, text));
         assert_eq!(numbers, [10, u16::MAX, 100, u16::MAX, 1]);
         assert_eq!((labels.find(Some("10")), labels.find(Some("a"))), (None, Some(10)));
+        [150, 151].into_iter().for_each(|number| labels.get_mut(number).unwrap().count = 0);
+        labels.cursor = 140;
+        assert_eq!(
+            ["e", "f"].map(|text| labels.intern(Some(text))),
+            [150, 151],
+            "each gets a turn"
+        );
         assert_eq!(labels.text(u16::MAX).as_deref(), Some(OVERFLOW));
     }
 }

@@ -175,3 +175,16 @@ fn an_instance_checks_its_counters_against_its_blocks() {
     let checks = [64, 80].map(|blocks| lanes[0].peek().instance_mut(0).validate(blocks).is_ok());
     assert_eq!(checks, [true, false]);
 }
+
+#[test]
+fn a_free_calls_the_manager_only_once_it_passes_an_allowance() {
+    let none = crate::budget::UNCAPPED;
+    for (own, of_pool, calls) in
+        [(4096, none, 0), (4095, none, 1), (none, 4096, 0), (none, 4095, 1)]
+    {
+        let (lanes, host) = two_lanes();
+        lanes[0].peek().set_allowances(own, |_, _| (of_pool, none));
+        drop([(); 2].map(|()| reserve(&lanes, 0, 16.into())));
+        assert_eq!(host.0.get(), calls);
+    }
+}

@@ -178,3 +178,23 @@ fn a_storage_can_keep_custom_pools_away() {
     assert_eq!(pool_in_use(limits, "touchy", config.clone()).0, "touchy");
     assert_eq!(pool_in_use(limits.without_custom_pools(), "touchy", config).0, "sliced");
 }
+
+/// The observer stands for other threads, which fill the cache again each time that it is given up.
+#[test]
+fn a_refused_request_gathers_again_only_if_it_would_then_fit() {
+    for (size, served, refills_left) in [(60, true, 0), (61, false, 9)] {
+        let limits = Limits::new(256, GIB).with_capacity(100 * MIB);
+        let (_device, memory) = sim_on(SimStorage::with_limits(limits), Preset::Exclusive);
+        let _live = memory.reserve(40 * MIB).unwrap();
+        drop(memory.reserve(4 * MIB));
+        let refills = Arc::new(Mutex::new(vec![memory.clone(); 10]));
+        let queue = refills.clone();
+        memory.on_release(move |_| {
+            let next = queue.lock().unwrap().pop();
+            drop(next.map(|memory| memory.reserve(4 * MIB)));
+        });
+        assert_eq!(memory.reserve(size * MIB).is_ok(), served);
+        let left = std::mem::take(&mut *refills.lock().unwrap());
+        assert_eq!(left.len(), refills_left);
+    }
+}

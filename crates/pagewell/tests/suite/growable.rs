@@ -144,3 +144,10 @@ fn a_mapped_buffer_grows_in_frames_that_suit_it_and_never_past_its_maximum() {
     let held = [95 * MIB, 193 * MIB, 4 * GIB, 8 * GIB + 1].map(resize);
     assert_eq!(held, [96, 200, 4104, 8196]);
 }
+
+#[test]
+fn a_buffer_is_no_temporary_of_the_scope_that_its_request_names() {
+    let ((_device, memory), scope) = (sim(Preset::Auto), Scope::new());
+    let mut buffer = memory.reserve_growable(Request::new(GIB).within(&scope)).unwrap();
+    assert_eq!([16 * MIB, MIB].map(|len| buffer.resize(len)), [Ok(()), Ok(())]);
+}

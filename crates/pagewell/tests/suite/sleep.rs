@@ -198,3 +198,15 @@ fn pages_that_are_not_mapped_stay_and_a_storage_that_cannot_map_cannot_sleep() {
         Err(Error::Storage(StorageError::Unsupported(_)))
     ));
 }
+
+#[test]
+fn the_frames_that_a_sleep_releases_and_a_wake_creates_are_counted() {
+    let (_device, memory) = sim(toml("[[pool]]\ntype = 'virtual'\npage_size = '2MiB'"));
+    let _live = memory.reserve(6 * MIB).unwrap();
+    let counts = || (memory.usage().activity.pages_created, memory.usage().activity.pages_released);
+    // SAFETY: the simulated device has no real memory.
+    unsafe { memory.sleep(|_, _| false) }.unwrap();
+    assert_eq!((counts(), memory.is_asleep()), ((3, 3), true));
+    memory.wake().unwrap();
+    assert_eq!((counts(), memory.is_asleep()), ((6, 3), false));
+}

@@ -315,3 +315,29 @@ fn a_stream_that_has_finished_lends_before_one_whose_memory_fits_better() {
         assert_eq!((place(&taken).0, memory.usage().activity.device_waits), (page, 0), "{preset}");
     }
 }
+
+#[test]
+fn a_page_that_the_manager_rounded_up_for_a_custom_pool_serves_another_stream() {
+    use pagewell::pool::{Block, MemoryPool, Need, Page};
+
+    /// Asks for one byte too many.
+    struct Odd(Option<Page>);
+    impl MemoryPool for Odd {
+        fn reserve(&mut self, _: u64) -> Option<Block> {
+            self.0.take().map(|page| Block::new(page.key, 0, page.size))
+        }
+        fn need(&self, size: u64) -> Need {
+            Need::page(size + 1)
+        }
+        fn free(&mut self, _: Block) {}
+        fn add_page(&mut self, page: Page) {
+            self.0 = Some(page);
+        }
+        fn remove_page(&mut self, _: Page) {}
+    }
+    let (_device, memory) = sim(toml("[[pool]]\ntype = 'odd'").register("odd", |_| Ok(Odd(None))));
+    for (stream, _) in streams::<2>(&memory) {
+        drop(memory.reserve_with(Request::new(32 * MIB).on(stream)).unwrap());
+    }
+    assert_eq!(memory.usage().activity.pages_created, 1);
+}
