@@ -73,8 +73,9 @@ impl Spec {
             }
             _ => (self.limits.max_page_size, self.limits.alignment),
         };
-        let bounds = [limit, self.limits.capacity].into_iter().flatten();
-        bounds.fold(page.min(MAX_SIZE), u64::min) & !(unit - 1)
+        let (limit, capacity) =
+            (limit.unwrap_or(MAX_SIZE), self.limits.capacity.unwrap_or(MAX_SIZE));
+        page.min(limit).min(capacity).min(MAX_SIZE) & !(unit - 1)
     }
 
     pub(crate) fn new_instance<R>(&self) -> Result<Instance<R>, Error> {
