@@ -1,29 +1,31 @@
-"""Runs the workloads on pagewell, beside PyTorch's two allocators and CuPy's pool.
+"""Runs whole workloads from cold on pagewell, beside PyTorch's two allocators and CuPy's pool.
 
 Each allocator has a process of its own. The processes take turns, and every run starts with an
-empty cache. A first run of each workload loads the kernels, and is not counted.
+empty cache. A first run of each workload loads the kernels, and is not counted. Arguments name the
+workloads to run, in place of all.
 """
 
 import gc
-import json
-import math
-import os
 import random
 import statistics
-import subprocess
 import sys
 import time
 from typing import Any
 
-ALLOCATORS = ["default", "expandable", "pagewell"]
+from workers import ALLOCATORS, MIB, Worker, call_at_once, call_in_turn
+
 RUNS = 3
-MIB = 1 << 20
+MODULES = ["workloads", "other_workloads"]
 
 
-def run_torch(name: str, cap: float | None) -> dict[str, Any]:
+def names_in(module: str) -> list[str]:
+    return [workload.__name__ for workload in __import__(module).ALL]
+
+
+def run_torch(module: str, name: str, cap: float | None = None) -> dict[str, Any]:
     import torch
-    import workloads
 
+    workload = getattr(__import__(module), name)
     gc.collect()
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties(0).total_memory
@@ -34,7 +36,7 @@ def run_torch(name: str, cap: float | None) -> dict[str, Any]:
     start = time.perf_counter()
     results: list[float] = []
     try:
-        results.extend(getattr(workloads, name)())
+        results.extend(workload())
     except RuntimeError as error:
         if "out of memory" not in str(error):
             raise
@@ -48,16 +50,16 @@ def run_torch(name: str, cap: float | None) -> dict[str, Any]:
     return run
 
 
-def run_cupy(allocator: str) -> dict[str, Any]:
+def run_cupy(pooled: bool) -> dict[str, Any]:
     import cupy
 
     import pagewell
 
-    if allocator == "pagewell":
+    if pooled:
         pagewell.cupy.install()
         pagewell.reset_peaks()
     # What PyTorch still holds in the shared pool is not CuPy's.
-    before = pagewell.usage().bytes_in_use if allocator == "pagewell" else 0
+    before = pagewell.usage().bytes_in_use if pooled else 0
     sizes, generator, results = random.Random(0), cupy.random.default_rng(0), []
     for _ in range(200):
         rows = sizes.randint(1000, 200_000)
@@ -65,42 +67,10 @@ def run_cupy(allocator: str) -> dict[str, Any]:
         centred = points - points.mean(axis=0)
         distances = cupy.sort(cupy.sqrt((centred * centred).sum(axis=1)))
         results.append(float(distances[rows // 2]) + float(cupy.tanh(centred).max()))
-    if allocator == "pagewell":
+    if pooled:
         return {"results": results, "reserved": pagewell.usage().peak_bytes_reserved - before}
     # CuPy's pool never shrinks by itself, so this is its peak.
     return {"results": results, "reserved": cupy.get_default_memory_pool().total_bytes()}
-
-
-def serve(allocator: str) -> None:
-    """Answers each request on standard input with one line of JSON."""
-    if allocator == "expandable":
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    if allocator == "pagewell":
-        import pagewell
-
-        pagewell.torch.install()
-    answers, sys.stdout = sys.stdout, sys.stderr
-    for name, cap in map(json.loads, sys.stdin):
-        run = run_cupy(allocator) if name == "cupy" else run_torch(name, cap)
-        print(json.dumps(run), file=answers, flush=True)
-
-
-class Worker:
-    def __init__(self, allocator: str) -> None:
-        command = [sys.executable, __file__, "--serve", allocator]
-        self.process: Any = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
-
-    def send(self, name: str, cap: float | None = None) -> None:
-        print(json.dumps([name, cap]), file=self.process.stdin, flush=True)
-
-    def receive(self) -> Any:
-        return json.loads(self.process.stdout.readline())
-
-    def run(self, name: str, cap: float | None = None) -> Any:
-        self.send(name, cap)
-        return self.receive()
 
 
 def difference(a: dict[str, Any], b: dict[str, Any]) -> float:
@@ -108,43 +78,46 @@ def difference(a: dict[str, Any], b: dict[str, Any]) -> float:
     return float(max(abs(x - y) / max(abs(x), abs(y), 1e-30) for x, y in pairs))
 
 
-def compare(names: list[str]) -> None:
-    workers = {allocator: Worker(allocator) for allocator in ALLOCATORS}
+def compare(workers: list[Worker], module: str, name: str) -> list[float]:
+    """Prints a workload's row, and returns each allocator's time over the default's."""
+    call_at_once(workers, "run_torch", module, name)
+    default, _, ours = by_allocator = call_in_turn(workers, RUNS, "run_torch", module, name)
+    reserved = [max(run["reserved"] for run in runs) // MIB for runs in by_allocator]
+    seconds = [statistics.median(run["seconds"] for run in runs) for runs in by_allocator]
+    ratios = [each / seconds[0] for each in seconds]
+    own = max(difference(a, b) for a in default for b in default)
+    between = max(difference(default[0], run) for run in ours)
+    live = ours[-1]["live"]
+    cells = [name, live // MIB, *reserved, *(f"{each:.3f}" for each in seconds)]
+    print(*cells, f"{ratios[2]:.3f}", f"{own:.1e}", f"{between:.1e}", sep=" | ", flush=True)
+    if name == "llama_varlen_train":
+        runs = call_at_once(workers, "run_torch", module, name, 1.05 * live)
+        for allocator, run in zip(ALLOCATORS, runs, strict=True):
+            outcome = (
+                f"runs out of memory in step {run['failed']}" if "failed" in run else "finishes"
+            )
+            print(f"  under 1.05 times the live peak, {allocator} {outcome}")
+    return ratios
+
+
+def main(chosen: list[str]) -> None:
+    workers = [Worker(allocator, "compare") for allocator in ALLOCATORS]
     print("workload | live MiB | reserved MiB: default, expandable, pagewell | seconds, the same |")
     print("time over the default's | largest difference: default from itself, pagewell from it")
-    ratios, live = [], {}
-    for name in names:
-        for worker in workers.values():
-            worker.send(name)
-        for worker in workers.values():
-            worker.receive()
-        turns = [[worker.run(name) for worker in workers.values()] for _ in range(RUNS)]
-        default, _, ours = by_allocator = list(zip(*turns, strict=True))
-        reserved = [max(run["reserved"] for run in runs) // MIB for runs in by_allocator]
-        seconds = [statistics.median(run["seconds"] for run in runs) for runs in by_allocator]
-        own = max(difference(a, b) for a in default for b in default)
-        between = max(difference(default[0], run) for run in ours)
-        live[name] = ours[-1]["live"]
-        ratios.append(seconds[2] / seconds[0])
-        cells = [name, live[name] // MIB, *reserved, *(f"{each:.3f}" for each in seconds)]
-        print(*cells, f"{ratios[-1]:.3f}", f"{own:.1e}", f"{between:.1e}", sep=" | ", flush=True)
-        if name == "llama_varlen_train":
-            for allocator, worker in workers.items():
-                step = worker.run(name, 1.05 * live[name]).get("failed")
-                outcome = f"runs out of memory in step {step}" if step else "finishes"
-                print(f"  under 1.05 times the live peak, {allocator} {outcome}")
-    print(f"time, geometric mean: {math.prod(ratios) ** (1 / len(ratios)):.3f}")
-
-    plain, pooled = (workers[allocator].run("cupy") for allocator in ("default", "pagewell"))
-    sizes = f"its pool {plain['reserved'] // MIB} MiB, pagewell {pooled['reserved'] // MIB} MiB"
-    print(f"CuPy: {sizes}; largest difference {difference(plain, pooled):.1e}")
-    for worker in workers.values():
+    for module in MODULES:
+        names = [
+            it for it in call_at_once(workers, "names_in", module)[0] if it in (chosen or [it])
+        ]
+        if ratios := [compare(workers, module, name) for name in names]:
+            _, expandable, ours = map(statistics.geometric_mean, zip(*ratios, strict=True))
+            print(f"time, geometric mean: expandable {expandable:.3f}, pagewell {ours:.3f}")
+    if not chosen:
+        plain, pooled = workers[0].call("run_cupy", False), workers[2].call("run_cupy", True)
+        sizes = f"its pool {plain['reserved'] // MIB} MiB, pagewell {pooled['reserved'] // MIB} MiB"
+        print(f"CuPy: {sizes}; largest difference {difference(plain, pooled):.1e}")
+    for worker in workers:
         worker.process.communicate()
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--serve"]:
-        serve(sys.argv[2])
-    else:
-        trains = ["gpt2_train", "llama_varlen_train", "moe_train", "resnet50_train", "gnn_train"]
-        compare(sys.argv[1:] or [*trains, "llama_generate", "bert_serve", "streams_serve"])
+    main(sys.argv[1:])
