@@ -19,7 +19,7 @@ const ROOM_PER_POOL: u64 = 16;
 const STEPS_PER_FRAME: u64 = 8;
 /// From this many granules on, a frame is too large for what is left over of it to serve others.
 const LARGE_FRAME: u64 = 16;
-/// Up to this many, it is not worth the two calls that it takes to split the leftover off.
+/// A last frame of up to this many is small enough to hold the leftover.
 const SMALL_FRAME: u64 = 4;
 /// With large frames, a step is one granule, or this fraction of the request.
 const STEPS_PER_REQUEST: u64 = 1024;
@@ -35,12 +35,12 @@ pub(super) struct FrameSizes {
     max_granules: u64,
 }
 
-/// How memory is added: a whole number of steps, cut into frames of which the last may be short.
+/// How memory is added: a whole number of steps, cut evenly into frames of about `frame` bytes.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Growth {
     pub(super) frame: u64,
     step: u64,
-    granule: u64,
+    sizes: FrameSizes,
     /// A step that is only partly needed is short, and a frame of its own.
     splits_leftover: bool,
 }
@@ -55,6 +55,10 @@ pub(super) struct Batch {
 }
 
 impl Batch {
+    pub(super) fn has_leftover(self) -> bool {
+        self.leftover > 0
+    }
+
     pub(super) fn sizes(self) -> impl Iterator<Item = u64> {
         let body = self.total - self.leftover;
         let frame = move |count: u64| self.size.min(body - count * self.size);
@@ -73,7 +77,7 @@ impl FrameSizes {
         Growth {
             frame: granules * granule,
             step: granules.div_ceil(steps) * granule,
-            granule,
+            sizes: self,
             splits_leftover: false,
         }
     }
@@ -99,10 +103,16 @@ impl FrameSizes {
 }
 
 impl Growth {
+    /// In whole frames of twice the size, for a pool that is known to need more than this request.
+    pub(super) fn ahead(self) -> Self {
+        self.sizes.fixed(2 * self.frame)
+    }
+
     pub(super) fn step(self, bytes: u64, exact: bool) -> u64 {
-        let short = power_of_two_below(bytes / STEPS_PER_REQUEST / self.granule) * self.granule;
+        let granule = self.sizes.granule;
+        let short = power_of_two_below(bytes / STEPS_PER_REQUEST / granule) * granule;
         match (exact, self.splits_leftover) {
-            (true, _) => self.granule,
+            (true, _) => granule,
             (false, true) => short.min(self.step),
             (false, false) => self.step,
         }
@@ -112,10 +122,21 @@ impl Growth {
     pub(super) fn batch(self, bytes: u64, exact: bool) -> Batch {
         let step = self.step(bytes, exact);
         let total = bytes.next_multiple_of(step);
-        let last_is_large = total.saturating_sub(1) % self.frame >= SMALL_FRAME * self.granule;
-        let leftover =
-            if self.splits_leftover && total > bytes && last_is_large { step } else { 0 };
-        Batch { total, size: self.frame, leftover }
+        let last = total.saturating_sub(1) % self.frame + 1;
+        let leftover = match self.splits_leftover && total > bytes {
+            true if last > SMALL_FRAME * self.sizes.granule => step,
+            true => last,
+            false => 0,
+        };
+        let size = if exact { self.frame } else { self.even_frame(total - leftover) };
+        Batch { total, size, leftover }
+    }
+
+    /// The size of the frames that make up `bytes`, with no short one that costs its calls for little.
+    fn even_frame(self, bytes: u64) -> u64 {
+        let count = (bytes.saturating_add(self.frame / 2) / self.frame).max(1);
+        let granules = bytes.div_ceil(count).div_ceil(self.sizes.granule);
+        granules.clamp(1, self.sizes.max_granules) * self.sizes.granule
     }
 }
 
@@ -148,9 +169,30 @@ mod tests {
 
     #[test]
     fn only_a_small_frame_has_room_left_over() {
-        assert_eq!(frames_in_mib(256 * MIB, 21 * MIB), [16, 6]);
-        assert_eq!(frames_in_mib(4096 * MIB, 85 * MIB), [64, 20, 2]);
-        assert_eq!(frames_in_mib(4096 * MIB, 86 * MIB), [64, 22]);
+        assert_eq!(frames_in_mib(256 * MIB, 21 * MIB), [22]);
+        assert_eq!(frames_in_mib(4096 * MIB, 85 * MIB), [84, 2]);
+        assert_eq!(frames_in_mib(4096 * MIB, 86 * MIB), [86]);
         assert_eq!(frames_in_mib(4096 * MIB, 71 * MIB), [64, 8]);
+        assert_eq!(frames_in_mib(4096 * MIB, 73 * MIB), [72, 2]);
+        assert_eq!(frames_in_mib(4096 * MIB, 7 * MIB), [8]);
+    }
+
+    #[test]
+    fn a_growth_is_cut_evenly_into_the_nearest_number_of_frames() {
+        assert_eq!(frames_in_mib(4096 * MIB, 94 * MIB), [94]);
+        assert_eq!(frames_in_mib(4096 * MIB, 96 * MIB), [48, 48]);
+        assert_eq!(frames_in_mib(4096 * MIB, 202 * MIB), [68, 68, 66]);
+    }
+
+    #[test]
+    fn no_frame_is_larger_than_the_storage_allows() {
+        let frames = |largest_mib: u64, ahead| {
+            let sizes = FrameSizes::of(&Limits::new(256, largest_mib * MIB).with_mapping(2 * MIB));
+            let growth = sizes.for_pool(4096 * MIB, u64::MAX);
+            let batch = if ahead { growth.ahead() } else { growth }.batch(90 * MIB, false);
+            batch.sizes().map(|size| size / MIB).collect::<Vec<_>>()
+        };
+        assert_eq!([frames(1024, false), frames(1024, true)], [[90], [128]]);
+        assert_eq!([frames(64, false), frames(64, true)], [[64, 26], [64, 64]]);
     }
 }

@@ -47,6 +47,8 @@ pub(crate) enum Means {
     /// A hole in another lane's page. Unless `any_page`, the page must be preallocated or its lane
     /// retired, since the loan keeps the page from being released.
     Loan { any_page: bool },
+    /// Like `Grow`, and more, in few and large frames.
+    GrowAhead,
     /// New memory, enough to need no stitch.
     Grow,
     /// New memory for what the free memory lacks, rounded up as the pool prefers.

@@ -247,6 +247,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
                 self.find_hole(ask, self.need(device, ask), any_page, usable)?
             }
             Means::Reuse { .. } | Means::Stitch { .. } | Means::Loan { .. } => return None,
+            Means::GrowAhead => return None,
             Means::Grow | Means::GrowLeast | Means::GrowExact => {
                 let Need { size, single_use, .. } = self.need(device, ask);
                 let size = if means == Means::GrowExact { ask.size } else { size };

@@ -9,7 +9,7 @@ use super::wait::Wait;
 use crate::backing::{Means, Offer, Refusal, Served};
 use crate::error::Error;
 use crate::fences::Point;
-use crate::policy::{Cost, Situation};
+use crate::policy::{Cost, Footprint, Situation};
 use crate::request::Request;
 use crate::storage::ComputeStorage;
 use crate::stream::{Allocation, Ask};
@@ -118,24 +118,28 @@ impl<S: ComputeStorage> Locked<'_, S> {
         self.reuse_own(miss)
     }
 
-    /// Only memory that was earned is spent on saving a stitch.
+    /// Only memory that was earned, or the room of a size that creeps, is spent on saving calls.
     fn grow_within_target(&mut self, miss: &mut Miss<'_>) -> Served<S> {
         if let Some(size) = self.fences.take_stall() {
             let stalled = self.situation(miss.ask.pool, size, size);
             self.footprint.earn(Cost::Stall, &stalled);
         }
         let least = self.situation(miss.ask.pool, miss.ask.size, 1);
-        if miss.grown || miss.refused || self.footprint.excess(&least) > 0 {
+        if miss.grown || miss.refused {
             return Ok(None);
         }
-        let at = |offer: &Offer| Situation { growth: offer.growth, ..least };
-        let plain =
-            self.footprint.has_earned(&least).then(|| self.offer(miss, Means::Grow, Reach::Own));
-        let offer =
-            plain.flatten().filter(|offer| self.footprint.has_earned(&at(offer))).or_else(|| {
-                let offer = self.offer(miss, Means::GrowLeast, Reach::Own);
-                offer.filter(|offer| self.footprint.excess(&at(offer)) == 0)
-            });
+        let stitches = self.pools.backing(miss.ask.pool).frames() > 0;
+        let creeps = stitches && self.footprint.creeps(&least);
+        let mut growth = |means, allows: fn(&Footprint, &Situation) -> bool| {
+            let offer =
+                allows(&self.footprint, &least).then(|| self.offer(miss, means, Reach::Own));
+            let at = |offer: &Offer| Situation { growth: offer.growth, ..least };
+            offer.flatten().filter(|offer| allows(&self.footprint, &at(offer)))
+        };
+        let offer = (creeps.then(|| growth(Means::Grow, Footprint::has_room_to_creep)).flatten())
+            .or_else(|| growth(Means::GrowAhead, Footprint::has_earned))
+            .or_else(|| growth(Means::Grow, Footprint::has_earned))
+            .or_else(|| growth(Means::GrowLeast, Footprint::is_within_target));
         match self.accept(miss, offer) {
             // The device is fuller than the policy knows, but a later step may still do.
             Err(Refusal::Limit | Refusal::Storage) => Ok(None),
@@ -249,7 +253,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
     /// than growing past the target.
     fn use_oversized_temporary(&mut self, miss: &mut Miss<'_>) -> Served<S> {
         let at = self.situation(miss.ask.pool, miss.ask.size, miss.ask.size);
-        if self.footprint.excess(&at) == 0 {
+        if self.footprint.is_within_target(&at) {
             return Ok(None);
         }
         self.lanes[miss.ask.lane].place_miss(&miss.ask, true).map_err(Refusal::Fatal)

@@ -41,8 +41,8 @@ fn a_freed_stitch_serves_again_with_no_driver_call() {
 }
 
 #[test]
-fn frames_grow_with_the_square_root_of_the_pool_and_the_last_is_short() {
-    for (size, frames, overshoot) in [(8 * MIB, 5, 2), (512 * MIB, 33, 2), (8 * GIB, 129, 8)] {
+fn frames_grow_with_the_square_root_of_the_pool() {
+    for (size, frames, overshoot) in [(8 * MIB, 5, 2), (512 * MIB, 29, 2), (8 * GIB, 129, 8)] {
         let (device, memory) = sim(Preset::Virtual);
         let _live = memory.reserve(size + 1).unwrap();
         assert_eq!((device.stats().pages, device.held()), (frames, size + overshoot * MIB));
@@ -81,14 +81,27 @@ fn frames_suit_the_whole_pool_however_many_streams_share_it() {
 }
 
 #[test]
-fn a_plain_hole_is_worth_half_a_frame_more_than_a_stitch() {
+fn a_plain_hole_is_worth_a_frame_more_than_a_stitch() {
     // Frames have 16 MiB here. A stitch would save as much as the hole has.
-    for (hole, stitches) in [(8, 0), (12, 1)] {
+    for (hole, stitches) in [(16, 0), (18, 1)] {
         let (_device, memory) = sim(Preset::Virtual);
         let mut live = Vec::from([512, hole, 16].map(|size| memory.reserve(size * MIB).unwrap()));
         live.remove(1);
         let _large = memory.reserve(40 * MIB).unwrap();
         assert_eq!(memory.usage().activity.stitches, stitches);
+    }
+}
+
+#[test]
+fn a_little_that_is_left_over_stays_below_a_request_and_needs_no_frame() {
+    // The first request leaves a hole of `hole` KiB at the end of the pool.
+    for (hole, frames, shift) in [(1536, 1, 1024), (256, 2, 0)] {
+        let (device, memory) = sim(Preset::Virtual);
+        let first = memory.reserve(4 * GIB - hole * KIB).unwrap();
+        let before = device.stats().pages;
+        let second = memory.reserve(80 * MIB + 512 * KIB).unwrap();
+        assert_eq!(device.stats().pages - before, frames);
+        assert_eq!(place(&second).1 - place(&first).1 - first.len(), shift * KIB);
     }
 }
 

@@ -128,6 +128,34 @@ fn small_buffers_that_are_made_during_a_spike_do_not_keep_its_memory() {
 }
 
 #[test]
+fn buffers_that_are_copied_into_longer_ones_seldom_need_a_stitch() {
+    let (device, memory) = sim(Preset::Auto);
+    let mut cache = reserve_many(&memory, 48, 30 * MIB);
+    for size in (1..=100).map(|step| 30 * MIB + step * 40 * KIB) {
+        cache.iter_mut().for_each(|layer| *layer = memory.reserve(size).unwrap());
+        device.step();
+    }
+    let usage = memory.usage();
+    assert!(usage.activity.stitches <= 48, "{} stitches", usage.activity.stitches);
+    assert!(usage.total.peak_bytes_reserved <= (49 + 3) * 34 * MIB);
+}
+
+#[test]
+fn a_workload_that_trims_on_every_step_grows_back_in_few_frames() {
+    let (device, memory) = sim(Preset::Auto);
+    let steps = [(); 5].map(|()| {
+        let handles = reserve_many(&memory, 200, 11 * MIB);
+        let held = device.stats();
+        drop(handles);
+        memory.trim().unwrap();
+        assert_eq!(device.held(), 0);
+        assert!(held.bytes_reserved <= 2200 * MIB + 2 * MIB, "{}", held.bytes_reserved / MIB);
+        held.pages
+    });
+    assert!(steps[1] == steps[0] && steps[2..].iter().all(|&it| it <= steps[0] / 3), "{steps:?}");
+}
+
+#[test]
 fn empty_pages_go_back_before_the_footprint_grows_far_past_the_live_peak() {
     for preset in PRESETS {
         let (device, memory) = sim(preset);

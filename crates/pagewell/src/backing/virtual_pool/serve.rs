@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use super::free_map::add_point;
 use super::{Arena, pool_mut};
-use crate::backing::frame_sizes::Batch;
+use crate::backing::frame_sizes::{Batch, Growth};
 use crate::backing::{Backing, Device, Means, Offer, Refusal, Served};
 use crate::fences::Point;
 use crate::pool::Hole;
@@ -18,6 +18,9 @@ const MAX_STITCHES: usize = 1024;
 /// least this many, with at least this many times the bytes that are asked for.
 const FIRST_RUNS: usize = 96;
 const FIRST_BYTES_PER_BYTE: u64 = 16;
+
+/// A request is moved up, to the end of its new frames, by at most this fraction of its size.
+const SHIFTS_PER_REQUEST: u64 = 32;
 
 pub(super) fn first_runs(runs: &[Hole], size: u64) -> &[Hole] {
     let (wanted, mut bytes) = (size.saturating_mul(FIRST_BYTES_PER_BYTE), 0);
@@ -40,6 +43,8 @@ pub(super) enum Plan {
     NewStitch,
     /// New frames, which the lane then finds among its holes.
     Frames(Batch),
+    /// New frames, and one range that ends where they do. What is left over stays in older frames.
+    Top(Batch),
 }
 
 impl<S: ComputeStorage> Arena<S> {
@@ -76,10 +81,16 @@ impl<S: ComputeStorage> Arena<S> {
                 Plan::NewStitch
             }
             _ => {
-                let batch = self.plan_growth(device, ask.size, means)?;
-                self.ranges.clear();
+                let (growth, bytes) = self.plan_growth(device, ask.size, means)?;
+                let batch = growth.batch(bytes, means == Means::GrowExact);
                 offer.growth = batch.total;
-                Plan::Frames(batch)
+                let top = batch.has_leftover().then(|| self.top(ask.size, batch.total)).flatten();
+                self.ranges.clear();
+                self.ranges.extend(top);
+                match top {
+                    Some(_) => Plan::Top(growth.batch(batch.total, means == Means::GrowExact)),
+                    None => Plan::Frames(batch),
+                }
             }
         });
         offer.donors = self.donors(ask.lane);
@@ -129,23 +140,43 @@ impl<S: ComputeStorage> Arena<S> {
         }
     }
 
-    /// The frames to add. `None` if a stitch would do with none.
-    fn plan_growth(&mut self, device: &Device<S>, size: u64, means: Means) -> Option<Batch> {
+    /// How to grow, and by how many bytes at least. `None` if a stitch would do with none.
+    fn plan_growth(
+        &mut self,
+        device: &Device<S>,
+        size: u64,
+        means: Means,
+    ) -> Option<(Growth, u64)> {
         let growth = self.growth(device, size);
         let plain = self.frames.plain_growth(size, growth.step(size, false), &self.runs);
-        let bytes = if means == Means::Grow {
+        let bytes = if matches!(means, Means::Grow | Means::GrowAhead) {
             plain.unwrap_or(size)
         } else {
             let missing = self.plan_stitch(size, false).err()?;
-            // A stitch maps all of the request, so a plain hole is worth up to half a frame more.
+            // A stitch maps all of the request, so a plain hole is worth up to a frame more.
             let worth =
-                (growth.batch(missing, false).total + growth.frame / 2).min(device.budget.room());
+                (growth.batch(missing, false).total + growth.frame).min(device.budget.room());
             let cheap = |plain: &u64| {
                 means == Means::GrowLeast && growth.batch(*plain, false).total <= worth
             };
             plain.filter(cheap).unwrap_or(missing)
         };
-        Some(self.growth(device, bytes).batch(bytes, means == Means::GrowExact))
+        let growth = self.growth(device, bytes);
+        let ahead = means == Means::GrowAhead && self.frame_size.is_none();
+        Some((if ahead { growth.ahead() } else { growth }, bytes))
+    }
+
+    /// The range of `size` that would cover all of `added` bytes of new frames, and nearly all of the
+    /// hole below them. It saves the calls for a frame that holds the leftover.
+    fn top(&self, size: u64, added: u64) -> Option<Hole> {
+        let (start, _) = self.frames.vacant_homes(1).filter(|(start, end)| added <= end - start)?;
+        let below = self.runs.iter().find(|run| run.end() == start)?;
+        let shift = below.size.checked_sub(size.checked_sub(added)?)?;
+        (shift <= size / SHIFTS_PER_REQUEST).then_some(Hole {
+            offset: below.offset + shift,
+            size,
+            ..*below
+        })
     }
 
     pub(super) fn carry_out(
@@ -155,8 +186,12 @@ impl<S: ComputeStorage> Arena<S> {
         order: &mut dyn FnMut(Point) -> bool,
     ) -> Served<S> {
         let Some(plan) = self.plan.take() else { return Ok(None) };
-        if let Plan::Frames(batch) = plan {
-            return self.add_frames(device, ask.lane, batch, false).map(|()| None);
+        if let Plan::Frames(batch) | Plan::Top(batch) = plan {
+            self.add_frames(device, ask.lane, batch, false)?;
+            if self.ranges.is_empty() {
+                return Ok(None);
+            }
+            self.refresh();
         }
         self.admit(device, ask.lane);
         let mut taken = Vec::new();
@@ -192,7 +227,7 @@ impl<S: ComputeStorage> Arena<S> {
                     self.blocks.iter().for_each(|block| pool.free_at(*block, tick));
                 })?
             }
-            Plan::Plain | Plan::Frames(_) => {
+            Plan::Plain | Plan::Frames(_) | Plan::Top(_) => {
                 return Ok(Some(state.place_at(ask, self.blocks[0])));
             }
         };

@@ -3,6 +3,7 @@
 use super::MemoryManagement;
 use crate::error::Error;
 use crate::manager::shared::Locked;
+use crate::policy::Counts;
 use crate::storage::ComputeStorage;
 
 impl<S: ComputeStorage> MemoryManagement<S> {
@@ -37,13 +38,15 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         Ok(())
     }
 
-    /// Forgets the footprint that was earned, unless a graph is being captured.
+    /// Tells the policy of the trim, unless a graph is being captured.
     fn begin_trim(&self) -> Option<Locked<'_, S>> {
         #[cfg(feature = "std")]
         self.shared().record(|recorder| recorder.mark("trim"));
         let mut central = Some(self.shared().lock()).filter(|it| !it.fences.in_capture())?;
         central.take_census();
-        central.footprint = Default::default();
+        let allocations = central.census.tally(None).reserves;
+        let pages_created = central.device.activity.pages_created;
+        central.footprint.note_trim(Counts { allocations, pages_created });
         if !central.sleep.asleep {
             central.release_host_pages();
         }

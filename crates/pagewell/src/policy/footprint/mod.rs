@@ -4,7 +4,14 @@
 //! has *earned* if that is more. It is earned by a [`Cost`] that more memory would have saved. The
 //! *ceiling* bounds it, and a sweep that finds idle memory takes it back.
 
+mod creep;
+mod regrowth;
+
 use hashbrown::HashMap;
+
+use self::creep::Creep;
+pub(crate) use self::regrowth::Counts;
+use self::regrowth::Regrowth;
 
 /// A footprint this small is never worth a wait.
 const FLOOR: u64 = 8 << 20;
@@ -28,6 +35,9 @@ const STITCHES_PER_GROWTH: u32 = 4;
 /// A miss counts as a repeat only after this many allocations. The layers of one step repeat too, but
 /// are soon over, and it is cheaper to pay for them than to grow for good.
 const REPEAT_DISTANCE: u64 = 256;
+/// A size that creeps may have room for two more of itself above the peak: one for the copy, and one for
+/// the holes to merge in. That is small beside the peak only for one of at least this many parts.
+const CREEPING_PARTS: u64 = 16;
 /// Misses that are remembered before all are forgotten.
 const REMEMBERED_MISSES: usize = 1 << 14;
 
@@ -73,6 +83,8 @@ pub(crate) struct Footprint {
     misses: HashMap<(u64, u64), (u64, u32)>,
     /// The count of allocations at which all maps so far are paid for.
     maps_paid_at: u64,
+    creep: Creep,
+    regrowth: Regrowth,
 }
 
 impl Footprint {
@@ -86,6 +98,12 @@ impl Footprint {
     pub(crate) fn relax(&mut self, reserved: u64) {
         self.peak = core::mem::take(&mut self.recent_peak);
         self.earned = self.earned.min(reserved);
+    }
+
+    /// A trim forgets all, but a workload that keeps growing back has earned the peak that it grows to.
+    pub(crate) fn note_trim(&mut self, now: Counts) {
+        let regrowth = self.regrowth.after(now, self.peak);
+        *self = Self { earned: regrowth.peak, regrowth, ..Self::default() };
     }
 
     fn times_peak(&self, at: &Situation, factor: f64) -> u64 {
@@ -103,6 +121,20 @@ impl Footprint {
     /// The bytes by which growing would pass the target.
     pub(crate) fn excess(&self, at: &Situation) -> u64 {
         (at.reserved + at.growth).saturating_sub(self.target(at))
+    }
+
+    pub(crate) fn is_within_target(&self, at: &Situation) -> bool {
+        self.excess(at) == 0
+    }
+
+    /// Notes a miss, and says whether its size creeps upwards and is small enough to be given room.
+    pub(crate) fn creeps(&mut self, at: &Situation) -> bool {
+        self.creep.note(at.size) && at.size <= at.live / CREEPING_PARTS
+    }
+
+    pub(crate) fn has_room_to_creep(&self, at: &Situation) -> bool {
+        let room = self.times_peak(at, 1.0).saturating_add(2 * at.size + FLOOR);
+        at.reserved + at.growth <= room.min(self.ceiling(at))
     }
 
     /// Whether growing stays within what has been earned, and not just within the headroom.

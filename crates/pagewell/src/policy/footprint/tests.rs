@@ -169,6 +169,30 @@ fn a_repeat_is_a_while_later_and_within_half_a_percent_of_the_live_bytes() {
 }
 
 #[test]
+fn a_size_that_creeps_gets_room_for_two_more_if_it_is_a_small_part_of_what_is_live() {
+    let at = |size| Situation { size, live: 1600 * MIB, ..AT };
+    let mut footprint = Footprint::default();
+    let creeps = [99 * MIB, 100 * MIB, 100 * MIB + 1].map(|size| footprint.creeps(&at(size)));
+    assert_eq!(creeps, [false, true, false]);
+    let fits =
+        |reserved, ceiling| footprint.has_room_to_creep(&Situation { reserved, ceiling, ..AT });
+    assert_eq!([1108 * MIB, 1108 * MIB + 1].map(|reserved| fits(reserved, 1.5)), [true, false]);
+    assert_eq!([964 * MIB, 964 * MIB + 1].map(|reserved| fits(reserved, 1.0)), [true, false]);
+}
+
+#[test]
+fn a_trim_forgets_what_was_earned_but_not_the_peak_of_a_costly_cycle() {
+    let mut footprint = Footprint::default();
+    let targets = [(0, 0), (10, 10), (10_000, 20)].map(|(allocations, pages_created)| {
+        footprint.observe(1200 * MIB);
+        footprint.earn(Cost::Wait, &reserving(1400));
+        footprint.note_trim(Counts { allocations, pages_created });
+        target_in_mib(&footprint)
+    });
+    assert_eq!(targets, [1000, 1200, 1000]);
+}
+
+#[test]
 fn only_so_many_misses_are_remembered() {
     let mut footprint = Footprint::default();
     let counts: alloc::vec::Vec<_> = (0..=REMEMBERED_MISSES as u64)
