@@ -3,7 +3,7 @@
 # the programs in FOLDER. It needs CUDA 13, compute-sanitizer, Vulkan, PyTorch, CuPy and pytest.
 #
 #   FOLDER/run [tests] [sanitizer] [replay] [direct] [python] [bench] [traces] [wgpu] [scenarios] [overlap] [sleep]
-#              [workloads] [candle] [burn] [long]
+#              [workloads] [warm] [candle] [burn] [long]
 #
 # The last two run only when they are named. `burn` needs `cargo xtask burn build FOLDER`, and `long` needs
 # traces in FOLDER/long.
@@ -26,7 +26,7 @@ run() {
 
 wheel() { python3 -m pip install -q --no-index --no-deps --upgrade --target "$scratch" "$here"/pagewell-*.whl; }
 
-[ $# -gt 0 ] || set -- tests sanitizer replay direct python bench traces wgpu scenarios overlap sleep workloads candle
+[ $# -gt 0 ] || set -- tests sanitizer replay direct python bench traces wgpu scenarios overlap sleep workloads warm candle
 for part in "$@"; do
   case $part in
     tests)
@@ -69,6 +69,7 @@ for part in "$@"; do
     sleep) run "$here/sleep_speed" ;;
     overlap) run "$here/overlap" ;;
     workloads) wheel && run python3 crates/pagewell-ffi/bench/compare.py ;;
+    warm) wheel && run python3 crates/pagewell-ffi/bench/warm.py ;;
     candle)
       # The driver compiles candle's kernels at their first use, and keeps them for later runs.
       for program in transformer convolution generation; do

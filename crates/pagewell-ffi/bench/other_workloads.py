@@ -7,8 +7,12 @@ from typing import Any
 import torch
 import torchvision
 import transformers as tf
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
 from workloads import DEV, build, tokens, train
+
+# cuDNN's attention makes a plan for each new shape, which takes longer than the step.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def vit_train() -> Iterator[float]:
@@ -30,7 +34,8 @@ def t5_train() -> Iterator[float]:
     def loss() -> Any:
         lengths = random.randint(64, 512), random.randint(16, 256)
         source, target = (tokens(32, length, 32128) for length in lengths)
-        return model(source, labels=target, use_cache=False).loss
+        with sdpa_kernel(ATTENTION):
+            return model(source, labels=target, use_cache=False).loss
 
     yield from train(model, loss, 16)
 
@@ -65,17 +70,12 @@ def whisper_serve() -> Iterator[float]:
     """An encoder and a decoder, for a new batch size and length in every request."""
     model = build(tf.WhisperModel, tf.WhisperConfig(), torch.float16).eval()
     for _ in range(100):
-        with torch.no_grad():
+        with torch.no_grad(), sdpa_kernel(ATTENTION):
             batch = random.randint(1, 96)
             sound = torch.randn(batch, 80, 3000, device=DEV, dtype=torch.float16)
             text = tokens(batch, random.randint(8, 448), 51865)
-            yield (
-                model(sound, decoder_input_ids=text)
-                .last_hidden_state.float()
-                .square()
-                .mean()
-                .item()
-            )
+            hidden = model(sound, decoder_input_ids=text).last_hidden_state
+        yield hidden.float().square().mean().item()
 
 
 ALL = [vit_train, t5_train, lstm_train, segmentation_train, whisper_serve]
