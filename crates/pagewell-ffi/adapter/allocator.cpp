@@ -38,7 +38,7 @@ class Allocator final : public torch_api::CUDAAllocator {
   void init(int count) override {
     native->init(count);
     while (int(tensors.devices.size()) < count) {
-      Device &device = *tensors.devices.emplace_back(std::make_unique<Device>(tensors.devices.size()));
+      Device &device = tensors.add_device();
       // `PYTORCH_ALLOC_CONF` can set a fraction.
       if (double fraction = native->getMemoryFraction(device.index); fraction < 1) device.set_fraction(fraction);
     }

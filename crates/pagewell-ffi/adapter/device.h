@@ -13,7 +13,8 @@ namespace pagewell {
 
 class Device {
  public:
-  explicit Device(DeviceIndex index) : index(index), manager(shared_manager(index)), pools(manager) {}
+  // `books` guards the statistics, and the caller's own records, so that an allocation locks once for both.
+  Device(DeviceIndex index, std::mutex &books) : index(index), manager(shared_manager(index)), pools(manager), books_(books) {}
 
   // Registers a stream of PyTorch's own, which is never destroyed. Returns false for one that it only
   // wraps, and for a default stream.
@@ -66,9 +67,11 @@ class Device {
 
   template <typename Visit>
   std::invoke_result_t<Visit, Statistics &> with_statistics(Visit visit) {
-    std::lock_guard lock(mutex_);
-    return visit(statistics_);
+    return visit(statistics(std::lock_guard(books_)));
   }
+
+  // For a caller that has locked the books.
+  Statistics &statistics(const std::lock_guard<std::mutex> &) { return statistics_; }
 
   pagewell_internal_counts counts() const {
     pagewell_internal_counts counts;
@@ -133,8 +136,9 @@ class Device {
     check(pagewell_set_limit(manager, allowed_ - std::min(allowed_.load(), theirs)));
   }
 
-  std::mutex mutex_;
+  std::mutex &books_;
   Statistics statistics_;
+  std::mutex mutex_;
   std::set<cudaStream_t> streams_;
   std::vector<void *> parked_;
   // The bytes that the memory fraction allows both allocators together.

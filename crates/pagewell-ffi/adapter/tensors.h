@@ -18,6 +18,8 @@ class Tensors {
   using Level = torch_api::RecordContext;
 
  public:
+  Device &add_device() { return *devices.emplace_back(std::make_unique<Device>(devices.size(), mutex_)); }
+
   Device &device(DeviceIndex index) {
     TORCH_CHECK(index >= 0 && size_t(index) < devices.size(), "Invalid device argument ", int(index), ": did you call init?");
     return *devices[index];
@@ -41,9 +43,8 @@ class Tensors {
 
     Block block{size, stream, device.index, route.pool, history.gather(Level::STATE)};
     history.record(Entry::ALLOC, address(pointer), block, block.context);
+    put(device, pointer, std::move(block));
     report(device, pointer, size, 1);
-    std::lock_guard lock(mutex_);
-    blocks_.emplace(pointer, std::move(block));
     return pointer;
   }
 
@@ -119,12 +120,19 @@ class Tensors {
     return status == PAGEWELL_OUT_OF_MEMORY || status == PAGEWELL_TOO_LARGE;
   }
 
+  void put(Device &device, void *pointer, Block &&block) {
+    std::lock_guard lock(mutex_);
+    device.statistics(lock).count(block.requested, 1);
+    blocks_.emplace(pointer, std::move(block));
+  }
+
   std::optional<Block> take(void *pointer) {
     std::lock_guard lock(mutex_);
     auto found = blocks_.find(pointer);
     if (found == blocks_.end()) return {};
-    Block block = std::move(found->second);
+    std::optional<Block> block = std::move(found->second);
     blocks_.erase(found);
+    devices[block->device]->statistics(lock).count(block->requested, -1);
     return block;
   }
 
@@ -134,9 +142,8 @@ class Tensors {
     return device.with_statistics([&](Statistics &it) { return std::pair<size_t, size_t>(it.allocated(), it.native_reserved() + reserved); });
   }
 
-  // Tells the statistics, the profiler and the stream sanitizer. `sign` is 1 or -1.
+  // Tells the profiler and the stream sanitizer. `sign` is 1 or -1.
   static void report(Device &device, void *pointer, size_t size, int sign) {
-    device.with_statistics([&](Statistics &it) { it.count(size, sign); });
     if (c10::memoryProfilingEnabled()) {
       auto [allocated, reserved] = totals(device);
       c10::reportMemoryUsageToProfiler(pointer, sign * int64_t(rounded(size)), allocated, reserved, {c10::kCUDA, device.index});
