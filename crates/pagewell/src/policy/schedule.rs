@@ -5,7 +5,7 @@ use core::time::Duration;
 use crate::config::Period;
 
 /// The automatic period, in reserves: where it starts, and how far it backs off.
-const FIRST_PERIOD: u64 = 1 << 15;
+pub(super) const FIRST_PERIOD: u64 = 1 << 15;
 const LONGEST_PERIOD: u64 = 1 << 22;
 
 #[derive(Debug)]

@@ -141,6 +141,31 @@ fn buffers_that_are_copied_into_longer_ones_seldom_need_a_stitch() {
 }
 
 #[test]
+fn a_large_workload_that_trimmed_often_leaves_no_allowance_to_a_small_one() {
+    let small_workload = |memory: &Memory| {
+        memory.trim().unwrap();
+        memory.reset_peaks();
+        // Each size is too large for the holes that the last one left.
+        let mut kept = Vec::new();
+        for size in [20, 30, 45] {
+            let mut handles = reserve_many(memory, 40, size * MIB);
+            kept.extend(handles.drain(..).step_by(8));
+        }
+        (0..33_000).for_each(|_| drop(memory.reserve(KIB).unwrap()));
+        memory.usage().total.peak_bytes_reserved
+    };
+    let (_device, fresh) = sim(Preset::Auto);
+    let (_device, memory) = sim(Preset::Auto);
+    for _ in 0..3 {
+        drop(reserve_many(&memory, 1000, 40 * MIB));
+        memory.trim().unwrap();
+    }
+    let peaks = [small_workload(&memory), small_workload(&memory)];
+    let lean = small_workload(&fresh);
+    assert!(peaks[0] > lean && peaks[1] == lean, "{peaks:?} against {lean}");
+}
+
+#[test]
 fn a_workload_that_trims_on_every_step_grows_back_in_few_frames() {
     let (device, memory) = sim(Preset::Auto);
     let steps = [(); 5].map(|()| {
