@@ -261,3 +261,11 @@ fn only_a_pass_that_releases_something_lowers_the_target() {
         assert_eq!(memory.usage().activity.pages_released - before, released);
     }
 }
+
+#[test]
+fn periodic_passes_go_on_while_a_trace_is_recorded() {
+    let (_device, memory) = sim(config(Preset::Exclusive).cleanup(Period::Reserves(10)));
+    memory.start_recording(pagewell::Recorder::new(std::io::sink()));
+    churn(&memory, 55);
+    assert_eq!(passes(&memory), 5);
+}

@@ -151,3 +151,15 @@ fn a_buffer_is_no_temporary_of_the_scope_that_its_request_names() {
     let mut buffer = memory.reserve_growable(Request::new(GIB).within(&scope)).unwrap();
     assert_eq!([16 * MIB, MIB].map(|len| buffer.resize(len)), [Ok(()), Ok(())]);
 }
+
+#[test]
+fn a_bound_buffer_can_keep_its_length_and_is_reported_as_growable() {
+    let (_device, memory) = sim(Preset::Auto);
+    let mut buffer = memory.reserve_growable(Request::new(GIB)).unwrap();
+    buffer.resize(8 * MIB).unwrap();
+    let _binding = buffer.bind();
+    assert_eq!(buffer.resize(8 * MIB), Ok(()));
+    assert!(matches!(buffer.resize(8 * MIB - 1), Err(Error::InvalidState(_))));
+    let pool = memory.usage().pools.into_iter().find(|pool| pool.usage.number_allocs == 1);
+    assert_eq!(pool.unwrap().name, "growable");
+}

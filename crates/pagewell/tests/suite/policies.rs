@@ -185,3 +185,16 @@ fn the_whole_device_can_be_preallocated() {
     let (device, _memory) = sim(toml("[[pool]]\ntype = 'sliced'\npreallocate = '100%'"));
     assert_eq!(device.held(), 80 * GIB);
 }
+
+#[test]
+fn a_request_of_exactly_up_to_stays_in_that_pool_however_many_come_before() {
+    let (_device, memory) = sim(toml(
+        "pool = [{ type = 'size-class', up_to = 1024 }, { type = 'sliced', up_to = '1MiB' },
+                 { type = 'exclusive', up_to = '8MiB' }, { type = 'direct' }]",
+    ));
+    for (size, name) in [(8 * MIB, "exclusive"), (8 * MIB + 1, "direct")] {
+        let _handle = memory.reserve(size).unwrap();
+        let pool = memory.usage().pools.into_iter().find(|pool| pool.usage.number_allocs == 1);
+        assert_eq!(pool.unwrap().name, name);
+    }
+}

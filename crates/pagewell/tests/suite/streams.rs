@@ -341,3 +341,25 @@ fn a_page_that_the_manager_rounded_up_for_a_custom_pool_serves_another_stream() 
     }
     assert_eq!(memory.usage().activity.pages_created, 1);
 }
+
+#[test]
+fn the_number_of_a_retired_stream_stays_taken_while_a_handle_lives_though_its_work_is_done() {
+    let (device, memory) = sim(pagewell::Preset::Sliced);
+    let register = |number| memory.register_stream(SimStream::new(number)).unwrap();
+    let old = register(1);
+    let [kept, dropped] = [(); 2].map(|()| memory.reserve_with(Request::new(MIB).on(old)).unwrap());
+    memory.retire_stream(old).unwrap();
+    let mut number = 1;
+    let mut comes_back = || {
+        (0..2).any(|_| {
+            device.step();
+            memory.trim().unwrap();
+            number += 1;
+            register(number).index() == old.index()
+        })
+    };
+    drop(dropped);
+    assert!(!comes_back());
+    drop(kept);
+    assert!(comes_back());
+}

@@ -173,3 +173,19 @@ fn a_frame_is_cut_from_every_stitch_and_the_rest_still_serves() {
     assert_eq!(find(&mut stitches, 20, &free[1..]).map(|(address, _)| address), Some(1030));
     assert_eq!(find(&mut stitches, 21, &free), None);
 }
+
+#[test]
+fn preallocated_frames_are_counted_apart_from_cached_ones() {
+    let mut frames = frames(&[10, 20]);
+    let key = Default::default();
+    frames.insert(vec![Frame {
+        home: 30,
+        size: 5,
+        key,
+        freed_at: 0,
+        marked: false,
+        preallocated: true,
+    }]);
+    assert_eq!(frames.count_within(0, 35), Cached { bytes: 30, pages: 2, preallocated_bytes: 5 });
+    assert_eq!(frames.count_within(1, 34), Cached { bytes: 20, pages: 1, preallocated_bytes: 0 });
+}
