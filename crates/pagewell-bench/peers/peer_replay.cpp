@@ -5,11 +5,15 @@
 #include <cuda_runtime.h>
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <string>
 #include <vector>
 namespace cca = c10::cuda::CUDACachingAllocator;
+// As in harness.rs: a slow allocator gets one warm pass, and is timed on the part that it got through.
+constexpr int WARM_PASSES = 5;
+constexpr double PATIENCE_NS = 1.5e9;
 struct Event { bool alloc; unsigned id, stream; size_t bytes; };
 static void ok(cudaError_t e) { if (e) { fprintf(stderr, "%s\n", cudaGetErrorString(e)); exit(1); } }
 int main(int argc, char** argv) {
@@ -30,7 +34,7 @@ int main(int argc, char** argv) {
         e = allocs[e.id]; e.alloc = false; events.push_back(e);
       }
     }
-    cudaMemPool_t pool; cudaMemPoolProps props{}; uint64_t keep = UINT64_MAX, reserved = 0;
+    cudaMemPool_t pool; cudaMemPoolProps props{}; uint64_t keep = UINT64_MAX;
     props.allocType = cudaMemAllocationTypePinned; props.location = {cudaMemLocationTypeDevice, 0};
     ok(cudaMemPoolCreate(&pool, &props));
     ok(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep));
@@ -58,32 +62,35 @@ int main(int argc, char** argv) {
       if (async) ok(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemHigh, &bytes));
       return bytes;
     };
-    double cold = 0, warm = 1e30;
+    // Plays events until they end or the time is up, and returns the mean ns of one.
+    auto pass = [&](double patience, auto each) {
+      auto start = std::chrono::steady_clock::now();
+      size_t played = 0;
+      while (played < events.size() && (played % 1024 || since(start) < patience)) each(events[played++]);
+      return since(start) / played;
+    };
+    double cold = pass(INFINITY, play) * events.size(), warm = INFINITY;
+    uint64_t reserved = peak_reserved();
     long calls = 0;
-    for (int pass = 0; pass < (mode == "raw" ? 1 : 6); pass++) {
-      auto t0 = std::chrono::steady_clock::now();
-      for (auto& e : events) play(e);
-      double ns = since(t0);
-      warm = std::min(warm, ns / events.size());
-      if (pass == 0) {
-        cold = ns / 1e6;
-        reserved = peak_reserved();
-        if (torch) {
-          auto stats = cca::getDeviceStats(0);
-          calls = stats.num_device_alloc + stats.num_device_free;
-        }
-      }
-      clear();
+    if (torch) {
+      auto stats = cca::getDeviceStats(0);
+      calls = stats.num_device_alloc + stats.num_device_free;
     }
+    int passes = mode == "raw" || cold > PATIENCE_NS / 3 ? 1 : WARM_PASSES;
+    for (int done = 0; done < passes; done++) {
+      clear();
+      warm = std::min(warm, pass(PATIENCE_NS, play));
+    }
+    clear();
     std::vector<double> times;
     times.reserve(events.size());
-    for (auto& e : events) { auto t0 = std::chrono::steady_clock::now(); play(e); times.push_back(since(t0)); }
+    pass(PATIENCE_NS, [&](const Event& e) { auto t0 = std::chrono::steady_clock::now(); play(e); times.push_back(since(t0)); });
     std::sort(times.begin(), times.end());
-    uint64_t at_last = peak_reserved();
+    uint64_t at_last = passes == WARM_PASSES ? peak_reserved() : 0;
     clear();
     if (torch) cca::emptyCache();
     ok(cudaMemPoolDestroy(pool));
-    printf("%lu %lu %.2f %.1f %.0f %ld\n", reserved, at_last, cold, warm, times[times.size() * 999 / 1000], calls);
+    printf("%lu %lu %.2f %.1f %.0f %ld\n", reserved, at_last, cold / 1e6, warm, times[times.size() * 999 / 1000], calls);
     fflush(stdout);
   }
 }
