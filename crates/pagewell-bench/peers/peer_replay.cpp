@@ -62,7 +62,8 @@ int main(int argc, char** argv) {
       if (async) ok(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemHigh, &bytes));
       return bytes;
     };
-    // Plays events until they end or the time is up, and returns the mean ns of one.
+    // Plays events until they end or the time is up, and returns the mean ns of one. It reads the
+    // clock only every 1,024 events, so that the reading does not show in the mean.
     auto pass = [&](double patience, auto each) {
       auto start = std::chrono::steady_clock::now();
       size_t played = 0;
@@ -76,7 +77,9 @@ int main(int argc, char** argv) {
       auto stats = cca::getDeviceStats(0);
       calls = stats.num_device_alloc + stats.num_device_free;
     }
-    int passes = mode == "raw" || cold > PATIENCE_NS / 3 ? 1 : WARM_PASSES;
+    int passes = cold > PATIENCE_NS / 3 ? 1 : WARM_PASSES;
+    // cudaMalloc has nothing to warm up, so its first pass gives its time.
+    if (mode == "raw") { passes = 0; warm = cold / events.size(); }
     for (int done = 0; done < passes; done++) {
       clear();
       warm = std::min(warm, pass(PATIENCE_NS, play));
