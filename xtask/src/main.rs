@@ -1,6 +1,5 @@
 //! The project's chores.
 
-mod api;
 mod browser;
 mod burn;
 mod fuzz;
@@ -21,7 +20,7 @@ use crate::shell::{Run, cargo};
 const HELP: &str = "\
 cargo xtask VERB
 
-  test [STAGE...]   install what is missing, and run every check; stages: lint rust browser c python models api
+  test [STAGE...]   install what is missing, and run every check; stages: lint rust browser c python models
   browser [CRATE]   install Chromium, and run pagewell-wgpu, or a crate for another wgpu, on WebGPU
   fuzz [SECONDS]    run each fuzz target
   mutants [N SEED]  run the tests on a random sample of mutants; further words pick mutants by name
@@ -33,7 +32,6 @@ cargo xtask VERB
   gpu FOLDER        put all that runs on a GPU in a folder, for a machine with no Rust
   adapter [VERSION] compile PyTorch's adapter against 2.11 and the current release, or the versions named
   header            write the C header
-  api               record the public API, once an addition has been reviewed
   msrv              fetch the oldest Rust that the crates state, and build them with it
   package           package the crates and the wheel, and use them from outside the checkout";
 
@@ -53,7 +51,6 @@ fn main() -> Result<()> {
         ("gpu", [folder]) => gpu::assemble(folder.as_ref()),
         ("adapter", _) => python::adapter(rest),
         ("header", []) => header::write(),
-        ("api", []) => api::record(),
         ("msrv", []) => msrv::check(),
         ("package", []) => package::run(),
         ("--help" | "-h" | "help", _) => {

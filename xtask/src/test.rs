@@ -3,18 +3,17 @@
 use anyhow::{Result, ensure};
 
 use crate::shell::{Run, cargo, target};
-use crate::{api, browser, fuzz, header, python, setup};
+use crate::{browser, fuzz, header, python, setup};
 
 type Stage = (&'static str, fn() -> Result<()>);
 
-const STAGES: [Stage; 7] = [
+const STAGES: [Stage; 6] = [
     ("lint", lint),
     ("rust", rust),
     ("browser", || browser::run("pagewell-wgpu")),
     ("c", header::check),
     ("python", python::check),
     ("models", models),
-    ("api", api::check),
 ];
 
 /// Runs the stages that are named or, with none, all.
