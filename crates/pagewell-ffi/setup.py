@@ -1,8 +1,6 @@
-"""Puts in the wheel the C library, PyTorch's shim, and the source of PyTorch's adapter."""
+"""Puts in the wheel the C library, and the source of PyTorch's adapter."""
 
 import json
-import os
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -32,12 +30,6 @@ class BuildWithLibraries(build_py):
         shutil.rmtree(package / "adapter", ignore_errors=True)
         shutil.copytree(HERE / "adapter", package / "adapter")
         shutil.copy(HERE / "include" / "pagewell.h", package / "adapter")
-        compiler = shlex.split(os.environ.get("CXX", "c++"))
-        flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-s"]
-        source = [f"-I{HERE / 'include'}", str(HERE / "shim" / "torch_shim.cpp")]
-        link = [f"-L{package}", "-lpagewell_ffi", "-ldl", "-Wl,-rpath,$ORIGIN"]
-        output = ["-o", str(package / "libpagewell_torch.so")]
-        subprocess.run([*compiler, *flags, *source, *link, *output], check=True)
 
 
 class WheelForAnyPython(bdist_wheel):

@@ -30,7 +30,7 @@ cargo xtask VERB
   burn test         run cubecl's tests with and without pagewell
   burn build FOLDER put the comparison's programs in the folder of `gpu`
   gpu FOLDER        put all that runs on a GPU in a folder, for a machine with no Rust
-  adapter [VERSION] compile PyTorch's adapter against 2.11 and the current release, or the versions named
+  adapter [VERSION] compile PyTorch's adapter against 2.10 and the current release, or the versions named
   header            write the C header
   msrv              fetch the oldest Rust that the crates state, and build them with it
   package           package the crates and the wheel, and use them from outside the checkout";

@@ -39,7 +39,7 @@ pub fn adapter(versions: &[String]) -> Result<()> {
     install(&python)?;
     let named = versions.iter().map(|version| format!("torch=={version}"));
     let default =
-        ["torch==2.11.*", "torch"].map(String::from).into_iter().filter(|_| versions.is_empty());
+        ["torch==2.10.*", "torch"].map(String::from).into_iter().filter(|_| versions.is_empty());
     for torch in named.chain(default) {
         let scratch = tempfile::tempdir_in(target())?;
         let fetch = format!(

@@ -141,7 +141,7 @@ pub(crate) unsafe fn free(address: u64, stream: CUstream) -> Option<CUresult> {
     };
     Some(
         ordered
-            .and_then(|()| owner.free(address).map_err(report))
+            .and_then(|()| owner.free(address).map(drop).map_err(report))
             .err()
             .unwrap_or(CUresult::CUDA_SUCCESS),
     )

@@ -1,35 +1,35 @@
 //! Fences as recycled CUDA events.
 
 use std::ptr;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUevent, CUresult};
 use pagewell::storage::StorageError;
 
+use crate::captures::{self, Captures, is_captured};
 use crate::context::Context;
 use crate::driver::{call, check, ctx_record_event, enter_raw};
 use crate::pool::lock;
-use crate::stream::{Kind, LEGACY, Stream};
+use crate::stream::{Kind, Stream};
+
+/// How long an event takes to pass on a context that has no work. Unlike a stream, a context cannot be asked
+/// whether it is idle, so a new event is polled for this long. That costs less than growing would.
+const IDLE_EVENT: Duration = Duration::from_micros(20);
 
 /// One context, and its events that no fence is using.
 #[derive(Debug)]
 pub(crate) struct Events {
     pub(crate) context: Context,
+    pub(crate) captures: Arc<Captures>,
     /// The addresses of their handles.
     spare: Mutex<Vec<usize>>,
-    /// It has a clone for each [`KnownCapture`].
-    pub(crate) captures: Arc<()>,
     /// The last number of a `Mark::Synchronise`, and the last that has passed.
     numbered: AtomicU64,
     synchronised: AtomicU64,
 }
-
-/// While it lives, the storage knows that a graph is being captured in its context.
-#[derive(Debug)]
-#[must_use]
-pub struct KnownCapture(#[expect(dead_code, reason = "it is counted")] pub(crate) Arc<()>);
 
 /// The fence of [`CudaStorage`](crate::CudaStorage). It has no event if its stream was idle.
 #[derive(Debug)]
@@ -41,9 +41,36 @@ enum Mark {
     Event(usize),
     /// The same of another context, with what keeps that alive.
     Foreign(usize, #[expect(dead_code, reason = "held for its drop")] Option<Arc<CudaContext>>),
-    /// All the work of the context, on a driver that has no event for that. The manager records fences
-    /// under its lock, so the context is synchronised only when somebody waits.
-    Synchronise(u64),
+    /// All the work of the context, where no event can be recorded for that. The manager records fences
+    /// under its lock, so the context is synchronised only when somebody waits. For a transient stream, the
+    /// fence of its next sighting does as well.
+    Synchronise(u64, Option<Arc<OnceLock<CudaFence>>>),
+}
+
+/// A transient stream can be fenced directly while a caller passes it in, since it is alive then.
+#[derive(Debug, Default)]
+pub(crate) struct Sightings {
+    is_awaited: AtomicBool,
+    next: Mutex<Arc<OnceLock<CudaFence>>>,
+}
+
+impl Sightings {
+    fn await_next(&self) -> Arc<OnceLock<CudaFence>> {
+        let next = lock(&self.next);
+        self.is_awaited.store(true, Ordering::Release);
+        next.clone()
+    }
+
+    /// Calls `record` if any fence awaits this sighting.
+    pub(crate) fn note(&self, record: impl FnOnce() -> Result<CudaFence, StorageError>) {
+        if self.is_awaited.load(Ordering::Acquire)
+            && let mut next = lock(&self.next)
+            && let Ok(fence) = record()
+        {
+            self.is_awaited.store(false, Ordering::Release);
+            let _ = std::mem::take(&mut *next).set(fence);
+        }
+    }
 }
 
 fn event(address: usize) -> CUevent {
@@ -51,17 +78,30 @@ fn event(address: usize) -> CUevent {
 }
 
 impl CudaFence {
-    /// Whether polling alone will never see it pass.
+    /// The fence that decides when this one passes, or `None` if it is known to have passed.
+    fn decisive(&self) -> Option<&(Mark, Arc<Events>)> {
+        match self.0.as_ref()? {
+            (Mark::Synchronise(number, _), events)
+                if *number <= events.synchronised.load(Ordering::SeqCst) =>
+            {
+                None
+            }
+            own @ (Mark::Synchronise(_, Some(next)), _) => {
+                next.get().map_or(Some(own), Self::decisive)
+            }
+            own => Some(own),
+        }
+    }
+
+    /// Whether polling alone may never see it pass.
     pub(crate) fn needs_a_wait(&self) -> bool {
-        matches!(self.0, Some((Mark::Synchronise(_), _))) && self.poll() == Ok(false)
+        matches!(self.decisive(), Some((Mark::Synchronise(..), _)))
     }
 
     pub(crate) fn poll(&self) -> Result<bool, StorageError> {
-        match &self.0 {
+        match self.decisive() {
             None => Ok(true),
-            Some((Mark::Synchronise(number), events)) => {
-                Ok(*number <= events.synchronised.load(Ordering::SeqCst))
-            }
+            Some((Mark::Synchronise(..), _)) => Ok(false),
             Some((Mark::Event(address) | Mark::Foreign(address, _), events)) => {
                 let _entered = events.context.enter()?;
                 // SAFETY: the fence owns the event.
@@ -74,27 +114,27 @@ impl CudaFence {
     }
 
     pub(crate) fn wait(&self) -> Result<(), StorageError> {
-        match &self.0 {
-            Some((Mark::Synchronise(_), events)) if self.needs_a_wait() => events.synchronise(),
+        match self.decisive() {
+            None => Ok(()),
+            Some((Mark::Synchronise(..), events)) => events.synchronise(),
             Some((Mark::Event(address) | Mark::Foreign(address, _), events)) => {
                 let _entered = events.context.enter()?;
                 // SAFETY: the fence owns the event.
                 unsafe { call!(cuEventSynchronize(event(*address))) }
             }
-            _ => Ok(()),
         }
     }
 
     pub(crate) fn wait_on(&self, stream: &Stream) -> Result<(), StorageError> {
-        let handle = stream.handle().filter(|_| !self.needs_a_wait());
-        let handle =
-            handle.ok_or(StorageError::Unsupported("waits on the device for this stream"))?;
-        let Some((Mark::Event(address) | Mark::Foreign(address, _), events)) = &self.0 else {
-            return Ok(());
-        };
-        let _entered = events.context.enter_for(stream)?;
-        // SAFETY: the fence owns the event, and a `Stream` keeps its handle valid.
-        unsafe { call!(cuStreamWaitEvent(handle, event(*address), 0)) }
+        match (self.decisive(), stream.handle()) {
+            (None, Some(_)) => Ok(()),
+            (Some((Mark::Event(address) | Mark::Foreign(address, _), events)), Some(handle)) => {
+                let _entered = events.context.enter_for(stream)?;
+                // SAFETY: the fence owns the event, and a `Stream` keeps its handle valid.
+                unsafe { call!(cuStreamWaitEvent(handle, event(*address), 0)) }
+            }
+            _ => Err(StorageError::Unsupported("waits on the device for this stream")),
+        }
     }
 }
 
@@ -118,8 +158,9 @@ fn create_event() -> Result<usize, StorageError> {
 
 impl Events {
     pub(crate) fn new(context: Context) -> Arc<Self> {
-        let (spare, captures, numbered, synchronised) = Default::default();
-        Arc::new(Self { context, spare, captures, numbered, synchronised })
+        let (spare, numbered, synchronised) = Default::default();
+        let captures = Captures::of(context.device);
+        Arc::new(Self { context, captures, spare, numbered, synchronised })
     }
 
     fn fence(self: &Arc<Self>, mark: Mark) -> CudaFence {
@@ -144,11 +185,15 @@ impl Events {
         if matches!(stream.0, Kind::Host) || !self.context.is_open() {
             return Ok(CudaFence(None));
         }
+        let Some(handle) = stream.handle() else { return self.record_context(stream.sightings()) };
         let _entered = self.context.enter_for(stream)?;
-        let Some(handle) = stream.handle() else { return self.record_context() };
-        check_not_capturing(handle)?;
         // SAFETY: a `Stream` keeps its handle and context valid, and the event is ours.
         unsafe {
+            if is_captured(handle) {
+                return Err(StorageError::Failed(
+                    "the stream is in a graph capture that the manager was not told of".into(),
+                ));
+            }
             // A new event on an idle stream takes some microseconds to pass, and its memory is
             // wanted now. The legacy stream may be idle while a stream that it stands for is not.
             if !matches!(stream.0, Kind::PerThread(..))
@@ -169,51 +214,41 @@ impl Events {
         }
     }
 
-    /// A fence over the whole context would invalidate every capture in it. The legacy stream tells of
-    /// those on blocking streams, and only a [`KnownCapture`] of the others.
-    fn check_no_capture(&self) -> Result<(), StorageError> {
-        if Arc::strong_count(&self.captures) > 1 {
-            return Err(StorageError::Unsupported(
-                "a fence over the whole context during a capture",
-            ));
+    /// A fence over all the work of the context.
+    pub(crate) fn record_context(
+        self: &Arc<Self>,
+        sightings: Option<&Sightings>,
+    ) -> Result<CudaFence, StorageError> {
+        if !self.context.is_open() {
+            return Ok(CudaFence(None));
         }
-        check_not_capturing(LEGACY)
-    }
-
-    fn record_context(self: &Arc<Self>) -> Result<CudaFence, StorageError> {
-        self.check_no_capture()?;
-        let Some(record) = ctx_record_event() else {
-            return Ok(
-                self.fence(Mark::Synchronise(self.numbered.fetch_add(1, Ordering::SeqCst) + 1))
-            );
+        let _entered = self.context.enter()?;
+        let no_capture = self.captures.exclude();
+        let Some(record) = ctx_record_event().filter(|_| captures::allow_context_events()) else {
+            let number = self.numbered.fetch_add(1, Ordering::SeqCst) + 1;
+            return Ok(self.fence(Mark::Synchronise(number, sightings.map(Sightings::await_next))));
         };
-        let (fence, event) = self.take()?;
+        let (_no_capture, (fence, event)) = (no_capture?, self.take()?);
         // SAFETY: the context is current and alive, and the event is ours.
-        check("cuCtxRecordEvent", unsafe { record(self.context.get()?.cu_ctx(), event) })
-            .map(|()| fence)
+        let result = unsafe { record(self.context.get()?.cu_ctx(), event) };
+        if result == CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED {
+            captures::note_unannounced();
+        }
+        check("cuCtxRecordEvent", result)?;
+        let recorded = Instant::now();
+        while !fence.poll()? && recorded.elapsed() < IDLE_EVENT {}
+        Ok(fence)
     }
 
-    fn synchronise(&self) -> Result<(), StorageError> {
+    /// Waits for all the work of the context. That is `Unsupported` during a capture.
+    pub(crate) fn synchronise(&self) -> Result<(), StorageError> {
         let (_entered, last) = (self.context.enter()?, self.numbered.load(Ordering::SeqCst));
-        self.check_no_capture()?;
+        let _no_capture = self.captures.exclude()?;
         // SAFETY: the context is current.
         unsafe { call!(cuCtxSynchronize()) }?;
         self.synchronised.fetch_max(last, Ordering::SeqCst);
         Ok(())
     }
-}
-
-/// `stream` is the handle of a `Stream`, and its context is current.
-fn check_not_capturing(stream: sys::CUstream) -> Result<(), StorageError> {
-    let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    // SAFETY: a `Stream` keeps its handle valid, and the pointer is to a local.
-    unsafe { call!(cuStreamIsCapturing(stream, &mut status)) }?;
-    if status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
-        return Err(StorageError::Failed(
-            "the stream is in a graph capture that the manager was not told of".into(),
-        ));
-    }
-    Ok(())
 }
 
 impl Drop for Events {

@@ -3,10 +3,11 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use cudarc::driver::sys::CUresult;
+use cudarc::driver::sys::{CUpointer_attribute, CUresult};
 use pagewell::ComputeStorage;
 use pagewell::storage::StorageError;
 
+pub use crate::captures::WatchedStream;
 use crate::driver::{call, enter_raw};
 pub use crate::driver::{check, symbol};
 use crate::{CudaStorage, Stream};
@@ -36,11 +37,43 @@ pub unsafe fn is_within_context(
     })?
 }
 
-/// Where the fences of transient streams pass only when somebody waits, lets them pass.
-pub fn settle_transient_streams(storage: &CudaStorage) {
-    if let Some(fence) =
-        storage.record_fence(&Stream::transient()).ok().filter(|it| it.needs_a_wait())
-    {
-        let _ = fence.wait();
+/// Waits for all the work of the storage's context, unless a graph is being captured.
+pub fn finish_all_work(storage: &CudaStorage) {
+    if storage.events().context.is_open() {
+        let _ = storage.events().synchronise();
     }
+}
+
+/// Lets the fences of a transient stream pass with no event over the context, and no wait for it.
+///
+/// # Safety
+///
+/// `handle` is the stream that `transient` stands for, and is live.
+pub unsafe fn note_sighting(storage: &CudaStorage, transient: &Stream, handle: *mut c_void) {
+    if let Some(sightings) = transient.sightings() {
+        // SAFETY: the caller vouches for the handle, which is used only here.
+        sightings.note(|| storage.record_fence(&unsafe { Stream::from_raw(handle) }));
+    }
+}
+
+/// Has a stream asked whether it is being captured, before each fence over the context.
+///
+/// # Safety
+///
+/// `stream` outlives the result.
+pub unsafe fn watch(storage: &CudaStorage, stream: *mut c_void) -> WatchedStream {
+    // SAFETY: the caller's promise is the same.
+    unsafe { storage.events().captures.watch(stream.cast()) }
+}
+
+/// The start and size of the plain page that `address` lies in. It is `None` for mapped memory.
+pub fn plain_page(storage: &CudaStorage, address: u64) -> Option<(u64, usize)> {
+    let (mut is_plain, mut base, mut size) = (0u32, 0, 0);
+    let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
+    // SAFETY: the pointers are to locals, and the address is only looked up.
+    let asked = storage.in_context(|| unsafe {
+        call!(cuPointerGetAttribute((&raw mut is_plain).cast(), attribute, address))?;
+        call!(cuMemGetAddressRange_v2(&mut base, &mut size, address))
+    });
+    (asked == Ok(Ok(())) && is_plain != 0).then_some((base, size))
 }

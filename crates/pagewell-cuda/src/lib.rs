@@ -22,6 +22,7 @@
 //! It builds with no CUDA toolkit. With no driver, [`context`] gives an error.
 
 mod buffer;
+mod captures;
 mod context;
 mod driver;
 mod fence;
@@ -34,10 +35,11 @@ mod storage;
 mod stream;
 
 pub use buffer::{BufferView, BufferViewMut, CudaBuffer};
+pub use captures::{KnownCapture, captures_are_announced};
 /// The cudarc that this crate is built on.
 pub use cudarc;
 pub use driver::context;
-pub use fence::{CudaFence, KnownCapture};
+pub use fence::CudaFence;
 pub use graph::{GraphCapture, PooledGraph};
 pub use pinned::PinnedBuffer;
 pub use pool::{CudaPool, PoolStream};

@@ -1,6 +1,7 @@
 //! Pooled page-locked host memory.
 
 use std::marker::PhantomData;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::{fmt, ptr, slice};
 
@@ -13,7 +14,8 @@ use crate::{CudaPool, CudaStorage, PINNED, PoolStream, Stream};
 /// Pinned host memory for `len` elements of `T`, for copies that overlap with the host's work.
 ///
 /// It may be dropped while a copy is in flight. A copy on a stream that the pool does not know is
-/// waited for at once. Give a copy the buffer itself: one that is given a slice of it goes unseen.
+/// waited for at once. Give a copy the buffer itself: one that is given a slice of it treats that as
+/// ordinary memory, and so does not overlap with the host's work.
 ///
 /// ```no_run
 /// # let context = pagewell_cuda::context(0)?;
@@ -29,6 +31,8 @@ pub struct PinnedBuffer<T> {
     pool: CudaPool,
     address: usize,
     len: usize,
+    /// The pinned address has been lent, so work that the buffer has not seen may use it.
+    is_exposed: AtomicBool,
     /// The streams with copies that have not been waited for.
     busy: Mutex<Vec<Arc<(PoolStream, Stream)>>>,
     element: PhantomData<T>,
@@ -69,6 +73,7 @@ impl<T> PinnedBuffer<T> {
             pool: pool.clone(),
             address: (resource.address() + offset) as usize,
             len,
+            is_exposed: AtomicBool::new(false),
             busy: Mutex::default(),
             element: PhantomData,
         };
@@ -78,6 +83,28 @@ impl<T> PinnedBuffer<T> {
 
     fn elements(&self) -> *mut T {
         ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    /// Where slices are lent. The driver is done with ordinary memory when a copy's call returns, so a copy
+    /// cannot outlast the borrow.
+    fn lent_elements(&self) -> *mut T {
+        let (resource, offset) = self.handle.export();
+        match resource.pageable_address() {
+            Some(base) => ptr::with_exposed_provenance_mut((base + offset) as usize),
+            None => self.as_ptr().cast_mut(),
+        }
+    }
+
+    /// The address that kernels can use. The buffer's drop then waits for all the work of the context, as
+    /// freeing pinned memory does.
+    pub fn as_ptr(&self) -> *const T {
+        self.is_exposed.store(true, Ordering::Relaxed);
+        self.elements()
+    }
+
+    /// Like [`as_ptr`](Self::as_ptr), for kernels that write.
+    pub fn as_mut_ptr(&mut self) -> *mut T {
+        self.as_ptr().cast_mut()
     }
 
     /// Its elements.
@@ -94,14 +121,14 @@ impl<T> PinnedBuffer<T> {
     pub fn as_slice(&self) -> Result<&[T], Error> {
         self.wait_for(|_| true)?;
         // SAFETY: the elements are initialised, and a copy that writes them needs `&mut self`.
-        Ok(unsafe { slice::from_raw_parts(self.elements(), self.len) })
+        Ok(unsafe { slice::from_raw_parts(self.lent_elements(), self.len) })
     }
 
     /// Waits for the streams that copy to or from it, and lends the elements mutably.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T], Error> {
         self.wait_for(|_| true)?;
         // SAFETY: as above, and nothing else can borrow them.
-        Ok(unsafe { slice::from_raw_parts_mut(self.elements(), self.len) })
+        Ok(unsafe { slice::from_raw_parts_mut(self.lent_elements(), self.len) })
     }
 
     fn wait_for(&self, chosen: impl Fn(&PoolStream) -> bool) -> Result<(), Error> {
@@ -137,6 +164,14 @@ impl<T> PinnedBuffer<T> {
         let reachable = runs_on.stream().clone().into();
         busy.push(Arc::new((runs_on, reachable)));
         SyncOnDrop::Sync(None)
+    }
+}
+
+impl<T> Drop for PinnedBuffer<T> {
+    fn drop(&mut self) {
+        if *self.is_exposed.get_mut() {
+            self.pool.drop_after_all_work(self.handle.clone());
+        }
     }
 }
 

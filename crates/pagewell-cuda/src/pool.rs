@@ -5,10 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, ThreadId};
 
-use cudarc::driver::{CudaContext, CudaStream, sys};
-use pagewell::{Error, MemoryConfiguration, MemoryManagement, Request, StreamId};
+use cudarc::driver::sys::CUstream;
+use cudarc::driver::{CudaContext, CudaStream};
+use pagewell::storage::StorageError;
+use pagewell::{Error, Handle, MemoryConfiguration, MemoryManagement, Request, StreamId};
 
+use crate::captures::is_captured;
 use crate::driver::enter;
+use crate::graph::Launches;
 use crate::stream::{LEGACY, PER_THREAD};
 use crate::{CudaStorage, Stream};
 
@@ -32,8 +36,8 @@ pub struct CudaPool(Arc<Pool>);
 /// so its handle cannot come back as another's.
 type Key = (usize, Option<ThreadId>);
 
-fn key(stream: &CudaStream) -> Key {
-    let handle = if stream.cu_stream().is_null() { LEGACY } else { stream.cu_stream() };
+fn key(stream: CUstream) -> Key {
+    let handle = if stream.is_null() { LEGACY } else { stream };
     (handle.addr(), (handle == PER_THREAD).then(|| thread::current().id()))
 }
 
@@ -44,6 +48,11 @@ struct Pool {
     host: Mutex<Option<StreamId>>,
     /// Streams that were dropped during a capture, when none can be retired.
     unretired: Mutex<Vec<StreamId>>,
+    /// Memory that waits for a capture to end, since the context cannot be waited for until then.
+    unfreed: Mutex<Vec<Handle<CudaStorage>>>,
+    /// The captures in progress, and whether there are any.
+    captures: Mutex<Vec<Arc<Launches>>>,
+    has_captures: AtomicBool,
 }
 
 impl CudaPool {
@@ -58,6 +67,9 @@ impl CudaPool {
             streams: Mutex::default(),
             host: Mutex::default(),
             unretired: Mutex::default(),
+            unfreed: Mutex::default(),
+            captures: Mutex::default(),
+            has_captures: AtomicBool::new(false),
         })))
     }
 
@@ -114,7 +126,7 @@ impl CudaPool {
         if stream.context() != self.context() {
             return Err(Error::UnknownStream);
         }
-        let (key, mut streams) = (key(stream), lock(&self.0.streams));
+        let (key, mut streams) = (key(stream.cu_stream()), lock(&self.0.streams));
         if let Some(known) = find(&streams, key) {
             return Ok(known);
         }
@@ -129,7 +141,6 @@ impl CudaPool {
             id,
             key,
             capture_origin: Mutex::default(),
-            has_graphs: AtomicBool::new(false),
         });
         streams.retain(|(_, known)| known.strong_count() > 0);
         streams.push((key, Arc::downgrade(&registered)));
@@ -145,8 +156,57 @@ impl CudaPool {
         lock(&self.0.unretired).extend(due);
     }
 
+    /// Frees memory once the context has done all its work. During a capture it is kept until the end of
+    /// that, or until the next call.
+    pub(crate) fn drop_after_all_work(&self, handle: impl Into<Option<Handle<CudaStorage>>>) {
+        let mut due = std::mem::take(&mut *lock(&self.0.unfreed));
+        due.extend(handle.into());
+        let wait = || self.memory().storage().events().synchronise();
+        if !due.is_empty() && matches!(wait(), Err(StorageError::Unsupported(_))) {
+            lock(&self.0.unfreed).extend(due);
+        }
+    }
+
     pub(crate) fn registered(&self, stream: &CudaStream) -> Option<PoolStream> {
-        find(&lock(&self.0.streams), key(stream)).filter(|_| stream.context() == self.context())
+        self.registered_as(stream.cu_stream()).filter(|_| stream.context() == self.context())
+    }
+
+    /// The stream with this handle, which is one of the pool's context.
+    pub(crate) fn registered_as(&self, stream: CUstream) -> Option<PoolStream> {
+        find(&lock(&self.0.streams), key(stream))
+    }
+
+    /// Changes the list of the captures in progress.
+    pub(crate) fn change_captures(&self, change: impl FnOnce(&mut Vec<Arc<Launches>>)) {
+        let mut captures = lock(&self.0.captures);
+        change(&mut captures);
+        self.0.has_captures.store(!captures.is_empty(), Ordering::Release);
+    }
+
+    pub(crate) fn has_captures(&self) -> bool {
+        self.0.has_captures.load(Ordering::Acquire)
+    }
+
+    /// The capture that work on `stream` goes into. A stream that has joined one without being included
+    /// could be in any, so it gives them all.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of the pool's context.
+    pub(crate) unsafe fn captures_of(&self, stream: CUstream) -> Vec<Arc<Launches>> {
+        if !self.has_captures()
+            || stream.addr() <= PER_THREAD.addr()
+        // SAFETY: the caller's promise is the same. The built-in streams are never captured.
+            || !unsafe { is_captured(stream) }
+        {
+            return Vec::new();
+        }
+        let origin = self.registered_as(stream).and_then(|known| known.capture_origin());
+        let mut captures = lock(&self.0.captures).clone();
+        captures.retain(|capture| {
+            origin.as_ref().is_none_or(|origin| origin.id() == capture.stream().id())
+        });
+        captures
     }
 
     /// The host's own stream, which pinned memory is reserved on.
@@ -177,7 +237,6 @@ struct Registered {
     id: StreamId,
     key: Key,
     capture_origin: Mutex<Weak<Registered>>,
-    has_graphs: AtomicBool,
 }
 
 impl Drop for Registered {
@@ -208,19 +267,31 @@ impl PoolStream {
         self.0.id
     }
 
+    /// Whether work that this thread gives to `stream` goes to this stream.
     pub(crate) fn is(&self, stream: &CudaStream) -> bool {
+        self.has_handle(stream.cu_stream()) && stream.context() == self.pool().context()
+    }
+
+    /// The same for a handle of the pool's context.
+    pub(crate) fn has_handle(&self, stream: CUstream) -> bool {
         self.0.key == key(stream)
+    }
+
+    /// The stream, as this thread can reach it: another thread's per-thread stream is reached through the
+    /// legacy stream.
+    pub(crate) fn reachable(&self) -> Arc<CudaStream> {
+        if self.is(self.stream()) {
+            self.stream().clone()
+        } else {
+            self.pool().context().default_stream()
+        }
     }
 
     /// Whether the driver says that the stream is in a capture, or refuses to say because of one.
     pub(crate) fn is_capturing(&self) -> bool {
-        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let mut status = none;
-        // SAFETY: the stream is alive, and the pointer is to a local.
-        let asked = enter(self.pool().context()).map(|_entered| unsafe {
-            sys::cuStreamIsCapturing(self.stream().cu_stream(), &mut status)
-        });
-        status != none || asked == Ok(sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+        // SAFETY: the stream is alive, and its context is current.
+        enter(self.pool().context())
+            .is_ok_and(|_entered| unsafe { is_captured(self.stream().cu_stream()) })
     }
 
     /// While the stream is in a capture: the stream that began it, where the graph will be launched.
@@ -231,11 +302,5 @@ impl PoolStream {
     pub(crate) fn set_capture_origin(&self, origin: Option<&Self>) {
         *lock(&self.0.capture_origin) =
             origin.map_or_else(Weak::new, |origin| Arc::downgrade(&origin.0));
-        self.0.has_graphs.store(true, Ordering::Relaxed);
-    }
-
-    /// Whether graphs may run on the stream. cudarc's events know nothing of their work.
-    pub(crate) fn has_graphs(&self) -> bool {
-        self.0.has_graphs.load(Ordering::Relaxed)
     }
 }

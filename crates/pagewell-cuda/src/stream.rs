@@ -7,6 +7,8 @@ use std::thread::{self, ThreadId};
 use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaContext, CudaStream};
 
+use crate::fence::Sightings;
+
 pub(crate) const LEGACY: CUstream = ptr::without_provenance_mut(1);
 pub(crate) const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
 
@@ -26,7 +28,7 @@ pub(crate) enum Kind {
     Handle(usize, Option<Arc<CudaStream>>),
     PerThread(ThreadId, Option<Arc<CudaStream>>),
     /// A stream that may have been destroyed, so that only its whole context can be fenced.
-    Transient,
+    Transient(Arc<Sightings>),
     /// The host itself, whose accesses are done when they return.
     Host,
 }
@@ -43,11 +45,11 @@ impl Stream {
         Self::of(stream.cast(), None)
     }
 
-    /// Stands for one stream of the storage's context that may be destroyed at any time. Its
-    /// memory reaches other streams
-    /// only after all the work of the context, so this is safe but shares less readily.
+    /// Stands for one stream of the storage's context that may be destroyed at any time. Its memory reaches
+    /// other streams only after all the work of the context, so this is safe but shares less readily. See
+    /// [`captures_are_announced`](crate::captures_are_announced).
     pub fn transient() -> Self {
-        Self(Kind::Transient)
+        Self(Kind::Transient(Arc::default()))
     }
 
     /// The host, as a stream. Reserve [`PINNED`](crate::PINNED) memory on it and call
@@ -71,8 +73,12 @@ impl Stream {
             Kind::Handle(_, owner) | Kind::PerThread(_, owner) => {
                 owner.as_ref().map(|it| it.context())
             }
-            Kind::Transient | Kind::Host => None,
+            Kind::Transient(_) | Kind::Host => None,
         }
+    }
+
+    pub(crate) fn sightings(&self) -> Option<&Sightings> {
+        if let Kind::Transient(sightings) = &self.0 { Some(sightings) } else { None }
     }
 
     /// A handle through which this thread can order work with the stream's. Another thread's
@@ -83,7 +89,7 @@ impl Stream {
             Kind::PerThread(owner, _) => {
                 Some(if owner == thread::current().id() { PER_THREAD } else { LEGACY })
             }
-            Kind::Transient | Kind::Host => None,
+            Kind::Transient(_) | Kind::Host => None,
         }
     }
 }

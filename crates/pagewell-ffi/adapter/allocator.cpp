@@ -2,7 +2,8 @@
 //
 // `HAS_name` is defined for each method that the installed header has, and only some versions do.
 
-#include <cstdlib>
+#include <c10/util/env.h>
+
 #include <limits>
 
 #include "segments.h"
@@ -15,7 +16,7 @@ namespace {
 Tensors &tensors = *new Tensors;
 
 // `torch.compile` tells a tensor that it may free by its deleter, so both allocators' have this one.
-void release(void *pointer) { tensors.free(pointer); }
+void release(void *pointer) { tensors.free(pointer, native_deleter); }
 
 c10::DataPtr with_our_deleter(c10::DataPtr owned) {
   void *pointer = owned.get();
@@ -64,13 +65,13 @@ class Allocator final : public torch_api::CUDAAllocator {
     return tensors.allocate(device, size, stream);
   }
 
-  void raw_delete(void *pointer) override { release(pointer); }
+  void raw_delete(void *pointer) override { tensors.free(pointer, native->raw_deleter()); }
   c10::DeleterFnPtr raw_deleter() const override { return isEnabled() ? &release : native->raw_deleter(); }
   void copy_data(void *to, const void *from, size_t size) const override { native->copy_data(to, from, size); }
   void enable(bool value) override { native->enable(value); }
 
   bool isEnabled() const override {
-    static const bool uncached = std::getenv("PYTORCH_NO_CUDA_MEMORY_CACHING") != nullptr;
+    static const bool uncached = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
     return !uncached && native->isEnabled();
   }
 
@@ -79,16 +80,20 @@ class Allocator final : public torch_api::CUDAAllocator {
   void recordStream(const c10::DataPtr &owned, c10::cuda::CUDAStream stream) override {
     if (!owned.get() || tensors.use_on(owned.get(), stream) || owned.get_deleter() != &release) return;
     // PyTorch's allocator heeds only a pointer that has its own deleter.
-    c10::DataPtr lent(owned.get(), owned.get(), native->raw_deleter(), owned.device());
+    c10::DataPtr lent(owned.get(), owned.get(), native_deleter, owned.device());
     auto disown = c10::make_scope_exit([&] { lent.release_context(); });
     native->recordStream(lent, stream);
   }
 
   void *getBaseAllocation(void *pointer, size_t *size) override {
-    bool is_ours = tensors.with_block(pointer, [&](Block &block) {
-      if (size) *size = rounded(block.requested);
-    });
-    return is_ours ? pointer : native->getBaseAllocation(pointer, size);
+    DeviceIndex index = 0;
+    size_t bytes = 0;
+    auto read = [&](Block &block) { index = block.device, bytes = rounded(block.requested); };
+    if (!tensors.with_block(pointer, read)) return native->getBaseAllocation(pointer, size);
+    // Callers send the base by legacy IPC, with an offset. The driver refuses that for mapped memory.
+    check(pagewell_internal_plain_page(tensors.device(index).manager, &pointer, &bytes));
+    if (size) *size = bytes;
+    return pointer;
   }
 
   // The cache, and the limit.
@@ -136,8 +141,30 @@ class Allocator final : public torch_api::CUDAAllocator {
     device.with_statistics([&](Statistics &it) { it.reset_peaks(counts); });
   }
 
+#if BEFORE_2_11
+  torch_api::SnapshotInfo snapshot(MempoolId_t pool) override { return complete(native->snapshot(pool), pool, true); }
+
+  void recordHistory(bool enabled, torch_api::CreateContextFn gather, size_t most, torch_api::RecordContext when,
+                     bool clear) override {
+    native->recordHistory(enabled, gather, most, when, clear);
+    tensors.history.configure(enabled, gather, most, when, clear, {});
+  }
+#else
   torch_api::SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override {
-    auto info = native->snapshot(pool, with_traces);
+    return complete(native->snapshot(pool, with_traces), pool, with_traces);
+  }
+
+  void recordHistory(bool enabled, torch_api::CreateContextFn gather, size_t most, torch_api::RecordContext when,
+                     bool clear, const std::vector<std::string> &skipped) override {
+    native->recordHistory(enabled, gather, most, when, clear, skipped);
+    std::vector<torch_api::TraceEntry::Action> actions;
+    for (const auto &name : skipped) actions.push_back(c10::CachingDeviceAllocator::parseTraceEntryAction(name));
+    tensors.history.configure(enabled, gather, most, when, clear, std::move(actions));
+  }
+#endif
+
+  // Adds pagewell's part to a snapshot of PyTorch's allocator.
+  static torch_api::SnapshotInfo complete(torch_api::SnapshotInfo info, MempoolId_t pool, bool with_traces) {
     for (auto &device : tensors.devices) {
       auto ranges = ranges_of(device->manager);
       for (auto &segment : tensors.with_blocks([&](auto find) { return segments_of(device->index, ranges, find); })) {
@@ -148,12 +175,6 @@ class Allocator final : public torch_api::CUDAAllocator {
               [](auto &a, auto &b) { return std::tie(a.device, a.address) < std::tie(b.device, b.address); });
     if (with_traces) tensors.history.merge_into(info.device_traces);
     return info;
-  }
-
-  void recordHistory(bool enabled, torch_api::CreateContextFn gather, size_t most, torch_api::RecordContext when,
-                     bool clear, const std::vector<std::string> &skipped) override {
-    native->recordHistory(enabled, gather, most, when, clear, skipped);
-    tensors.history.configure(enabled, gather, most, when, clear, skipped);
   }
 
   bool isHistoryEnabled() override { return native->isHistoryEnabled(); }
@@ -186,7 +207,7 @@ class Allocator final : public torch_api::CUDAAllocator {
   }
 
   void endAllocateToPool(DeviceIndex index, MempoolId_t pool) override {
-    tensors.device(index).pools.end(pool);
+    tensors.end_bracket(tensors.device(index), pool);
     native->endAllocateToPool(index, pool);
   }
 
@@ -195,15 +216,23 @@ class Allocator final : public torch_api::CUDAAllocator {
     native->releasePool(index, pool);
   }
 
-  void createOrIncrefPool(DeviceIndex index, MempoolId_t pool, std::shared_ptr<CUDAAllocator> source) override {
+  using Source = std::conditional_t<BEFORE_2_11, CUDAAllocator *, std::shared_ptr<CUDAAllocator>>;
+  void createOrIncrefPool(DeviceIndex index, MempoolId_t pool, Source source) override {
     native->createOrIncrefPool(index, pool, std::move(source));
     tensors.device(index).pools.add_native_use(pool);
   }
 
+#if BEFORE_2_11
+  void setUseOnOOM(DeviceIndex index, MempoolId_t pool) override {
+    native->setUseOnOOM(index, pool);
+    tensors.device(index).pools.set_serves_others(pool, true);
+  }
+#else
   void setUseOnOOM(DeviceIndex index, MempoolId_t pool, bool serves) override {
     native->setUseOnOOM(index, pool, serves);
     tensors.device(index).pools.set_serves_others(pool, serves);
   }
+#endif
 
   int getPoolUseCount(DeviceIndex index, MempoolId_t pool) override { return native->getPoolUseCount(index, pool); }
   void setNoSplit(DeviceIndex index, MempoolId_t pool) override { native->setNoSplit(index, pool); }
@@ -310,5 +339,9 @@ class Allocator final : public torch_api::CUDAAllocator {
 extern "C" __attribute__((visibility("default"))) void pagewell_torch_install() {
   auto *ours = new pagewell::Allocator;
   pagewell::native = pagewell::torch_api::allocator.exchange(ours);
+  bool was_enabled = pagewell::native->isEnabled();
+  pagewell::native->enable(true);
+  pagewell::native_deleter = pagewell::native->raw_deleter();
+  pagewell::native->enable(was_enabled);
   c10::SetAllocator(c10::kCUDA, ours, std::numeric_limits<uint8_t>::max());
 }

@@ -128,12 +128,13 @@ class Device {
   static pagewell_manager *shared_manager(DeviceIndex index) {
     pagewell_manager *manager;
     check(pagewell_shared(index, &manager));
+    check(pagewell_allow_undeclared_uses(manager));
     return manager;
   }
 
   void limit_pagewell() {
     uint64_t theirs = with_statistics([](Statistics &it) { return it.native_reserved(); });
-    check(pagewell_set_limit(manager, allowed_ - std::min(allowed_.load(), theirs)));
+    check(pagewell_internal_set_limit(manager, pagewell_internal_limit::pytorch, allowed_ - std::min(allowed_.load(), theirs)));
   }
 
   std::mutex &books_;

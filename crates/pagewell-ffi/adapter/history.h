@@ -20,10 +20,9 @@ class History {
   static inline thread_local std::vector<std::string> compiling;
 
   void configure(bool enabled, torch_api::CreateContextFn gather, size_t most, Level when, bool clear,
-                 const std::vector<std::string> &skipped) {
+                 std::vector<Entry::Action> skipped) {
     std::lock_guard lock(mutex_);
-    skipped_.clear();
-    for (const auto &name : skipped) skipped_.push_back(c10::CachingDeviceAllocator::parseTraceEntryAction(name));
+    skipped_ = std::move(skipped);
     if (clear || !enabled) entries_.clear();
     gather_ = gather;
     level_ = enabled && gather ? when : Level::NEVER;

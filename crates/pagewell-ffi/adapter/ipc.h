@@ -119,7 +119,7 @@ class Ipc {
     auto found = offers_.find(key);
     if (found == offers_.end()) return;
     uint64_t share;
-    pagewell_status status = pagewell_share(found->second.manager, found->second.pointer, client, &share);
+    pagewell_status status = pagewell_internal_share(found->second.manager, found->second.pointer, client, &share);
     status == PAGEWELL_OK ? found->second.shares.push_back(share) : warn(status);
   }
 

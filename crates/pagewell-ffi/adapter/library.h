@@ -4,12 +4,15 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <pagewell.h>
+#include <torch/headeronly/version.h>
 
 #include <cstdio>
 
+#define BEFORE_2_11 (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR <= 210)
+
 extern "C" {
 
-// These match `src/api/python.rs`.
+// These match `src/api/adapter.rs` and `src/api/python.rs`.
 struct pagewell_internal_pool {
   uint64_t reserved, peak_reserved, pages, in_holes;
 };
@@ -22,6 +25,11 @@ struct pagewell_internal_counts {
 
 enum class pagewell_internal_state : uint32_t { free, live, pending };
 
+enum class pagewell_internal_limit : uint32_t { pagewell, pytorch, cupy };
+
+pagewell_status pagewell_internal_set_limit(pagewell_manager *, pagewell_internal_limit, uint64_t);
+pagewell_status pagewell_internal_share(pagewell_manager *, void *, int32_t, uint64_t *);
+pagewell_status pagewell_internal_plain_page(pagewell_manager *, void **, size_t *);
 pagewell_status pagewell_internal_figures(pagewell_manager *, pagewell_internal_counts *);
 pagewell_status pagewell_internal_visit_ranges(
     pagewell_manager *, void (*)(void *, uint64_t, uint64_t, pagewell_internal_state, bool), void *);
@@ -36,6 +44,8 @@ using Context = std::shared_ptr<c10::GatheredContext>;
 
 // PyTorch's own allocator, which keeps `MemPool` and the graphs of `torch.compile`.
 inline torch_api::CUDAAllocator *native = nullptr;
+// It frees a block of that allocator. Unlike `raw_delete`, it does so even while caching is turned off.
+inline c10::DeleterFnPtr native_deleter = nullptr;
 
 constexpr size_t kAlignment = 512;
 constexpr size_t kSmall = 1 << 20;
@@ -68,6 +78,8 @@ struct Block {
   bool shared = false;
   // A captured stream that pagewell cannot follow uses it, so it must outlive the graph.
   bool outlives_graphs = false;
+  // It was a workspace of cuBLAS at the end of a capture.
+  bool is_workspace = false;
   // The streams of other devices that use it, and that cannot be registered.
   std::vector<c10::cuda::CUDAStream> foreign_streams = {};
 };

@@ -10,6 +10,7 @@
 #include "device.h"
 #include "history.h"
 #include "ipc.h"
+#include "workspaces.h"
 
 namespace pagewell {
 
@@ -48,9 +49,14 @@ class Tensors {
     return pointer;
   }
 
-  void free(void *pointer) {
+  // `otherwise` frees a pointer that is not pagewell's.
+  void free(void *pointer, c10::DeleterFnPtr otherwise) {
+    if (!pointer) return;
     std::optional<Block> block = take(pointer);
-    if (!block) return free_natively(pointer);
+    if (!block) {
+      otherwise(pointer);
+      return observe_native();
+    }
     Device &owner = device(block->device);
     Context context = history.gather(Level::ALL);
     for (auto action : {Entry::FREE_REQUESTED, Entry::FREE_COMPLETED}) {
@@ -59,7 +65,18 @@ class Tensors {
     report(owner, pointer, block->requested, -1);
     if (block->shared) ipc.withdraw(pointer);
     for (auto stream : block->foreign_streams) owner.hold_for(pointer, stream);
+    if (block->is_workspace && owner.pools.defers_free(pointer)) return;
     block->outlives_graphs ? owner.park(pointer) : warn(pagewell_free(owner.manager, pointer));
+  }
+
+  // Ends a bracket. If it was a capture, its pool keeps the workspaces that the graph may use.
+  void end_bracket(Device &device, MempoolId_t pool) {
+    if (!device.pools.end(pool)) return;
+    visit_workspaces([&](void *pointer) {
+      bool is_here = false;
+      with_block(pointer, [&](Block &block) { block.is_workspace |= is_here = block.device == device.index; });
+      if (is_here) device.pools.keep(pool, pointer);
+    });
   }
 
   // Returns false if the allocation is not pagewell's.
@@ -177,12 +194,6 @@ class Tensors {
       }
     }
     __builtin_unreachable();
-  }
-
-  void free_natively(void *pointer) {
-    if (!pointer) return;
-    native->raw_delete(pointer);
-    observe_native();
   }
 
   [[noreturn]] void fail(Device &device, size_t size, cudaStream_t stream, const std::string &message) {

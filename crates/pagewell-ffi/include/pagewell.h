@@ -44,6 +44,10 @@ typedef struct pagewell_options {
    * Names the allocation in errors, snapshots and traces.
    */
   const char *label;
+  /**
+   * One for memory that `pagewell_share` can send. It has pages of its own, and is never cached.
+   */
+  uint64_t shareable;
 } pagewell_options;
 
 /**
@@ -203,6 +207,13 @@ pagewell_status pagewell_alloc_with(struct pagewell_manager *manager,
 pagewell_status pagewell_free(struct pagewell_manager *manager, void *pointer);
 
 /**
+ * Frees an allocation after the work of `stream` too, as `cudaFreeAsync` does.
+ */
+pagewell_status pagewell_free_on_stream(struct pagewell_manager *manager,
+                                        void *pointer,
+                                        void *stream);
+
+/**
  * Returns 1 if `pointer` is the start of a live allocation of the manager, and otherwise 0.
  */
 int32_t pagewell_owns(struct pagewell_manager *manager, void *pointer);
@@ -216,13 +227,31 @@ pagewell_status pagewell_use_on_stream(struct pagewell_manager *manager,
                                        void *stream);
 
 /**
+ * Says that from now on, work on any stream may use an allocation with no call to
+ * `pagewell_use_on_stream`, as programs for PyTorch's and CuPy's allocators do. The stream that allocated
+ * the memory still reuses it at once. It goes anywhere else only after all the work that the device had
+ * at the free: see `pagewell_captures_are_announced`.
+ */
+pagewell_status pagewell_allow_undeclared_uses(struct pagewell_manager *manager);
+
+/**
+ * Says, with other than zero, that every graph capture of this process lies within a capture group of its
+ * device. A process with no captures can say so too.
+ *
+ * Only then does pagewell record events over a whole context, since one invalidates any capture in
+ * progress. Without them, memory that needs all the work of the device to be done is passed on only by a
+ * trim, or when memory runs out. `PAGEWELL_CONTEXT_EVENTS=0` in the environment overrules this call.
+ */
+void pagewell_captures_are_announced(int32_t announced);
+
+/**
  * Promises that `stream` will not be destroyed until it has been retired as often as it was
  * registered, or the manager has been destroyed.
  *
  * This is optional outside graph captures. A stream that is not registered may be destroyed at any
- * time, but its memory reaches other streams only after all the work of the device. The default
- * streams need no registration, and cannot allocate during a capture. A stream of another device must
- * be registered, and null always stands for the manager's own device.
+ * time, but its memory reaches other streams later: after the next call that names it, or after all the
+ * work of the device. The default streams need no registration, and cannot allocate during a capture. A
+ * stream of another device must be registered, and null always stands for the manager's own device.
  */
 pagewell_status pagewell_register_stream(struct pagewell_manager *manager,
                                          void *stream);
@@ -248,11 +277,13 @@ pagewell_status pagewell_capture_into_pool(struct pagewell_manager *manager,
                                            uint64_t pool);
 
 /**
- * Announces graph captures, which is optional. Until `pagewell_end_capture_group`, the manager
+ * Announces graph captures, before they begin. Until `pagewell_end_capture_group`, the manager
  * touches no fence and releases nothing; the memory of the captures that begin meanwhile is kept at
- * least until `pagewell_release_capture_group`. Use it where one graph reads what another freed.
+ * least until `pagewell_release_capture_group`. It is needed where one graph reads what another freed,
+ * and after `pagewell_captures_are_announced`.
  */
-pagewell_status pagewell_begin_capture_group(struct pagewell_manager *manager, uint64_t *out);
+pagewell_status pagewell_begin_capture_group(struct pagewell_manager *manager,
+                                             uint64_t *out);
 
 /**
  * Says that the captures of a group have ended.
@@ -340,9 +371,11 @@ const char *pagewell_last_error(void);
 
 /**
  * Makes a manager of host memory. `config` is TOML; with null, `PAGEWELL_CONFIG`, `PAGEWELL_PRESET`
- * and `PAGEWELL_RECORD` apply. A forked child must use neither the manager nor its memory.
+ * and `PAGEWELL_RECORD` apply. A forked child has its own copy of the memory, as with `malloc`, except
+ * for what is `shareable`. It must not call the manager.
  */
-pagewell_status pagewell_create_host(const char *config, struct pagewell_manager **out);
+pagewell_status pagewell_create_host(const char *config,
+                                     struct pagewell_manager **out);
 
 /**
  * Makes a manager in the primary context of a CUDA device. `config` is as for `pagewell_create_host`.
@@ -384,11 +417,12 @@ pagewell_status pagewell_grant_peer_access(struct pagewell_manager *manager, int
 
 /**
  * Sends an allocation to the process that calls `pagewell_open_shared` on the other end of `socket`, a
- * connected Unix stream socket that blocks. It orders nothing: have that process wait for the allocation's
- * stream before it touches the memory. The memory stays alive, in place and awake until `pagewell_end_share` is given the number that
- * is stored in `out`, even if it is freed before.
+ * connected Unix stream socket that blocks. It must have been made with the option `shareable`, so that
+ * the other process can reach nothing else.
  *
- * Memory is shared in whole pages, so the other process can also reach the allocation's neighbours.
+ * It orders nothing: have that process wait for the allocation's stream before it touches the memory. The
+ * memory stays alive, in place and awake until `pagewell_end_share` is given the number that is stored in
+ * `out`, even if it is freed before.
  */
 pagewell_status pagewell_share(struct pagewell_manager *manager,
                                void *pointer,
@@ -416,7 +450,8 @@ pagewell_status pagewell_open_shared(struct pagewell_manager *manager,
  * gives `PAGEWELL_ASLEEP`. The usage's `bytes_reserved` is what has stayed on the device.
  *
  * `keep` is called with `user` for each allocation, and chooses those whose bytes are copied to pinned
- * host memory. With null, all are. That memory is kept for the next sleep, until `pagewell_trim`.
+ * host memory. With null, all are, and those of up to 1 MiB always are.
+ * That memory is kept for the next sleep, until `pagewell_trim`.
  */
 pagewell_status pagewell_sleep(struct pagewell_manager *manager,
                                pagewell_keep keep,

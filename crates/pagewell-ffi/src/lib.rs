@@ -5,6 +5,8 @@ mod cuda;
 mod failure;
 mod manager;
 mod pointers;
+/// cbindgen:ignore
+mod python;
 #[cfg_attr(not(unix), path = "no_sharing.rs")]
 mod sharing;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use pagewell::storage::HostStorage;
-use pagewell::{Error, MemoryConfiguration, MemoryManagement};
+use pagewell::{Error, Lifetime, MemoryConfiguration, MemoryManagement};
 use pagewell_cuda::CudaStorage;
 
 use crate::cuda::Cuda;
@@ -18,6 +18,19 @@ pub struct Manager {
     pub(crate) shares: Mutex<BTreeMap<u64, Box<dyn Send>>>,
     pub(crate) backend: Backend,
     pub(crate) shared: bool,
+    /// By [`LimitOf`].
+    limits: Mutex<[Option<u64>; 3]>,
+}
+
+/// Who has set a limit. Each keeps its own, and the tightest holds.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+#[expect(dead_code, reason = "the Python package names two of them by number")]
+pub(crate) enum LimitOf {
+    /// The configuration, or `pagewell_set_limit`.
+    Pagewell,
+    PyTorch,
+    CuPy,
 }
 
 pub(crate) enum Backend {
@@ -60,12 +73,36 @@ pub(crate) fn ordinal(device: i32) -> Result<u32> {
 
 impl Manager {
     fn new(backend: Backend) -> Self {
+        let configured = match &backend {
+            Backend::Host(host) => host.memory.limit(),
+            Backend::Cuda(cuda) => cuda.memory().limit(),
+        };
         Self {
             #[cfg(unix)]
             shares: Mutex::default(),
             backend,
             shared: false,
+            limits: Mutex::new([configured, None, None]),
         }
+    }
+
+    pub(crate) fn set_limit(&self, of: LimitOf, bytes: Option<u64>) -> Result<()> {
+        let mut limits = lock(&self.limits);
+        limits[of as usize] = bytes;
+        let tightest = limits.iter().flatten().min().copied();
+        Ok(with_memory!(self, memory => memory.set_limit(tightest))?)
+    }
+
+    /// # Safety
+    ///
+    /// Nothing touches the memory until the wake.
+    pub(crate) unsafe fn sleep(
+        &self,
+        keeps: impl Fn(Lifetime, Option<&str>) -> bool,
+    ) -> Result<()> {
+        self.as_cuda().inspect(|cuda| cuda.finish_all_work());
+        // SAFETY: the caller's promise is the same.
+        Ok(unsafe { with_memory!(self, memory => memory.sleep(keeps)) }.map(drop)?)
     }
 
     pub(crate) fn host(config: MemoryConfiguration) -> Result<Self> {

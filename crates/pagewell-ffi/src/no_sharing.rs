@@ -1,5 +1,6 @@
 //! What stands for `sharing` where there are no Unix sockets.
 
+use pagewell::Request;
 use pagewell::storage::StorageError;
 
 use crate::cuda::Raw;
@@ -9,7 +10,7 @@ use crate::manager::Manager;
 const UNSUPPORTED: StorageError =
     StorageError::Unsupported("sharing between processes on this system");
 
-pub(crate) fn send(_: &Manager, _: u64, _: i32) -> Result<u64> {
+pub(crate) fn send(_: &Manager, _: u64, _: i32, _: bool) -> Result<u64> {
     Err(UNSUPPORTED.into())
 }
 
@@ -18,5 +19,9 @@ pub(crate) fn end(_: &Manager, _: u64) -> Result<()> {
 }
 
 pub(crate) fn open(_: &Manager, _: i32, _: Raw) -> Result<(u64, u64)> {
+    Err(UNSUPPORTED.into())
+}
+
+pub(crate) fn shareable(_: Request<'_>) -> Result<Request<'_>> {
     Err(UNSUPPORTED.into())
 }

@@ -42,7 +42,11 @@ impl<S: ComputeStorage, T> Pointers<S, T> {
 
     /// Reserves memory that never moves, and returns its address.
     pub(crate) fn alloc(&self, request: Request<'_>, extra: T) -> Result<u64> {
-        let handle = self.memory.reserve_with(request)?;
+        let mut handle = self.memory.reserve_with(request)?;
+        // With no room, a request for nothing takes no block, and so has no address of its own.
+        if handle.alloc_len() == 0 {
+            handle = self.memory.reserve_with(request.size(1))?;
+        }
         let address = self.address_of(&handle);
         self.shard(address).insert(address, (handle, extra));
         Ok(address)

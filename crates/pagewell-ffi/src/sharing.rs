@@ -5,7 +5,7 @@ use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use pagewell::{ComputeStorage, Request, Share};
+use pagewell::{ComputeStorage, Handle, MemoryManagement, Request, Share};
 
 use crate::cuda::Raw;
 use crate::failure::{Failure, Result};
@@ -23,21 +23,44 @@ unsafe fn borrow(socket: i32) -> Result<ManuallyDrop<UnixStream>> {
     Ok(ManuallyDrop::new(unsafe { UnixStream::from_raw_fd(socket) }))
 }
 
-/// Returns the number of the share.
+pub(crate) fn shareable(request: Request<'_>) -> Result<Request<'_>> {
+    Ok(request.shareable())
+}
+
+/// Returns the number of the share. Unless `with_neighbours`, the allocation must be shareable.
 ///
 /// # Safety
 ///
 /// `socket` is negative, or open.
-pub(crate) unsafe fn send(manager: &Manager, address: u64, socket: i32) -> Result<u64> {
+pub(crate) unsafe fn send(
+    manager: &Manager,
+    address: u64,
+    socket: i32,
+    with_neighbours: bool,
+) -> Result<u64> {
     static LAST: AtomicU64 = AtomicU64::new(0);
-    fn sent<S: ComputeStorage>(share: Share<S>, socket: &UnixStream) -> Result<Box<Share<S>>> {
+    fn sent<S: ComputeStorage>(
+        memory: &MemoryManagement<S>,
+        handle: &Handle<S>,
+        socket: &UnixStream,
+        with_neighbours: bool,
+    ) -> Result<Box<Share<S>>> {
+        let share = if with_neighbours {
+            memory.share_with_neighbours(handle)
+        } else {
+            memory.share(handle)
+        }?;
         Ok(share.send(socket).map(|()| Box::new(share))?)
     }
     // SAFETY: the caller's promise is the same.
     let socket = unsafe { borrow(socket) }?;
     let share: Box<dyn Send> = match &manager.backend {
-        Backend::Host(host) => sent(host.memory.share(&host.handle(address)?)?, &socket)?,
-        Backend::Cuda(cuda) => sent(cuda.memory().share(&cuda.handle(address)?)?, &socket)?,
+        Backend::Host(host) => {
+            sent(&host.memory, &host.handle(address)?, &socket, with_neighbours)?
+        }
+        Backend::Cuda(cuda) => {
+            sent(cuda.memory(), &cuda.handle(address)?, &socket, with_neighbours)?
+        }
     };
     let number = LAST.fetch_add(1, Ordering::Relaxed) + 1;
     lock(&manager.shares).insert(number, share);

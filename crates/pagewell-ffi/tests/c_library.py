@@ -29,9 +29,9 @@ class Manager:
 
         return call
 
-    def allocate(self, size, stream=None, persistent=0):
-        pointer, options = c_void_p(), (c_uint64 * 3)(0, persistent, 0)
-        self.alloc_with(c_size_t(size), stream, options, c_size_t(24), byref(pointer))
+    def allocate(self, size, stream=None, persistent=0, shareable=0):
+        pointer, options = c_void_p(), (c_uint64 * 4)(0, persistent, 0, shareable)
+        self.alloc_with(c_size_t(size), stream, options, c_size_t(32), byref(pointer))
         return pointer
 
     def reserved_and_asleep(self):

@@ -42,7 +42,6 @@ TORCH = """
 import gc, os, time, pagewell, pytest, torch, warnings
 warnings.filterwarnings("error", "pagewell")
 pagewell.torch.install()
-ADAPTER = os.environ["PAGEWELL_TORCH_ADAPTER"] == "1"
 MIB = 1 << 20
 def empty(mib): return torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
 def full(mib, value): return empty(mib).fill_(value)
@@ -51,12 +50,24 @@ def holds(tensor, value): return bool((tensor == value).all())
 
 
 @pytest.fixture
-def adapter():
-    return "1"
+def on_torch(gpu, python):
+    """Runs a script with PyTorch on pagewell."""
+    return lambda script, **options: python(TORCH + textwrap.dedent(script), **options)
+
+
+CUPY = """
+import cupy, pagewell, pytest
+pagewell.cupy.install()
+MIB = 1 << 20
+def full(mib, value): return cupy.full(mib * MIB, value, "uint8")
+def holds(array, value): return bool((array == value).all())
+def new_stream(): return cupy.cuda.Stream(non_blocking=True)
+spin = cupy.RawKernel('''extern "C" __global__ void spin() {
+    for (long long start = clock64(); clock64() - start < 400000000;) {} }''', "spin")
+"""
 
 
 @pytest.fixture
-def on_torch(gpu, python, adapter):
-    """Runs a script with PyTorch on pagewell."""
-    env = {"PAGEWELL_TORCH_ADAPTER": adapter}
-    return lambda script: python(TORCH + textwrap.dedent(script), env=env)
+def on_cupy(gpu, python):
+    """Runs a script with CuPy on pagewell."""
+    return lambda script, **options: python(CUPY + textwrap.dedent(script), **options)

@@ -1,4 +1,4 @@
-"""The parts of PyTorch's allocator interface that need the adapter, on a GPU."""
+"""PyTorch's statistics, pools, snapshots and sharing, on a GPU."""
 
 
 def test_statistics_add_up_both_allocators(on_torch):
@@ -108,7 +108,8 @@ def test_a_graph_runs_after_a_sleep_that_discards_a_cache(on_torch):
             cache[: 64 * MIB] = weights * 2
         pagewell.sleep(discard=["cache"])
         assert torch.cuda.memory_reserved() < 8 * MIB
-        assert pagewell.snapshot()["usage"]["bytes_on_host"] == 64 * MIB
+        # The weights, the graph's temporary, and a little that PyTorch keeps for random numbers.
+        assert pagewell.snapshot()["usage"]["bytes_on_host"] // MIB == 128
         pytest.raises(RuntimeError, empty, 1).match("asleep")
         pagewell.wake()
         graph.replay()

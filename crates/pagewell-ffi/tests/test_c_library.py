@@ -97,6 +97,29 @@ def test_a_stream_of_another_context_must_be_registered(on_mock):
     """)
 
 
+def test_a_free_on_a_stream_follows_that_streams_work_and_waits_for_none(on_mock):
+    on_mock("""
+        manager, stream = Manager("create_cuda", 0, None), new_stream()
+        old = manager.allocate(8 * MIB)
+        driver.cuMemsetD8Async(old, 7, c_size_t(1), stream)
+        manager.free_on_stream(old, stream)
+        assert manager.allocate(8 * MIB).value != old.value and driver.cuStreamQuery(stream) != 0
+        driver.cuStreamSynchronize(stream)
+        assert manager.allocate(8 * MIB).value == old.value
+        pytest.raises(Failed, manager.free_on_stream, c_void_p(8), stream).match("not a live")
+    """)
+
+
+def test_what_an_unregistered_stream_has_used_comes_back_after_its_next_call(on_mock):
+    on_mock("""
+        manager, streams = Manager("create_cuda", 0, None), [new_stream(), new_stream()]
+        for turn in range(40):
+            pointer = manager.allocate(64 * MIB, streams[0])
+            manager.use_on_stream(pointer, streams[1]), manager.free(pointer)
+        assert manager.reserved_and_asleep()[0] <= 256 * MIB
+    """)
+
+
 def test_graphs_share_a_pool_by_its_number(on_mock):
     on_mock("""
         manager, stream = Manager("create_cuda", 0, None), new_stream()
@@ -142,7 +165,7 @@ def test_host_memory_is_shared_with_another_process(run):
             manager.free(pointer), os._exit(0)
         far.close()
         manager, share = Manager("create_host", None), c_uint64()
-        ctypes.memset(pointer := manager.allocate(5 * MIB), 7, 5 * MIB)
+        ctypes.memset(pointer := manager.allocate(5 * MIB, shareable=1), 7, 5 * MIB)
         manager.share(pointer, near.fileno(), byref(share))
         manager.free(pointer), manager.trim()
         assert int(near.recv(99)) == 5 * MIB and os.wait()[1] == 0

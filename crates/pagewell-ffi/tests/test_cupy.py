@@ -19,7 +19,7 @@ def test_cupy_streams_graphs_and_recording(python, tmp_path):
             cupy.cuda.runtime.deviceSynchronize()
             assert new[0] == 9
             del new
-        assert len(pagewell.cupy._streams._kept) <= 2
+        assert len(pagewell.cupy.streams._kept) <= 2
 
         side, old = cupy.cuda.Stream(non_blocking=True), cupy.empty(1 << 20, "int32")
         slow((1,), (1,), (old, cupy.int32(7)), stream=side)
@@ -119,5 +119,70 @@ def test_a_stream_from_external_may_be_destroyed_by_its_owner(python):
                 assert cupy.full(1 << 22, value, "int32").max() == value
             runtime.streamDestroy(owner.handle)
             pagewell.trim()
-        assert not pagewell.cupy._streams._kept and pagewell.usage().bytes_reserved == 0
+        assert not pagewell.cupy.streams._kept and pagewell.usage().bytes_reserved == 0
+    """)
+
+
+def test_the_default_pool_counts_limits_and_frees(on_cupy):
+    on_cupy("""
+        pool = cupy.get_default_memory_pool()
+        kept = [full(8, 1), cupy.empty(100, "uint8")]
+        full(64, 2)
+        assert pool.used_bytes() == 8 * MIB + 512 and pool.total_bytes() >= 64 * MIB
+        pool.free_all_blocks()
+        assert pool.free_bytes() == pool.n_free_blocks() == 0
+        assert pagewell.usage().bytes_reserved < 16 * MIB
+
+        pagewell.set_limit("1GiB"), pool.set_limit(size=100 * MIB)
+        assert pool.get_limit() == pagewell.usage().limit == 100 * MIB
+        pytest.raises(cupy.cuda.memory.OutOfMemoryError, full, 100, 3)
+        pool.set_limit(fraction=0.9)
+        assert pagewell.usage().limit == 1 << 30 and full(100, 3).size
+
+        del kept
+        pool.set_limit(size=MIB)
+        most = cupy.empty(768 << 10, "uint8")
+        pytest.raises(cupy.cuda.memory.OutOfMemoryError, cupy.empty, 512 << 10, "uint8")
+    """)
+
+
+def test_cupys_limit_from_the_environment_leaves_pytorch_alone(on_torch):
+    script = """
+        import cupy
+        pagewell.cupy.install()
+        tensor, array = empty(200), cupy.empty(60 * MIB, "uint8")
+        pytest.raises(cupy.cuda.memory.OutOfMemoryError, cupy.empty, 60 * MIB, "uint8")
+    """
+    on_torch(script, env={"CUPY_GPU_MEMORY_LIMIT": str(100 << 20)})
+
+
+def test_a_stream_that_cupy_does_not_own_can_be_captured(on_cupy):
+    on_cupy("""
+        owner, source = new_stream(), full(4, 3)
+        source + source
+        cupy.cuda.runtime.deviceSynchronize()
+        with cupy.cuda.Stream.from_external(owner) as stream:
+            stream.begin_capture()
+            output = source + source
+            stream.end_capture().launch()
+            assert holds(output, 6)
+    """)
+
+
+def test_peer_access_that_cupy_enables_is_granted_and_nccl_registers_no_graph(on_cupy):
+    on_cupy("""
+        import os
+        assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
+        # A second device is pretended, since the machine may have only one.
+        granted, device = [], cupy.cuda.device
+        device._enable_peer_access = lambda *devices: True
+        pagewell.cupy.manager = lambda ordinal: ordinal
+        pagewell.cupy.api.grant_peer_access = lambda *devices: granted.append(devices)
+        pagewell.cupy._follow_peer_access(cupy.cuda)
+        here = full(1, 1)
+        memory = cupy.cuda.UnownedMemory(here.data.ptr, MIB, here, device_id=1)
+        there = cupy.ndarray(MIB, "uint8", cupy.cuda.MemoryPointer(memory, 0))
+        with pytest.warns(match="Peer access"):
+            cupy.add(here, there, out=here)
+        assert sorted(granted) == [(0, 1), (1, 0)]
     """)

@@ -1,4 +1,4 @@
-"""What holds for PyTorch on a GPU, with the adapter and without."""
+"""What holds for PyTorch on a GPU."""
 
 import subprocess
 import sys
@@ -7,10 +7,8 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.usefixtures("gpu")
-both_ways = pytest.mark.parametrize("adapter", ["1", "0"])
 
 
-@both_ways
 def test_record_stream_protects_a_slow_reader_and_its_absence_shows(on_torch):
     on_torch("""
         def race(side, protected):
@@ -39,7 +37,6 @@ def test_record_stream_protects_a_slow_reader_and_its_absence_shows(on_torch):
     """)
 
 
-@both_ways
 def test_statistics_the_fraction_and_running_out(on_torch):
     on_torch("""
         kept, nothing = full(100, 1), empty(0)
@@ -50,7 +47,7 @@ def test_statistics_the_fraction_and_running_out(on_torch):
         torch.accelerator.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         assert torch.cuda.max_memory_reserved() < 110 * MIB
-        assert ("Allocated memory" if ADAPTER else "virtual") in torch.cuda.memory_summary()
+        assert "Allocated memory" in torch.cuda.memory_summary()
         torch.cuda.set_per_process_memory_fraction(500 * MIB / pagewell.usage().capacity)
         assert 0 < torch.cuda.get_per_process_memory_fraction() < 0.5
         explained = "(?s)^CUDA out of memory.*100.00 MiB live.*help"
@@ -64,7 +61,6 @@ def test_statistics_the_fraction_and_running_out(on_torch):
     """)
 
 
-@both_ways
 def test_graphs_keep_their_memory_until_they_are_released(on_torch):
     on_torch("""
         static, first, second = full(16, 1), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
@@ -107,21 +103,20 @@ def test_a_compiled_model_gives_what_the_plain_one_does(on_torch):
     """)
 
 
-@pytest.mark.parametrize("adapter", ["0"])
-def test_what_needs_the_adapter_raises_without_it(on_torch):
-    on_torch("""
-        convolution, images = torch.nn.Conv2d(3, 8, 3).cuda(), torch.ones(1, 3, 8, 8, device="cuda")
-        torch.backends.cudnn.benchmark = True
-        for call in [
-            lambda: convolution(images),
-            torch.cuda.memory_snapshot,
-            torch.cuda.memory._record_memory_history,
-            torch.cuda.reset_accumulated_memory_stats,
-            images.untyped_storage()._share_cuda_,
-        ]:
-            with pytest.raises(RuntimeError):
-                call()
-    """)
+def test_without_the_adapter_pytorch_keeps_its_allocator_and_a_sleep_or_limit_raises(python):
+    script = """
+        import pagewell, pytest, subprocess, sys, torch
+        pagewell.torch.install(), pagewell.torch.install()
+        assert torch.ones(1 << 20, device="cuda").sum() == 1 << 20
+        assert pagewell.usage().misses == 0 < torch.cuda.memory_reserved()
+        for call in (pagewell.sleep, lambda: pagewell.set_limit("1GiB")):
+            pytest.raises(pagewell.PagewellError, call).match("would not reach.*no C.. compiler")
+        child = "import pagewell; pagewell.torch.install({'limit': '1GiB'})"
+        assert subprocess.run([sys.executable, "-c", child]).returncode == 1
+    """
+    output = python(script, env={"CXX": "missing++", "PAGEWELL_CACHE": "cache"})
+    assert output.count("PyTorch keeps its own allocator") == 1
+    assert "the configuration's limit would not reach" in output
 
 
 def test_installing_too_late_says_so(python):

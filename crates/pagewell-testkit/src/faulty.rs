@@ -306,6 +306,11 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
         self.inner.record_fence(stream)
     }
 
+    fn record_device_fence(&self) -> Result<S::Fence, StorageError> {
+        self.admit_fence_call(Event::FenceTouched)?;
+        self.inner.record_device_fence()
+    }
+
     fn poll_fence(&self, fence: &S::Fence) -> Result<bool, StorageError> {
         self.admit_fence_call(Event::FenceTouched)?;
         self.inner.poll_fence(fence)
@@ -451,6 +456,24 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
     ) -> Result<(), StorageError> {
         self.admit(Call::Any)
             .and_then(|()| self.inner.open_to_peer(&range.page, offset, size, peer))
+    }
+
+    #[cfg(unix)]
+    fn create_shareable_page(
+        &self,
+        kind: MemoryKind,
+        size: u64,
+    ) -> Result<Self::Page, StorageError> {
+        self.charge_page(size, || self.inner.create_shareable_page(kind, size))
+    }
+
+    #[cfg(unix)]
+    fn create_shareable_frame(
+        &self,
+        kind: MemoryKind,
+        size: u64,
+    ) -> Result<Self::Page, StorageError> {
+        self.charge(Call::FrameCreation, size, || self.inner.create_shareable_frame(kind, size))
     }
 
     #[cfg(unix)]

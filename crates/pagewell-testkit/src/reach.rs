@@ -29,6 +29,8 @@ pub struct Reach {
     pub stitches: u64,
     /// Times that free pages moved between streams.
     pub transfers: u64,
+    /// Times that a stream used memory, and the manager was not told.
+    pub undeclared_uses: u64,
     /// Allocations that compaction moved.
     pub allocations_moved: u64,
     /// Times that a graph reused a temporary of another in its pool.
@@ -73,6 +75,7 @@ impl AddAssign for Reach {
         self.reclaims += other.reclaims;
         self.stitches += other.stitches;
         self.transfers += other.transfers;
+        self.undeclared_uses += other.undeclared_uses;
         self.allocations_moved += other.allocations_moved;
         self.temporaries_shared += other.temporaries_shared;
         self.sleeps += other.sleeps;
@@ -89,14 +92,16 @@ impl fmt::Display for Reach {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { sequences, operations, splits, merges, pages_swept: sweeps, reclaims, .. } =
             self;
-        let Self { stitches, transfers, allocations_moved: moves, faults, .. } = self;
+        let Self { stitches, transfers, undeclared_uses, allocations_moved: moves, faults, .. } =
+            self;
         let Self { temporaries_shared: shared, sleeps, shares, fallbacks, past_ceiling, .. } = self;
         write!(
             f,
             "{operations} operations in {sequences} sequences: {splits} splits, {merges} merges, \
              {sweeps} sweeps, {reclaims} reclaims, {stitches} stitches, {transfers} transfers, \
-             {moves} moves, {shared} shared temporaries, {sleeps} sleeps, {shares} shares, \
-             {fallbacks} fallbacks, {past_ceiling} past the ceiling, {faults} faults"
+             {undeclared_uses} undeclared uses, {moves} moves, {shared} shared temporaries, \
+             {sleeps} sleeps, {shares} shares, {fallbacks} fallbacks, \
+             {past_ceiling} past the ceiling, {faults} faults"
         )
     }
 }

@@ -11,6 +11,12 @@ fn replay(scenario: Scenario, config: impl Into<MemoryConfiguration>, verify: bo
     replay.run(&mut SimDevice::new(), config).unwrap()
 }
 
+/// `auto` has a ceiling only if it is given one.
+fn with_ceiling(preset: Preset) -> MemoryConfiguration {
+    let config = MemoryConfiguration::from(preset);
+    if preset == Preset::Auto { config.ceiling(1.45) } else { config }
+}
+
 /// In `holes` and `pieces`, live allocations pin every page.
 fn unpinned() -> impl Iterator<Item = Scenario> {
     Scenario::all().filter(|scenario| !["holes", "pieces"].contains(&scenario.name()))
@@ -26,7 +32,7 @@ fn every_preset_stays_under_its_ceiling() {
             (Preset::SizeClass, 1.5),
             (Preset::Sliced, if pinned_by_chance { 2.25 } else { 2.0 }),
         ] {
-            let outcome = replay(scenario.shortened(10), preset, false);
+            let outcome = replay(scenario.shortened(10), with_ceiling(preset), false);
             let over = outcome.peak_reserved_bytes.saturating_sub(128 * MIB) as f64
                 / outcome.peak_live_bytes as f64;
             assert!(
@@ -71,9 +77,19 @@ fn a_trim_after_a_spike_leaves_little() {
 #[test]
 fn waits_between_streams_are_counted() {
     let waits = |name| {
-        replay(Scenario::named(name).unwrap().shortened(100), Preset::Auto, false).device_waits
+        let scenario = Scenario::named(name).unwrap().shortened(100);
+        replay(scenario, with_ceiling(Preset::Auto), false).device_waits
     };
     assert!(waits("far_behind") > 0 && waits("padded_batches") == 0);
+}
+
+#[test]
+fn auto_adds_no_wait_while_there_is_room() {
+    // `spike` ends with a trim, which waits.
+    for scenario in Scenario::all().filter(|scenario| scenario.name() != "spike") {
+        let outcome = replay(scenario.shortened(100), Preset::Auto, false);
+        assert_eq!((outcome.device_waits, outcome.host_waits), (0, 0), "{}", scenario.name());
+    }
 }
 
 #[test]

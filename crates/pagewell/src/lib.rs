@@ -35,11 +35,15 @@ extern crate alloc;
 #[cfg(feature = "std")]
 extern crate std;
 
-/// Sends a debug record to `log`, where that feature is on.
+/// Leaves a debug record with a `Device`, where the feature `log` is on. The logger is the caller's code, so
+/// it gets the record once the central lock is dropped.
 macro_rules! event {
-    ($($arg:tt)*) => {{
+    ($device:expr, $($arg:tt)*) => {{
         #[cfg(feature = "log")]
-        log::debug!(target: "pagewell", $($arg)*);
+        if log::max_level() >= log::LevelFilter::Debug {
+            let record = alloc::format!($($arg)*);
+            $device.notices.records.push(record);
+        }
         #[cfg(not(feature = "log"))]
         let _ = format_args!($($arg)*);
     }};

@@ -1,11 +1,14 @@
 //! Writes a manager's requests as a CSV trace.
 
 use std::boxed::Box;
+use std::cell::Cell;
 use std::fmt::{self, Write as _};
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 use std::string::String;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 use crate::request::Lifetime;
 use crate::storage::MemoryKind;
@@ -17,7 +20,7 @@ const BUFFER: usize = 16 << 10;
 /// A sink for a trace. Give it to [`start_recording`](crate::MemoryManagement::start_recording).
 ///
 /// It writes plain CSV in whole rows, and holds back at most 16 KiB of them. If a write fails, it
-/// warns on standard error and records no more; the program goes on.
+/// warns on standard error and records no more; the program goes on. The sink may call the manager.
 ///
 /// ```
 /// # use pagewell::{MemoryManagement, Preset, Recorder, storage::SimStorage};
@@ -28,9 +31,22 @@ const BUFFER: usize = 16 << 10;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Recorder {
+    rows: Mutex<String>,
+    /// Locked while the sink runs. Only `finish` waits for that; other calls leave their rows in `rows`.
+    output: Mutex<Output>,
+    /// A `step` or `trim` row waits to be written out.
+    is_urgent: AtomicBool,
+}
+
+struct Output {
     sink: Box<dyn Write + Send>,
-    rows: String,
     failure: Option<io::Error>,
+}
+
+std::thread_local!(static IN_SINK: Cell<bool> = const { Cell::new(false) });
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The columns of an `alloc` row.
@@ -48,7 +64,8 @@ impl Recorder {
     /// Records to `sink`.
     pub fn new(sink: impl Write + Send + 'static) -> Self {
         let rows = "op,id,bytes,stream,label,kind,align,lifetime\n".into();
-        Self { sink: Box::new(sink), rows, failure: None }
+        let output = Mutex::new(Output { sink: Box::new(sink), failure: None });
+        Self { rows: Mutex::new(rows), output, is_urgent: AtomicBool::new(false) }
     }
 
     /// Records to the file at `path`, replacing what is there.
@@ -71,7 +88,7 @@ impl Recorder {
         }
     }
 
-    pub(crate) fn alloc(&mut self, row: &AllocRow) {
+    pub(crate) fn alloc(&self, row: &AllocRow) {
         let AllocRow { id, bytes, stream, .. } = row;
         let label = Field(row.label.as_deref().unwrap_or(""));
         let lifetime = if row.lifetime == Lifetime::Transient { "" } else { row.lifetime.name() };
@@ -79,46 +96,67 @@ impl Recorder {
         self.row(format_args!("alloc,{id},{bytes},{stream},{label},{kind},{align},{lifetime}"));
     }
 
-    pub(crate) fn used(&mut self, id: u64, stream: u32) {
+    pub(crate) fn used(&self, id: u64, stream: u32) {
         self.row(format_args!("use,{id},,{stream},,,,"));
     }
 
-    pub(crate) fn free(&mut self, id: u64) {
+    pub(crate) fn free(&self, id: u64) {
         self.row(format_args!("free,{id},,,,,,"));
     }
 
-    /// Writes a `step` or `trim` row, and everything before it.
-    pub(crate) fn mark(&mut self, op: &str) {
+    /// Adds a `step` or `trim` row, which is written out at once with everything before it.
+    pub(crate) fn mark(&self, op: &str) {
         self.row(format_args!("{op},,,,,,,"));
-        self.flush();
+        self.is_urgent.store(true, Ordering::SeqCst);
     }
 
-    fn row(&mut self, row: fmt::Arguments<'_>) {
-        let _ = writeln!(self.rows, "{row}");
-        if self.rows.len() >= BUFFER {
+    fn row(&self, row: fmt::Arguments<'_>) {
+        let _ = writeln!(lock(&self.rows), "{row}");
+    }
+
+    /// Writes out the rows if there are enough of them, or one is urgent. No lock may be held.
+    pub(crate) fn flush_if_due(&self) {
+        if self.is_urgent.load(Ordering::SeqCst) || lock(&self.rows).len() >= BUFFER {
             self.flush();
         }
     }
 
-    pub(crate) fn flush(&mut self) {
-        if self.failure.is_none() {
-            let write =
-                || self.sink.write_all(self.rows.as_bytes()).and_then(|()| self.sink.flush());
-            // Rows are written from drops, where a panic could abort the program.
-            self.failure =
-                contain(write).unwrap_or_else(|| Err(io::Error::other("the sink panicked"))).err();
-            if let Some(error) = &self.failure {
-                let _ = writeln!(io::stderr(), "pagewell: warning: recording stopped: {error}");
-            }
+    /// Writes out the rows, unless the sink is running. The next row then tries again.
+    pub(crate) fn flush(&self) {
+        match self.output.try_lock() {
+            Ok(mut output) => self.write_to(&mut output),
+            Err(TryLockError::Poisoned(output)) => self.write_to(&mut output.into_inner()),
+            Err(TryLockError::WouldBlock) => {}
         }
-        self.rows.clear();
     }
 
-    pub(crate) fn finish(mut self) -> io::Result<()> {
-        self.flush();
-        let outcome = self.failure.take().map_or(Ok(()), Err);
-        self.sink = Box::new(io::sink());
-        outcome
+    fn write_to(&self, Output { sink, failure }: &mut Output) {
+        self.is_urgent.store(false, Ordering::SeqCst);
+        let rows = core::mem::take(&mut *lock(&self.rows));
+        if failure.is_some() {
+            return;
+        }
+        let was_in_sink = IN_SINK.replace(true);
+        // Rows are written from drops, where a panic could abort the program.
+        let written = contain(|| sink.write_all(rows.as_bytes()).and_then(|()| sink.flush()));
+        IN_SINK.set(was_in_sink);
+        *failure = written.unwrap_or_else(|| Err(io::Error::other("the sink panicked"))).err();
+        if let Some(error) = failure {
+            let _ = writeln!(io::stderr(), "pagewell: warning: recording stopped: {error}");
+        }
+    }
+
+    /// Writes out the last rows, and closes the sink. If a sink calls this, that is left to the drop.
+    pub(crate) fn finish(&self) -> io::Result<()> {
+        if IN_SINK.get() {
+            return Ok(());
+        }
+        let mut output = lock(&self.output);
+        self.write_to(&mut output);
+        let closed =
+            core::mem::replace(&mut *output, Output { sink: Box::new(io::sink()), failure: None });
+        drop(output);
+        closed.failure.map_or(Ok(()), Err)
     }
 }
 
@@ -130,7 +168,7 @@ impl Drop for Recorder {
 
 impl fmt::Debug for Recorder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Recorder").field("failure", &self.failure).finish_non_exhaustive()
+        f.debug_struct("Recorder").finish_non_exhaustive()
     }
 }
 

@@ -48,6 +48,16 @@ impl Lifetime {
     }
 }
 
+/// Which pages a request may be placed in. Each placement has pools of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Placement {
+    Pooled,
+    OwnPage,
+    Unpooled,
+    #[cfg_attr(not(all(feature = "share", unix)), expect(dead_code))]
+    Shareable,
+}
+
 /// A size, with all that may be said about the memory wanted.
 ///
 /// ```
@@ -67,6 +77,7 @@ pub struct Request<'a> {
     pub(crate) stream: StreamId,
     pub(crate) kind: MemoryKind,
     pub(crate) lifetime: Lifetime,
+    pub(crate) placement: Placement,
     pub(crate) label: Option<&'a str>,
     pub(crate) scope: Option<&'a Scope>,
 }
@@ -81,6 +92,7 @@ impl<'a> Request<'a> {
             stream: StreamId::DEFAULT,
             kind: MemoryKind::DEFAULT,
             lifetime: Lifetime::Transient,
+            placement: Placement::Pooled,
             label: None,
             scope: None,
         }
@@ -114,6 +126,33 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn label(self, label: &'a str) -> Self {
         Self { label: Some(label), ..self }
+    }
+
+    /// Asks for a page that holds no other allocation meanwhile, whatever the configuration. The page
+    /// is cached for later requests like this one.
+    #[inline]
+    pub fn own_page(self) -> Self {
+        Self { placement: Placement::OwnPage, ..self }
+    }
+
+    /// Changes the bytes that are asked for.
+    #[inline]
+    pub fn size(self, size: u64) -> Self {
+        Self { size, ..self }
+    }
+
+    /// Asks for a new page that no other allocation ever uses. It goes back to the storage after the drop.
+    #[inline]
+    pub fn unpooled(self) -> Self {
+        Self { placement: Placement::Unpooled, ..self }
+    }
+
+    /// Asks for memory that can be [shared](crate::MemoryManagement::share) with another process. It is
+    /// [unpooled](Self::unpooled), so that the other process sees no other allocation, then or later.
+    #[cfg(all(feature = "share", unix))]
+    #[inline]
+    pub fn shareable(self) -> Self {
+        Self { placement: Placement::Shareable, ..self }
     }
 
     /// Asks for a temporary of `scope`, which may be memory that the scope's earlier commands use.

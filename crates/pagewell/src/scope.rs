@@ -1,5 +1,9 @@
 //! Work that is recorded now and handed to the device later.
 
+use alloc::boxed::Box;
+use alloc::vec::Vec;
+use core::fmt;
+
 use crate::sync::{Arc, AtomicBool, Ordering, ShortLock, Weak};
 
 /// A batch of commands that is recorded but not yet submitted, such as a wgpu encoder.
@@ -34,9 +38,10 @@ impl Drop for EndOnDrop {
 }
 
 /// The part of a scope that the manager keeps, without keeping the scope open.
-#[derive(Debug)]
 pub(crate) struct ScopeState {
     ended: AtomicBool,
+    /// What is dropped when the scope ends, each with a number that keeps it from being added twice.
+    kept: ShortLock<Vec<(usize, Box<dyn Send>)>>,
     /// The commands are a graph: they run many times, and on any stream.
     pub(crate) graph: bool,
     /// The scope of the graph's pool, if it shares its temporaries.
@@ -53,10 +58,26 @@ impl ScopeState {
 
     fn end(&self) {
         self.ended.store(true, Ordering::Release);
+        let kept = core::mem::take(&mut *self.kept.lock());
+        drop(kept);
+    }
+
+    /// Keeps what `make` gives until the scope ends, unless it has ended or keeps something for `key`.
+    pub(crate) fn keep_until_end(&self, key: usize, make: impl FnOnce() -> Box<dyn Send>) {
+        let mut kept = self.kept.lock();
+        if self.is_open() && kept.iter().all(|(known, _)| *known != key) {
+            kept.push((key, make()));
+        }
     }
 
     pub(crate) fn is_open(&self) -> bool {
         !self.ended.load(Ordering::Acquire)
+    }
+}
+
+impl fmt::Debug for ScopeState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ScopeState").field("is_open", &self.is_open()).finish_non_exhaustive()
     }
 }
 
@@ -71,7 +92,8 @@ impl Scope {
     }
 
     fn with_pool(graph: bool, pool: Option<Arc<ScopeState>>, number: u64) -> Self {
-        let state = ScopeState { ended: AtomicBool::new(false), graph, pool, number };
+        let (ended, kept) = (AtomicBool::new(false), ShortLock::new(Vec::new()));
+        let state = ScopeState { ended, kept, graph, pool, number };
         Self(Arc::new(EndOnDrop(Arc::new(state))))
     }
 

@@ -2,7 +2,7 @@
 
 use cudarc::driver::sys::CUpointer_attribute;
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
-use pagewell::{Error, Request};
+use pagewell::{Error, Request, StreamId};
 
 use super::CudaBuffer;
 use crate::PoolStream;
@@ -34,9 +34,15 @@ impl PoolStream {
         if !self.is(self.stream()) {
             return Err(Error::InvalidState("this is another thread's per-thread stream"));
         }
+        if self.id() != StreamId::DEFAULT && self.capture_origin().is_none() && self.is_capturing()
+        {
+            return Err(Error::InvalidState(
+                "the stream is in a capture that the pool does not know; begin it with `PoolStream::begin_capture`, and `include` each stream that joins it",
+            ));
+        }
         let handle =
             self.pool().memory().reserve_with(refine(request_for::<T>(len)).on(self.id()))?;
-        Ok(CudaBuffer::pooled(self.clone(), handle, len))
+        CudaBuffer::of(self.clone(), handle, len)
     }
 
     /// Makes `len` zeroed elements.

@@ -3,12 +3,13 @@
 mod alloc;
 #[cfg(unix)]
 mod share;
+mod tracked;
+mod uses;
 mod view;
 
 use std::fmt;
-use std::marker::PhantomData;
 use std::ops::RangeBounds;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::Arc;
 
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{
@@ -17,46 +18,70 @@ use cudarc::driver::{
 };
 use pagewell::{Error, Handle};
 
+pub(crate) use self::tracked::Tracked;
+use self::uses::{Access, Order, Pooled};
 pub use self::view::{BufferView, BufferViewMut};
-use crate::driver::lift;
-use crate::pool::lock;
 use crate::{CudaStorage, PoolStream};
 
 /// Device memory for `len` elements of `T`. Its drop returns the memory to the pool.
 ///
-/// On its own stream it costs no event. Copies and library calls say which stream they run on, so
-/// they may use any. A kernel launch does not say: before launching on another stream, call
-/// [`use_on`](Self::use_on). From the first use on another stream, or the first call of
-/// [`inner`](Self::inner), cudarc orders the buffer's reads and writes with events, as it does for a
-/// `CudaSlice`; such a buffer cannot then be used in a graph capture while that tracking is on.
+/// Kernels, copies and library calls may use it on any stream. Once the context has several streams, cudarc
+/// orders those uses with events, as it does for a `CudaSlice`. Unlike a `CudaSlice`, the buffer can be used
+/// in a [capture](PoolStream::begin_capture) all the same.
+///
+/// With cudarc's event tracking turned off it costs no event. Then call [`use_on`](Self::use_on) before each
+/// kernel that uses it on another stream, or order the streams yourself.
 pub struct CudaBuffer<T> {
     address: CUdeviceptr,
     len: usize,
-    /// Always there if the buffer is unpooled. Over pooled memory it is never lent mutably, since it
-    /// could be swapped out, and it is never dropped, since it would free the memory.
-    slice: OnceLock<CudaSlice<T>>,
-    pooled: Option<Pooled>,
-    element: PhantomData<fn() -> T>,
+    memory: Memory<T>,
 }
 
-struct Pooled {
-    /// First, so that it is dropped while its streams are still registered.
-    handle: Handle<CudaStorage>,
-    home: PoolStream,
-    others: Mutex<Vec<PoolStream>>,
+enum Memory<T> {
+    Pooled(Pooled),
+    Unpooled(CudaSlice<T>),
 }
 
 impl<T> CudaBuffer<T> {
-    fn pooled(home: PoolStream, handle: Handle<CudaStorage>, len: usize) -> Self {
+    fn of(home: PoolStream, handle: Handle<CudaStorage>, len: usize) -> Result<Self, Error> {
         let (resource, offset) = handle.export();
-        let pooled = Some(Pooled { handle, home, others: Mutex::default() });
-        Self {
-            address: resource.address() + offset,
-            len,
-            slice: OnceLock::new(),
-            pooled,
-            element: PhantomData,
+        let address = resource.address() + offset;
+        let pooled = Pooled::new::<T>(home, handle, address, len);
+        // Another stream that uses it first then waits for no more work than the memory's last owner had.
+        if pooled.has_events() && pooled.home.capture_origin().is_none() {
+            pooled.try_track()?;
         }
+        Ok(Self { address, len, memory: Memory::Pooled(pooled) })
+    }
+
+    fn pooled(&self) -> Option<&Pooled> {
+        if let Memory::Pooled(pooled) = &self.memory { Some(pooled) } else { None }
+    }
+
+    fn as_slice(&self) -> &CudaSlice<T> {
+        match &self.memory {
+            // SAFETY: the slice is this buffer's, and is borrowed with it.
+            Memory::Pooled(pooled) => unsafe { pooled.tracked().slice().as_ref() },
+            Memory::Unpooled(slice) => slice,
+        }
+    }
+
+    /// It is never lent to the caller, who could swap it for one that frees its memory.
+    fn as_slice_mut(&mut self) -> &mut CudaSlice<T> {
+        match &mut self.memory {
+            // SAFETY: the slice is this buffer's, and is borrowed with it.
+            Memory::Pooled(pooled) => unsafe { pooled.tracked().slice().as_mut() },
+            Memory::Unpooled(slice) => slice,
+        }
+    }
+
+    /// Notes a kernel's argument, and says whether it must go through cudarc's slice.
+    fn is_tracked_in(&self, launch: &LaunchArgs<'_>, access: Access) -> bool {
+        self.pooled().is_none_or(|pooled| pooled.note_argument(launch, access) == Order::Events)
+    }
+
+    fn note_call(&self, stream: &CudaStream, access: Access) -> Order {
+        self.pooled().map_or(Order::Events, |pooled| pooled.note_call(stream, access))
     }
 
     /// The elements that were asked for.
@@ -67,8 +92,7 @@ impl<T> CudaBuffer<T> {
     /// The elements that its block has room for. Copies and views cover only `len`.
     pub fn alloc_len(&self) -> usize {
         let room = self
-            .pooled
-            .as_ref()
+            .pooled()
             .and_then(|pooled| (pooled.handle.alloc_len() as usize).checked_div(size_of::<T>()));
         room.unwrap_or(self.len)
     }
@@ -85,104 +109,42 @@ impl<T> CudaBuffer<T> {
 
     /// Whether it came from a pool, rather than from a `CudaSlice`.
     pub fn is_pooled(&self) -> bool {
-        self.pooled.is_some()
+        self.pooled().is_some()
     }
 
     /// The stream that it was made on.
     pub fn stream(&self) -> &Arc<CudaStream> {
-        self.pooled.as_ref().map_or_else(|| self.inner().stream(), |pooled| pooled.home.stream())
+        self.pooled().map_or_else(|| self.as_slice().stream(), |pooled| pooled.home.stream())
     }
 
-    /// Lends the buffer to a function that is written for cudarc's own type.
+    /// Lends the buffer to a function that is written for cudarc's own type. Like any `CudaSlice`, the
+    /// result cannot be used in a capture while cudarc tracks events.
     ///
     /// # Panics
     ///
     /// The first call panics where making a `CudaSlice` would: if the context has a deferred error, or
     /// is lost.
     pub fn inner(&self) -> &CudaSlice<T> {
-        self.touch();
-        self.slice.get_or_init(|| {
-            let stream = self.stream();
-            // SAFETY: the memory is valid for `len` elements until the drop, which leaks the slice.
-            let mut slice = unsafe { stream.upgrade_device_ptr(self.address, self.len) };
-            // All work so far counts as a write, that of the memory's last owner included.
-            drop(slice.device_ptr_mut(stream));
-            slice
-        })
+        self.pooled().inspect(|pooled| pooled.note_loan());
+        self.as_slice()
     }
 
-    /// Says that kernels on another stream will use the buffer. After the drop, the memory is not
+    /// Makes another stream follow the work so far on the buffer's own. After the drop, the memory is not
     /// reused until that stream is done with it.
     ///
-    /// Unlike [`Handle::use_on`], it also makes that stream follow the work so far on the buffer's own.
-    /// Later uses are ordered by cudarc's events. Those miss graph launches, and can be turned off: in
-    /// either case, call this before each use. Where only one of the two streams will be captured, the
-    /// first call must come before the capture. An unpooled buffer is left to cudarc.
+    /// It is needed only where cudarc's events do not see a use: for a kernel while event tracking is off,
+    /// or for one that is given the bare address. An unpooled buffer is left to cudarc.
     pub fn use_on(&self, other: &PoolStream) -> Result<(), Error> {
-        let Some(pooled) = self.pooled.as_ref().filter(|pooled| pooled.home.id() != other.id())
-        else {
+        let Some(pooled) = self.pooled().filter(|pooled| pooled.home.id() != other.id()) else {
             return Ok(());
         };
         if !other.pool().memory().owns(&pooled.handle) {
             return Err(Error::UnknownStream);
         }
-        pooled.handle.use_on(other.id())?;
-        let mut others = lock(&pooled.others);
-        let new = !others.iter().any(|known| known.id() == other.id());
-        let tracked = !pooled.home.has_graphs() && self.stream().context().is_event_tracking();
-        // No wait can reach into a capture, or out of one.
-        if new || !tracked && pooled.home.is_capturing() == other.is_capturing() {
-            self.track()?;
-            self.join_home(other.stream())?;
+        if pooled.hold_for(other)? || !pooled.has_events() {
+            pooled.join_home(other.stream())?;
         }
-        others.extend(new.then(|| other.clone()));
         Ok(())
-    }
-
-    /// Like `inner`, with an error in place of its panic.
-    fn track(&self) -> Result<&CudaSlice<T>, Error> {
-        if self.slice.get().is_none() {
-            lift("tracking a buffer", self.stream().context().bind_to_thread())?;
-        }
-        Ok(self.inner())
-    }
-
-    /// Makes `stream` wait for the buffer's own.
-    fn join_home(&self, stream: &CudaStream) -> Result<(), Error> {
-        // Another thread's per-thread stream is reached through the legacy stream.
-        let legacy = self.stream().context().default_stream();
-        let home = self
-            .pooled
-            .as_ref()
-            .filter(|pooled| pooled.home.is(self.stream()))
-            .map_or(&legacy, |_| self.stream());
-        Ok(lift("ordering two streams", stream.join(home))?)
-    }
-
-    /// Notes a use on the buffer's own stream, which may be capturing a graph.
-    fn touch(&self) {
-        if let Some(pooled) = &self.pooled {
-            // The stream is registered for as long as `home` lives.
-            let _ = pooled.handle.use_on(pooled.home.id());
-        }
-    }
-
-    /// Notes a use on `stream`. Returns false if the pool cannot fence that stream, and then the
-    /// caller must wait for it.
-    fn announce(&self, stream: &CudaStream) -> bool {
-        let Some(pooled) = self.pooled.as_ref().filter(|pooled| !pooled.home.is(stream)) else {
-            self.touch();
-            return true;
-        };
-        let fenced =
-            pooled.home.pool().registered(stream).is_some_and(|other| self.use_on(&other).is_ok());
-        if !fenced {
-            let tracked = self.track().map(|slice| drop(slice.device_ptr(stream)));
-            if tracked.and_then(|()| self.join_home(stream)).is_err() {
-                stream.context().record_err(self.stream().context().synchronize());
-            }
-        }
-        fenced
     }
 
     /// A view of some elements.
@@ -203,16 +165,7 @@ impl<T> From<CudaSlice<T>> for CudaBuffer<T> {
     /// An unpooled buffer, which frees its memory as the slice would.
     fn from(slice: CudaSlice<T>) -> Self {
         let address = slice.device_ptr(slice.stream()).0;
-        Self { address, len: slice.len(), slice: slice.into(), pooled: None, element: PhantomData }
-    }
-}
-
-impl<T> Drop for CudaBuffer<T> {
-    fn drop(&mut self) {
-        // `leak` also makes the buffer's own stream wait for the uses that cudarc tracked.
-        if self.pooled.is_some() {
-            self.slice.take().map(CudaSlice::leak);
-        }
+        Self { address, len: slice.len(), memory: Memory::Unpooled(slice) }
     }
 }
 
@@ -240,32 +193,28 @@ impl<T> DeviceSlice<T> for CudaBuffer<T> {
 
 impl<T> DevicePtr<T> for CudaBuffer<T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        match (self.announce(stream), self.slice.get()) {
-            (false, _) => (self.address, SyncOnDrop::sync_stream(stream)),
-            (true, Some(slice)) => slice.device_ptr(stream),
-            (true, None) => (self.address, SyncOnDrop::Sync(None)),
+        match self.note_call(stream, Access::Read) {
+            Order::Events => self.as_slice().device_ptr(stream),
+            order => (self.address, SyncOnDrop::Sync((order == Order::HostWait).then_some(stream))),
         }
     }
 }
 
 impl<T> DevicePtrMut<T> for CudaBuffer<T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        let fenced = self.announce(stream);
-        let tracked = self
-            .slice
-            .get_mut()
-            .map_or(SyncOnDrop::Sync(None), |slice| slice.device_ptr_mut(stream).1);
-        (self.address, if fenced { tracked } else { SyncOnDrop::sync_stream(stream) })
+        match self.note_call(stream, Access::Write) {
+            Order::Events => self.as_slice_mut().device_ptr_mut(stream),
+            order => (self.address, SyncOnDrop::Sync((order == Order::HostWait).then_some(stream))),
+        }
     }
 }
 
 // SAFETY: the argument is a pointer to the buffer's address, which outlives the launch.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b CudaBuffer<T>> for LaunchArgs<'a> {
     fn arg(&mut self, buffer: &'b CudaBuffer<T>) -> &mut Self {
-        buffer.touch();
-        match buffer.slice.get() {
-            Some(slice) => self.arg(slice),
-            None => self.arg(&buffer.address),
+        match buffer.is_tracked_in(self, Access::Read) {
+            true => self.arg(buffer.as_slice()),
+            false => self.arg(&buffer.address),
         }
     }
 }
@@ -273,10 +222,9 @@ unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b CudaBuffer<T>> for LaunchArgs<'a> {
 // SAFETY: as above.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut CudaBuffer<T>> for LaunchArgs<'a> {
     fn arg(&mut self, buffer: &'b mut CudaBuffer<T>) -> &mut Self {
-        buffer.touch();
-        match buffer.slice.get_mut() {
-            Some(slice) => self.arg(slice),
-            None => self.arg(&buffer.address),
+        match buffer.is_tracked_in(self, Access::Write) {
+            true => self.arg(buffer.as_slice_mut()),
+            false => self.arg(&buffer.address),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
+use std::ptr;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::CUdeviceptr;
@@ -11,7 +12,7 @@ use cudarc::driver::{
 };
 use pagewell::Error;
 
-use super::CudaBuffer;
+use super::{Access, CudaBuffer};
 
 /// The elements that `range` names, within the `len` that start at `start`.
 fn resolve(
@@ -67,10 +68,9 @@ impl<'a, T> BufferView<'a, T> {
 
 /// Some elements of a [`CudaBuffer`], for writing.
 pub struct BufferViewMut<'a, T> {
-    /// `None` only once it has been turned into `tracked`, for a launch.
-    buffer: Option<&'a mut CudaBuffer<T>>,
+    buffer: &'a mut CudaBuffer<T>,
+    /// For a launch. It borrows the buffer's slice, so it is used only until the buffer is used again.
     tracked: Option<CudaViewMut<'a, T>>,
-    stream: Arc<CudaStream>,
     range: Range<usize>,
     address: CUdeviceptr,
 }
@@ -81,13 +81,7 @@ impl<'a, T> BufferViewMut<'a, T> {
         range: impl RangeBounds<usize>,
     ) -> Result<Self, Error> {
         let range = resolve(0, buffer.len, range)?;
-        Ok(Self {
-            address: address_of(buffer, &range),
-            stream: buffer.stream().clone(),
-            buffer: Some(buffer),
-            tracked: None,
-            range,
-        })
+        Ok(Self { address: address_of(buffer, &range), buffer, tracked: None, range })
     }
 
     /// Its elements.
@@ -129,7 +123,7 @@ impl<T> DeviceSlice<T> for BufferViewMut<'_, T> {
     }
 
     fn stream(&self) -> &Arc<CudaStream> {
-        &self.stream
+        self.buffer.stream()
     }
 }
 
@@ -141,57 +135,35 @@ impl<T> DevicePtr<T> for BufferView<'_, T> {
 
 impl<T> DevicePtr<T> for BufferViewMut<'_, T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        let tracked = || self.tracked.as_ref().map(|view| view.device_ptr(stream).1);
-        (
-            self.address,
-            self.buffer
-                .as_ref()
-                .map(|buffer| buffer.device_ptr(stream).1)
-                .or_else(tracked)
-                .unwrap_or(SyncOnDrop::Sync(None)),
-        )
+        (self.address, self.buffer.device_ptr(stream).1)
     }
 }
 
 impl<T> DevicePtrMut<T> for BufferViewMut<'_, T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        let tracked = self.tracked.as_mut().map(|view| view.device_ptr_mut(stream).1);
-        (
-            self.address,
-            self.buffer
-                .as_mut()
-                .map(|buffer| buffer.device_ptr_mut(stream).1)
-                .or(tracked)
-                .unwrap_or(SyncOnDrop::Sync(None)),
-        )
+        (self.address, self.buffer.device_ptr_mut(stream).1)
     }
 }
 
 // SAFETY: the argument is a pointer to the view's address, which outlives the launch.
 unsafe impl<'a, 'b: 'a, 'c: 'b, T> PushKernelArg<&'b BufferView<'c, T>> for LaunchArgs<'a> {
     fn arg(&mut self, view: &'b BufferView<'c, T>) -> &mut Self {
-        view.buffer.touch();
-        match view.buffer.slice.get() {
-            Some(slice) => self.arg(view.tracked.get_or_init(|| slice.slice(view.range.clone()))),
-            None => self.arg(&view.address),
+        if !view.buffer.is_tracked_in(self, Access::Read) {
+            return self.arg(&view.address);
         }
+        self.arg(view.tracked.get_or_init(|| view.buffer.as_slice().slice(view.range.clone())))
     }
 }
 
 // SAFETY: as above.
 unsafe impl<'a, 'b: 'a, 'c: 'b, T> PushKernelArg<&'b mut BufferViewMut<'c, T>> for LaunchArgs<'a> {
     fn arg(&mut self, view: &'b mut BufferViewMut<'c, T>) -> &mut Self {
-        view.buffer.iter().for_each(|buffer| buffer.touch());
-        if let Some(slice) = view
-            .buffer
-            .take_if(|buffer| buffer.slice.get().is_some())
-            .and_then(|buffer| buffer.slice.get_mut())
-        {
-            view.tracked = Some(slice.slice_mut(view.range.clone()));
+        if !view.buffer.is_tracked_in(self, Access::Write) {
+            return self.arg(&view.address);
         }
-        match &mut view.tracked {
-            Some(tracked) => self.arg(tracked),
-            None => self.arg(&view.address),
-        }
+        // SAFETY: the view borrows the buffer for `'c`, and the launch borrows the view, so nothing else
+        // reaches the slice while cudarc's view of it is used.
+        let slice: &'c mut _ = unsafe { &mut *ptr::from_mut(view.buffer.as_slice_mut()) };
+        self.arg(view.tracked.insert(slice.slice_mut(view.range.clone())))
     }
 }

@@ -81,8 +81,11 @@ impl Frames {
     }
 
     #[cfg(unix)]
-    pub(super) fn are_exportable(&self) -> bool {
-        self.abilities.load(Ordering::Relaxed) & EXPORTABLE != 0
+    pub(super) fn check_exportable(&self) -> Result<(), StorageError> {
+        let lacks = StorageError::Unsupported(
+            "sharing mapped memory on this device; use the preset `sliced`",
+        );
+        (self.abilities.load(Ordering::Relaxed) & EXPORTABLE != 0).then_some(()).ok_or(lacks)
     }
 
     fn properties(&self, abilities: u8) -> sys::CUmemAllocationProp {

@@ -2,6 +2,7 @@
 
 mod frames;
 mod page;
+mod pinned;
 #[cfg(unix)]
 mod share;
 
@@ -14,15 +15,17 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUstream};
 #[cfg(unix)]
 use pagewell::storage::PageToken;
-use pagewell::storage::{CopyRange, Limits, StorageError};
+use pagewell::storage::{CopyRange, Limits, StorageError, ThreadSafe};
 use pagewell::{ComputeStorage, Error, MemoryKind};
 
 use self::frames::Frames;
+use self::page::Owned;
 pub use self::page::{CudaPage, CudaResource};
-use self::page::{Owned, Pinned};
+use self::pinned::Pinned;
+use crate::captures::KnownCapture;
 use crate::context::Context;
 use crate::driver::{Entered, call, lift};
-use crate::fence::{CudaFence, Events, KnownCapture};
+use crate::fence::{CudaFence, Events};
 use crate::stream::{LEGACY, Stream};
 
 /// Page-locked host memory, cached for reading, for uploads and read-back. See [`Stream::host`].
@@ -58,8 +61,12 @@ impl CudaStorage {
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuDeviceTotalMem_v2(&mut capacity, context.device)) }?;
         let (frames, capacity) = (Arc::new(Frames::of(context.device)), capacity as u64);
-        let mut limits =
-            Limits::new(ALIGNMENT, capacity).with_capacity(capacity).with_copy().with_access();
+        let mut limits = Limits::new(ALIGNMENT, capacity)
+            .with_capacity(capacity)
+            .with_copy()
+            .with_access()
+            .with_blocking_release()
+            .with_device_fence();
         limits.granularity = frames.granularity();
         Ok(Self { events: Events::new(context), limits, frames })
     }
@@ -100,11 +107,17 @@ impl CudaStorage {
         self.events.context.get().unwrap_or_else(|error| panic!("{error}"))
     }
 
-    /// For a runtime that learns of a graph capture only after it has begun: call this before
-    /// [`begin_capture`](pagewell::MemoryManagement::begin_capture), which would otherwise fence the
-    /// [transient](Stream::transient) streams, and so invalidate the capture.
+    /// Announces a graph capture on the device. Until the result is dropped, no storage fences or waits for
+    /// its whole context, which would invalidate the capture.
+    ///
+    /// Call it just after [`begin_capture`](pagewell::MemoryManagement::begin_capture), and before the
+    /// driver's capture begins. If that has begun already, call it first.
     pub fn note_capture(&self) -> KnownCapture {
-        KnownCapture(self.events.captures.clone())
+        self.events.captures.note()
+    }
+
+    pub(crate) fn events(&self) -> &Events {
+        &self.events
     }
 
     /// Runs driver calls with the context current, and then restores what was.
@@ -150,6 +163,7 @@ impl ComputeStorage for CudaStorage {
             PINNED => Ok(Limits::new(ALIGNMENT, MAX_PINNED)
                 .with_copy()
                 .with_access()
+                .with_blocking_release()
                 .without_custom_pools()),
             _ => Err(StorageError::Failed(format!(
                 "kind {} is neither device memory (0) nor pinned memory (1)",
@@ -165,7 +179,7 @@ impl ComputeStorage for CudaStorage {
             // SAFETY: the pointer is to a local.
             unsafe { call!(cuMemHostAlloc(&mut host, size as usize, 0)) }?;
             address = host.expose_provenance() as u64;
-            pinned = Some(Arc::new(Pinned { address, context: self.context().clone() }));
+            pinned = Some(Arc::new(Pinned::new(address, size, self.context().clone())));
         } else {
             // SAFETY: the pointer is to a local.
             unsafe { call!(cuMemAlloc_v2(&mut address, size as usize)) }?;
@@ -219,6 +233,14 @@ impl ComputeStorage for CudaStorage {
 
     fn wait_fence(&self, fence: &CudaFence) -> Result<(), StorageError> {
         fence.wait()
+    }
+
+    fn record_device_fence(&self) -> Result<CudaFence, StorageError> {
+        self.events.record_context(None)
+    }
+
+    fn thread_safe() -> Option<ThreadSafe<Self>> {
+        Some(ThreadSafe::new())
     }
 
     fn await_fence(
@@ -342,17 +364,35 @@ impl ComputeStorage for CudaStorage {
     }
 
     #[cfg(unix)]
+    fn create_shareable_page(&self, kind: MemoryKind, size: u64) -> Result<CudaPage, StorageError> {
+        if kind == PINNED {
+            return Err(share::PINNED_MEMORY);
+        }
+        let size = size.next_multiple_of(share::IPC_UNIT);
+        let page = self.create(kind, size)?;
+        let cleared = self.in_context(|| share::clear(self.resolve(&page).address, size));
+        self.unless_failed(page, cleared.and_then(|it| it))
+    }
+
+    #[cfg(unix)]
+    fn create_shareable_frame(
+        &self,
+        kind: MemoryKind,
+        size: u64,
+    ) -> Result<CudaPage, StorageError> {
+        let frame = self.create_frame(kind, size)?;
+        let cleared = self.frames.check_exportable().and_then(|()| self.clear_frame(&frame, size));
+        self.unless_failed(frame, cleared)
+    }
+
+    #[cfg(unix)]
     fn export_page(&self, resource: &CudaResource) -> Result<PageToken, StorageError> {
         self.in_context(|| share::export_page(resource))?
     }
 
     #[cfg(unix)]
     fn export_frame(&self, frame: &CudaPage) -> Result<PageToken, StorageError> {
-        if !self.frames.are_exportable() {
-            return Err(StorageError::Unsupported(
-                "sharing mapped memory on this device; use the preset `sliced`",
-            ));
-        }
+        self.frames.check_exportable()?;
         self.in_context(|| share::export_frame(frame))?
     }
 

@@ -1,12 +1,11 @@
 //! What the storage owns, and the addresses that name it.
 
-use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, sys};
+use cudarc::driver::sys;
 use pagewell::storage::StorageError;
 
-use crate::driver::enter;
+use super::pinned::Pinned;
 
 /// A page, frame or address range of [`CudaStorage`](super::CudaStorage).
 #[derive(Debug)]
@@ -34,23 +33,6 @@ pub struct CudaResource {
     pub(super) pinned: Option<Arc<Pinned>>,
 }
 
-#[derive(Debug)]
-pub(super) struct Pinned {
-    pub(super) address: u64,
-    pub(super) context: Arc<CudaContext>,
-}
-
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        if let Ok(_entered) = enter(&self.context) {
-            // SAFETY: it came from `cuMemHostAlloc`, and nothing names it any more.
-            let _ = unsafe {
-                sys::cuMemFreeHost(ptr::with_exposed_provenance_mut(self.address as usize))
-            };
-        }
-    }
-}
-
 impl CudaResource {
     /// Names memory that something else allocated, for
     /// [`adopt`](pagewell::MemoryManagement::adopt).
@@ -67,6 +49,11 @@ impl CudaResource {
     /// same address on the host.
     pub fn address(&self) -> u64 {
         self.address
+    }
+
+    /// For pinned memory: the base of a second mapping of it, which the driver takes for ordinary memory.
+    pub(crate) fn pageable_address(&self) -> Option<u64> {
+        self.pinned.as_ref()?.alias()
     }
 
     pub(super) fn at(&self, offset: u64, len: u64) -> Result<u64, StorageError> {

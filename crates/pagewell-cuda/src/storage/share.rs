@@ -1,12 +1,14 @@
 //! Memory that crosses between processes: a frame as a file descriptor, and a plain page as the driver's
-//! IPC handle. The context is current in every function.
+//! IPC handle. The context is current in every free function.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr;
 
 use cudarc::driver::sys::{self, CUipcMem_flags, CUmemAllocationHandleType};
 use pagewell::storage::{PageToken, StorageError};
+use pagewell::{ComputeStorage, MemoryKind};
 
+use super::CudaStorage;
 use super::page::{CudaPage, CudaResource, Owned};
 use crate::driver::call;
 
@@ -14,9 +16,55 @@ const DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 const FOREIGN: StorageError = StorageError::Unsupported("memory of another type of storage");
 
+pub(super) const PINNED_MEMORY: StorageError =
+    StorageError::Unsupported("sharing pinned memory between processes");
+
+/// The driver cuts smaller pages out of blocks of this size, and an IPC handle opens the whole block.
+pub(super) const IPC_UNIT: u64 = 2 << 20;
+
+/// Zeroes new memory, which may hold what this process had there before. It waits for no other work.
+pub(super) fn clear(address: u64, size: u64) -> Result<(), StorageError> {
+    let mut stream = ptr::null_mut();
+    // SAFETY: the memory is new and has that size, and the stream is ours until it is destroyed.
+    unsafe {
+        call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+        let cleared = call!(cuMemsetD8Async(address, 0, size as usize, stream))
+            .and_then(|()| call!(cuStreamSynchronize(stream)));
+        cleared.and(call!(cuStreamDestroy_v2(stream)))
+    }
+}
+
+impl CudaStorage {
+    /// Zeroes a new frame, through addresses of its own.
+    pub(super) fn clear_frame(&self, frame: &CudaPage, size: u64) -> Result<(), StorageError> {
+        let range = self.reserve_range(MemoryKind::DEFAULT, size)?;
+        let cleared = self.map(&range, 0, &[frame]).and_then(|()| {
+            let cleared = self.in_context(|| clear(self.resolve(&range).address, size));
+            cleared.and_then(|it| it).and(self.unmap(&range, 0, size))
+        });
+        self.release(range);
+        cleared
+    }
+
+    /// Releases a new page if the rest of its making has failed.
+    pub(super) fn unless_failed(
+        &self,
+        page: CudaPage,
+        outcome: Result<(), StorageError>,
+    ) -> Result<CudaPage, StorageError> {
+        match outcome {
+            Ok(()) => Ok(page),
+            Err(error) => {
+                self.release(page);
+                Err(error)
+            }
+        }
+    }
+}
+
 pub(super) fn export_page(page: &CudaResource) -> Result<PageToken, StorageError> {
     if page.pinned.is_some() {
-        return Err(StorageError::Unsupported("sharing pinned memory between processes"));
+        return Err(PINNED_MEMORY);
     }
     let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
     // SAFETY: the pointer is to a local, and the driver refuses an address that is not its own.

@@ -91,26 +91,72 @@ fn a_copy_on_another_stream_needs_no_call_of_ours() {
 }
 
 #[test]
-fn a_launch_on_another_stream_is_ordered_by_use_on() {
+fn launches_on_other_streams_need_no_call_of_ours() {
     let gpu = gpu!();
-    let (pool, a, b) = (gpu.pool(Preset::Auto), gpu.stream(), gpu.stream());
-    let (on_a, on_b) = (pool.on(&a).unwrap(), pool.on(&b).unwrap());
-    let mut buffer = on_a.alloc_zeros::<u32>(1024).unwrap();
-    gpu.fill(&a, buffer.device_ptr(&a).0, 4096, 7, 60);
-    buffer.use_on(&on_b).unwrap();
-    // SAFETY: the arguments match the kernel's.
-    unsafe {
-        b.launch_builder(&gpu.kernel)
-            .arg(&mut buffer)
-            .arg(&0u64)
-            .arg(&1024u64)
-            .arg(&9u32)
-            .arg(&20u32)
-            .launch(GRID)
+    for registered in [true, false] {
+        let (pool, a, b) = (gpu.pool(Preset::Auto), gpu.stream(), gpu.stream());
+        let (on_a, _on_b) = (pool.on(&a).unwrap(), registered.then(|| pool.on(&b).unwrap()));
+        let [mut old, mut seen] = [(); 2].map(|()| on_a.alloc_zeros::<u32>(1 << 20).unwrap());
+        gpu.work(&a, &mut old, None, 7, 30);
+        gpu.work(&b, &mut seen, Some(&old), 0, 60);
+        drop(old);
+        let _new = on_a.alloc_zeros::<u32>(1 << 20).unwrap();
+        assert!(a.clone_dtoh(&seen).unwrap() == vec![7; 1 << 20], "registered: {registered}");
     }
-    .unwrap();
-    assert_eq!(a.clone_dtoh(&buffer).unwrap(), [9; 1024]);
-    assert_eq!(buffer.use_on(&gpu.pool(Preset::Auto).on(&b).unwrap()), Err(Error::UnknownStream));
+}
+
+/// cudarc's own event covers only the latest read.
+#[test]
+fn memory_waits_for_a_slow_reader_that_was_not_the_last() {
+    let gpu = gpu!();
+    let pool = gpu.pool(Preset::Auto);
+    let [a, b] = [(); 2].map(|()| pool.on(&gpu.stream()).unwrap());
+    let [mut slow, mut quick] = [(); 2].map(|()| a.alloc_zeros::<u32>(1 << 20).unwrap());
+    let old = a.alloc_from(&vec![7u32; 1 << 20]).unwrap();
+    gpu.work(b.stream(), &mut slow, Some(&old), 0, 60);
+    gpu.work(a.stream(), &mut quick, Some(&old), 0, 0);
+    drop(old);
+    let _new = a.alloc_zeros::<u32>(1 << 20).unwrap();
+    assert!(a.stream().clone_dtoh(&slow).unwrap() == vec![7; 1 << 20]);
+}
+
+#[test]
+fn without_event_tracking_use_on_orders_a_launch_on_another_stream() {
+    let gpu = gpu!();
+    let context = pagewell_cuda::context(0).unwrap();
+    // SAFETY: nothing here relies on cudarc's events.
+    unsafe { context.disable_event_tracking() };
+    let pool = CudaPool::new(&context, Preset::Auto).unwrap();
+    let [a, b] = [(); 2].map(|()| pool.on(&context.new_stream().unwrap()).unwrap());
+    let (mut old, mut seen) = (a.alloc_zeros::<u32>(1024).unwrap(), b.alloc_zeros(1024).unwrap());
+    gpu.work(a.stream(), &mut old, None, 7, 30);
+    old.use_on(&b).unwrap();
+    gpu.work(b.stream(), &mut seen, Some(&old), 0, 60);
+    let stranger = CudaPool::new(&context, Preset::Auto).unwrap();
+    let [_, stranger] = [&a, &b].map(|it| stranger.on(it.stream()).unwrap());
+    assert_eq!(old.use_on(&stranger), Err(Error::UnknownStream));
+    drop(old);
+    let _new = a.alloc_zeros::<u32>(1024).unwrap();
+    assert_eq!(b.stream().clone_dtoh(&seen).unwrap(), [7; 1024]);
+}
+
+#[test]
+fn a_copy_from_a_slice_of_pinned_memory_reads_the_old_bytes() {
+    let gpu = gpu!();
+    let (pool, stream) = (gpu.pool(Preset::Auto), gpu.stream());
+    let mut device = pool.on(&stream).unwrap().alloc_zeros::<u32>(4096).unwrap();
+    for by_pointer in [false, true] {
+        let old = pool.pinned_from(&[7u32; 4096]).unwrap();
+        stream.memset_zeros(&mut device).unwrap();
+        gpu.fill(&stream, 0, 0, 0, 60);
+        match by_pointer {
+            true => gpu.copy(&stream, device.device_ptr(&stream).0, old.as_ptr() as u64, 4 * 4096, 0),
+            false => stream.memcpy_htod(old.as_slice().unwrap(), &mut device).unwrap(),
+        }
+        drop(old);
+        let _new = pool.pinned_from(&[9u32; 4096]).unwrap();
+        assert!(stream.clone_dtoh(&device).unwrap() == [7; 4096], "by pointer: {by_pointer}");
+    }
 }
 
 #[test]

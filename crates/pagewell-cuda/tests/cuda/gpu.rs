@@ -9,7 +9,7 @@ use pagewell_cuda::cudarc::driver::{
     CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg,
 };
 use pagewell_cuda::cudarc::nvrtc::compile_ptx;
-use pagewell_cuda::{CudaPool, CudaStorage};
+use pagewell_cuda::{CudaBuffer, CudaPool, CudaStorage};
 
 pub const MIB: u64 = 1 << 20;
 
@@ -110,6 +110,18 @@ impl Gpu {
 
     pub fn copy(&self, stream: &CudaStream, to: u64, from: u64, bytes: u64, delay: u32) {
         launch(&self.kernel, stream, (to, from), bytes, 0, delay);
+    }
+
+    /// Like `copy` or, with no source, `fill`, with the buffers themselves as the kernel's arguments.
+    pub fn work(&self, stream: &CudaStream, to: &mut CudaBuffer<u32>, from: Option<&CudaBuffer<u32>>, value: u32, delay: u32) {
+        let (words, mut launch) = (to.len() as u64, stream.launch_builder(&self.kernel));
+        assert!(from.is_none_or(|from| from.len() >= to.len()));
+        match from {
+            Some(from) => launch.arg(to).arg(from),
+            None => launch.arg(to).arg(&0u64),
+        };
+        // SAFETY: the arguments match the kernel's.
+        unsafe { launch.arg(&words).arg(&value).arg(&delay).launch(GRID) }.unwrap();
     }
 
     /// Whether, once all work is done, every word of an allocation is `value`.

@@ -3,27 +3,15 @@
 use std::sync::Arc;
 
 use pagewell::{Error, GraphPool, MemoryConfiguration, Preset};
-use pagewell_cuda::cudarc::driver::{DriverError, PushKernelArg, sys};
+use pagewell_cuda::cudarc::driver::{DriverError, sys};
 use pagewell_cuda::{CudaBuffer, PoolStream, PooledGraph};
 
-use crate::gpu::{GRID, Gpu, MIB, address};
+use crate::gpu::{Gpu, MIB, address};
 
 const WORDS: usize = 4 << 20;
 
 fn fill(gpu: &Gpu, on: &PoolStream, to: &mut CudaBuffer<u32>, value: u32) {
-    let words = to.len() as u64;
-    // SAFETY: the arguments match the kernel's.
-    unsafe {
-        on.stream()
-            .launch_builder(&gpu.kernel)
-            .arg(to)
-            .arg(&0u64)
-            .arg(&words)
-            .arg(&value)
-            .arg(&0u32)
-            .launch(GRID)
-    }
-    .unwrap();
+    gpu.work(on.stream(), to, None, value, 0);
 }
 
 fn launch(graph: &PooledGraph) {
@@ -229,6 +217,66 @@ fn without_event_tracking_a_buffer_of_another_stream_can_be_captured() {
     gpu.context.synchronize().unwrap();
     launch(&graph);
     assert_eq!(on.stream().clone_dtoh(&output).unwrap(), [3; 64]);
+}
+
+#[test]
+fn a_graph_is_ordered_with_other_streams_work_on_its_buffers_and_keeps_them() {
+    let gpu = gpu!();
+    let pool = gpu.pool(Preset::Auto);
+    let [loader, on] = [(); 2].map(|()| pool.on(&gpu.stream()).unwrap());
+    let [mut input, mut output] = [(); 2].map(|()| loader.alloc_zeros::<u32>(WORDS).unwrap());
+    let unused = on.alloc_zeros::<u32>(WORDS).unwrap();
+    let capture = on.begin_capture().unwrap();
+    gpu.work(on.stream(), &mut output, Some(&input), 0, 30);
+    drop(unused);
+    let graph = capture.finish().unwrap();
+    for round in 1..4 {
+        gpu.work(loader.stream(), &mut input, None, round, 60);
+        launch(&graph);
+        gpu.work(loader.stream(), &mut input, None, 99, 0);
+        assert!(loader.stream().clone_dtoh(&output).unwrap() == vec![round; WORDS]);
+    }
+    drop(input);
+    let _new = loader.alloc_zeros::<u32>(WORDS).unwrap();
+    launch(&graph);
+    assert!(loader.stream().clone_dtoh(output.inner()).unwrap() == vec![99; WORDS]);
+}
+
+#[test]
+fn a_capture_that_the_pool_does_not_know_gets_an_error_and_no_memory() {
+    let gpu = gpu!();
+    let on = gpu.pool(Preset::Auto).on(&gpu.stream()).unwrap();
+    on.stream().begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+    let error = on.alloc_zeros::<u32>(1).unwrap_err();
+    let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    on.stream().end_capture(flags).unwrap();
+    assert!(error.to_string().contains("`PoolStream::begin_capture`"), "{error}");
+}
+
+#[test]
+fn a_capture_that_allocates_nothing_survives_another_pools_miss_on_another_thread() {
+    let gpu = gpu!();
+    let (on, memory) = (gpu.pool(Preset::Auto).on(&gpu.stream()).unwrap(), gpu.memory(Preset::Auto));
+    let transient = memory.register_stream(pagewell_cuda::Stream::transient()).unwrap();
+    let miss = || {
+        drop(memory.reserve_with(pagewell::Request::new(64 * MIB).on(transient)).unwrap());
+        memory.reserve(64 * MIB).unwrap()
+    };
+    let mut kept = Vec::new();
+    let mut miss_elsewhere = || kept.push(std::thread::scope(|it| it.spawn(miss).join().unwrap()));
+
+    // Nobody is told of this one.
+    on.stream().begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+    miss_elsewhere();
+    let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    on.stream().end_capture(flags).unwrap();
+
+    pagewell_cuda::captures_are_announced(true);
+    let capture = on.begin_capture().unwrap();
+    miss_elsewhere();
+    let finished = capture.finish();
+    pagewell_cuda::captures_are_announced(false);
+    assert!(finished.is_ok());
 }
 
 /// Passes `value` through three temporaries of 10 MiB for each of `batch`, and returns the last words.

@@ -8,6 +8,7 @@ mod conformance;
 mod graphs;
 mod memory;
 mod others;
+mod random_programs;
 mod sleep;
 mod streams;
 

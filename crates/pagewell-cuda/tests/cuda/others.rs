@@ -9,7 +9,7 @@ use crate::gpu::{MIB, address, is_second_process, launch, load_kernel, second_pr
 
 #[test]
 #[cfg(unix)]
-fn a_second_process_reads_and_writes_pages_frames_and_stitches() {
+fn a_second_process_reads_and_writes_what_is_shareable() {
     use std::io::{Read, Write};
     use std::os::fd::{AsFd, OwnedFd};
     use std::os::unix::net::UnixStream;
@@ -36,11 +36,15 @@ fn a_second_process_reads_and_writes_pages_frames_and_stitches() {
     let mut second = second_process().stdin(OwnedFd::from(far)).spawn().unwrap();
     for preset in [Preset::Auto, Preset::Sliced] {
         let on = gpu.pool(preset).on(&gpu.stream()).unwrap();
-        let teeth: Vec<_> = (0..16).map(|_| on.alloc_from(&vec![1u32; 9 << 20]).unwrap()).collect();
-        let mut neighbours: Vec<_> = teeth.into_iter().step_by(2).collect();
+        let mut neighbours = vec![on.alloc_from(&vec![1u32; 9 << 20]).unwrap()];
         for words in WORDS {
             neighbours.push(on.alloc_from(&[1; 300]).unwrap());
-            let buffer = on.alloc_from(&vec![7u32; words]).unwrap();
+            assert!(matches!(neighbours[0].share(), Err(Error::InvalidState(_))));
+            let mut buffer = on.alloc_shareable::<u32>(words).unwrap();
+            assert!(on.stream().clone_dtoh(&buffer).unwrap() == vec![0; words]);
+            if words > 0 {
+                on.stream().memcpy_htod(&vec![7; words], &mut buffer).unwrap();
+            }
             let share = buffer.share().unwrap();
             share.send(&near).unwrap();
             near.read_exact(&mut [0]).unwrap();
@@ -52,7 +56,6 @@ fn a_second_process_reads_and_writes_pages_frames_and_stitches() {
         assert!(
             neighbours.iter().all(|it| on.stream().clone_dtoh(it).unwrap() == vec![1; it.len()])
         );
-        assert_eq!(on.pool().memory().usage().activity.stitches > 0, preset == Preset::Auto);
     }
     assert!(second.wait().unwrap().success());
 }
@@ -127,6 +130,34 @@ fn memory_is_not_reused_under_a_stream_of_another_context() {
         assert!(address(&new) == place && gpu.holds(&memory, &seen, 7));
     }
     drop((kernel, stream, legacy, other));
+    gpu.context.bind_to_thread().unwrap();
+}
+
+/// cudarc names only the source's own stream, even when that is the default one of another context.
+#[test]
+fn the_source_of_a_copy_to_another_context_is_not_reused_under_it() {
+    let gpu = gpu!();
+    let other = CudaContext::new_non_primary(0, 0).unwrap();
+    let (kernel, theirs) = (load_kernel(&other), other.new_stream().unwrap());
+    let mut seen = theirs.alloc_zeros::<u32>(1 << 20).unwrap();
+    // The driver copies mapped memory only between peers.
+    let on = gpu.pool(Preset::Sliced).on(&gpu.context.default_stream()).unwrap();
+    let old = on.alloc_from(&vec![7u32; 1 << 20]).unwrap();
+    launch(&kernel, &theirs, (0, 0), 0, 0, 200);
+    theirs.memcpy_dtod(&old, &mut seen).unwrap();
+    drop(old);
+    let new = on.alloc_zeros::<u32>(1 << 20).unwrap();
+    assert!(theirs.clone_dtoh(&seen).unwrap() == vec![7; 1 << 20]);
+
+    let mut source = on.alloc_zeros::<u32>(1 << 20).unwrap();
+    gpu.fill(on.stream(), 0, 0, 0, 200);
+    on.stream().memcpy_dtod(&new, &mut source).unwrap();
+    let legacy = other.default_stream();
+    drop(pagewell_cuda::cudarc::driver::DevicePtr::device_ptr(&source, &legacy));
+    gpu.context.bind_to_thread().unwrap();
+    // SAFETY: the stream is alive. The other context's default stream has waited for it.
+    assert_eq!(unsafe { sys::cuStreamQuery(on.stream().cu_stream()) }, sys::CUresult::CUDA_SUCCESS);
+    drop((new, source, seen, kernel, theirs, legacy, other));
     gpu.context.bind_to_thread().unwrap();
 }
 

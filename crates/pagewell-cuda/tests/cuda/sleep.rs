@@ -55,7 +55,7 @@ fn a_graph_runs_after_a_wake() {
     for _ in 0..2 {
         // SAFETY: nothing touches the memory before the wake.
         let done = unsafe { pool.memory().sleep(|_, _| true) }.unwrap();
-        assert_eq!((done.bytes_saved, done.bytes_resident), (8 * MIB, 0));
+        assert_eq!((done.bytes_saved, done.bytes_resident), (12 * MIB, 0));
         pool.memory().wake().unwrap();
         on.stream().memset_zeros(&mut output).unwrap();
         // SAFETY: the graph uses only the pool's memory.

@@ -12,6 +12,7 @@ from pathlib import Path
 from ._errors import PagewellError
 from ._native import FOLDER
 
+OLDEST = (2, 10)
 SOURCES = FOLDER / "adapter"
 _INTERFACE = "include/c10/cuda/CUDACachingAllocator.h"
 _COMPILE_SECONDS = 600
@@ -31,6 +32,15 @@ def _cuda_headers(site: Path) -> list[Path]:
     return [folder for folder in folders if folder.is_dir()]
 
 
+def _workspace_flags(torch: Path) -> list[str]:
+    """What `adapter/workspaces.h` needs, if this PyTorch shows cuBLAS's workspaces."""
+    for header in sorted(torch.glob("include/ATen/cuda/*.h")):
+        text = re.sub(r"//.*", "", header.read_text("utf-8"))
+        if found := re.search(r"struct WorkspaceMapWithMutex \{([^{}]*)\};", text):
+            return [f"-DWORKSPACE_FIELDS={' '.join(found[1].split())}", "-ltorch_cuda"]
+    return []
+
+
 def command(torch: Path, new_abi: bool) -> list[str]:
     """The compiler's command line for the PyTorch in a folder, but for the output."""
     compiler = shlex.split(os.environ.get("CXX") or "c++")
@@ -44,6 +54,7 @@ def command(torch: Path, new_abi: bool) -> list[str]:
         *(f"-I{SOURCES}", f"-isystem{torch / 'include'}"),
         *(f"-isystem{folder}" for folder in _cuda_headers(torch.parent)),
         *(str(SOURCES / "allocator.cpp"), f"-L{torch / 'lib'}", "-lc10", "-lc10_cuda"),
+        *_workspace_flags(torch),
         *(f"-L{FOLDER}", "-lpagewell_ffi", "-Xlinker", "-rpath", "-Xlinker", str(FOLDER)),
     ]
 

@@ -11,3 +11,7 @@ class ConfigError(PagewellError, ValueError):
 
 class OutOfMemoryError(PagewellError, MemoryError):
     """There is no room. The message says where the bytes are, and what would help."""
+
+
+class StateError(PagewellError):
+    """The call is not allowed just now."""

@@ -5,27 +5,34 @@ from ctypes import POINTER, c_char_p, c_int32, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
-from ._errors import ConfigError, OutOfMemoryError, PagewellError
+from ._errors import ConfigError, OutOfMemoryError, PagewellError, StateError
 
 FOLDER = Path(__file__).resolve().parent
 UNLIMITED = 2**64 - 1
-KEEP = ctypes.CFUNCTYPE(c_int32, c_void_p, c_uint64, c_char_p)
 
-_ERRORS = {1: OutOfMemoryError, 2: OutOfMemoryError, 3: ConfigError, 5: ConfigError}
+_ERRORS = {1: OutOfMemoryError, 2: OutOfMemoryError, 3: ConfigError, 5: ConfigError, 7: StateError}
 _ARGUMENTS: dict[str, list[Any]] = {
     "alloc": [c_void_p, c_size_t, c_void_p, POINTER(c_void_p)],
+    "allow_undeclared_uses": [c_void_p],
+    "begin_capture_group": [c_void_p, POINTER(c_uint64)],
     "configure_shared": [c_char_p],
     "free": [c_void_p, c_void_p],
     "get_usage": [c_void_p, c_void_p, c_size_t],
+    "grant_peer_access": [c_void_p, c_int32],
+    "internal_enter_label": [c_size_t, c_size_t, c_char_p],
+    "internal_introduce_python": [c_void_p],
+    "internal_leave_label": [c_size_t],
+    "internal_set_limit": [c_void_p, c_int32, c_uint64],
+    "internal_sleep": [c_void_p, POINTER(c_char_p), c_size_t],
     "parse_size": [c_char_p, POINTER(c_uint64)],
     "record_step": [c_void_p],
     "register_stream": [c_void_p, c_void_p],
+    "release_capture_group": [c_void_p, c_uint64],
     "reset_peaks": [c_void_p],
     "retire_stream": [c_void_p, c_void_p],
     "set_limit": [c_void_p, c_uint64],
     "set_max_cached": [c_void_p, c_uint64],
     "shared": [c_int32, POINTER(c_void_p)],
-    "sleep": [c_void_p, KEEP, c_void_p],
     "snapshot_json": [c_void_p, POINTER(c_char_p)],
     "start_recording": [c_void_p, c_char_p],
     "stop_recording": [c_void_p],
@@ -42,8 +49,12 @@ except OSError as error:
 _library.pagewell_version.restype = c_char_p
 _library.pagewell_last_error.restype = c_char_p
 _library.pagewell_free_text.restype = None
-swap_label = _library.pagewell_internal_swap_label
-swap_label.argtypes, swap_label.restype = [c_void_p], c_void_p
+_library.pagewell_captures_are_announced.restype = None
+captures_are_announced = _library.pagewell_captures_are_announced
+
+
+def address_of(function: str) -> int:
+    return ctypes.cast(getattr(_library, f"pagewell_{function}"), c_void_p).value or 0
 
 
 def _check(status: Any, _function: Any, _arguments: Any) -> Any:
@@ -77,6 +88,7 @@ def manager(device: int) -> c_void_p:
             raise ConfigError(f"{device!r} is not a device ordinal")
         made = c_void_p()
         api.shared(device, made)
+        api.allow_undeclared_uses(made)
         _managers[device] = made
     return _managers[device]
 

@@ -15,6 +15,14 @@ from ._native import UNLIMITED, api, devices_in_use, encode, manager, read_text
 device_getters: list[Callable[[], int | None]] = []
 """Each installed library's current device, if it has one yet."""
 
+unserved: list[str] = []
+"""Why PyTorch was left on its own allocator, if it was."""
+
+
+def check_served(what: str) -> None:
+    if unserved:
+        raise PagewellError(f"{what} would not reach PyTorch's tensors: {unserved[0]}")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Usage:
@@ -88,7 +96,12 @@ def _bytes(size: int | str | None, device: int | None) -> int:
 
 
 def set_limit(limit: int | str | None, device: int | None = None) -> None:
-    """Caps reserved memory: bytes, text such as ``"6GiB"`` or ``"80%"``, or ``None`` for no cap."""
+    """Caps reserved memory: bytes, text such as ``"6GiB"`` or ``"80%"``, or ``None`` for no cap.
+
+    PyTorch's memory fraction and CuPy's limit are kept apart from this, and the tightest holds.
+    """
+    if limit is not None:
+        check_served("a limit")
     size = _bytes(limit, device)
     api.set_limit(manager_of(device), size)
 

@@ -1,35 +1,41 @@
 """Giving a GPU to another program for a while."""
 
 import contextlib
-import ctypes
 from collections.abc import Collection, Iterator
+from ctypes import c_char_p
 
 from ._errors import ConfigError
-from ._native import KEEP, api, encode, swap_label
-from ._pool import manager_of
+from ._interpreter import present_context
+from ._native import api, encode
+from ._pool import check_served, manager_of
 
 
 @contextlib.contextmanager
 def label(name: str) -> Iterator[None]:
-    """Names what this thread allocates meanwhile, for `sleep`, errors, snapshots and traces."""
-    text = ctypes.create_string_buffer(encode(name))
-    before = swap_label(text)
+    """Names what this thread or asyncio task allocates meanwhile, and nothing that another does.
+
+    `sleep` goes by the name, and errors, snapshots and traces show it.
+    """
+    key, context = object(), present_context()
     try:
+        api.internal_enter_label(id(key), id(context), encode(name))
         yield
     finally:
-        swap_label(before)
+        api.internal_leave_label(id(key))
 
 
 def sleep(device: int | None = None, *, discard: Collection[str] = ()) -> None:
     """Releases the GPU memory behind tensors and arrays. Nothing may touch them until `wake`.
 
-    Their bytes are kept in pinned host memory, unless their `label` is in `discard`. Addresses and
-    graphs stay valid. ``usage().bytes_reserved`` is then what has stayed on the GPU.
+    Their bytes are kept in pinned host memory, unless their `label` is in `discard` and they are
+    larger than 1 MiB. Addresses and graphs stay valid. ``usage().bytes_reserved`` is then what has
+    stayed on the GPU.
     """
     if isinstance(discard, str):
         raise ConfigError(f"`discard` is a list of labels: write [{discard!r}]")
-    labels = {encode(name) for name in discard}
-    api.sleep(manager_of(device), KEEP(lambda _user, _persistent, name: name not in labels), None)
+    check_served("a sleep")
+    labels = [encode(name) for name in discard]
+    api.internal_sleep(manager_of(device), (c_char_p * (len(labels) + 1))(*labels), len(labels))
 
 
 def wake(device: int | None = None) -> None:

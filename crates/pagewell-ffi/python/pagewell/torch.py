@@ -3,18 +3,21 @@
 import ctypes
 import importlib
 import os
+import re
 import subprocess
 import warnings
 from pathlib import Path
 from typing import Any
 
-from . import _adapter, _pluggable, _pool
+from . import _adapter, _captures, _pool
 from ._config import Config, configure
 from ._errors import PagewellError
 
 __all__ = ["install"]
 
-_SWITCH = "PAGEWELL_TORCH_ADAPTER"
+# Child processes inherit it, and so do not repeat the warning.
+_WARNED = "_PAGEWELL_WARNED"
+
 _installed: list[object] = []
 
 
@@ -24,15 +27,23 @@ def install(config: Config = None) -> None:
     Running out of memory then raises ``torch.OutOfMemoryError``, with pagewell's explanation.
 
     The first call compiles a small adapter against the installed PyTorch, and caches it. If that
-    cannot be done it warns, and goes on without the features that need the adapter.
+    cannot be done it warns, and leaves PyTorch's allocator in place. A sleep or a limit then raises.
     """
     try:
         torch = importlib.import_module("torch")
     except ImportError as error:
         raise PagewellError(f"PyTorch cannot be imported: {error}") from error
-    if _installed:
-        configure(config)
-        return
+    if not _installed:
+        _check_replaceable(torch)
+    configure(config)
+    if not _installed:
+        _replace_allocator(torch)
+        _installed.append(torch)
+    if _pool.unserved and torch.cuda.device_count() > 0 and _pool.usage(0).limit is not None:
+        _pool.check_served("the configuration's limit")
+
+
+def _check_replaceable(torch: Any) -> None:
     if torch.version.cuda is None:
         raise PagewellError("this PyTorch was built without CUDA")
     if torch.cuda.is_initialized():
@@ -40,30 +51,29 @@ def install(config: Config = None) -> None:
             "it is too late to install pagewell: PyTorch has already started CUDA. Call "
             "pagewell.torch.install() earlier, or run the script with `python -m pagewell`"
         )
-    configure(config)
-
-    if os.environ.get(_SWITCH) == "0" or not _install_adapter(torch):
-        _pluggable.install(torch)
-    _installed.append(torch)
-    cuda = torch.cuda
-    _pool.device_getters.append(lambda: cuda.current_device() if cuda.is_initialized() else None)
+    if (backend := torch.cuda.get_allocator_backend()) != "native":
+        raise PagewellError(
+            f"PyTorch has been given the allocator {backend!r}, and can have only one. Take "
+            "`backend:` out of PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF"
+        )
 
 
-def _install_adapter(torch: Any) -> bool:
+def _replace_allocator(torch: Any) -> None:
     version = f"{torch.__version__} {torch.version.git_version}"
     try:
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _adapter.OLDEST:
+            raise PagewellError("it needs {}.{} or later".format(*_adapter.OLDEST))
         library = _adapter.build(
             Path(torch.__file__).parent, version, torch.compiled_with_cxx11_abi()
         )
         ctypes.CDLL(str(library)).pagewell_torch_install()
     except (PagewellError, OSError, subprocess.TimeoutExpired) as error:
-        # Children need not try, or say it, again.
-        os.environ[_SWITCH] = "0"
-        warnings.warn(
-            f"pagewell cannot build its adapter for PyTorch {torch.__version__}: {error}. Without "
-            "it, cudnn.benchmark, the CUDA graphs of torch.compile, MemPool, memory snapshots and "
-            f"sharing tensors between processes raise. {_SWITCH}=0 silences this",
-            stacklevel=3,
-        )
-        return False
-    return True
+        reason = f"pagewell cannot build its adapter for PyTorch {torch.__version__}: {error}"
+        _pool.unserved.append(reason)
+        if os.environ.get(_WARNED) != reason:
+            os.environ[_WARNED] = reason
+            warnings.warn(f"{reason}. PyTorch keeps its own allocator", stacklevel=3)
+        return
+    _captures.watch()
+    cuda = torch.cuda
+    _pool.device_getters.append(lambda: cuda.current_device() if cuda.is_initialized() else None)

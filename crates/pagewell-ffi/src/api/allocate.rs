@@ -7,9 +7,10 @@ use pagewell::Error;
 
 use super::options::Options;
 use super::{store, with};
-use crate::cuda::Raw;
+use crate::cuda::{Cuda, Raw};
 use crate::failure::Status;
 use crate::manager::{Backend, Manager};
+use crate::python::labels;
 
 const NO_GRAPHS: Error = Error::InvalidState("host memory has no graphs");
 
@@ -48,6 +49,8 @@ pub unsafe extern "C" fn pagewell_alloc_with(
     unsafe {
         with(manager, |manager| {
             let request = Options::read(options, options_size)?.request(size)?;
+            let label = options.is_null().then(labels::current).flatten();
+            let request = label.as_ref().map_or(request, |label| request.label(label));
             let address = || match &manager.backend {
                 Backend::Host(host) => host.alloc(request, ()),
                 Backend::Cuda(cuda) => cuda.alloc(request, raw(stream)),
@@ -64,10 +67,27 @@ pub unsafe extern "C" fn pagewell_free(manager: *mut Manager, pointer: *mut c_vo
     let free = |manager: &Manager| match &manager.backend {
         _ if pointer.is_null() => Ok(()),
         Backend::Host(host) => host.remove(pointer.addr() as u64).map(drop),
-        Backend::Cuda(cuda) => cuda.free(pointer.addr() as u64),
+        Backend::Cuda(cuda) => cuda.free(pointer.addr() as u64).map(drop),
     };
     // SAFETY: see the module.
     unsafe { with(manager, free) }
+}
+
+/// Frees an allocation after the work of `stream` too, as `cudaFreeAsync` does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagewell_free_on_stream(
+    manager: *mut Manager,
+    pointer: *mut c_void,
+    stream: *mut c_void,
+) -> Status {
+    // SAFETY: see the module.
+    unsafe {
+        with(manager, |manager| match &manager.backend {
+            _ if pointer.is_null() => Ok(()),
+            Backend::Host(host) => host.remove(pointer.addr() as u64).map(drop),
+            Backend::Cuda(cuda) => cuda.free_on(pointer.addr() as u64, raw(stream)),
+        })
+    }
 }
 
 /// Returns 1 if `pointer` is the start of a live allocation of the manager, and otherwise 0.
@@ -98,13 +118,36 @@ pub unsafe extern "C" fn pagewell_use_on_stream(
     }
 }
 
+/// Says that from now on, work on any stream may use an allocation with no call to
+/// `pagewell_use_on_stream`, as programs for PyTorch's and CuPy's allocators do. The stream that allocated
+/// the memory still reuses it at once. It goes anywhere else only after all the work that the device had
+/// at the free: see `pagewell_captures_are_announced`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagewell_allow_undeclared_uses(manager: *mut Manager) -> Status {
+    // SAFETY: see the module.
+    unsafe {
+        with(manager, |manager| manager.as_cuda().map_or(Ok(()), Cuda::allow_undeclared_uses))
+    }
+}
+
+/// Says, with other than zero, that every graph capture of this process lies within a capture group of its
+/// device. A process with no captures can say so too.
+///
+/// Only then does pagewell record events over a whole context, since one invalidates any capture in
+/// progress. Without them, memory that needs all the work of the device to be done is passed on only by a
+/// trim, or when memory runs out. `PAGEWELL_CONTEXT_EVENTS=0` in the environment overrules this call.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagewell_captures_are_announced(announced: i32) {
+    pagewell_cuda::captures_are_announced(announced != 0);
+}
+
 /// Promises that `stream` will not be destroyed until it has been retired as often as it was
 /// registered, or the manager has been destroyed.
 ///
 /// This is optional outside graph captures. A stream that is not registered may be destroyed at any
-/// time, but its memory reaches other streams only after all the work of the device. The default
-/// streams need no registration, and cannot allocate during a capture. A stream of another device must
-/// be registered, and null always stands for the manager's own device.
+/// time, but its memory reaches other streams later: after the next call that names it, or after all the
+/// work of the device. The default streams need no registration, and cannot allocate during a capture. A
+/// stream of another device must be registered, and null always stands for the manager's own device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_register_stream(
     manager: *mut Manager,
@@ -150,9 +193,10 @@ pub unsafe extern "C" fn pagewell_capture_into_pool(
     }
 }
 
-/// Announces graph captures, which is optional. Until `pagewell_end_capture_group`, the manager
+/// Announces graph captures, before they begin. Until `pagewell_end_capture_group`, the manager
 /// touches no fence and releases nothing; the memory of the captures that begin meanwhile is kept at
-/// least until `pagewell_release_capture_group`. Use it where one graph reads what another freed.
+/// least until `pagewell_release_capture_group`. It is needed where one graph reads what another freed,
+/// and after `pagewell_captures_are_announced`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_begin_capture_group(
     manager: *mut Manager,

@@ -6,7 +6,7 @@ use pagewell::{ComputeStorage, MemoryKind, Recorder};
 
 use super::{store, text, with};
 use crate::failure::{Failure, PAGEWELL_INTERNAL_ERROR, PAGEWELL_IO_ERROR, Status};
-use crate::manager::{Manager, with_memory};
+use crate::manager::{LimitOf, Manager, with_memory};
 
 /// No limit, or no cap.
 pub const PAGEWELL_UNLIMITED: u64 = 0xffff_ffff_ffff_ffff;
@@ -157,7 +157,7 @@ pub unsafe extern "C" fn pagewell_trim(manager: *mut Manager) -> Status {
     unsafe { with(manager, |manager| Ok(with_memory!(manager, memory => memory.trim())?)) }
 }
 
-fn cap(bytes: u64) -> Option<u64> {
+pub(super) fn cap(bytes: u64) -> Option<u64> {
     (bytes != PAGEWELL_UNLIMITED).then_some(bytes)
 }
 
@@ -165,9 +165,7 @@ fn cap(bytes: u64) -> Option<u64> {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_set_limit(manager: *mut Manager, bytes: u64) -> Status {
     // SAFETY: see the module.
-    unsafe {
-        with(manager, |manager| Ok(with_memory!(manager, memory => memory.set_limit(cap(bytes)))?))
-    }
+    unsafe { with(manager, |manager| manager.set_limit(LimitOf::Pagewell, cap(bytes))) }
 }
 
 /// Changes the cap on cached bytes.

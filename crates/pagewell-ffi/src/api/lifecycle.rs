@@ -19,7 +19,8 @@ pub extern "C" fn pagewell_last_error() -> *const c_char {
 }
 
 /// Makes a manager of host memory. `config` is TOML; with null, `PAGEWELL_CONFIG`, `PAGEWELL_PRESET`
-/// and `PAGEWELL_RECORD` apply. A forked child must use neither the manager nor its memory.
+/// and `PAGEWELL_RECORD` apply. A forked child has its own copy of the memory, as with `malloc`, except
+/// for what is `shareable`. It must not call the manager.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_create_host(
     config: *const c_char,

@@ -3,6 +3,8 @@
 //! They are all unsafe in one way: a pointer argument is null, or valid for what its name and type
 //! say. A manager is valid until it is destroyed, text ends with a nul, and a stream is live.
 
+/// cbindgen:ignore
+mod adapter;
 mod allocate;
 mod inspect;
 mod lifecycle;

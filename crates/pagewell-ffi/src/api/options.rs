@@ -1,11 +1,10 @@
 //! What C can say about an allocation, in a struct that can grow.
 
 use std::ffi::c_char;
-use std::slice;
+use std::{mem, ptr, slice};
 
 use pagewell::{Lifetime, Request};
 
-use super::python::LABEL;
 use super::text;
 use crate::failure::{Failure, Result};
 
@@ -20,6 +19,17 @@ pub struct Options {
     pub persistent: u64,
     /// Names the allocation in errors, snapshots and traces.
     pub label: *const c_char,
+    /// One for memory that `pagewell_share` can send. It has pages of its own, and is never cached.
+    pub shareable: u64,
+}
+
+/// The size of the struct when it was first released.
+const LEAST_SIZE: usize = mem::offset_of!(Options, shareable);
+
+fn flag(name: &str, value: u64) -> Result<bool> {
+    (value <= 1)
+        .then_some(value == 1)
+        .ok_or_else(|| Failure::argument(format!("`{name}` is {value}, not 0 or 1")))
 }
 
 impl Options {
@@ -30,15 +40,19 @@ impl Options {
     /// `from` is null, or has `size` initialised bytes.
     #[inline]
     pub(super) unsafe fn read(from: *const Self, size: usize) -> Result<Self> {
+        let mut options = Self { align: 0, persistent: 0, label: ptr::null(), shareable: 0 };
         if from.is_null() {
-            return Ok(Self { align: 0, persistent: 0, label: LABEL.get() });
+            return Ok(options);
         }
-        if size < size_of::<Self>() {
+        if size < LEAST_SIZE {
             return Err(Failure::argument("`options_size` is less than any `pagewell_options`"));
         }
-        // SAFETY: the caller vouches for `size` bytes, of which the struct is the first.
-        let (options, unknown) = unsafe {
-            (from.read(), slice::from_raw_parts(from.add(1).cast::<u8>(), size - size_of::<Self>()))
+        // SAFETY: the caller vouches for `size` bytes, and any bytes are valid for the fields.
+        let unknown = unsafe {
+            let (known, unknown) = slice::from_raw_parts(from.cast::<u8>(), size)
+                .split_at(size.min(size_of::<Self>()));
+            (&raw mut options).cast::<u8>().copy_from(known.as_ptr(), known.len());
+            unknown
         };
         if unknown.iter().any(|&byte| byte != 0) {
             return Err(Failure::argument("an option is set that this release does not have"));
@@ -51,12 +65,15 @@ impl Options {
     /// The label is null, or a C string that outlives `'a`.
     #[inline]
     pub(super) unsafe fn request<'a>(self, size: usize) -> Result<Request<'a>> {
-        let lifetime = match self.persistent {
-            0 => Lifetime::Transient,
-            1 => Lifetime::Persistent,
-            other => return Err(Failure::argument(format!("`persistent` is {other}, not 0 or 1"))),
+        let lifetime = if flag("persistent", self.persistent)? {
+            Lifetime::Persistent
+        } else {
+            Lifetime::Transient
         };
-        let request = Request::new(size as u64).align(self.align.max(1)).lifetime(lifetime);
+        let mut request = Request::new(size as u64).align(self.align.max(1)).lifetime(lifetime);
+        if flag("shareable", self.shareable)? {
+            request = crate::sharing::shareable(request)?;
+        }
         // SAFETY: the caller's promise is the same.
         Ok(unsafe { text(self.label) }?.map_or(request, |label| request.label(label)))
     }

@@ -22,11 +22,12 @@ pub unsafe extern "C" fn pagewell_grant_peer_access(manager: *mut Manager, devic
 }
 
 /// Sends an allocation to the process that calls `pagewell_open_shared` on the other end of `socket`, a
-/// connected Unix stream socket that blocks. It orders nothing: have that process wait for the allocation's
-/// stream before it touches the memory. The memory stays alive, in place and awake until `pagewell_end_share` is given the number that
-/// is stored in `out`, even if it is freed before.
+/// connected Unix stream socket that blocks. It must have been made with the option `shareable`, so that
+/// the other process can reach nothing else.
 ///
-/// Memory is shared in whole pages, so the other process can also reach the allocation's neighbours.
+/// It orders nothing: have that process wait for the allocation's stream before it touches the memory. The
+/// memory stays alive, in place and awake until `pagewell_end_share` is given the number that is stored in
+/// `out`, even if it is freed before.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_share(
     manager: *mut Manager,
@@ -37,7 +38,7 @@ pub unsafe extern "C" fn pagewell_share(
     // SAFETY: see the module.
     unsafe {
         with(manager, |manager| {
-            store(out, || sharing::send(manager, pointer.addr() as u64, socket))
+            store(out, || sharing::send(manager, pointer.addr() as u64, socket, false))
         })
     }
 }

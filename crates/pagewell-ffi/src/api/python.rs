@@ -1,121 +1,106 @@
 //! What only the Python package calls. It ships with this library, so these are in no public header.
-//! `adapter/library.h` declares them.
+//!
+//! None of them calls back into Python, where an exception from a signal's handler would be lost.
 
-use std::cell::Cell;
-use std::collections::HashSet;
-use std::ffi::{c_char, c_void};
-use std::ptr;
+use std::ffi::{CStr, c_char, c_void};
+use std::slice;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{store, with};
-use crate::failure::{Failure, Status};
-use crate::manager::{Manager, with_memory};
-
-/// PyTorch calls a request of up to this many bytes small.
-const SMALL: u64 = 1 << 20;
-
-thread_local! {
-    /// The label of this thread's allocations that have no options.
-    pub(super) static LABEL: Cell<*const c_char> = const { Cell::new(ptr::null()) };
-}
-
-/// Sets that label, which must stay valid until it is replaced, and returns the last.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn pagewell_internal_swap_label(label: *const c_char) -> *const c_char {
-    LABEL.replace(label)
-}
-
-#[repr(C)]
-#[derive(Default)]
-struct PoolFigures {
-    reserved: u64,
-    peak_reserved: u64,
-    pages: u64,
-    in_holes: u64,
-}
-
-#[repr(C)]
-#[derive(Default)]
-struct Figures {
-    /// All pools, those of small requests, and the rest.
-    pools: [PoolFigures; 3],
-    pages_created: u64,
-    pages_released: u64,
-    reclaims: u64,
-}
+use super::inspect::cap;
+use super::{text, with};
+use crate::failure::{Status, barrier};
+use crate::manager::{LimitOf, Manager};
+use crate::python::{INTERPRETER, Interpreter, labels};
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn pagewell_internal_figures(manager: *mut Manager, out: *mut Figures) -> Status {
-    let read = |manager: &Manager| {
-        let usage = with_memory!(manager, memory => memory.usage());
-        let pagewell::Activity { pages_created, pages_released, reclaims, .. } = usage.activity;
-        let mut figures = Figures { pages_created, pages_released, reclaims, ..Figures::default() };
-        let classed =
-            usage.pools.iter().map(|pool| (if is_small(pool) { 1 } else { 2 }, &pool.usage));
-        for (class, usage) in classed.chain([(0, &usage.total)]) {
-            let sum = &mut figures.pools[class];
-            sum.reserved += usage.bytes_reserved;
-            sum.peak_reserved += usage.peak_bytes_reserved;
-            sum.pages += usage.pages;
-            sum.in_holes += usage.bytes_in_holes();
-        }
-        figures
-    };
-    // SAFETY: see the module.
-    unsafe { with(manager, |manager| store(out, || Ok(read(manager)))) }
+unsafe extern "C" fn pagewell_internal_introduce_python(interpreter: &Interpreter) -> Status {
+    barrier(|| Ok(_ = INTERPRETER.set(*interpreter)))
 }
 
-fn is_small(pool: &pagewell::PoolUsage) -> bool {
-    pool.up_to.is_some_and(|up_to| up_to <= SMALL)
-}
-
-#[repr(u32)]
-enum State {
-    Free,
-    Live,
-    Pending,
-}
-
-/// Shows `visit` all reserved memory, in no order. A live allocation is shown at its own address, even if
-/// that is in a stitch.
+/// Labels the allocations with no options that are made in a `contextvars.Context`, until `key` is left.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn pagewell_internal_visit_ranges(
-    manager: *mut Manager,
-    visit: unsafe extern "C" fn(
-        user: *mut c_void,
-        address: u64,
-        size: u64,
-        state: State,
-        is_small: bool,
-    ),
-    user: *mut c_void,
+unsafe extern "C" fn pagewell_internal_enter_label(
+    key: usize,
+    context: usize,
+    label: *const c_char,
 ) -> Status {
-    let walk = |manager: &Manager| {
-        let cuda = manager.as_cuda().ok_or_else(|| Failure::argument("it is not on CUDA"))?;
-        let (snapshot, addresses) = (cuda.memory().snapshot(), cuda.addresses_by_id());
-        let mut shown = HashSet::new();
-        for page in &snapshot.pages {
-            let (is_small, mut end) = (is_small(&snapshot.usage.pools[page.pool]), 0);
-            let show = |address, size, state| {
-                if size > 0 {
-                    // SAFETY: see the module.
-                    unsafe { visit(user, address, size, state, is_small) }
-                }
-            };
-            for block in &page.blocks {
-                show(page.address + end, block.offset - end, State::Free);
-                match addresses.get(&block.id) {
-                    Some(&(address, size)) if block.size > 0 && shown.insert(block.id) => {
-                        show(address, size, State::Live)
-                    }
-                    Some(_) => {}
-                    None => show(page.address + block.offset, block.size, State::Pending),
-                }
-                end = block.offset + block.size;
-            }
-            show(page.address + end, page.size.saturating_sub(end), State::Free);
-        }
+    barrier(|| {
+        // SAFETY: see the module.
+        labels::enter(key, context, unsafe { text(label) }?.unwrap_or_default());
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn pagewell_internal_leave_label(key: usize) -> Status {
+    barrier(|| {
+        labels::leave(key);
+        Ok(())
+    })
+}
+
+/// Like `pagewell_sleep`, and keeps every allocation that has none of these labels.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pagewell_internal_sleep(
+    manager: *mut Manager,
+    discard: *const *const c_char,
+    count: usize,
+) -> Status {
+    // SAFETY: see the module; the package passes an array of that length, and its caller makes the promise.
+    unsafe {
+        let discard: Vec<_> = slice::from_raw_parts(discard, count)
+            .iter()
+            .map(|&it| CStr::from_ptr(it).to_bytes())
+            .collect();
+        with(manager, |manager| {
+            manager.sleep(|_, label| label.is_none_or(|label| !discard.contains(&label.as_bytes())))
+        })
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pagewell_internal_set_limit(
+    manager: *mut Manager,
+    of: LimitOf,
+    bytes: u64,
+) -> Status {
+    // SAFETY: see the module.
+    unsafe { with(manager, |manager| manager.set_limit(of, cap(bytes))) }
+}
+
+/// CuPy's share of one device's manager. The package keeps it for good, and passes it as the `param` of
+/// CuPy's `CFunctionAllocatorMemory`. CuPy holds the interpreter's lock when it calls the two functions below.
+#[repr(C)]
+struct CuPyAccount {
+    manager: *mut Manager,
+    live_bytes: AtomicU64,
+}
+
+/// Counts an allocation. The package has made it, so that it can raise if that fails, and sets the pointer.
+#[unsafe(no_mangle)]
+extern "C" fn pagewell_internal_cupy_count(
+    account: &CuPyAccount,
+    size: usize,
+    _device: i32,
+) -> *mut c_void {
+    account.live_bytes.fetch_add(size as u64, Ordering::Relaxed);
+    std::ptr::null_mut()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pagewell_internal_cupy_free(
+    account: &CuPyAccount,
+    pointer: *mut c_void,
+    _device: i32,
+) {
+    let free = |manager: &Manager| {
+        let size = manager.as_cuda().map_or(Ok(0), |cuda| cuda.free(pointer.addr() as u64))?;
+        account.live_bytes.fetch_sub(size, Ordering::Relaxed);
         Ok(())
     };
-    // SAFETY: see the module.
-    unsafe { with(manager, walk) }
+    // A release may wait for the device, which may be waiting for a callback in Python.
+    // SAFETY: see the module, and the account.
+    INTERPRETER
+        .get()
+        .inspect(|python| unsafe { python.unlocked(|| _ = with(account.manager, free)) });
 }

@@ -19,7 +19,8 @@ pub type Keep =
 /// gives `PAGEWELL_ASLEEP`. The usage's `bytes_reserved` is what has stayed on the device.
 ///
 /// `keep` is called with `user` for each allocation, and chooses those whose bytes are copied to pinned
-/// host memory. With null, all are. That memory is kept for the next sleep, until `pagewell_trim`.
+/// host memory. With null, all are, and those of up to 1 MiB always are.
+/// That memory is kept for the next sleep, until `pagewell_trim`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_sleep(
     manager: *mut Manager,
@@ -34,12 +35,7 @@ pub unsafe extern "C" fn pagewell_sleep(
         keep.is_none_or(|keep| unsafe { keep(user, persistent.into(), label) } != 0)
     };
     // SAFETY: see the module; the caller makes the promise.
-    unsafe {
-        with(manager, |manager| {
-            manager.as_cuda().inspect(|cuda| cuda.finish_all_work());
-            Ok(with_memory!(manager, memory => memory.sleep(keeps)).map(drop)?)
-        })
-    }
+    unsafe { with(manager, |manager| manager.sleep(keeps)) }
 }
 
 /// Maps memory at the addresses that `pagewell_sleep` released, and copies back what was kept. After a

@@ -40,7 +40,7 @@ struct State {
     finished: Vec<(Life, GraphMemory<CudaStorage>)>,
     /// The groups that are not released. An open one has a capture of no stream, which keeps the
     /// manager from touching fences.
-    groups: BTreeMap<u64, Option<Capture<CudaStorage>>>,
+    groups: BTreeMap<u64, Option<(Capture<CudaStorage>, KnownCapture)>>,
     last_group: u64,
     calls: u32,
 }
@@ -150,7 +150,9 @@ impl Graphs {
     pub(super) fn begin_group(&self, memory: &MemoryManagement<CudaStorage>) -> Result<u64> {
         let state = &mut *lock(&self.state);
         state.last_group += 1;
-        state.groups.insert(state.last_group, Some(memory.begin_capture(&[])?));
+        // No capture has begun yet, so the manager may first learn what the device has finished.
+        let open = (memory.begin_capture(&[])?, memory.storage().note_capture());
+        state.groups.insert(state.last_group, Some(open));
         Ok(state.last_group)
     }
 

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 #[cfg(unix)]
 use pagewell::Handle;
-use pagewell::{ComputeStorage, Error, MemoryConfiguration, MemoryManagement, Request, StreamId};
-use pagewell_cuda::{CudaStorage, Stream};
+use pagewell::{Error, MemoryConfiguration, MemoryManagement, Request, StreamId};
+use pagewell_cuda::CudaStorage;
 
 use self::graphs::Graphs;
 pub use self::probe::Raw;
@@ -151,9 +151,11 @@ impl Cuda {
 
     /// Waits for the streams that the manager has never been told of, unless a graph is being captured.
     pub(crate) fn finish_all_work(&self) {
-        let storage = self.memory().storage();
-        let _ =
-            storage.record_fence(&Stream::transient()).and_then(|fence| storage.wait_fence(&fence));
+        pagewell_cuda::internal::finish_all_work(self.memory().storage());
+    }
+
+    pub(crate) fn allow_undeclared_uses(&self) -> Result<()> {
+        self.streams.allow_undeclared_uses(&self.pointers.memory)
     }
 
     pub(crate) fn addresses_by_id(&self) -> hashbrown::HashMap<u64, (u64, u64)> {
@@ -165,8 +167,8 @@ impl Cuda {
         self.pointers.contains(address)
     }
 
-    /// Frees an allocation, after the work that its streams have so far.
-    pub fn free(&self, address: u64) -> Result<()> {
+    /// Frees an allocation, after the work that its streams have so far. Returns its size.
+    pub fn free(&self, address: u64) -> Result<u64> {
         let (handle, users) = self.pointers.remove(address)?;
         self.graphs.update(&self.streams, false);
         // This may be the first call since one of its streams began a capture.
@@ -178,7 +180,24 @@ impl Cuda {
             }
         }
         // Before `users`, so that its streams are not retired first.
+        let size = handle.len();
         drop(handle);
+        Ok(size)
+    }
+
+    /// Frees an allocation, after the work of `stream` too.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub unsafe fn free_on(&self, address: u64, stream: Raw) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            self.use_on(address, stream)?;
+            self.free(address)?;
+            // A stream that is not registered may be destroyed next, so this is the time to fence it.
+            let _ = self.enter(stream);
+        }
         Ok(())
     }
 

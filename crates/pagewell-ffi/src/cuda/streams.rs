@@ -2,15 +2,18 @@
 //!
 //! A registered stream is known by its handle, and is fenced directly. Any other may be destroyed
 //! behind our back and its handle used again, so it is known by the driver's id for it, and is fenced
-//! only through its context.
+//! directly only while a caller passes it in.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::thread::{self, ThreadId};
 
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use pagewell::{Error, MemoryManagement, StreamId};
-use pagewell_cuda::internal::{is_within_context, settle_transient_streams};
+use pagewell_cuda::internal::{
+    WatchedStream, finish_all_work, is_within_context, note_sighting, watch,
+};
 use pagewell_cuda::{CudaStorage, Stream};
 
 use super::probe::{Capturing, Raw, capturing, unique_id};
@@ -31,31 +34,53 @@ enum Key {
 pub(super) struct Known {
     pub(super) id: StreamId,
     key: Key,
+    stream: Stream,
 }
 
-/// With the number of times that each was registered.
-type Table = HashMap<Key, (Arc<Known>, u64)>;
+#[derive(Debug)]
+struct Listed {
+    known: Arc<Known>,
+    /// For a registered stream: how often it is registered, and what has it asked about captures.
+    registrations: u64,
+    watched: Option<WatchedStream>,
+}
+
+type Table = HashMap<Key, Listed>;
 
 #[derive(Debug, Default)]
-pub(super) struct Streams(RwLock<Table>);
+pub(super) struct Streams {
+    table: RwLock<Table>,
+    /// It changes only while the table is locked.
+    allows_undeclared_uses: AtomicBool,
+}
 
 impl Streams {
     fn read(&self) -> RwLockReadGuard<'_, Table> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner)
+        self.table.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn write(&self) -> RwLockWriteGuard<'_, Table> {
-        self.0.write().unwrap_or_else(PoisonError::into_inner)
+        self.table.write().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn registered(&self, stream: Raw) -> Option<Arc<Known>> {
-        self.read().get(&Key::Registered(stream)).map(|(known, _)| known.clone())
+        self.read().get(&Key::Registered(stream)).map(|listed| listed.known.clone())
+    }
+
+    pub(super) fn allow_undeclared_uses(
+        &self,
+        memory: &MemoryManagement<CudaStorage>,
+    ) -> Result<()> {
+        let table = self.write();
+        self.allows_undeclared_uses.store(true, Ordering::Relaxed);
+        let mut ids = table.values().map(|listed| listed.known.id).chain([StreamId::DEFAULT]);
+        Ok(ids.try_for_each(|id| memory.allow_undeclared_uses(id))?)
     }
 
     /// The capture that a stream is in, if the stream is still registered.
     pub(super) fn capture_of(&self, known: &Known) -> Option<Capturing> {
         let (Key::Registered(stream), table) = (known.key, self.read()) else { return None };
-        table.get(&known.key).filter(|(current, _)| current.id == known.id)?;
+        table.get(&known.key).filter(|listed| listed.known.id == known.id)?;
         // SAFETY: a stream is live while it is registered, and the lock keeps it so.
         unsafe { capturing(stream) }.ok()?
     }
@@ -70,19 +95,19 @@ impl Streams {
         memory: &MemoryManagement<CudaStorage>,
         stream: Raw,
     ) -> Result<Arc<Known>> {
-        let (key, reachable) = if stream == Raw::PER_THREAD {
-            // SAFETY: the per-thread handle is always valid.
-            (Key::PerThread(thread::current().id()), unsafe { Stream::from_raw(stream.pointer()) })
-        } else {
-            let unnamed = || {
-                Failure::argument(
-                    "the driver cannot name this stream; pass it to `pagewell_register_stream` first",
-                )
-            };
-            // SAFETY: the caller's promise is the same.
-            (Key::Transient(unsafe { unique_id(stream) }.ok_or_else(unnamed)?), Stream::transient())
+        let unnamed = || {
+            Failure::argument(
+                "the driver cannot name this stream; pass it to `pagewell_register_stream` first",
+            )
         };
-        if let Some((known, _)) = self.read().get(&key) {
+        let key = match stream {
+            Raw::PER_THREAD => Key::PerThread(thread::current().id()),
+            // SAFETY: the caller's promise is the same.
+            _ => Key::Transient(unsafe { unique_id(stream) }.ok_or_else(unnamed)?),
+        };
+        if let Some(Listed { known, .. }) = self.read().get(&key) {
+            // SAFETY: the stream is live, and has the id that `known` stands for.
+            unsafe { note_sighting(memory.storage(), &known.stream, stream.pointer()) };
             return Ok(known.clone());
         }
         // SAFETY: the caller's promise is the same.
@@ -94,35 +119,45 @@ impl Streams {
         if self.read().len() >= CROWD {
             self.retire_unused(memory);
         }
-        Ok(Self::add(&mut self.write(), memory, key, reachable)?.0.clone())
+        let reachable = match key {
+            // SAFETY: the per-thread handle is always valid.
+            Key::PerThread(_) => unsafe { Stream::from_raw(stream.pointer()) },
+            _ => Stream::transient(),
+        };
+        let add = || Ok(self.add(&mut self.write(), memory, key, reachable.clone())?.known.clone());
+        add().or_else(|_: Failure| {
+            // The manager may be full of retired streams whose work is not known to be done.
+            finish_all_work(memory.storage());
+            add()
+        })
     }
 
     fn retire_unused(&self, memory: &MemoryManagement<CudaStorage>) {
         let unused = |known: &Arc<Known>| {
             !matches!(known.key, Key::Registered(_)) && Arc::strong_count(known) == 1
         };
-        let retired = self
-            .write()
-            .extract_if(|_, (known, _)| unused(known) && memory.retire_stream(known.id).is_ok())
-            .count();
-        if retired > 0 {
-            // Only then can later streams have their lanes.
-            settle_transient_streams(memory.storage());
-        }
+        self.write().retain(|_, Listed { known, .. }| {
+            !unused(known) || memory.retire_stream(known.id).is_err()
+        });
     }
 
     fn add<'a>(
+        &self,
         table: &'a mut Table,
         memory: &MemoryManagement<CudaStorage>,
         key: Key,
         stream: Stream,
-    ) -> Result<&'a mut (Arc<Known>, u64)> {
-        Ok(match table.entry(key) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                entry.insert((Arc::new(Known { id: memory.register_stream(stream)?, key }), 0))
-            }
-        })
+    ) -> Result<&'a mut Listed> {
+        let entry = match table.entry(key) {
+            Entry::Occupied(entry) => return Ok(entry.into_mut()),
+            Entry::Vacant(entry) => entry,
+        };
+        let id = memory.register_stream(stream.clone())?;
+        if self.allows_undeclared_uses.load(Ordering::Relaxed) {
+            memory.allow_undeclared_uses(id)?;
+        }
+        let known = Arc::new(Known { id, key, stream });
+        Ok(entry.insert(Listed { known, registrations: 0, watched: None }))
     }
 
     /// # Safety
@@ -133,12 +168,15 @@ impl Streams {
         memory: &MemoryManagement<CudaStorage>,
         stream: Raw,
     ) -> Result<()> {
-        if !stream.is_legacy() && stream != Raw::PER_THREAD {
-            // SAFETY: the caller's promise is the same.
-            Self::add(&mut self.write(), memory, Key::Registered(stream), unsafe {
-                Stream::from_raw(stream.pointer())
-            })?
-            .1 += 1;
+        if stream.is_legacy() || stream == Raw::PER_THREAD {
+            return Ok(());
+        }
+        let (key, table) = (Key::Registered(stream), &mut self.write());
+        // SAFETY: the caller's promise is the same, and the entry goes when the stream is retired.
+        unsafe {
+            let listed = self.add(table, memory, key, Stream::from_raw(stream.pointer()))?;
+            listed.watched.get_or_insert_with(|| watch(memory.storage(), stream.pointer()));
+            listed.registrations += 1;
         }
         Ok(())
     }
@@ -146,8 +184,8 @@ impl Streams {
     pub(super) fn retire(&self, memory: &MemoryManagement<CudaStorage>, stream: Raw) -> Result<()> {
         let (key, mut table) = (Key::Registered(stream), self.write());
         match table.get_mut(&key) {
-            Some((_, count)) if *count > 1 => *count -= 1,
-            Some((known, _)) => {
+            Some(listed) if listed.registrations > 1 => listed.registrations -= 1,
+            Some(Listed { known, .. }) => {
                 memory.retire_stream(known.id)?;
                 table.remove(&key);
             }

@@ -52,6 +52,7 @@ pub(super) struct Allocation {
     pub(super) hints: (bool, bool),
     /// A sleep has discarded its bytes, and they have not been written since.
     pub(super) discarded: bool,
+    pub(super) shareable: bool,
     pub(super) on_other_streams: bool,
     pub(super) exported: bool,
 }

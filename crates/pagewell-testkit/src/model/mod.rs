@@ -13,7 +13,9 @@ mod owning;
 mod placing;
 mod run;
 mod sleep;
+mod undeclared;
 mod upkeep;
+mod waits;
 mod work;
 
 use std::collections::{HashMap, HashSet};
@@ -61,6 +63,8 @@ pub(crate) struct Model {
     streams: [Option<Stream>; 4],
     /// Registrations so far.
     registered: u16,
+    /// The streams whose memory may be used anywhere, with the undeclared work that each has yet to wait for.
+    undeclared: HashMap<SimStream, Vec<SimFence>>,
     fences: Vec<SimFence>,
     encoders: [Option<Encoder>; 2],
     recording: Option<Recording>,
@@ -82,6 +86,8 @@ pub(crate) struct Model {
     limit: Option<u64>,
     /// A multiple of the live peak.
     ceiling: f64,
+    /// The configuration promises that a request adds no wait while there is room.
+    never_waits: bool,
     max_cached: Option<u64>,
     peak_live: u64,
     peak_held: u64,
@@ -135,6 +141,7 @@ impl Model {
             locks: Vec::new(),
             streams: [Some(default), None, None, None],
             registered: 0,
+            undeclared: HashMap::new(),
             fences: Vec::new(),
             encoders: [None, None],
             recording: None,
@@ -150,6 +157,7 @@ impl Model {
             announced: Arc::default(),
             limit: None,
             ceiling: f64::INFINITY,
+            never_waits: false,
             max_cached: None,
             peak_live: 0,
             peak_held: 0,
@@ -171,6 +179,13 @@ impl Model {
         memory
             .on_release(move |page| announced.lock().expect("nothing panics under it").push(page));
         (self.limit, self.ceiling) = (memory.usage().limit, ceiling::factor(&sequence.config));
+        match waits::promise(&sequence.config, &self.limits) {
+            waits::Promise::Ceiling => {}
+            promise => {
+                (self.never_waits, self.ceiling) =
+                    (promise == waits::Promise::NoWait, f64::INFINITY)
+            }
+        }
         self.memory = Some(memory);
         self.absorb().map(|()| true)
     }
@@ -197,7 +212,7 @@ impl Model {
         let peak = std::mem::replace(&mut self.storage.state().peak_bytes, held);
         self.peak_held = self.peak_held.max(peak);
         match op.verb {
-            V::Reserve | V::TryReserve => self.reserve(op)?,
+            V::Reserve | V::TryReserve => self.reserve_and_check_waits(op)?,
             V::Adopt => self.adopt(op)?,
             V::Growable => self.reserve_growable(op)?,
             V::Resize => self.resize(op)?,
@@ -208,6 +223,8 @@ impl Model {
             V::Lock => self.lock(op)?,
             V::Unlock => self.unlock(op.item),
             V::Use => self.use_on(op)?,
+            V::AllowUndeclared => self.allow_undeclared_uses(op)?,
+            V::UseUndeclared => self.use_undeclared(op)?,
             V::Finish => self.finish_fence(op),
             V::Step => self.device.step(),
             V::Retire => self.retire(op)?,

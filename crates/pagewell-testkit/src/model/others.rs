@@ -46,7 +46,14 @@ impl Model {
         let Some(handle) = self.allocations[at].handle() else { return Ok(()) };
         let (near, far) = std::os::unix::net::UnixStream::pair().map_err(crate::Failure::new)?;
         let is_adopted = self.allocations[at].counted == (0, 0);
-        let share = match memory.share(handle).and_then(|share| share.send(&near).map(|()| share)) {
+        let share = match (memory.share(handle), self.allocations[at].shareable) {
+            (Err(Error::InvalidState(_)), false) => memory.share_with_neighbours(handle),
+            (Ok(_), false) => {
+                return Err(crate::Failure::new("memory that is not shareable was shared"));
+            }
+            (outcome, _) => outcome,
+        };
+        let share = match share.and_then(|share| share.send(&near).map(|()| share)) {
             Ok(share) => share,
             Err(Error::InvalidState(_)) if is_adopted => return Ok(()),
             Err(error) => return self.tolerate(Err(error)).map(drop),

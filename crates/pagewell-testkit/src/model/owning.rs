@@ -73,7 +73,22 @@ impl Model {
         let (Some(at), Some(memory)) = (at, &self.memory) else { return Ok(()) };
         let (allocation, mut guard) = (&mut self.allocations[at], memory.lock());
         allocation.handle().map_or(Ok(()), |handle| guard.add(handle))?;
-        let page = allocation.place.map(|place| place.resource).filter(|&r| self.ledger.is_page(r));
+        let snapshot = memory.snapshot();
+        // A page that is mapped has an address range to itself.
+        let is_mapped_page = |resource| {
+            let mut pages = snapshot
+                .pages
+                .iter()
+                .filter(|page| self.page_ids.get(&page.id).is_some_and(|it| it.0 == resource));
+            pages.any(|page| {
+                !["virtual", "growable", "adopted"]
+                    .contains(&&*snapshot.usage.pools[page.pool].name)
+            })
+        };
+        let page = allocation
+            .place
+            .map(|place| place.resource)
+            .filter(|&r| self.ledger.is_page(r) || is_mapped_page(r));
         allocation.locks += usize::from(page.is_none());
         self.locks.push(Lock { _guard: guard, page, tag: allocation.tag });
         Ok(())

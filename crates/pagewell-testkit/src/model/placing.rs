@@ -40,6 +40,13 @@ impl Model {
         let lifetime = if op.persistent == 0 { Lifetime::Transient } else { Lifetime::Persistent };
         let mut request = Request::new(op.size).on(stream.id).align(op.align.max(1));
         request = request.kind(MemoryKind::new(op.kind as u32)).lifetime(lifetime);
+        request = match op.placement {
+            1 => request.own_page(),
+            2 => request.unpooled(),
+            #[cfg(unix)]
+            3 => request.shareable(),
+            _ => request,
+        };
         request = if op.label == 0 { request } else { request.label(&label) };
         request = encoder.iter().fold(request, |request, encoder| request.within(&encoder.scope));
 
@@ -124,6 +131,7 @@ impl Model {
                 .sum(),
             hints: (is_reserve && op.persistent != 0, is_reserve && op.label != 0),
             discarded: false,
+            shareable: is_reserve && op.placement == 3,
             on_other_streams: false,
             exported: false,
         };
@@ -171,6 +179,14 @@ impl Model {
                 );
                 succeeded.push(position);
             }
+        }
+        // A graph can run on any stream. The graphs of one pool promise to run one at a time.
+        let is_new_in_graph = before.is_none() && self.capture_on(allocation.stream).is_some();
+        if is_new_in_graph && (allocation.graph_pool == 0 || self.pooled_work.is_none()) {
+            ensure!(
+                !self.device.is_in_use(&binding),
+                "a graph got {place:?}, which earlier work still uses"
+            );
         }
         if fill {
             self.device.fill(&binding, allocation.tag);

@@ -9,11 +9,17 @@ use super::placing::INSPECTOR;
 use crate::failure::{Checked, ensure};
 use crate::sequence::{Op, Verb};
 
+/// A sleep keeps an allocation of up to this many bytes, whatever the caller chooses.
+const ALWAYS_KEPT: u64 = 1 << 20;
+
 /// Whether the model wakes the manager before this. A `reserve` does, and a `try-reserve` is refused.
 pub(super) fn needs_memory(verb: Verb) -> bool {
     use Verb as V;
     matches!(verb, V::Reserve | V::Adopt | V::Growable | V::Resize | V::Compact | V::Share)
-        || matches!(verb, V::Use | V::Record | V::Submit | V::Capture | V::Replay | V::Sleep)
+        || matches!(
+            verb,
+            V::Use | V::UseUndeclared | V::Record | V::Submit | V::Capture | V::Replay | V::Sleep
+        )
 }
 
 /// The bits of `choice` keep what is persistent, what has a label, and the rest.
@@ -52,7 +58,9 @@ impl Model {
                 self.reach.sleeps += u64::from(memory.totals().bytes_asleep > 0);
             }
         }
-        self.allocations.iter_mut().for_each(|it| it.discarded |= !keeps(op.item, it.hints));
+        self.allocations
+            .iter_mut()
+            .for_each(|it| it.discarded |= it.len > ALWAYS_KEPT && !keeps(op.item, it.hints));
         self.take_stock(memory.is_asleep())
     }
 

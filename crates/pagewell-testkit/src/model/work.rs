@@ -94,6 +94,9 @@ impl Model {
 
     /// Queues work on the allocations that `admit` lets through, each after its own stream's.
     fn run_work(&mut self, admit: impl Fn(usize, &Allocation) -> bool, stream: Stream) -> Checked {
+        let owners = self.allocations.iter().enumerate().filter(|(at, it)| admit(*at, it));
+        let owners: Vec<Stream> = owners.map(|(_, allocation)| allocation.stream).collect();
+        owners.into_iter().try_for_each(|owner| self.hand_back(owner))?;
         let device = &self.device;
         for (_, allocation) in self.allocations.iter().enumerate().filter(|(at, a)| admit(*at, a)) {
             device

@@ -12,6 +12,8 @@ pub(crate) struct Device {
     pub(super) unit: u64,
     /// A limit on its address ranges. Only `auto` copes with one.
     pub(super) addresses: Option<u64>,
+    /// A fence over the whole device can be polled.
+    has_device_events: bool,
 }
 
 /// The other devices that can be given access to each.
@@ -20,12 +22,20 @@ pub(crate) const PEERS: u32 = 2;
 impl Device {
     pub(crate) fn open(&self) -> SimStorage {
         let storage = SimStorage::with_limits(self.limits).with_peers(PEERS);
+        let storage =
+            if self.has_device_events { storage } else { storage.without_device_events() };
         self.addresses.into_iter().fold(storage, SimStorage::with_addresses)
     }
 }
 
 const fn device(name: &'static str, unit: u64, limits: Limits) -> Device {
-    Device { name, limits: limits.with_access(), unit, addresses: None }
+    Device {
+        name,
+        limits: limits.with_access().with_device_fence(),
+        unit,
+        addresses: None,
+        has_device_events: true,
+    }
 }
 
 const fn mapping(alignment: u64, largest_page: u64, capacity: u64, granularity: u64) -> Limits {
@@ -35,7 +45,7 @@ const fn mapping(alignment: u64, largest_page: u64, capacity: u64, granularity: 
         .with_copy()
 }
 
-pub(crate) const DEVICES: [Device; 8] = [
+pub(crate) const DEVICES: [Device; 9] = [
     device("roomy", 2 * MIB, mapping(256, 1024 * MIB, 1024 * MIB, 2 * MIB)),
     device("tight", 2 * MIB, mapping(512, 48 * MIB, 48 * MIB, 2 * MIB)),
     // Requests are many granules long, so a virtual pool's frames come in several sizes.
@@ -61,4 +71,16 @@ pub(crate) const DEVICES: [Device; 8] = [
     },
     // Its requests dwarf the ceiling's margin of 64 MiB.
     device("vast", 128 * MIB, mapping(256, 128 << 30, 128 << 30, 16 * MIB)),
+    // Like CUDA on an old driver, it cannot map, poll the whole device, or free a page without waiting.
+    Device {
+        has_device_events: false,
+        ..device(
+            "dated",
+            2 * MIB,
+            Limits::new(512, 256 * MIB)
+                .with_capacity(256 * MIB)
+                .with_copy()
+                .with_blocking_release(),
+        )
+    },
 ];

@@ -31,9 +31,9 @@ macro_rules! verbs {
 }
 
 verbs! {
-    Reserve "reserve" 65 [size stream align kind persistent label scope]
-    Drop "drop" 59 [item]
-    TryReserve "try-reserve" 6 [size stream align kind persistent label scope]
+    Reserve "reserve" 63 [size stream align kind persistent placement label scope]
+    Drop "drop" 57 [item]
+    TryReserve "try-reserve" 6 [size stream align kind persistent placement label scope]
     Clone "clone" 3 [item]
     Slice "slice" 3 [item size]
     Bind "bind" 3 [item]
@@ -47,7 +47,9 @@ verbs! {
     Compact "compact" 4 [size]
     Step "step" 4 []
     Finish "finish" 8 [item]
-    Use "use" 12 [item stream]
+    Use "use" 10 [item stream]
+    AllowUndeclared "allow-undeclared" 2 [stream]
+    UseUndeclared "use-undeclared" 4 [item stream]
     Retire "retire" 2 [stream]
     Record "record" 7 [item scope stream]
     Submit "submit" 6 [scope]
@@ -81,6 +83,8 @@ pub(crate) struct Op {
     pub(crate) align: u64,
     pub(crate) kind: u64,
     pub(crate) persistent: u64,
+    /// From one to three: a page of its own, unpooled, or shareable.
+    pub(crate) placement: u64,
     /// Zero for none.
     pub(crate) label: u64,
     /// In a reserve, zero for none.
@@ -97,6 +101,7 @@ impl Op {
             align: 0,
             kind: 0,
             persistent: 0,
+            placement: 0,
             label: 0,
             scope: 0,
         }

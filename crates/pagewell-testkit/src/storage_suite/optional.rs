@@ -28,9 +28,18 @@ impl<S: ComputeStorage> StorageSuite<S> {
         memory: &Memory<S>,
         limits: &Limits,
     ) -> Checked<Vec<Handle<FaultyStorage<S>>>> {
+        self.stamped_as(memory, limits, |request| request)
+    }
+
+    fn stamped_as(
+        &self,
+        memory: &Memory<S>,
+        limits: &Limits,
+        refine: fn(Request<'static>) -> Request<'static>,
+    ) -> Checked<Vec<Handle<FaultyStorage<S>>>> {
         let largest = (5 << 20).min(memory.largest_request(self.kind)? / 8);
         let make = |size: u64| {
-            let handle = memory.reserve_with(Request::new(size / 4 * 4).kind(self.kind))?;
+            let handle = memory.reserve_with(refine(Request::new(size / 4 * 4).kind(self.kind)))?;
             limits
                 .can_access
                 .then(|| stamp(memory, &handle, handle.id()))
@@ -81,13 +90,16 @@ impl<S: ComputeStorage> StorageSuite<S> {
     #[cfg(unix)]
     pub(super) fn sharing(&self, limits: &Limits) -> Checked {
         let (memory, other) = (self.manager()?, self.manager()?);
-        for handle in self.stamped(&memory, limits)? {
+        if if_supported(memory.reserve_with(Request::new(4).kind(self.kind).shareable()))?.is_none()
+        {
+            return Ok(());
+        }
+        for handle in self.stamped_as(&memory, limits, Request::shareable)? {
             let (near, far) =
                 std::os::unix::net::UnixStream::pair().map_err(crate::Failure::new)?;
             let Some(share) = if_supported(memory.share(&handle))? else { continue };
-            let is_mapped = limits.granularity.is_some_and(|granule| handle.len() > granule);
-            let is_short = limits.granularity.is_none_or(|granule| handle.len() / granule < 512);
-            if !is_short || if_supported(share.send(&near))?.is_none() || !is_mapped {
+            let is_mapped = limits.granularity.is_some();
+            if if_supported(share.send(&near))?.is_none() || !is_mapped {
                 continue;
             }
             synchronise(memory.storage())?;

@@ -165,6 +165,11 @@ impl ComputeStorage for Queued {
     }
 
     #[cfg(unix)]
+    fn create_shareable_frame(&self, kind: MemoryKind, size: u64) -> Outcome<HostPage> {
+        self.host.create_shareable_frame(kind, size)
+    }
+
+    #[cfg(unix)]
     fn export_frame(&self, frame: &HostPage) -> Outcome<pagewell::storage::PageToken> {
         self.host.export_frame(frame)
     }

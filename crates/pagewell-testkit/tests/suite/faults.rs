@@ -120,7 +120,7 @@ fn auto_goes_on_where_no_frame_can_be_made_whatever_the_error() {
 fn an_opening_that_fails_at_any_call_leaves_nothing_open() {
     let device = SimStorage::new();
     let memory = MemoryManagement::new(device.clone(), Preset::Auto).unwrap();
-    let share = memory.share(&memory.reserve(9 << 20).unwrap()).unwrap();
+    let share = memory.share_with_neighbours(&memory.reserve(9 << 20).unwrap()).unwrap();
     let theirs = MemoryManagement::new(FaultyStorage::new(device.clone()), Preset::Auto).unwrap();
     let (before, mut failures) = (device.stats().mappings, 0);
     for calls in 0..40 {

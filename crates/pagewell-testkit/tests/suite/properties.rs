@@ -53,7 +53,7 @@ fn the_example_pool_conforms_and_runs() {
 
 #[test]
 fn random_configurations_keep_the_contracts() {
-    let reach = Search::new().sequences(256).run().unwrap();
+    let reach = Search::new().sequences(512).run().unwrap();
     let Reach {
         splits,
         merges,
@@ -67,6 +67,7 @@ fn random_configurations_keep_the_contracts() {
     assert!([splits, merges, sweeps, reclaims, stitches, transfers, moves].iter().all(|&n| n > 0));
     let for_servers = [reach.temporaries_shared, reach.sleeps, reach.shares, reach.fallbacks];
     assert!(for_servers.iter().all(|&n| n > 0) && reach.past_ceiling > 0, "{reach}");
+    assert!(reach.undeclared_uses > 0, "{reach}");
 }
 
 /// One wait frees the graph's block, and a second releases its frame.

@@ -96,6 +96,10 @@ impl<S: ComputeStorage> ComputeStorage for Counted<S> {
         self.inner.record_fence(stream)
     }
 
+    fn record_device_fence(&self) -> Result<S::Fence, StorageError> {
+        self.inner.record_device_fence()
+    }
+
     fn poll_fence(&self, fence: &S::Fence) -> Result<bool, StorageError> {
         self.inner.poll_fence(fence)
     }

@@ -38,6 +38,11 @@ impl<S: ComputeStorage> Adopted<S> {
         let id = device.next_page_id();
         device.entry(id, 0, resource, self.0.insert(Owner::Caller(id, ManuallyDrop::new(owner))))
     }
+
+    /// Whether the page with this ticket is another process's.
+    pub(crate) fn is_import(&self, ticket: u32) -> bool {
+        !matches!(self.0[ticket], Owner::Caller(..))
+    }
 }
 
 impl<S: ComputeStorage> Backing<S> for Adopted<S> {

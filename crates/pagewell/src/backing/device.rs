@@ -42,6 +42,8 @@ pub(crate) struct Notices {
     pub(crate) released: Vec<PageId>,
     /// The owners of adopted memory, to be dropped.
     pub(crate) owners: Vec<Box<dyn Send>>,
+    /// For the logger.
+    pub(crate) records: Vec<alloc::string::String>,
 }
 
 pub(crate) struct Device<S: ComputeStorage> {
@@ -51,7 +53,7 @@ pub(crate) struct Device<S: ComputeStorage> {
     pub(super) mappings: Mappings<S::Page>,
     last_page_id: u64,
     departures: VecDeque<Departure>,
-    pub(super) notices: Notices,
+    pub(crate) notices: Notices,
 }
 
 impl<S: ComputeStorage> Device<S> {
@@ -118,6 +120,7 @@ impl<S: ComputeStorage> Device<S> {
     }
 
     pub(crate) fn take_notices(&mut self) -> Option<Notices> {
-        (!self.notices.released.is_empty()).then(|| core::mem::take(&mut self.notices))
+        let any = !self.notices.released.is_empty() || !self.notices.records.is_empty();
+        any.then(|| core::mem::take(&mut self.notices))
     }
 }

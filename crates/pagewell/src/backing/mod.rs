@@ -16,6 +16,7 @@ mod frame_sizes;
 mod growable;
 #[cfg(all(feature = "share", unix))]
 mod imported;
+mod mapped_page;
 mod mappings;
 mod pages;
 mod pools;
@@ -79,6 +80,15 @@ pub(crate) struct Idle {
     /// It has been free since the last cleanup pass.
     pub(crate) marked: bool,
     pub(crate) preallocated: bool,
+    /// Releasing it would wait for the device, and its pool adds no wait while there is room.
+    pub(crate) would_block: bool,
+}
+
+impl Idle {
+    /// Whether it may be released although nobody has asked for that and memory has not run out.
+    pub(crate) fn is_dispensable(&self) -> bool {
+        !self.preallocated && !self.would_block
+    }
 }
 
 /// The wholly free memory of a pool.

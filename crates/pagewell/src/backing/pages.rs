@@ -9,10 +9,12 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::format;
 use alloc::vec::Vec;
 
+use super::mapped_page::MappedPage;
 use super::{Backing, Device, Idle, LaneSet, Means, Offer, Refusal, Served, Spec, keep_oldest};
 use crate::error::Error;
 use crate::fences::Point;
 use crate::pool::{Block, Need};
+use crate::request::Placement;
 use crate::size::align_up;
 use crate::slab::Slab;
 use crate::storage::{ComputeStorage, Sharing, StorageError};
@@ -29,6 +31,7 @@ const SEARCH_PAGES: usize = 512;
 /// A loan is boxed because every page has an origin, and few are loans.
 enum Origin<P> {
     Storage(P),
+    Mapped(MappedPage),
     /// The lender, and the block there.
     Loan(Box<(u32, Block)>),
 }
@@ -146,8 +149,18 @@ impl<S: ComputeStorage> Pages<S> {
         size: u64,
         label: Option<&str>,
     ) -> Result<PageEntry<S::Resource>, Refusal> {
+        if self.spec.maps_pages
+            && let Some(page) = MappedPage::create(device, &self.spec, size)?
+        {
+            let ticket = self.origins.insert(Origin::Mapped(page));
+            return Ok(device.entry(page.range, size, device.resolve_range(page.range), ticket));
+        }
         let kind = self.spec.kind;
         let page = device.acquire(self.spec.number, size, |storage| match label {
+            #[cfg(all(feature = "share", unix))]
+            _ if self.spec.placement == Placement::Shareable => {
+                storage.create_shareable_page(kind, size)
+            }
             Some(label) => storage.create_labelled(kind, size, label),
             None => storage.create(kind, size),
         })?;
@@ -208,7 +221,7 @@ impl<S: ComputeStorage> Pages<S> {
         size: u64,
         single_use: bool,
     ) -> Served<S> {
-        event!("miss: a page of {size} bytes for a request of {}", ask.request.size);
+        event!(device, "miss: a page of {size} bytes for a request of {}", ask.request.size);
         let mut page = self.create(device, size, ask.request.label.filter(|_| single_use))?;
         page.single_use = single_use;
         self.serve_from(device, ask, page, false).map(Some).ok_or_else(|| {
@@ -250,7 +263,13 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
             Means::GrowAhead => return None,
             Means::Grow | Means::GrowLeast | Means::GrowExact => {
                 let Need { size, single_use, .. } = self.need(device, ask);
-                let size = if means == Means::GrowExact { ask.size } else { size };
+                let size = match self.spec.limits.granularity {
+                    Some(granule) if self.spec.placement == Placement::Shareable => {
+                        align_up(ask.size, granule)
+                    }
+                    _ if means == Means::GrowExact => ask.size,
+                    _ => size,
+                };
                 self.plan = Some(Plan::Create { size, single_use });
                 return Some(Offer { growth: size, ..Offer::default() });
             }
@@ -311,6 +330,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
     fn oldest_idle(&mut self, wanted: u64, admit: &dyn Fn(&Idle) -> bool) -> Vec<Idle> {
         self.refresh();
         let (mut found, mut enough) = (Vec::<Idle>::new(), false);
+        let plain_pages_block = self.spec.limits.release_blocks && !self.spec.waits_to_save_memory;
         for &(oldest, lane) in &self.by_age {
             if enough && found.last().is_none_or(|newest| newest.freed_at <= oldest) {
                 break;
@@ -323,6 +343,8 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
                     freed_at: page.freed_at(),
                     marked: page.freed_at() <= instance.mark,
                     preallocated: page.preallocated,
+                    would_block: plain_pages_block
+                        && matches!(self.origins[page.ticket], Origin::Storage(_)),
                 });
                 let mut bytes = 0;
                 let short = |idle: &Idle| {
@@ -384,6 +406,9 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
     }
 
     fn release(&mut self, device: &mut Device<S>, ticket: u32) -> Result<(), StorageError> {
+        if let Origin::Mapped(page) = self.origins[ticket] {
+            page.release(device)?;
+        }
         let (_, page) = self.departed.remove(&ticket).expect("only a departure is released");
         device.budget.stop_leaving(self.spec.number, page.size);
         match self.origins.remove(ticket) {
@@ -391,6 +416,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
                 device.notices.released.push(page.id);
                 device.release(self.spec.number, page.size, owned);
             }
+            Origin::Mapped(_) => {}
             Origin::Loan(loan) => {
                 let (lender, block) = *loan;
                 self.lanes[lender].lock().end_loan(self.spec.number, block);
@@ -431,7 +457,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
     }
 
     fn spans(&self, _: &Instance<S::Resource>, page: &PageEntry<S::Resource>) -> Vec<(u64, u64)> {
-        let own = matches!(self.origins[page.ticket], Origin::Storage(_));
+        let own = !matches!(self.origins[page.ticket], Origin::Loan(_));
         own.then_some((0, page.size)).into_iter().collect()
     }
 }

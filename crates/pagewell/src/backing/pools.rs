@@ -10,7 +10,7 @@ use super::pages::Pages;
 use super::virtual_pool::Arena;
 use crate::config::Strategy;
 use crate::error::Error;
-use crate::request::Lifetime;
+use crate::request::{Lifetime, Placement};
 use crate::storage::{ComputeStorage, Limits, MemoryKind};
 use crate::stream::{Instance, Lanes};
 use crate::sync::Arc;
@@ -33,12 +33,16 @@ pub(crate) struct Spec {
     pub(crate) strategy: Strategy,
     pub(crate) kind: MemoryKind,
     pub(crate) lifetime: Lifetime,
+    pub(crate) placement: Placement,
     pub(crate) limits: Limits,
     pub(crate) up_to: u64,
     /// It is virtual only because `auto` chose that, so a sliced pool may take its place.
     pub(crate) may_fall_back: bool,
     /// It is that sliced pool.
     pub(crate) is_fallback: bool,
+    /// These two are as in its [`PoolPlan`](crate::config::PoolPlan).
+    pub(crate) waits_to_save_memory: bool,
+    pub(crate) maps_pages: bool,
 }
 
 impl Spec {
@@ -50,10 +54,13 @@ impl Spec {
             strategy,
             kind: MemoryKind::DEFAULT,
             lifetime: Lifetime::Transient,
+            placement: Placement::Pooled,
             limits,
             up_to: u64::MAX,
             may_fall_back: false,
             is_fallback: false,
+            waits_to_save_memory: true,
+            maps_pages: false,
         }
     }
 
@@ -78,6 +85,7 @@ impl Spec {
         page.min(limit).min(capacity).min(MAX_SIZE) & !(unit - 1)
     }
 
+    /// For a custom pool this calls its factory, so no lock may be held.
     pub(crate) fn new_instance<R>(&self) -> Result<Instance<R>, Error> {
         Ok(Instance::new(self.strategy.build(&self.limits, self.up_to)?, self.limits.alignment))
     }

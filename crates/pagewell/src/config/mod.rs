@@ -107,7 +107,9 @@ impl MemoryConfiguration {
     }
 
     /// Keeps the footprint under `factor` times the recent live peak, and 64 MiB, as far as live
-    /// allocations allow. The default is 1.45. A pool's own `headroom` raises it for that pool.
+    /// allocations allow, by waiting for the device. A pool's own `headroom` raises it for that pool.
+    ///
+    /// The default is 1.45. Without this call, `auto` on CUDA and virtual pools pass it rather than wait.
     pub fn ceiling(self, factor: f64) -> Self {
         self.set("ceiling", Value::Real(factor))
     }

@@ -38,6 +38,11 @@ pub(crate) struct PoolPlan {
     pub(crate) ceiling: f64,
     /// The preset `auto` chose it.
     pub(crate) is_auto: bool,
+    /// A miss may make a stream or the host wait in order to hold less memory. If not, it waits only
+    /// once memory has been refused, and the ceiling bounds only the memory that it keeps to spare.
+    pub(crate) waits_to_save_memory: bool,
+    /// Each of its pages is a mapped frame, where the storage can map.
+    pub(crate) maps_pages: bool,
 }
 
 impl Plan {
@@ -59,6 +64,7 @@ impl Plan {
             })?;
         top.finish()?;
         let tight = listed.is_none() && preset.unwrap_or_default().is_tight(limits);
+        let has_own_ceiling = ceiling.is_some_and(f64::is_finite);
         let ceiling = ceiling.unwrap_or(if tight { 1.0 } else { CEILING });
 
         let registry = registry.filter(|_| listed.is_some());
@@ -84,11 +90,15 @@ impl Plan {
         let mut pools = Vec::new();
         for (at, table) in tables.iter().enumerate() {
             let options = top.nested(&format!("pool[{at}]"), table)?;
-            let is_auto = listed.is_none() && preset.unwrap_or_default() == Preset::Auto;
-            pools.push(PoolPlan {
-                is_auto,
-                ..PoolPlan::read(&options, (period, ceiling), registry)?
-            });
+            let pool = PoolPlan::read(&options, (period, ceiling), registry)?;
+            let chosen = listed.is_none().then(|| preset.unwrap_or_default());
+            let is_auto = chosen == Some(Preset::Auto);
+            let maps_pages = chosen.is_some_and(|preset| preset.resolve(limits) == Preset::Virtual);
+            let grows_freely = maps_pages
+                || is_auto && limits.release_blocks
+                || matches!(pool.strategy, Strategy::Virtual { .. });
+            let waits_to_save_memory = has_own_ceiling || !grows_freely;
+            pools.push(PoolPlan { is_auto, waits_to_save_memory, maps_pages, ..pool });
         }
         check_routes(&pools)?;
         Ok(Self { limit, max_cached, record, pools })
@@ -117,6 +127,8 @@ impl PoolPlan {
             headroom,
             ceiling: ceiling.max(headroom.unwrap_or(1.0)),
             is_auto: false,
+            waits_to_save_memory: true,
+            maps_pages: false,
             strategy: Strategy::read(options, registry)?,
         };
         if plan.preallocate > 0 {

@@ -94,10 +94,13 @@ impl Preset {
         // Small requests get pages of their own, so that they never pin a large one.
         let small = |up_to| PoolConfiguration::sliced().up_to(up_to);
         match self.resolve(limits) {
-            Self::Virtual => vec![
-                small((limits.granularity.unwrap_or(2 << 20) / 2).max(1)),
-                PoolConfiguration::virtual_range(),
-            ],
+            Self::Virtual => {
+                let granule = limits.granularity.unwrap_or(2 << 20);
+                vec![
+                    small((granule / 2).max(1)).page_size(granule),
+                    PoolConfiguration::virtual_range(),
+                ]
+            }
             Self::Auto | Self::Sliced => vec![small(1 << 20), PoolConfiguration::sliced()],
             Self::Exclusive if self.is_tight(limits) => {
                 vec![PoolConfiguration::exclusive().headroom(1.0).borrow(TIGHT_BORROW)]

@@ -1,6 +1,10 @@
 //! Whether a point in a stream's work has passed, and what waits for one.
 //!
 //! Streams are known here by the numbers of their lanes, and time by each lane's ticks.
+//!
+//! A lane's point stands for all the work that may touch memory which the lane had freed by then. That is
+//! the work of the lane's own stream, unless the lane allows undeclared uses. Then it is the work of the
+//! whole device, and [`Fences::on_stream`] gives the point that stands for the stream's work alone.
 
 mod probe;
 mod queue;
@@ -19,7 +23,10 @@ use crate::sync::Arc;
 /// How many of its latest waits a stream remembers, so as not to repeat them.
 const REMEMBERED_WAITS: usize = 32;
 
-/// The work that a lane's stream had been given when the lane's tick was `tick`.
+/// Set in the lane of a point that stands for less than the lane's ordinary points do.
+const ONLY_STREAM: u32 = 1 << 31;
+
+/// The work that had been submitted when a lane's tick was `tick`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Point {
     pub(crate) lane: u32,
@@ -32,10 +39,23 @@ pub(crate) struct Milestone<S: ComputeStorage> {
     pub(crate) fence: Arc<S::Fence>,
 }
 
+/// The timelines of one lane.
+struct Timelines<S: ComputeStorage> {
+    stream: Timeline<S>,
+    /// Only a lane that allows undeclared uses has this one.
+    device: Option<Timeline<S>>,
+}
+
+/// The timeline that `point` lies on.
+fn timeline_of<S: ComputeStorage>(all: &mut [Timelines<S>], point: Point) -> &mut Timeline<S> {
+    let Timelines { stream, device } = &mut all[(point.lane & !ONLY_STREAM) as usize];
+    device.as_mut().filter(|_| point.lane & ONLY_STREAM == 0).unwrap_or(stream)
+}
+
 pub(crate) struct Fences<S: ComputeStorage> {
     storage: Arc<S>,
     /// By lane.
-    timelines: Vec<Timeline<S>>,
+    timelines: Vec<Timelines<S>>,
     /// By lane: the points of other lanes that it has been made to wait for.
     waits: Vec<Vec<Point>>,
     probe: Option<Probe<S>>,
@@ -53,7 +73,8 @@ impl<S: ComputeStorage> Fences<S> {
 
     /// Gives a stream to a lane that is the next new one, or that `is_finished`.
     pub(crate) fn open(&mut self, start: Point, stream: S::Stream) {
-        let (lane, timeline) = (start.lane as usize, Timeline::new(stream, start.tick));
+        let lane = start.lane as usize;
+        let timeline = Timelines { stream: Timeline::new(stream, start.tick), device: None };
         if lane == self.timelines.len() {
             self.timelines.push(timeline);
             self.waits.push(Vec::new());
@@ -63,20 +84,38 @@ impl<S: ComputeStorage> Fences<S> {
         }
     }
 
+    /// From now on, the lane's points stand for the work of the whole device.
+    pub(crate) fn allow_undeclared_uses(&mut self, lane: u32) {
+        let Timelines { stream, device } = &mut self.timelines[lane as usize];
+        device.get_or_insert_with(|| stream.for_device());
+    }
+
+    pub(crate) fn allows_undeclared_uses(&self, lane: u32) -> bool {
+        self.timelines[lane as usize].device.is_some()
+    }
+
+    /// The part of a lane's point that is the work of the lane's own stream.
+    pub(crate) fn on_stream(&self, point: Point) -> Point {
+        let flag = if self.allows_undeclared_uses(point.lane) { ONLY_STREAM } else { 0 };
+        Point { lane: point.lane | flag, ..point }
+    }
+
     /// Records a stream's last fence, and lets go of the stream.
     pub(crate) fn retire(&mut self, lane: u32) -> Result<(), StorageError> {
-        self.timelines[lane as usize].retire(&self.storage)
+        self.timelines[lane as usize].stream.retire(&self.storage)
     }
 
     /// A lane's stream, unless it is retired.
     pub(crate) fn stream(&self, lane: u32) -> Option<&Arc<S::Stream>> {
-        self.timelines[lane as usize].stream()
+        self.timelines[lane as usize].stream.stream()
     }
 
-    /// Whether a retired stream has done all its work.
+    /// Whether a retired stream has done all its work, and no other work can touch what it has freed.
     pub(crate) fn is_finished(&mut self, lane: u32) -> bool {
-        let timeline = &mut self.timelines[lane as usize];
-        timeline.is_done(u64::MAX) || self.captures == 0 && timeline.poll(&self.storage, u64::MAX)
+        let Timelines { stream, device } = &mut self.timelines[lane as usize];
+        let last_free = device.as_ref().map(|device| Point { lane, tick: device.latest() });
+        (stream.is_done(u64::MAX) || self.captures == 0 && stream.poll(&self.storage, u64::MAX))
+            & last_free.is_none_or(|point| self.passed(point))
     }
 
     pub(crate) fn begin_capture(&mut self) {
@@ -93,12 +132,18 @@ impl<S: ComputeStorage> Fences<S> {
 
     /// Notes that a lane has got to `point`, so that the next fence covers it too.
     pub(crate) fn observe(&mut self, point: Point) {
-        self.timelines[point.lane as usize].observe(point.tick);
+        let Timelines { stream, device } = &mut self.timelines[point.lane as usize];
+        device.iter_mut().chain([stream]).for_each(|timeline| timeline.observe(point.tick));
     }
 
     /// Whether the work before `point` is known to be done. It makes no call.
     pub(crate) fn is_done(&self, point: Point) -> bool {
-        self.timelines[point.lane as usize].is_done(point.tick)
+        let Timelines { stream, device } = &self.timelines[(point.lane & !ONLY_STREAM) as usize];
+        device
+            .as_ref()
+            .filter(|_| point.lane & ONLY_STREAM == 0)
+            .unwrap_or(stream)
+            .is_done(point.tick)
     }
 
     /// Whether new work on `lane` is known to come after `point`. It makes no call.
@@ -112,7 +157,7 @@ impl<S: ComputeStorage> Fences<S> {
     /// Whether the work before `point` is done. If that is unknown, a fence is recorded to find
     /// out. A failure counts as not done.
     pub(crate) fn passed(&mut self, point: Point) -> bool {
-        let timeline = &mut self.timelines[point.lane as usize];
+        let timeline = timeline_of(&mut self.timelines, point);
         if !timeline.is_done(point.tick) && self.captures == 0 {
             let _ = timeline.fence_for(&self.storage, point.tick);
             timeline.poll(&self.storage, point.tick);
@@ -120,11 +165,16 @@ impl<S: ComputeStorage> Fences<S> {
         timeline.is_done(point.tick)
     }
 
+    /// Whether new work on `lane` comes after `point` with no new wait. It may record a fence to find out.
+    pub(crate) fn needs_no_wait(&mut self, lane: u32, point: Point) -> bool {
+        self.is_ordered(lane, point) || self.passed(point)
+    }
+
     /// Makes new work on `lane` come after `point`, by a wait on the device if it must. Returns
     /// false if that cannot be done. If the wait keeps the stream idle,
     /// [`take_stall`](Self::take_stall) may report that, as the number in `watch`.
     pub(crate) fn order(&mut self, lane: u32, point: Point, watch: Option<u64>) -> bool {
-        if self.is_ordered(lane, point) || self.passed(point) {
+        if self.needs_no_wait(lane, point) {
             return true;
         }
         let Ok(milestone) = self.milestone(point) else { return false };
@@ -148,14 +198,14 @@ impl<S: ComputeStorage> Fences<S> {
         if self.in_capture() {
             return Err(StorageError::Unsupported("fences during a capture"));
         }
-        let timeline = &mut self.timelines[point.lane as usize];
+        let timeline = timeline_of(&mut self.timelines, point);
         let (tick, fence) = timeline.fence_for(&self.storage, point.tick)?;
         Ok(Milestone { point: Point { tick, ..point }, fence })
     }
 
     /// Notes that the host has waited for a milestone.
     pub(crate) fn reached(&mut self, milestone: &Milestone<S>) {
-        self.timelines[milestone.point.lane as usize].reach(milestone.point.tick);
+        timeline_of(&mut self.timelines, milestone.point).reach(milestone.point.tick);
         self.host_waits += 1;
     }
 

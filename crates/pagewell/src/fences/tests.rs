@@ -60,7 +60,7 @@ fn a_capture_makes_no_call() {
 fn a_device_that_is_far_behind_keeps_few_fences_and_the_newest_exact() {
     let (_, mut fences) = busy_lanes();
     (1..=1000).for_each(|tick| assert!(!fences.passed(at(0, tick))));
-    assert!(fences.timelines[0].outstanding() <= 64);
+    assert!(fences.timelines[0].stream.outstanding() <= 64);
     assert_eq!(fences.milestone(at(0, 990)).unwrap().point, at(0, 990));
 }
 
@@ -69,7 +69,7 @@ fn a_full_timeline_drops_every_other_fence_of_its_older_half() {
     let (_, mut fences) = busy_lanes();
     (1..=65).for_each(|tick| assert!(!fences.passed(at(0, tick))));
     let covered = [1, 2, 31, 33, 65].map(|tick| fences.milestone(at(0, tick)).unwrap().point.tick);
-    assert_eq!((covered, fences.timelines[0].outstanding()), ([2, 2, 32, 33, 65], 49));
+    assert_eq!((covered, fences.timelines[0].stream.outstanding()), ([2, 2, 32, 33, 65], 49));
 }
 
 #[test]
@@ -79,7 +79,7 @@ fn a_wait_that_the_host_has_made_ends_the_fences_before_it() {
     fences.reached(&milestones[1]);
     let calls = device.stats().fence_calls;
     assert!(fences.passed(at(0, 2)) && device.stats().fence_calls == calls);
-    assert_eq!((fences.timelines[0].outstanding(), fences.wait_counts()), (1, (0, 1)));
+    assert_eq!((fences.timelines[0].stream.outstanding(), fences.wait_counts()), (1, (0, 1)));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! How far one stream's work has got. A fence is recorded only when somebody needs to know.
+//! How far the work of one stream, or of the whole device, has got. A fence is recorded only when somebody needs to know.
 
 use alloc::collections::VecDeque;
 
@@ -9,9 +9,15 @@ use crate::sync::Arc;
 /// that they did.
 const MAX_FENCES: usize = 64;
 
+/// Whose work a timeline's fences cover.
+enum Source<S: ComputeStorage> {
+    Stream(Arc<S::Stream>),
+    RetiredStream,
+    Device,
+}
+
 pub(super) struct Timeline<S: ComputeStorage> {
-    /// `None` once the stream is retired.
-    stream: Option<Arc<S::Stream>>,
+    source: Source<S>,
     /// All work up to this tick is done.
     done: u64,
     /// The latest tick that is known to have been reached. A new fence covers it.
@@ -23,19 +29,34 @@ pub(super) struct Timeline<S: ComputeStorage> {
 impl<S: ComputeStorage> Timeline<S> {
     /// For a stream that has no work up to `tick`.
     pub(super) fn new(stream: S::Stream, tick: u64) -> Self {
-        Self { stream: Some(Arc::new(stream)), done: tick, latest: tick, fences: VecDeque::new() }
+        let source = Source::Stream(Arc::new(stream));
+        Self { source, done: tick, latest: tick, fences: VecDeque::new() }
+    }
+
+    /// A timeline with the same ticks, whose fences cover the whole device.
+    pub(super) fn for_device(&self) -> Self {
+        Self {
+            source: Source::Device,
+            done: self.done,
+            latest: self.latest,
+            fences: VecDeque::new(),
+        }
     }
 
     pub(super) fn stream(&self) -> Option<&Arc<S::Stream>> {
-        self.stream.as_ref()
+        if let Source::Stream(stream) = &self.source { Some(stream) } else { None }
+    }
+
+    pub(super) fn latest(&self) -> u64 {
+        self.latest
     }
 
     /// Records a last fence. It covers every free still to come, as the stream gets no more work.
     pub(super) fn retire(&mut self, storage: &S) -> Result<(), StorageError> {
-        if let Some(stream) = &self.stream {
+        if let Source::Stream(stream) = &self.source {
             self.fences.push_back((u64::MAX, Arc::new(storage.record_fence(stream)?)));
+            self.source = Source::RetiredStream;
         }
-        self.stream = None;
         Ok(())
     }
 
@@ -69,8 +90,11 @@ impl<S: ComputeStorage> Timeline<S> {
                 at > MAX_FENCES / 2 || at % 2 == 0
             });
         }
-        let retired = StorageError::Unsupported("fences on a retired stream");
-        let fence = storage.record_fence(self.stream.as_ref().ok_or(retired)?);
+        let fence = match &self.source {
+            Source::Stream(stream) => storage.record_fence(stream),
+            Source::RetiredStream => Err(StorageError::Unsupported("fences on a retired stream")),
+            Source::Device => storage.record_device_fence(),
+        };
         if matches!(fence, Err(StorageError::DeviceLost(_))) {
             self.reach(self.latest);
         }

@@ -5,18 +5,19 @@ use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 use core::time::Duration;
 
+use super::clock::Readings;
 use super::roster::Roster;
 use super::router::Route;
 use crate::backing::{Device, Pools, Spec};
 use crate::budget::Caps;
-use crate::config::{Clock, Period, Plan, PoolPlan, Strategy};
+use crate::config::{Period, Plan, PoolPlan, Strategy};
 use crate::counters::Activity;
 use crate::error::Error;
 use crate::fences::{Fences, Point, WaitQueue};
 use crate::policy::{Footprint, Schedule};
 use crate::report::View;
-use crate::request::{Lifetime, StreamId};
-use crate::storage::{ComputeStorage, Limits, MemoryKind, StorageError};
+use crate::request::{Placement, Request, StreamId};
+use crate::storage::{ComputeStorage, Limits, MemoryKind, Sharing, StorageError};
 use crate::stream::{Census, Lanes, Life, Outgoing};
 use crate::sync::Arc;
 
@@ -74,7 +75,7 @@ pub(super) struct Central<S: ComputeStorage> {
     /// The lanes that have a share of the room under the caps. The others may cache nothing.
     pub(super) shareholders: BTreeSet<u32>,
     pub(super) plans: Vec<PoolPlan>,
-    clock: Option<Clock>,
+    clock: Arc<Readings>,
     last_sequence: u64,
     /// What last kept a departure from being released.
     failure: Option<StorageError>,
@@ -93,7 +94,7 @@ pub(super) fn limits_of<S: ComputeStorage>(storage: &S, kind: MemoryKind) -> Res
 }
 
 impl<S: ComputeStorage> Central<S> {
-    pub(super) fn new(storage: &Arc<S>, limits: Limits, plan: Plan, clock: Option<Clock>) -> Self {
+    pub(super) fn new(storage: &Arc<S>, limits: Limits, plan: Plan, clock: Arc<Readings>) -> Self {
         let lanes = Arc::new(Lanes::new());
         let mut central = Self {
             device: Device::new(storage.clone(), plan.limit),
@@ -127,37 +128,50 @@ impl<S: ComputeStorage> Central<S> {
     }
 
     pub(super) fn now(&self) -> Duration {
-        self.clock.as_ref().map_or(Duration::ZERO, |clock| clock())
+        self.clock.latest()
     }
 
-    /// Makes the pools for a kind and lifetime.
+    /// Makes the pools for the kind, lifetime and placement of a request.
     pub(super) fn add_route(
         &mut self,
-        kind: MemoryKind,
-        lifetime: Lifetime,
-        limits: Limits,
+        request: &Request<'_>,
+        mut limits: Limits,
     ) -> Result<Route, Error> {
+        let Request { kind, lifetime, placement, .. } = *request;
         let first = self.pools.specs().len();
         if first > MAX_POOLS {
             return Err(Error::InvalidState("too many kinds of memory are in use"));
         }
+        if placement != Placement::Pooled {
+            limits.sharing = Sharing::Never;
+        }
+        let is_unpooled = matches!(placement, Placement::Unpooled | Placement::Shareable);
         self.take_census();
-        let mut above = None;
+        // Unpooled requests of all sizes go to one pool, which stands in for the last.
+        let mut above = is_unpooled.then_some(u64::MAX - 1);
         for at in 0..self.plans.len() {
             let (plan, number) = (&self.plans[at], self.pools.specs().len());
             if plan.serves(kind, lifetime) && above < Some(plan.up_to) {
-                let (strategy, up_to) = (plan.strategy.adapt(&limits), plan.up_to);
-                let may_fall_back = plan.is_auto && matches!(strategy, Strategy::Virtual { .. });
-                let plain = Spec::new(number, strategy, limits);
+                let strategy = match plan.strategy {
+                    _ if is_unpooled => Strategy::Direct,
+                    // A custom pool is not asked for what it may not know how to do.
+                    Strategy::Custom(_) if placement == Placement::OwnPage => {
+                        Strategy::Sliced { page_size: None }.adapt(&limits)
+                    }
+                    _ => plan.strategy.adapt(&limits),
+                };
+                above = Some(plan.up_to);
                 self.add_pool(Spec {
                     plan: Some(at),
                     kind,
                     lifetime,
-                    up_to,
-                    may_fall_back,
-                    ..plain
+                    placement,
+                    up_to: plan.up_to,
+                    may_fall_back: plan.is_auto && matches!(strategy, Strategy::Virtual { .. }),
+                    waits_to_save_memory: plan.waits_to_save_memory,
+                    maps_pages: plan.maps_pages || placement == Placement::Shareable,
+                    ..Spec::new(number, strategy, limits)
                 });
-                above = Some(up_to);
             }
         }
         Ok(Route::new(&self.pools.specs()[first..]))
@@ -190,7 +204,10 @@ impl<S: ComputeStorage> Central<S> {
     /// The lanes and pools that can be compacted.
     pub(super) fn compactable(&self) -> Vec<(u32, usize)> {
         let mut found = Vec::new();
-        for lane in self.lanes.iter().filter(|lane| self.fences.stream(lane.index()).is_some()) {
+        // Undeclared work could still be using an allocation at its old place.
+        let can_move =
+            |lane| self.fences.stream(lane).is_some() && !self.fences.allows_undeclared_uses(lane);
+        for lane in self.lanes.iter().filter(|lane| can_move(lane.index())) {
             for (pool, instance) in lane.peek().instances() {
                 if instance.pool.can_compact() && self.pools.specs()[pool].limits.can_copy {
                     found.push((lane.index(), pool));
@@ -305,7 +322,13 @@ impl<S: ComputeStorage> Central<S> {
             for outgoing in outbox {
                 match outgoing {
                     Outgoing::Block { pool, key, lanes, life } => {
-                        let points = self.lanes.present_points(lanes);
+                        let declared = lanes.is_some();
+                        let mut points = self.lanes.present_points(lanes);
+                        if declared {
+                            points
+                                .iter_mut()
+                                .for_each(|point| *point = self.fences.on_stream(*point));
+                        }
                         self.defer(
                             |sequence| Deferred::Block { lane, pool, sequence, key, life },
                             points,

@@ -6,9 +6,10 @@ use alloc::vec::Vec;
 use super::central::{Central, Deferred};
 use crate::backing::{Idle, keep_oldest};
 use crate::budget::{Cap, UNCAPPED};
-use crate::error::Error;
+use crate::fences::Point;
 use crate::policy::Schedule;
 use crate::storage::ComputeStorage;
+use crate::stream::Instance;
 
 /// With several streams, each reports its reserves at least this often.
 const REPORT_EVERY: u64 = 1 << 12;
@@ -67,10 +68,15 @@ impl<S: ComputeStorage> Central<S> {
     }
 
     /// Puts back what was evicted from a pool and is not yet released. Returns true if there was any.
+    /// During a capture that is only what no work touches any more, since a graph might get it.
     pub(super) fn take_back(&mut self, pool: usize) -> bool {
         let first = |pool| Deferred::Release { pool, sequence: 0, ticket: 0 };
+        let is_safe = |points: &[Point]| {
+            !self.fences.in_capture() || points.iter().all(|&point| self.fences.is_done(point))
+        };
+        let queued = self.queue.range(first(pool)..first(pool + 1));
         let mut items: Vec<_> =
-            self.queue.range(first(pool)..first(pool + 1)).map(|(item, _)| item).collect();
+            queued.filter(|(_, points)| is_safe(points)).map(|(item, _)| item).collect();
         items.retain(|item| {
             matches!(*item, Deferred::Release { ticket, .. }
                 if self.pools.backing_mut(pool).take_back(&mut self.device, ticket))
@@ -98,7 +104,7 @@ impl<S: ComputeStorage> Central<S> {
         let mut swept = 0;
         for pool in due {
             let marked =
-                self.oldest_idle([pool], u64::MAX, |idle| idle.marked && !idle.preallocated);
+                self.oldest_idle([pool], u64::MAX, |idle| idle.marked && idle.is_dispensable());
             let count = self.evict(marked);
             self.take_census();
             // By the next pass these fences have most likely passed, so that sweep releases at once.
@@ -107,7 +113,7 @@ impl<S: ComputeStorage> Central<S> {
             self.schedules[pool].note_pass(reserves, now, count > 0);
             swept += count;
         }
-        event!("cleanup: swept {swept} pages");
+        event!(self.device, "cleanup: swept {swept} pages");
         self.device.activity.cleanup_passes += 1;
         self.device.activity.pages_swept += swept;
         if swept > 0 {
@@ -129,16 +135,17 @@ impl<S: ComputeStorage> Central<S> {
 
 /// `max_cached` and `max_parked`.
 impl<S: ComputeStorage> Central<S> {
-    /// Gives a lane its instance of a pool, unless it has one.
-    pub(super) fn add_instance(&mut self, lane: u32, pool: usize) -> Result<(), Error> {
-        if self.lanes[lane].peek().instance(pool).is_none() {
-            let instance = self.pools.specs()[pool].new_instance()?;
-            self.lanes[lane].lock().add_instance(pool, instance);
-            self.set_allowances(lane, None);
-            // The lane gets its share when the caps are next restored.
-            self.inbox.over_allowance.extend(self.caps.active().next().map(|_| lane));
-        }
-        Ok(())
+    /// Gives a lane its instance of a pool, which it does not have yet.
+    pub(super) fn insert_instance(
+        &mut self,
+        lane: u32,
+        pool: usize,
+        instance: Instance<S::Resource>,
+    ) {
+        self.lanes[lane].lock().add_instance(pool, instance);
+        self.set_allowances(lane, None);
+        // The lane gets its share when the caps are next restored.
+        self.inbox.over_allowance.extend(self.caps.active().next().map(|_| lane));
     }
 
     pub(super) fn set_max_cached(&mut self, cap: Option<u64>) {

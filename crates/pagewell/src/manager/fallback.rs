@@ -52,6 +52,7 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
                 strategy,
                 may_fall_back: false,
                 is_fallback: true,
+                maps_pages: false,
                 ..like
             });
             number
@@ -68,7 +69,7 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
     /// Plain pages have served the request.
     pub(super) fn conclude_trial(&mut self, trial: Trial<'_>) {
         if trial.conclusive {
-            event!("auto goes on without mapping: {}", trial.cause);
+            event!(self.device, "auto goes on without mapping: {}", trial.cause);
             trial.route.divert(trial.pool);
             self.mapping_refusal.get_or_insert(trial.cause);
         }

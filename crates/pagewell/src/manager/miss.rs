@@ -17,9 +17,17 @@ use crate::stream::{Allocation, Ask};
 /// How many offers are polled for one whose donors have finished. Each costs a fence.
 const POLLED_OFFERS: usize = 2;
 
+/// A miss that adds no wait polls no more lanes once it has found this many busy, which bounds its cost.
+const POLLED_LANES: usize = 8;
+
 pub(super) struct Miss<'a> {
     ask: Ask<'a>,
+    /// The caller lets the host wait.
     may_wait: bool,
+    /// It may take or release memory that work still touches, by making a stream or the host wait.
+    takes_busy_memory: bool,
+    /// Until it does: the lanes whose free memory it has found to be busy.
+    busy_lanes: Vec<u32>,
     pub(super) reclaim: Reclaim,
     /// Memory has been refused, so any means will do.
     refused: bool,
@@ -42,6 +50,8 @@ impl<'a> Miss<'a> {
         Self {
             ask,
             may_wait,
+            takes_busy_memory: reclaim.was_refused(),
+            busy_lanes: Vec::new(),
             refused: reclaim.was_refused(),
             reclaim,
             grown: false,
@@ -64,6 +74,8 @@ pub(super) enum Progress<S: ComputeStorage> {
 #[derive(Clone, Copy)]
 enum Reach<'a> {
     Own,
+    /// Every lane's, as far as that is known to need no new wait.
+    Finished,
     /// Every lane's, but of these lanes only what needs no new wait.
     AllBut(&'a [u32]),
 }
@@ -152,11 +164,8 @@ impl<S: ComputeStorage> Locked<'_, S> {
         while busy.len() < POLLED_OFFERS
             && let Some(offer) = self.offer_of_others(miss, false, Reach::AllBut(&busy))
         {
-            let is_busy = |point: &&Point| {
-                !self.fences.is_ordered(miss.ask.lane, **point) && !self.fences.passed(**point)
-            };
-            match offer.donors.iter().find(is_busy) {
-                Some(point) => busy.push(point.lane),
+            match self.busy_donor(miss, &offer) {
+                Some(lane) => busy.push(lane),
                 None => return self.accept(miss, Some(offer)),
             }
         }
@@ -198,7 +207,15 @@ impl<S: ComputeStorage> Locked<'_, S> {
         for reach in [ALL, Reach::Own] {
             let Some(offer) = self.offer(miss, means, reach) else { break };
             let maps = offer.maps;
-            if let found @ Some(_) = self.accept(miss, Some(offer))? {
+            let served = match self.accept(miss, Some(offer)) {
+                // It is out of addresses for stitches until old ones are unmapped, which would take a wait.
+                Err(Refusal::Storage) if !miss.takes_busy_memory => {
+                    let offer = self.offer(miss, Means::Grow, Reach::Own);
+                    return self.accept(miss, offer);
+                }
+                outcome => outcome?,
+            };
+            if let found @ Some(_) = served {
                 self.footprint.note_stitch(&at, maps, frames);
                 return Ok(found);
             }
@@ -219,9 +236,10 @@ impl<S: ComputeStorage> Locked<'_, S> {
         Ok(None)
     }
 
-    /// Nothing is released during a capture, so what was evicted is better used than left waiting.
+    /// What was evicted is better used than left waiting, if this miss cannot wait for its release.
     fn take_back_evicted(&mut self, miss: &mut Miss<'_>) -> Served<S> {
-        miss.restart = self.fences.in_capture() && self.take_back(miss.ask.pool);
+        let cannot_wait = !miss.takes_busy_memory || self.fences.in_capture();
+        miss.restart = cannot_wait && self.take_back(miss.ask.pool);
         Ok(None)
     }
 
@@ -242,6 +260,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
         let pending = self.census.tally(None).pending;
         if self.make_room(pool, size, at.growth)
             && miss.may_wait
+            && miss.takes_busy_memory
             && self.footprint.is_worth_waiting(&self.situation(pool, size, at.growth), miss.waits)
         {
             (miss.wait, miss.before_wait) = (Some(Wait::Room), Some((at, pending)));
@@ -260,6 +279,11 @@ impl<S: ComputeStorage> Locked<'_, S> {
     }
 
     fn grow(&mut self, miss: &mut Miss<'_>) -> Served<S> {
+        // Memory that is in flight is as much the workload's need as memory that is live.
+        if !miss.takes_busy_memory && (!miss.busy_lanes.is_empty() || !self.queue.is_empty()) {
+            let reserved = self.device.budget.total().reserved;
+            self.footprint.observe(reserved.saturating_add(miss.ask.size));
+        }
         match self.grow_by(miss, Means::GrowLeast) {
             Err(Refusal::Limit | Refusal::Storage) if miss.refused => {
                 self.grow_by(miss, Means::GrowExact)
@@ -285,30 +309,59 @@ impl<S: ComputeStorage> Locked<'_, S> {
         self.accept(miss, offer)
     }
 
-    /// Once the pool has grown in vain, the memory of other lanes is not counted on.
+    /// Once the pool has grown in vain, memory that would need a wait is not counted on.
     fn grow_by(&mut self, miss: &mut Miss<'_>, means: Means) -> Served<S> {
-        let offer = (!miss.grown).then(|| self.offer(miss, means, ALL)).flatten();
+        let offer = match (miss.grown, miss.takes_busy_memory) {
+            (false, _) => self.offer(miss, means, ALL),
+            (true, false) => self.offer(miss, means, Reach::Finished),
+            (true, true) => None,
+        };
         let offer = offer.or_else(|| self.offer(miss, means, Reach::Own));
         self.accept(miss, offer)
     }
 
-    fn offer(&mut self, miss: &Miss<'_>, means: Means, reach: Reach<'_>) -> Option<Offer> {
+    /// Unless the miss takes busy memory, the offer's donors have all finished with theirs.
+    fn offer(&mut self, miss: &mut Miss<'_>, means: Means, reach: Reach<'_>) -> Option<Offer> {
+        loop {
+            let offer = self.ask_backing(miss, means, reach)?;
+            match (!miss.takes_busy_memory).then(|| self.busy_donor(miss, &offer)).flatten() {
+                Some(lane) if miss.busy_lanes.contains(&lane) => return None,
+                Some(lane) => miss.busy_lanes.push(lane),
+                None => return Some(offer),
+            }
+        }
+    }
+
+    fn ask_backing(&mut self, miss: &Miss<'_>, means: Means, reach: Reach<'_>) -> Option<Offer> {
         self.take_census();
         let central = &mut **self;
         let (fences, lane) = (&central.fences, miss.ask.lane);
+        let may_poll = |donor| {
+            !fences.in_capture()
+                && miss.busy_lanes.len() < POLLED_LANES
+                && !miss.busy_lanes.contains(&donor)
+        };
         let usable = |point: Point| match reach {
             Reach::Own => false,
+            Reach::Finished => fences.is_ordered(lane, point),
             Reach::AllBut(busy) => {
-                !fences.in_capture() && !busy.contains(&point.lane)
+                may_poll(point.lane) && !busy.contains(&point.lane)
                     || fences.is_ordered(lane, point)
             }
         };
         central.pools.backing_mut(miss.ask.pool).offer(&central.device, &miss.ask, means, &usable)
     }
 
+    /// A lane that the miss would have to wait for, in order to take an offer.
+    fn busy_donor(&mut self, miss: &Miss<'_>, offer: &Offer) -> Option<u32> {
+        let busy =
+            offer.donors.iter().find(|&&point| !self.fences.needs_no_wait(miss.ask.lane, point));
+        busy.map(|point| point.lane)
+    }
+
     fn offer_of_others(
         &mut self,
-        miss: &Miss<'_>,
+        miss: &mut Miss<'_>,
         in_stitches: bool,
         reach: Reach<'_>,
     ) -> Option<Offer> {
@@ -333,6 +386,9 @@ impl<S: ComputeStorage> Locked<'_, S> {
         }
         let central = &mut **self;
         let mut order = |point| {
+            if !miss.takes_busy_memory {
+                return central.fences.needs_no_wait(lane, point);
+            }
             let ordered = central.fences.order(lane, point, Some(size));
             miss.unordered = miss.unordered.or((!ordered).then_some(point));
             ordered
@@ -362,6 +418,9 @@ impl<S: ComputeStorage> Locked<'_, S> {
     /// Frees the oldest block that a lane has in flight, by making it wait on the device for the
     /// streams that use the block. Returns false if there is none, or it cannot wait.
     fn free_oldest_block(&mut self, miss: &Miss<'_>, lane: u32) -> bool {
+        if !miss.takes_busy_memory {
+            return false;
+        }
         let (central, pool) = (&mut **self, miss.ask.pool);
         let range = Deferred::first_block(pool, lane)..Deferred::first_block(pool, lane + 1);
         let Some((oldest, points)) = central.queue.range(range.clone()).next() else {
@@ -406,7 +465,8 @@ impl<S: ComputeStorage> Locked<'_, S> {
         if self.roster.lanes() > 1 {
             self.run_passes(false);
         }
-        Ok(Miss::new(ask, may_wait, Reclaim::default()))
+        let takes_busy_memory = self.pools.specs()[ask.pool].waits_to_save_memory;
+        Ok(Miss { takes_busy_memory, ..Miss::new(ask, may_wait, Reclaim::default()) })
     }
 
     /// Takes a miss as far as it can go without waiting.
@@ -421,8 +481,23 @@ impl<S: ComputeStorage> Locked<'_, S> {
             }
         }
         self.run_steps(miss)
+            .or_else(|refusal| self.try_busy_memory(miss, refusal))
             .or_else(|refusal| self.try_plain_pages(miss, refusal).map(Progress::Served))
             .or_else(|refusal| self.refuse(miss, refusal).map(Progress::Waits))
+    }
+
+    /// There is no room to grow, so a miss that has added no wait so far runs the steps again with waits.
+    fn try_busy_memory(
+        &mut self,
+        miss: &mut Miss<'_>,
+        refusal: Refusal,
+    ) -> Result<Progress<S>, Refusal> {
+        if miss.takes_busy_memory || matches!(refusal, Refusal::Fatal(_)) {
+            return Err(refusal);
+        }
+        miss.takes_busy_memory = true;
+        miss.busy_lanes.clear();
+        self.run_steps(miss)
     }
 
     /// Serves a request without mapping, if its pool may and that helps.

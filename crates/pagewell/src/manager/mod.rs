@@ -10,6 +10,8 @@
 //! evict     the one path by which memory leaves a pool, and the sweep, caps and trim that use it
 //! central   the parts behind the central lock, and what waits for the device
 //! router    picks a request's pool
+//! survivor  what a scope keeps of a manager that it outlives
+//! clock     the time, read with no lock held
 //! roster    which lane a new stream gets
 //! ```
 //!
@@ -21,6 +23,7 @@
 
 mod api;
 mod central;
+mod clock;
 mod evict;
 mod fallback;
 mod miss;
@@ -28,6 +31,7 @@ mod reclaim;
 mod roster;
 mod router;
 mod shared;
+mod survivor;
 mod wait;
 
 #[cfg(all(feature = "share", unix))]

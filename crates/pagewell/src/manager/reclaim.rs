@@ -4,7 +4,7 @@ use alloc::boxed::Box;
 
 use super::shared::Locked;
 use super::wait::Wait;
-use crate::backing::Refusal;
+use crate::backing::{Idle, Refusal};
 use crate::error::{Error, OutOfMemory};
 use crate::policy::Situation;
 use crate::request::Request;
@@ -67,8 +67,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
             .all_pools()
             .filter(|&other| other != pool || !self.pools.backing(pool).uses_all_idle());
         let pools: alloc::vec::Vec<usize> = pools.filter(|_| excess > leaving).collect();
-        let pages =
-            self.oldest_idle(pools, excess.saturating_sub(leaving), |idle| !idle.preallocated);
+        let pages = self.oldest_idle(pools, excess.saturating_sub(leaving), Idle::is_dispensable);
         let gain = pages.iter().map(|idle| idle.size).sum::<u64>()
             + leaving
             + self.census.tally(None).pending;
@@ -98,7 +97,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
             refusal => matches!(refusal, Refusal::Storage),
         };
         let round = reclaim.round;
-        event!("reclaim: round {round} for a request of {}", request.size);
+        event!(self.device, "reclaim: round {round} for a request of {}", request.size);
         // Gathering drops the lock, so other threads may have taken the room and cached it.
         let repeat = reclaim.repeats < MAX_REPEATS
             && reclaim.gathered_at.is_some_and(|then| then != self.traffic())

@@ -8,18 +8,19 @@ use spin::Once;
 
 use crate::backing::Spec;
 use crate::error::Error;
-use crate::request::{Lifetime, Request};
+use crate::request::{Lifetime, Placement, Request};
 use crate::size::align_up;
 use crate::storage::MemoryKind;
 use crate::stream::Ask;
 
 const MAX_ALIGNMENT: u64 = 1 << 32;
 
-/// The pools of one kind and lifetime. Their numbers are consecutive, in order of size.
+/// The pools of one kind, lifetime and placement. Their numbers are consecutive, in order of size.
 #[derive(Debug)]
 pub(super) struct Route {
     kind: MemoryKind,
     lifetime: Lifetime,
+    placement: Placement,
     first: usize,
     /// The second pool, or its fallback once that has taken its place.
     second: AtomicUsize,
@@ -46,6 +47,7 @@ impl Route {
         Self {
             kind: first.kind,
             lifetime: first.lifetime,
+            placement: first.placement,
             first: first.number,
             second: AtomicUsize::new(first.number + 1),
             fallback: Once::new(),
@@ -120,7 +122,9 @@ impl Router {
     #[inline(always)]
     pub(super) fn route(&self, request: &Request<'_>) -> Option<&Route> {
         let mut route = &self.0;
-        while route.kind != request.kind || route.lifetime != request.lifetime {
+        while (route.kind, route.lifetime, route.placement)
+            != (request.kind, request.lifetime, request.placement)
+        {
             route = route.next.get()?;
         }
         Some(route)

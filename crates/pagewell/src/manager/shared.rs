@@ -1,14 +1,17 @@
 //! What the manager and every handle keep alive, and the way in and out of the central lock.
 
+use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::ops::{Deref, DerefMut};
 
 use super::central::{Central, limits_of};
+use super::clock::Readings;
 use super::router::{Route, Router};
-use crate::config::{Clock, Plan};
+use super::survivor::Survivor;
+use crate::config::{Clock, Plan, Strategy};
 use crate::error::{Error, OutOfMemory};
 use crate::fences::Point;
-use crate::request::{Lifetime, Request, StreamId};
+use crate::request::{Request, StreamId};
 use crate::scope::ScopeState;
 use crate::storage::{ComputeStorage, Limits, MemoryKind, PageId, StorageError};
 use crate::stream::{Host, HostRef, Lanes};
@@ -25,11 +28,11 @@ pub(crate) struct Shared<S: ComputeStorage> {
     /// Held from the plan of a compaction's copies until they are submitted, and to begin a capture,
     /// so that no copy lands in a graph. It is taken before the central lock.
     pub(super) copying: LongLock<()>,
-    pub(super) clock: Option<Clock>,
+    pub(super) clock: Arc<Readings>,
     pub(super) on_pressure: ShortLock<Vec<PressureCallback>>,
     pub(super) on_release: ShortLock<Vec<ReleaseCallback>>,
     #[cfg(feature = "std")]
-    pub(super) recorder: LongLock<Option<crate::Recorder>>,
+    pub(super) recorder: LongLock<Option<Arc<crate::Recorder>>>,
 }
 
 impl<S: ComputeStorage> Shared<S> {
@@ -40,9 +43,9 @@ impl<S: ComputeStorage> Shared<S> {
         plan: Plan,
         clock: Option<Clock>,
     ) -> Result<Arc<Self>, Error> {
-        let storage = Arc::new(storage);
+        let (storage, clock) = (Arc::new(storage), Arc::new(Readings::new(clock)));
         let mut central = Central::new(&storage, limits, plan, clock.clone());
-        let default = central.add_route(MemoryKind::DEFAULT, Lifetime::Transient, limits)?;
+        let default = central.add_route(&Request::new(0), limits)?;
         let shared = Arc::new(Self {
             storage,
             router: Router::new(default),
@@ -110,24 +113,45 @@ impl<S: ComputeStorage> Shared<S> {
         self.storage.wait_fence(&self.storage.record_fence(stream)?)
     }
 
-    /// The manager is gone: gives up the cache, and leaves the rest to the handles.
-    pub(super) fn close(&self) {
+    /// The manager is gone: gives up the cache, and leaves the rest to the handles and the scopes.
+    pub(super) fn close(self: &Arc<Self>) {
         let mut central = self.lock();
         central.closed = true;
         self.lanes.iter().for_each(|lane| lane.peek().close());
         let _ = central.trim();
         central.release_host_pages();
+        drop(central);
+        for lane in self.lanes.iter() {
+            let scopes: Vec<_> = lane.peek().scopes_in_use().cloned().collect();
+            scopes.iter().for_each(|scope| self.clone().outlive(scope));
+        }
     }
 
     #[cfg(feature = "std")]
-    pub(super) fn record(&self, write: impl FnOnce(&mut crate::Recorder)) {
-        self.recorder.lock().as_mut().map(write);
+    pub(super) fn record(&self, write: impl FnOnce(&crate::Recorder)) {
+        let recorder = self.recorder.lock().clone();
+        if let Some(recorder) = recorder {
+            write(&recorder);
+            recorder.flush_if_due();
+        }
     }
 }
 
 impl<S: ComputeStorage> Host for Shared<S> {
     fn service(&self) {
-        self.lock().service_within_caps();
+        let mut central = self.lock();
+        central.service_within_caps();
+        central.close_imports();
+    }
+
+    fn outlive(self: Arc<Self>, scope: &ScopeState) {
+        // A storage that defers releases frees a page that is merely dropped. And what holds a graph's
+        // scope holds the manager too.
+        let frees_dropped_pages =
+            self.storage.limits(MemoryKind::DEFAULT).is_ok_and(|limits| limits.defers_release);
+        if !frees_dropped_pages && !scope.graph {
+            scope.keep_until_end(Arc::as_ptr(&self).addr(), || Box::new(Survivor::new::<S>(self)));
+        }
     }
 
     fn capture_of(&self, stream: StreamId) -> Result<Option<Arc<ScopeState>>, Error> {
@@ -171,6 +195,8 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
         else {
             return;
         };
+        #[cfg(feature = "log")]
+        notices.records.iter().for_each(|record| log::debug!(target: "pagewell", "{record}"));
         let observers = self.shared.on_release.lock().clone();
         for page in notices.released {
             observers.iter().for_each(|observer| _ = contain(|| observer(page)));
@@ -194,13 +220,32 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
         }
     }
 
-    /// The route for a request's kind and lifetime, whose pools are made at its first use.
+    /// Gives a lane its instance of a pool, unless it has one. It drops the lock to make a custom pool.
+    pub(super) fn add_instance(&mut self, lane: u32, pool: usize) -> Result<(), Error> {
+        let has_one = |central: &Self| central.lanes[lane].peek().instance(pool).is_some();
+        if has_one(self) {
+            return Ok(());
+        }
+        let spec = self.pools.specs()[pool].clone();
+        let instance = match spec.strategy {
+            Strategy::Custom(_) => self.unlocked(|_| spec.new_instance()),
+            _ => spec.new_instance(),
+        }?;
+        if has_one(self) {
+            self.unlocked(|_| drop(instance));
+        } else {
+            self.insert_instance(lane, pool, instance);
+        }
+        Ok(())
+    }
+
+    /// The route for a request's kind, lifetime and placement, whose pools are made at its first use.
     pub(super) fn route(&mut self, request: &Request<'_>) -> Result<&'a Route, Error> {
         if let Some(route) = self.shared.router.route(request) {
             return Ok(route);
         }
         let limits = limits_of(&*self.shared.storage, request.kind)?;
-        let route = self.add_route(request.kind, request.lifetime, limits)?;
+        let route = self.add_route(request, limits)?;
         (0..self.roster.lanes()).for_each(|lane| self.schedule_visit(lane));
         Ok(self.shared.router.add(route))
     }

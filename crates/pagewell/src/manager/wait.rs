@@ -5,6 +5,7 @@ use core::future::poll_fn;
 
 use super::central::{Central, Deferred};
 use super::shared::{Locked, Shared};
+use crate::backing::ADOPTED;
 use crate::fences::{Milestone, Point};
 use crate::storage::{ComputeStorage, StorageError};
 
@@ -53,6 +54,26 @@ impl<S: ComputeStorage> Central<S> {
             return Ok(());
         }
         outcome
+    }
+
+    /// A point that a dropped import waits for, before it can be closed.
+    fn point_before_import(&self) -> Option<Point> {
+        let first_release = |pool| Deferred::Release { pool, sequence: 0, ticket: 0 };
+        let blocks = self
+            .queue
+            .range(Deferred::first_block(ADOPTED, 0)..Deferred::first_block(ADOPTED + 1, 0));
+        let releases = self.queue.range(first_release(ADOPTED)..first_release(ADOPTED + 1));
+        let is_import = |item: Deferred| {
+            self.pools.adopted.is_import(match item {
+                Deferred::Block { lane, key, .. } => self.lanes[lane].peek().ticket_of_pending(key),
+                Deferred::Release { ticket, .. } => ticket,
+            })
+        };
+        let mut points = blocks
+            .chain(releases)
+            .filter(|(item, _)| is_import(*item))
+            .flat_map(|(_, points)| points);
+        points.find(|&&point| !self.fences.is_done(point)).copied()
     }
 
     /// Releases the departures that the storage can take under their work.
@@ -133,6 +154,16 @@ impl<S: ComputeStorage> Locked<'_, S> {
         let Some(milestone) = self.fence_for(point)? else { return Ok(()) };
         let outcome = self.unlocked(|storage| storage.wait_fence(&milestone.fence));
         self.note_wait(&milestone, outcome)
+    }
+
+    /// Waits for the work on the imports that have been dropped, and closes them. The process that shared
+    /// one cannot have its memory back until then, and this process may never call the manager again.
+    pub(super) fn close_imports(&mut self) {
+        while let Some(point) = self.point_before_import()
+            && self.wait_for(point).is_ok()
+        {
+            self.service_within_caps();
+        }
     }
 
     /// Drains, and restores the caps even if that fails.

@@ -41,6 +41,11 @@ pub struct Limits {
     /// Whether a page may be released under submitted work, because the storage itself keeps the
     /// memory until that work is done. The manager does so only where it cannot wait.
     pub defers_release: bool,
+    /// Whether releasing a page blocks until all the device's work is done, as `cuMemFree` does. Releasing
+    /// a frame never blocks.
+    pub release_blocks: bool,
+    /// Whether one fence can cover the work of every stream, registered or not.
+    pub can_fence_device: bool,
     /// Whether a page has a state, such as being mapped, that the storage resets for each allocation.
     pub resets_pages: bool,
     /// Whether the storage can copy between pages.
@@ -62,6 +67,8 @@ impl Limits {
             granularity: None,
             block_size: None,
             defers_release: false,
+            release_blocks: false,
+            can_fence_device: false,
             resets_pages: false,
             can_copy: false,
             can_access: false,
@@ -92,6 +99,16 @@ impl Limits {
     /// States that a page may be released under submitted work.
     pub const fn with_deferred_release(self) -> Self {
         Self { defers_release: true, ..self }
+    }
+
+    /// States that releasing a page blocks until all the device's work is done.
+    pub const fn with_blocking_release(self) -> Self {
+        Self { release_blocks: true, ..self }
+    }
+
+    /// Declares `record_device_fence`.
+    pub const fn with_device_fence(self) -> Self {
+        Self { can_fence_device: true, ..self }
     }
 
     /// Declares `reset`, and that allocations never share a page.

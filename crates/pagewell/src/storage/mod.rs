@@ -3,6 +3,7 @@
 mod host;
 mod limits;
 mod sim;
+mod thread_safe;
 #[cfg(all(feature = "share", unix))]
 mod token;
 
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use host::{HostPage, HostResource, HostStorage};
 pub use limits::{Limits, Sharing};
 pub use sim::{SimFence, SimPage, SimResource, SimStats, SimStorage, SimStream};
+pub use thread_safe::ThreadSafe;
 #[cfg(all(feature = "share", unix))]
 pub use token::PageToken;
 
@@ -106,6 +108,8 @@ impl<R> CopyRange<R> {
 }
 
 const MAPPING: StorageError = StorageError::Unsupported("mapping pages");
+pub(crate) const DEVICE_FENCE: StorageError =
+    StorageError::Unsupported("a fence over the whole device");
 const PEERS: StorageError = StorageError::Unsupported("access from that device");
 #[cfg(all(feature = "share", unix))]
 const SHARING: StorageError = StorageError::Unsupported("sharing this memory between processes");
@@ -200,6 +204,25 @@ pub trait ComputeStorage: 'static {
     /// Blocks until `fence` has passed. A storage that must not block returns
     /// [`StorageError::Unsupported`].
     fn wait_fence(&self, fence: &Self::Fence) -> Result<(), StorageError>;
+
+    /// Returns a fence that passes once all the work that the device has been given so far is done, on
+    /// every stream, whether or not the manager knows that stream.
+    ///
+    /// A device that cannot tell this by polling may return a fence that passes only after a
+    /// [`wait_fence`](Self::wait_fence). Memory then changes streams only when it runs out.
+    fn record_device_fence(&self) -> Result<Self::Fence, StorageError> {
+        Err(DEVICE_FENCE)
+    }
+
+    /// Returns `Some(ThreadSafe::new())` if the storage can be used from any thread. A
+    /// [`Scope`](crate::Scope) that outlives the manager can then release its memory wherever it ends.
+    /// Otherwise it does so only on the thread that dropped the manager.
+    fn thread_safe() -> Option<ThreadSafe<Self>>
+    where
+        Self: Sized,
+    {
+        None
+    }
 
     /// Lets a device that learns of finished work only by being polled do so. It does not block.
     fn progress(&self) {}
@@ -379,6 +402,29 @@ pub trait ComputeStorage: 'static {
     ) -> Result<(), StorageError> {
         let _ = (range, offset, size, peer);
         Err(PEERS)
+    }
+
+    /// Like [`create`](Self::create), for a page that will be exported. Whoever opens it must see nothing
+    /// else of this process's memory, not even bytes that were there before.
+    #[cfg(all(feature = "share", unix))]
+    fn create_shareable_page(
+        &self,
+        kind: MemoryKind,
+        size: u64,
+    ) -> Result<Self::Page, StorageError> {
+        let _ = (kind, size);
+        Err(SHARING)
+    }
+
+    /// Like [`create_shareable_page`](Self::create_shareable_page), for a frame.
+    #[cfg(all(feature = "share", unix))]
+    fn create_shareable_frame(
+        &self,
+        kind: MemoryKind,
+        size: u64,
+    ) -> Result<Self::Page, StorageError> {
+        let _ = (kind, size);
+        Err(SHARING)
     }
 
     /// What another process can open the page of `resource` with.

@@ -3,12 +3,22 @@
 
 use core::time::Duration;
 
+use super::host::Host;
 use super::instance::Instance;
 use super::lane::LaneState;
 use crate::budget::UNCAPPED;
+use crate::sync::Arc;
 
 /// With timed cleanup, the clock is read once in this many reserves.
 const CLOCK_STRIDE: u64 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Visit {
+    Now,
+    /// Now, if the clock has reached this time.
+    At(Duration),
+    Later,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Gates {
@@ -36,15 +46,18 @@ impl<R> LaneState<R> {
         self.refresh();
     }
 
-    /// Whether a cleanup pass may be due. `now` is called only if passes are timed.
-    pub(crate) fn visit_is_due(&mut self, now: impl FnOnce() -> Duration) -> bool {
+    /// When the manager should see whether a cleanup pass is due.
+    pub(crate) fn next_visit(&mut self) -> Visit {
         if self.reserves < self.gates.slow_from {
-            return false;
+            return Visit::Later;
         }
         self.gates.clock_at = self.reserves + CLOCK_STRIDE;
         self.refresh();
-        self.reserves >= self.gates.visit_at
-            || self.gates.deadline.is_some_and(|deadline| now() >= deadline)
+        match self.gates.deadline {
+            _ if self.reserves >= self.gates.visit_at => Visit::Now,
+            Some(deadline) => Visit::At(deadline),
+            None => Visit::Later,
+        }
     }
 
     /// Sets the lane's share of `max_cached`. `of_pool` is given an instance's pool and cached
@@ -74,6 +87,11 @@ impl<R> LaneState<R> {
     /// Whether the manager has work to do for this lane after a free.
     pub(crate) fn needs_service(&self) -> bool {
         self.has_outgoing() || self.gates.closed || self.is_over_allowance()
+    }
+
+    /// The host, if the manager is gone.
+    pub(crate) fn orphaned_host(&self) -> Option<Arc<dyn Host>> {
+        self.host.strong.clone()
     }
 
     pub(crate) fn is_recording(&self) -> bool {

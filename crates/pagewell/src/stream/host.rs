@@ -9,6 +9,8 @@ use crate::sync::{Arc, Weak};
 pub(crate) trait Host {
     /// Collects what lanes have handed over, and restores the caps.
     fn service(&self);
+    /// The manager is gone, and `scope` uses its memory. Has the scope keep the host until it ends.
+    fn outlive(self: Arc<Self>, _scope: &ScopeState) {}
     /// The graph that a stream is capturing, if it is, or an error if there is no such stream.
     fn capture_of(&self, stream: StreamId) -> Result<Option<Arc<ScopeState>>, Error>;
     fn record_free(&self, _id: u64) {}

@@ -308,6 +308,14 @@ impl<R> Instance<R> {
         }
     }
 
+    /// Takes the largest hole that the pool tells of, as a block that counts as a user of its page.
+    pub(super) fn take_largest_hole(&mut self) -> Option<Block> {
+        let size = Some(self.pool.get().largest_free_range()).filter(|&size| size > 0)?;
+        self.pool.search_fully(size);
+        self.pool.get_mut().prepare();
+        self.find_unlocked(size).inspect(|block| self.enter(block.page))
+    }
+
     pub(super) fn has_locks(&self) -> bool {
         !self.locks.is_empty()
     }

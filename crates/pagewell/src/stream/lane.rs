@@ -67,6 +67,8 @@ pub(crate) struct LaneState<R> {
     pub(crate) serial: Option<u32>,
     /// Rises with every free. A fence recorded at tick `t` covers the frees up to `t`.
     tick: u64,
+    /// A tick before which all work is known to be done. It keeps up with `tick` until the next free.
+    settled_at: u64,
     pub(super) reserves: u64,
     first_id: u64,
     pub(super) gates: Gates,
@@ -88,6 +90,7 @@ impl<R> Lane<R> {
             holds: Holds::default(),
             serial: None,
             tick: 0,
+            settled_at: 0,
             reserves: 0,
             first_id: u64::from(index) << 52,
             gates: Gates::default(),
@@ -115,7 +118,7 @@ impl<R> Lane<R> {
     #[cold]
     fn join_change_list(&self, state: &mut LaneState<R>) {
         state.changed = Some(self.changes.head.swap(self.index + 1, Ordering::AcqRel));
-        state.tick = state.tick.max(self.changes.tick.load(Ordering::Relaxed) as u64);
+        state.skip_to(state.tick.max(self.changes.tick.load(Ordering::Relaxed) as u64));
     }
 
     /// Locks the lane for something that changes no counter and no hole.
@@ -269,8 +272,11 @@ impl<R> LaneState<R> {
         }
     }
 
-    /// Gives a block back to its pool, for this stream to reuse at once.
+    /// Gives a block back to its pool, for this stream to reuse at once or after its capture.
     pub(super) fn free_block(&mut self, pool: usize, block: Block) {
+        if self.holds.capture.is_some() {
+            return self.holds.withheld.blocks.push((pool, block));
+        }
         let tick = self.next_tick();
         let instance = self.instance_mut(pool);
         instance.pool.free(&block, tick);
@@ -377,6 +383,24 @@ impl<R> LaneState<R> {
     pub(crate) fn next_tick(&mut self) -> u64 {
         self.tick += 1;
         self.tick
+    }
+
+    /// Raises the tick, although nothing is freed.
+    pub(crate) fn skip_to(&mut self, tick: u64) {
+        if self.is_settled() {
+            self.settled_at = tick;
+        }
+        self.tick = tick;
+    }
+
+    /// Notes that all the work before `tick` is done.
+    pub(crate) fn settle(&mut self, tick: u64) {
+        self.settled_at = self.settled_at.max(tick);
+    }
+
+    /// Whether it is known that no work touches the lane's free memory.
+    pub(super) fn is_settled(&self) -> bool {
+        self.settled_at == self.tick
     }
 
     pub(crate) fn live(&self) -> Level {

@@ -45,7 +45,12 @@ impl<R> Lanes<R> {
 
     /// For each of `lanes`, or with `None` for every lane, the point after all its present work.
     pub(crate) fn present_points(&self, lanes: Option<Vec<u32>>) -> Vec<Point> {
-        let point = |lane: &Lane<R>| Point { lane: lane.index(), tick: lane.peek().next_tick() };
+        let point = |lane: &Lane<R>| {
+            let mut state = lane.peek();
+            let tick = state.tick() + 1;
+            state.skip_to(tick);
+            Point { lane: lane.index(), tick }
+        };
         match lanes {
             Some(lanes) => lanes.into_iter().map(|lane| point(&self[lane])).collect(),
             None => self.iter().map(point).collect(),

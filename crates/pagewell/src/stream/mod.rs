@@ -33,6 +33,7 @@ mod tests;
 pub(crate) use self::binding::Place;
 pub(crate) use self::census::Census;
 pub(crate) use self::compaction::{Plan as CompactionPlan, Round};
+pub(crate) use self::gates::Visit;
 pub(crate) use self::gauge::Tally;
 #[cfg(feature = "std")]
 pub(crate) use self::holds::Entry;

@@ -110,7 +110,7 @@ fn timed_passes_follow_the_clock() {
             churn(&memory, 40);
             assert_eq!(passes(&memory), expected, "{preset} at {now}");
         }
-        assert!(device.held() < MIB, "{preset}");
+        assert!(device.held() <= 2 * MIB, "{preset}");
     }
 }
 

@@ -133,3 +133,29 @@ fn where_streams_cannot_wait_for_each_other_the_host_waits_before_memory_runs_ou
         &memory.reserve_with(Request::new(32 * MIB).on(second)).unwrap().bind(),
     );
 }
+
+#[test]
+fn a_move_shows_only_once_its_copy_is_done() {
+    let (device, memory) = start();
+    let kept = scatter(&device, &memory, StreamId::DEFAULT);
+    let before: Vec<_> = kept.iter().map(place).collect();
+    assert_eq!(memory.compact(u64::MAX).unwrap().allocations_moved, 1);
+    assert_ne!(kept.iter().map(place).collect::<Vec<_>>(), before);
+    // Another stream may use them at once, with no wait for the stream that copied.
+    assert!(kept.iter().all(|handle| !device.is_in_use(&handle.bind())));
+    assert!(intact(&device, &kept));
+}
+
+#[test]
+fn an_allocation_that_another_stream_uses_during_its_copy_stays_where_it_is() {
+    let (device, memory) = start();
+    let other = memory.register_stream(SimStream::new(1)).unwrap();
+    let kept = scatter(&device, &memory, StreamId::DEFAULT);
+    let (before, used): (Vec<_>, _) = (kept.iter().map(place).collect(), kept.clone());
+    *memory.storage().1.lock().unwrap() = Some(Box::new(move || {
+        used.iter().for_each(|handle| handle.use_on(other).unwrap());
+        false
+    }));
+    assert_eq!(memory.compact(u64::MAX).unwrap().allocations_moved, 0);
+    assert_eq!(kept.iter().map(place).collect::<Vec<_>>(), before);
+}

@@ -161,7 +161,7 @@ fn a_snapshot_shows_every_block_and_survives_serde() {
     let snapshot = memory.snapshot();
     let pages: Vec<_> =
         snapshot.pages.iter().map(|p| (p.pool, p.stream, p.size, p.blocks.len())).collect();
-    assert_eq!(pages, [(1, 0, 20 * MIB, 5), (0, 1, 64 * KIB, 1)]);
+    assert_eq!(pages, [(1, 0, 20 * MIB, 5), (0, 1, 2 * MIB, 1)]);
     let pieces: Vec<_> = snapshot.pages[0].blocks.iter().filter(|block| block.id == id).collect();
     assert_eq!(pieces.iter().map(|piece| piece.offset / MIB).collect::<Vec<_>>(), [4, 12]);
     for piece in pieces {

@@ -77,6 +77,7 @@ fn a_sweep_or_a_cap_during_a_capture_strands_no_page() {
     for (preset, evict) in POOLING.into_iter().flat_map(|preset| evictions.map(|it| (preset, it))) {
         let (device, memory) = sim(config(preset).limit(GIB));
         device.launch(SimStream::DEFAULT, &memory.reserve(800 * MIB).unwrap().bind());
+        device.step();
         let capture = memory.begin_capture(&[StreamId::DEFAULT]).unwrap();
         evict(&memory);
         assert!(memory.reserve(800 * MIB).is_ok(), "{preset}");
@@ -154,5 +155,31 @@ fn a_small_request_pins_a_large_temporary_only_when_there_is_no_room_beside_it()
         let ((_device, memory), scope) = (sim(MemoryConfiguration::new().pool(pool)), Scope::new());
         let large = place(&reserve_in(&memory, &scope, 64 * MIB));
         assert_eq!(place(&reserve_in(&memory, &scope, 4 * MIB)) == large, pins);
+    }
+}
+
+#[test]
+fn a_scope_that_outlives_the_manager_releases_its_memory_wherever_it_ends() {
+    for preset in PRESETS {
+        for joins_after_the_drop in [false, true] {
+            let (device, memory) = sim(preset);
+            let (scope, handle) = (Scope::new(), memory.reserve(500 * MIB).unwrap());
+            if !joins_after_the_drop {
+                handle.use_in(&scope).unwrap();
+            }
+            drop(memory);
+            if joins_after_the_drop {
+                handle.use_in(&scope).unwrap();
+            }
+            device.launch(SimStream::DEFAULT, &handle.bind());
+            drop(handle);
+            assert!(device.held() >= 500 * MIB, "{preset}");
+            std::thread::spawn(move || drop(scope)).join().unwrap();
+            assert_eq!(
+                (device.stats().pages, device.stats().bytes_of_addresses),
+                (0, 0),
+                "{preset}"
+            );
+        }
     }
 }

@@ -199,7 +199,9 @@ fn small_programs_hold_little() {
     for preset in PRESETS {
         let (device, memory) = sim(preset);
         let _handles = reserve_many(&memory, 10, KIB);
-        assert!(device.held() <= 64 * KIB, "{preset} holds {}", device.held());
+        // Nothing smaller than a frame can be mapped.
+        let most = if preset == Preset::Virtual { 2 * MIB } else { 64 * KIB };
+        assert!(device.held() <= most, "{preset} holds {}", device.held());
     }
 }
 

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use pagewell::storage::{SimStorage, SimStream};
-use pagewell::{Error, Handle, MemoryManagement, Preset, Share};
+use pagewell::{Error, Handle, MemoryManagement, Preset, Request, Share};
 
 use crate::support::*;
 
@@ -29,7 +29,7 @@ fn both_see_the_same_bytes_in_pages_frames_and_stitches() {
         for size in [0, 100, 1000, 3 * MIB + 1, 90 * MIB, 20 * GIB] {
             let handle = memory.reserve(size).unwrap();
             device.launch(SimStream::DEFAULT, &handle.bind());
-            let share = memory.share(&handle).unwrap();
+            let share = memory.share_with_neighbours(&handle).unwrap();
             let opened = open(&theirs, &share);
             order(&device, SimStream::DEFAULT, SimStream::new(1));
             device.launch(SimStream::new(1), &opened.bind());
@@ -51,7 +51,7 @@ fn a_shared_allocation_outlives_its_handle_a_compaction_and_a_sleep_of_either_si
             let (device, memory, theirs) = two_processes(preset);
             let handle = reserve_many(&memory, 20, size).swap_remove(10);
             device.fill(&handle.bind(), 7);
-            let share = memory.share(&handle).unwrap();
+            let share = memory.share_with_neighbours(&handle).unwrap();
             let opened = open(&theirs, &share);
             drop(handle);
             memory.compact(u64::MAX).unwrap();
@@ -69,17 +69,17 @@ fn a_shared_allocation_outlives_its_handle_a_compaction_and_a_sleep_of_either_si
 #[test]
 fn what_was_opened_is_not_shared_again() {
     let (_device, memory, theirs) = two_processes(Preset::Auto);
-    let share = memory.share(&memory.reserve(4 * MIB).unwrap()).unwrap();
+    let share = memory.share_with_neighbours(&memory.reserve(4 * MIB).unwrap()).unwrap();
     let opened = open(&theirs, &share);
     assert!(matches!(theirs.share(&opened), Err(Error::InvalidState(_))));
-    assert!(matches!(memory.share(&opened), Err(Error::ForeignHandle)));
+    assert!(matches!(memory.share_with_neighbours(&opened), Err(Error::ForeignHandle)));
     drop((opened, theirs));
 }
 
 #[test]
 fn a_message_that_is_cut_short_or_damaged_is_an_error_and_leaks_nothing() {
     let (device, memory, theirs) = two_processes(Preset::Auto);
-    let share = memory.share(&memory.reserve(4 * GIB).unwrap()).unwrap();
+    let share = memory.share_with_neighbours(&memory.reserve(4 * GIB).unwrap()).unwrap();
     let (mut message, (near, mut far)) = (Vec::new(), UnixStream::pair().unwrap());
     share.send(&near).unwrap();
     drop(near);
@@ -126,7 +126,8 @@ fn two_real_processes_share_host_memory() {
         assert!(read_all(&memory, &opened) == pattern(1, LEN));
         return memory.write(&opened, 0, &pattern(2, LEN)).unwrap();
     }
-    let [_neighbour, handle] = [3000, LEN].map(|size| memory.reserve(size).unwrap());
+    let [_neighbour, handle] =
+        [3000, LEN].map(|size| memory.reserve_with(Request::new(size).shareable()).unwrap());
     memory.write(&handle, 0, &pattern(1, LEN)).unwrap();
     let (share, (near, far)) = (memory.share(&handle).unwrap(), UnixStream::pair().unwrap());
     let mut second = Command::new(std::env::current_exe().unwrap())
@@ -139,4 +140,60 @@ fn two_real_processes_share_host_memory() {
     share.send(&near).unwrap();
     assert!(second.wait().unwrap().success());
     assert!(read_all(&memory, &handle) == pattern(2, LEN));
+}
+
+#[test]
+fn only_shareable_memory_is_shared_and_its_page_serves_nothing_else() {
+    for preset in PRESETS {
+        let (device, memory, theirs) = two_processes(preset);
+        let refusal = memory.share(&memory.reserve(2 * MIB).unwrap()).unwrap_err().to_string();
+        assert!(refusal.contains("`Request::shareable`"), "{refusal}");
+        memory.trim().unwrap();
+        let [handle, other] =
+            [(); 2].map(|()| memory.reserve_with(Request::new(100).shareable()).unwrap());
+        device.fill(&handle.bind(), 7);
+        let share = memory.share(&handle).unwrap();
+        assert!(
+            device.holds(&open(&theirs, &share).bind(), 7) && place(&handle).0 != place(&other).0
+        );
+        drop((share, handle, other));
+        assert_eq!(device.held(), 0, "{preset}");
+    }
+}
+
+#[test]
+fn an_import_is_closed_by_its_drop_with_no_further_call() {
+    for preset in PRESETS {
+        let (device, memory, theirs) = two_processes(preset);
+        let [(_, own), (id, other)] = streams(&theirs);
+        let share =
+            memory.share(&memory.reserve_with(Request::new(MIB).shareable()).unwrap()).unwrap();
+        let opened = open(&theirs, &share);
+        opened.use_on(id).unwrap();
+        [own, other].into_iter().for_each(|stream| device.launch(stream, &opened.bind()));
+        drop((opened, share));
+        assert_eq!(device.held(), 0, "{preset}");
+    }
+}
+
+#[test]
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+fn the_descriptor_of_shared_host_memory_shows_that_allocation_and_nothing_else() {
+    use std::os::unix::fs::FileExt;
+
+    use pagewell::ComputeStorage;
+    use pagewell::storage::HostStorage;
+
+    let storage = HostStorage::new();
+    let memory = MemoryManagement::new(storage.clone(), Preset::Auto).unwrap();
+    let private = memory.reserve(8 * MIB).unwrap();
+    memory.write(&private, 0, &[1; 8 << 20]).unwrap();
+    let (near, _far) = UnixStream::pair().unwrap();
+    assert!(memory.share_with_neighbours(&private).unwrap().send(&near).is_err());
+
+    let frame = storage.create_shareable_frame(Default::default(), 2 * MIB).unwrap();
+    let file = std::fs::File::from(storage.export_frame(&frame).unwrap().descriptor.unwrap());
+    let mut bytes = vec![9; 4 << 20];
+    assert_eq!(file.read_at(&mut bytes, 0).unwrap(), 2 << 20);
+    assert!(bytes[..2 << 20].iter().all(|&byte| byte == 0));
 }

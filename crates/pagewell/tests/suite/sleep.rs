@@ -44,27 +44,23 @@ fn what_is_chosen_comes_back_and_the_rest_keeps_its_address() {
     ];
     let handles = requests.map(|request| filled(&device, &memory, request));
     drop(memory.reserve(GIB).unwrap());
-    let small_page = memory.usage().pools[0].usage.bytes_reserved;
     let (places, held) = (handles.each_ref().map(place), device.held());
 
     let done = sleep(&memory, |lifetime, label| {
         lifetime == Lifetime::Persistent || label == Some("table")
     })
     .unwrap();
-    assert_eq!(
-        (done.bytes_resident, device.held(), done.bytes_released),
-        (small_page, small_page, held - small_page)
-    );
+    assert_eq!((done.bytes_resident, device.held(), done.bytes_released), (0, 0, held));
     assert_eq!(
         (done.bytes_saved, device.stats().bytes_on_host),
-        (9 * GIB + 3 * MIB + 256, done.bytes_saved)
+        (9 * GIB + 3 * MIB + 256 + KIB, done.bytes_saved)
     );
     let usage = memory.totals();
-    assert_eq!(usage.bytes_reserved, small_page);
+    assert_eq!(usage.bytes_reserved, 0);
     memory.validate().unwrap();
 
     memory.wake().unwrap();
-    assert_eq!((device.held(), memory.totals().bytes_asleep), (small_page + usage.bytes_asleep, 0));
+    assert_eq!((device.held(), memory.totals().bytes_asleep), (usage.bytes_asleep, 0));
     assert_eq!(handles.each_ref().map(place), places);
     assert_eq!(handles.each_ref().map(|it| is_intact(&device, it)), [true, true, false, true]);
 }
@@ -76,8 +72,8 @@ fn real_bytes_come_back_in_stitches_and_growable_buffers() {
         return;
     }
     let memory = MemoryManagement::new(storage.clone(), Preset::Virtual).unwrap();
-    let mut all: Vec<_> = reserve_many(&memory, 16, 200 * KIB).into_iter().step_by(2).collect();
-    all.push(memory.reserve(700 * KIB).unwrap());
+    let mut all: Vec<_> = reserve_many(&memory, 16, 1200 * KIB).into_iter().step_by(2).collect();
+    all.push(memory.reserve(4200 * KIB).unwrap());
     assert_eq!(memory.usage().activity.stitches, 1);
     let mut buffer =
         memory.reserve_growable(Request::new(GIB).lifetime(Lifetime::Persistent)).unwrap();
@@ -138,7 +134,7 @@ fn a_wake_that_finds_no_room_takes_none_and_can_be_tried_again() {
 }
 
 #[test]
-fn what_only_a_graph_or_an_encoder_holds_is_kept_but_for_a_graphs_temporaries() {
+fn what_only_a_graph_or_an_encoder_holds_is_kept() {
     let ((device, memory), encoder) = (sim(Preset::Auto), Scope::new());
     filled(&device, &memory, 8 * MIB).use_in(&encoder).unwrap();
     let constants = filled(&device, &memory, Request::new(16 * MIB).label("constants"));
@@ -147,7 +143,7 @@ fn what_only_a_graph_or_an_encoder_holds_is_kept_but_for_a_graphs_temporaries() 
     assert!(matches!(sleep(&memory, |_, _| true), Err(Error::InvalidState(_))));
     let _graph = capture.finish();
     let held = device.held();
-    assert_eq!(sleep(&memory, |_, label| label.is_some()).unwrap().bytes_saved, 24 * MIB);
+    assert_eq!(sleep(&memory, |_, label| label.is_some()).unwrap().bytes_saved, 88 * MIB);
     memory.wake().unwrap();
     assert_eq!(device.held(), held);
 }
@@ -209,4 +205,36 @@ fn the_frames_that_a_sleep_releases_and_a_wake_creates_are_counted() {
     assert_eq!((counts(), memory.is_asleep()), ((3, 3), true));
     memory.wake().unwrap();
     assert_eq!((counts(), memory.is_asleep()), ((6, 3), false));
+}
+
+#[test]
+fn a_result_that_one_graph_passes_to_the_next_survives_after_its_handle_is_dropped() {
+    let (device, memory) = sim(Preset::Auto);
+    let capture =
+        memory.begin_capture_in(&pagewell::GraphPool::new(), &[StreamId::DEFAULT]).unwrap();
+    let result = memory.reserve(64 * MIB).unwrap();
+    let (_graph, (range, offset)) = (capture.finish(), result.export());
+    device.fill(&result.bind(), 7);
+    drop(result);
+    // SAFETY: the simulated device has no real memory.
+    let byte = unsafe {
+        memory.sleep(|_, _| false).unwrap();
+        memory.wake().unwrap();
+        let mut byte = [0];
+        pagewell::ComputeStorage::read(&*device, &SimStream::DEFAULT, &range, offset, &mut byte)
+            .unwrap();
+        byte
+    };
+    assert_eq!(byte, [7]);
+}
+
+#[test]
+fn small_allocations_leave_the_device_and_keep_their_contents_whatever_is_chosen() {
+    let (device, memory) = sim(Preset::Auto);
+    let small = [1, 4096, MIB].map(|size| memory.reserve(size).unwrap());
+    small.iter().for_each(|handle| device.fill(&handle.bind(), handle.id()));
+    // SAFETY: the simulated device has no real memory.
+    assert_eq!(unsafe { memory.sleep(|_, _| false) }.unwrap().bytes_resident, 0);
+    memory.wake().unwrap();
+    assert!(small.iter().all(|handle| device.holds(&handle.bind(), handle.id())));
 }

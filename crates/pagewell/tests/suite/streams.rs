@@ -5,6 +5,11 @@ use pagewell::{Error, Request, StreamId};
 
 use crate::support::*;
 
+/// A manager whose streams wait for each other in order to hold less.
+fn under_ceiling(preset: pagewell::Preset) -> (Device, Memory) {
+    sim(config(preset).ceiling(1.45))
+}
+
 #[test]
 fn a_finished_streams_pages_serve_another() {
     for preset in POOLING {
@@ -22,7 +27,7 @@ fn a_finished_streams_pages_serve_another() {
 #[test]
 fn a_busy_streams_pages_serve_another_behind_a_wait_on_the_device() {
     for preset in POOLING {
-        let (device, memory) = sim(preset);
+        let (device, memory) = under_ceiling(preset);
         let [(_, a), (second, b)] = streams(&memory);
         device.launch(a, &memory.reserve(32 * MIB).unwrap().bind());
         device.launch(b, &memory.reserve_with(Request::new(32 * MIB).on(second)).unwrap().bind());
@@ -35,7 +40,7 @@ fn a_busy_streams_pages_serve_another_behind_a_wait_on_the_device() {
 #[test]
 fn a_stream_takes_back_what_another_still_uses_behind_a_wait_on_the_device() {
     for preset in POOLING {
-        let (device, memory) = sim(preset);
+        let (device, memory) = under_ceiling(preset);
         let [(_, a), (second, b)] = streams(&memory);
         let shared = memory.reserve(32 * MIB).unwrap();
         shared.use_on(second).unwrap();
@@ -89,7 +94,7 @@ fn a_device_that_is_far_behind_is_not_given_a_fence_for_every_free() {
 #[test]
 fn a_stream_waits_for_no_more_lenders_than_it_needs() {
     for preset in POOLING {
-        let (device, memory) = sim(preset);
+        let (device, memory) = under_ceiling(preset);
         let streams = streams::<3>(&memory);
         let on = |(id, queue)| {
             let handle = memory.reserve_with(Request::new(32 * MIB).on(id)).unwrap();
@@ -220,7 +225,7 @@ fn a_stream_takes_from_another_only_what_it_needs() {
 #[test]
 fn a_stream_that_stalls_behind_a_wait_earns_memory_of_its_own() {
     for (has_other_work, settles) in [(false, true), (true, false)] {
-        let (device, memory) = sim(pagewell::Preset::Virtual);
+        let (device, memory) = under_ceiling(pagewell::Preset::Virtual);
         let (streams, _weights) = (streams::<3>(&memory), memory.reserve(GIB).unwrap());
         let step = |_| {
             let before = memory.usage().activity.device_waits;
@@ -278,7 +283,7 @@ fn a_stream_takes_what_a_second_has_dropped_and_a_third_still_uses() {
     for (preset, [asker, owner, user]) in
         POOLING.into_iter().zip([[0, 1, 2], [1, 2, 0], [2, 0, 1], [0, 2, 1]])
     {
-        let (device, memory) = sim(preset);
+        let (device, memory) = under_ceiling(preset);
         let streams = streams::<3>(&memory);
         let reserve =
             |at: usize| memory.reserve_with(Request::new(32 * MIB).on(streams[at].0)).unwrap();

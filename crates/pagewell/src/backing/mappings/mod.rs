@@ -37,6 +37,8 @@ struct Frame<P> {
     pool: usize,
     kind: MemoryKind,
     size: u64,
+    /// The storage made it for another process to open.
+    shareable: bool,
     mappings: Vec<Mapping>,
     /// It has a clone for as long as another process may use the frame.
     sharers: Option<Arc<()>>,
@@ -74,6 +76,7 @@ impl<P> Mappings<P> {
             pool,
             kind,
             size,
+            shareable: false,
             mappings,
             sharers: None,
             sleeps: false,
@@ -89,6 +92,19 @@ impl<P> Mappings<P> {
             let first = range.frames.range(..=start).next_back().map_or(start, |(at, _)| *at);
             range.frames.range(first..end).map(|(at, key)| (*at, *key))
         })
+    }
+}
+
+fn create_frame<S: ComputeStorage>(
+    storage: &S,
+    kind: MemoryKind,
+    size: u64,
+    shareable: bool,
+) -> Result<S::Page, StorageError> {
+    match shareable {
+        #[cfg(all(feature = "share", unix))]
+        true => storage.create_shareable_frame(kind, size),
+        _ => storage.create_frame(kind, size),
     }
 }
 
@@ -116,6 +132,20 @@ impl<S: ComputeStorage> Device<S> {
         }
     }
 
+    pub(super) fn acquire_frame(
+        &mut self,
+        pool: usize,
+        kind: MemoryKind,
+        size: u64,
+        shareable: bool,
+    ) -> Result<FrameKey, Refusal> {
+        let page =
+            self.acquire(pool, size, |storage| create_frame(storage, kind, size, shareable))?;
+        let key = self.mappings.add_frame(page, pool, kind, size);
+        self.mappings.frames[key.0].shareable = shareable;
+        Ok(key)
+    }
+
     /// Creates all the frames of a batch, or none. Each comes with its size.
     pub(super) fn acquire_frames(
         &mut self,
@@ -128,8 +158,8 @@ impl<S: ComputeStorage> Device<S> {
         }
         let mut frames = Vec::new();
         for size in batch.sizes() {
-            match self.acquire(pool, size, |storage| storage.create_frame(kind, size)) {
-                Ok(page) => frames.push((size, self.mappings.add_frame(page, pool, kind, size))),
+            match self.acquire_frame(pool, kind, size, false) {
+                Ok(key) => frames.push((size, key)),
                 Err(refusal) => {
                     frames.into_iter().for_each(|(_, key)| self.release_frame(key));
                     return Err(refusal);

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use super::FrameKey;
+use super::{FrameKey, create_frame};
 use crate::backing::Device;
 use crate::storage::{ComputeStorage, CopyRange, PageId, StorageError};
 use crate::sync::Arc;
@@ -132,7 +132,12 @@ impl<S: ComputeStorage> Device<S> {
         let page = match &mut frame.page {
             Some(page) => page,
             vacant => {
-                let page = vacant.insert(self.storage.create_frame(frame.kind, frame.size)?);
+                let page = vacant.insert(create_frame(
+                    &*self.storage,
+                    frame.kind,
+                    frame.size,
+                    frame.shareable,
+                )?);
                 self.budget.wake(frame.pool, frame.size);
                 self.activity.pages_created += 1;
                 page

@@ -42,7 +42,7 @@ impl<S: ComputeStorage> Arena<S> {
         batch: Batch,
         preallocated: bool,
     ) -> Result<(), Refusal> {
-        event!("miss: {} bytes of frames", batch.total);
+        event!(device, "miss: {} bytes of frames", batch.total);
         let frames = device.acquire_frames(self.spec.number, self.spec.kind, batch)?;
         let mut frames = frames.into_iter().peekable();
         let mut outcome = self.open(device).map_err(Refusal::from);

@@ -61,6 +61,7 @@ impl<S: ComputeStorage> Arena<S> {
             freed_at: frame.freed_at,
             marked: frame.marked,
             preallocated: frame.preallocated,
+            would_block: false,
         });
         let mut found = frames.filter(admit).collect();
         keep_oldest(&mut found, wanted);

@@ -281,7 +281,7 @@ impl<S: ComputeStorage> Arena<S> {
             (0..cached / 4 + 1).all(|_| self.evict_stitch(device));
             return Err(Refusal::Storage);
         };
-        event!("miss: a stitch of {} pieces and {size} bytes", self.ranges.len());
+        event!(device, "miss: a stitch of {} pieces and {size} bytes", self.ranges.len());
         let keys: Vec<_> = frames.iter().map(|frame| frame.key).collect();
         if let Err(error) = device.map(range, stitch.address, &keys) {
             self.stitches.drop_empty();

@@ -17,6 +17,9 @@ use crate::sync::Arc;
 /// capture. All that the streams reserve, bind or drop is held for the graph; a temporary that is
 /// dropped may serve a later request of the same capture.
 ///
+/// A graph can be launched on any stream, so it gets only memory that no earlier work still touches. To let
+/// it use what a stream has cached, wait for that stream before the capture.
+///
 /// ```
 /// # use pagewell::{MemoryManagement, Preset, StreamId, storage::SimStorage};
 /// # let memory = MemoryManagement::new(SimStorage::new(), Preset::Auto)?;
@@ -93,11 +96,13 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         let copying = self.shared().copying.lock();
         let mut central = self.shared().lock();
         central.check_awake()?;
+        central.service_within_caps();
         // The last chance to learn what the device has finished.
         for point in central.lanes.present_points(None) {
-            central.fences.passed(point);
+            if central.fences.passed(point) {
+                central.lanes[point.lane].peek().settle(point.tick);
+            }
         }
-        central.service_within_caps();
         central.fences.begin_capture();
         drop((copying, central));
         let capture = Capture { shared: self.shared().clone(), scope, pool };
@@ -113,7 +118,7 @@ impl<S: ComputeStorage> Capture<S> {
         if state.capture().is_some_and(|other| !Arc::ptr_eq(other, graph)) {
             return Err(Error::InvalidState("the stream is already in another capture"));
         }
-        state.set_capture(Some(graph.clone()));
+        state.join_capture(graph);
         Ok(())
     }
 
@@ -131,9 +136,9 @@ impl<S: ComputeStorage> Capture<S> {
 impl<S: ComputeStorage> Drop for Capture<S> {
     fn drop(&mut self) {
         let mut central = self.shared.lock();
-        for mut state in central.lanes.iter().map(|lane| lane.peek()) {
-            if state.capture().is_some_and(|graph| Arc::ptr_eq(graph, self.scope.state())) {
-                state.set_capture(None);
+        for lane in central.lanes.iter() {
+            if lane.peek().capture().is_some_and(|graph| Arc::ptr_eq(graph, self.scope.state())) {
+                lane.lock().leave_capture();
             }
         }
         central.fences.end_capture();

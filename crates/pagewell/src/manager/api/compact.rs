@@ -2,6 +2,7 @@
 
 use super::MemoryManagement;
 use crate::error::Error;
+use crate::fences::Point;
 use crate::manager::central::Central;
 use crate::storage::{ComputeStorage, MemoryKind, StorageError};
 use crate::stream::{CompactionPlan, Round};
@@ -26,7 +27,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// stream order, and releases those pools' empty pages. It waits for its copies.
     ///
     /// Handles stay valid. An allocation stays where it is if it is bound, exported, in a locked
-    /// page, in an open scope or used on another stream.
+    /// page, in an open scope or used on another stream, or if it is used during its copy.
     ///
     /// # Errors
     ///
@@ -90,10 +91,26 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         });
         drop(copying);
         done.bytes_copied += round.bytes;
-        done.allocations_moved += shared.lanes[lane].lock().commit_round(&round, copied.is_ok());
+        let copied = copied.and_then(|()| self.finish_copies(lane));
+        done.allocations_moved +=
+            shared.lanes[lane].lock().commit_round(&round, copied == Ok(true));
         drop(round);
         shared.lock().service_within_caps();
-        Ok(copied.map(|()| true)?)
+        Ok(copied?)
+    }
+
+    /// Waits for a round's copies, since another stream may use an allocation as soon as it shows its new
+    /// place. Returns false if the moves must be given up, as when a capture has begun meanwhile.
+    fn finish_copies(&self, lane: u32) -> Result<bool, StorageError> {
+        let mut central = self.shared().lock();
+        let after = Point { lane, tick: central.lanes[lane].lock().next_tick() };
+        match central.wait_for(after) {
+            // A browser cannot wait, and need not: its one stream keeps all work in order.
+            Err(StorageError::Unsupported(_)) => {
+                Ok(central.roster.lanes() == 1 && !central.fences.in_capture())
+            }
+            waited => waited.map(|()| true),
+        }
     }
 }
 

@@ -73,11 +73,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
                 return Err(StorageError::Unsupported(lacks).into());
             }
         };
-        let plain = Request::new(request.size)
-            .align(request.align)
-            .on(request.stream)
-            .kind(request.kind)
-            .lifetime(request.lifetime);
+        let plain = Request { label: None, scope: None, ..request };
         Ok(GrowableBuffer {
             handle,
             len: 0,
@@ -174,7 +170,10 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
         let mut central = shared.lock();
         central.service();
         let lacks = central.pools.growable.lacks(key, len);
-        if lacks > 0 && central.make_room(GROWABLE, lacks, lacks) {
+        if lacks > 0
+            && central.make_room(GROWABLE, lacks, lacks)
+            && central.plans[0].waits_to_save_memory
+        {
             central.wait(Wait::Room, true)?;
         }
         let resize = |central: &mut Central<S>, exact| {

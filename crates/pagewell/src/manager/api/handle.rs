@@ -127,7 +127,13 @@ impl<S: ComputeStorage> Handle<S> {
                 "the scope has ended: its commands were submitted or dropped",
             ));
         }
-        self.allocation.lane().peek().use_in(&self.allocation, scope.state())
+        let mut state = self.allocation.lane().peek();
+        state.use_in(&self.allocation, scope.state())?;
+        if let Some(host) = state.orphaned_host() {
+            drop(state);
+            host.outlive(scope.state());
+        }
+        Ok(())
     }
 
     /// Whether a scope that is still open uses the memory. If so, a write that goes straight to the

@@ -12,7 +12,7 @@ use crate::error::{Error, OutOfMemory};
 use crate::manager::shared::Shared;
 use crate::request::{Request, StreamId};
 use crate::snapshot::Snapshot;
-use crate::storage::{ComputeStorage, MemoryKind, PageId};
+use crate::storage::{ComputeStorage, DEVICE_FENCE, MemoryKind, PageId};
 use crate::stream::{Allocation, Lane};
 use crate::sync::Arc;
 
@@ -77,7 +77,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         self.reserve_with(Request::new(size))
     }
 
-    /// Reserves memory. On a miss it may wait for work that has been submitted.
+    /// Reserves memory. A miss may wait for work that has been submitted: when memory has run out, and to
+    /// stay under a [`ceiling`](MemoryConfiguration::ceiling).
     ///
     /// # Errors
     ///
@@ -147,6 +148,39 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// [`Error::InvalidState`] if 4,096 streams are registered.
     pub fn register_stream(&self, stream: S::Stream) -> Result<StreamId, Error> {
         self.shared().add_stream(stream)
+    }
+
+    /// Says that the memory of `stream` may be used on any other stream of the device, with no call to
+    /// [`use_on`](Handle::use_on). PyTorch and CuPy allow that, since their own allocators reuse freed memory
+    /// only on the stream that allocated it.
+    ///
+    /// That stream still reuses its memory at once. The memory goes to another stream, into a graph or back
+    /// to the storage only after all the work that the device had when it was freed. It is never compacted.
+    ///
+    /// ```
+    /// # use pagewell::{MemoryManagement, Preset, StreamId, storage::{SimStorage, SimStream}};
+    /// # let device = SimStorage::new();
+    /// # let memory = MemoryManagement::new(device.clone(), Preset::Auto)?;
+    /// memory.allow_undeclared_uses(StreamId::DEFAULT)?;
+    /// let gradient = memory.reserve(64 << 20)?;
+    /// device.launch(SimStream::new(7), &gradient.bind()); // on a stream that the manager does not know
+    /// drop(gradient);
+    /// memory.trim()?; // waits for that stream too
+    /// assert!(device.violations().is_empty());
+    /// # Ok::<(), pagewell::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownStream`], and [`Error::Storage`] if the storage has no fence over the whole device.
+    pub fn allow_undeclared_uses(&self, stream: StreamId) -> Result<(), Error> {
+        if !self.storage().limits(MemoryKind::DEFAULT)?.can_fence_device {
+            return Err(DEVICE_FENCE.into());
+        }
+        let mut central = self.shared().lock();
+        let lane = central.check_stream(stream)?;
+        central.fences.allow_undeclared_uses(lane);
+        Ok(())
     }
 
     /// Says that a stream gets no more work, and lets go of it. Its handles stay valid, and its

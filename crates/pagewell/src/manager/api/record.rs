@@ -7,6 +7,7 @@ use crate::manager::shared::Shared;
 use crate::recorder::{AllocRow, Recorder};
 use crate::storage::ComputeStorage;
 use crate::stream::{Entry, Slot};
+use crate::sync::Arc;
 
 impl<S: ComputeStorage> Shared<S> {
     fn alloc_row(&self, stream: u32, entry: &Entry) -> AllocRow {
@@ -26,9 +27,9 @@ impl<S: ComputeStorage> Shared<S> {
     }
 
     pub(super) fn start_recording(&self, recorder: Recorder) {
-        let _central = self.lock();
+        let (central, recorder) = (self.lock(), Arc::new(recorder));
         let mut current = self.recorder.lock();
-        let recorder = current.insert(recorder);
+        let replaced = current.replace(recorder.clone());
         for lane in self.lanes.iter() {
             let mut state = lane.peek();
             state.set_recording(true);
@@ -39,6 +40,8 @@ impl<S: ComputeStorage> Shared<S> {
                 entry.other_lanes.iter().for_each(|&stream| recorder.used(entry.id, stream));
             }
         }
+        // Both sinks run with no lock held.
+        drop((current, central, replaced));
         recorder.flush();
     }
 }
@@ -60,6 +63,6 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     pub fn stop_recording(&self) -> io::Result<()> {
         self.shared().lock().lanes.iter().for_each(|lane| lane.peek().set_recording(false));
         let recorder = self.shared().recorder.lock().take();
-        recorder.map_or(Ok(()), Recorder::finish)
+        recorder.map_or(Ok(()), |recorder| recorder.finish())
     }
 }

@@ -28,6 +28,14 @@ impl SimStorage {
         self.is_open_to(peer, span(binding))
     }
 
+    /// Whether work that has not finished touches any byte of `binding`, through any address.
+    pub fn is_in_use<S: ComputeStorage<Resource = SimResource>>(
+        &self,
+        binding: &Binding<S>,
+    ) -> bool {
+        self.has_work_on(span(binding))
+    }
+
     /// Writes `tag` over the bytes of `binding`, at once.
     pub fn fill<S: ComputeStorage<Resource = SimResource>>(&self, binding: &Binding<S>, tag: u64) {
         self.write_tag(span(binding), tag);

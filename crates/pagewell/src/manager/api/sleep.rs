@@ -14,6 +14,10 @@ use crate::stream::Contents;
 /// The largest page on the host. A driver may fail to find one long stretch of memory to pin.
 const HOST_PAGE: u64 = 1 << 30;
 
+/// An allocation of up to this many bytes is always kept. Libraries hold state of their own in small
+/// allocations that the caller cannot name, and keeping them costs little.
+const ALWAYS_KEPT: u64 = 1 << 20;
+
 /// What [`sleep`](MemoryManagement::sleep) did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -51,8 +55,9 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// and requests get [`Error::Asleep`].
     ///
     /// `keep` is given the lifetime and label of each allocation, and says whether its bytes are copied to
-    /// the host. The others hold anything after the wake. The host's memory is kept for the next sleep,
-    /// until a [`trim`](Self::trim), since pinning it takes far longer than the copies do.
+    /// the host. The contents of the others are undefined after the wake. Allocations of up to 1 MiB, and the
+    /// dropped temporaries of graphs, are always kept. The host's memory is kept for the next sleep, until
+    /// a [`trim`](Self::trim), since pinning it takes far longer than the copies do.
     ///
     /// ```
     /// # use pagewell::{Lifetime, MemoryManagement, Preset, Request, storage::SimStorage};
@@ -125,7 +130,9 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         let mut blocks: Vec<_> = blocks.map(with_lifetime).collect();
         central.unlocked(|_| {
             blocks.retain(|(lifetime, block)| {
-                block.in_encoder || keep(*lifetime, block.label.as_deref())
+                block
+                    .len
+                    .is_none_or(|len| len <= ALWAYS_KEPT || keep(*lifetime, block.label.as_deref()))
             })
         });
 
@@ -196,7 +203,8 @@ impl<S: ComputeStorage> Locked<'_, S> {
         let stream = stream.expect("the default stream is never retired");
         // SAFETY: no frame and no page on the host is released until `last_copy` has passed.
         let copied = self.unlocked(|storage| unsafe { storage.copy(&stream, &copies) });
-        let point = Point { lane: 0, tick: self.lanes[0].lock().next_tick() };
+        let point =
+            self.fences.on_stream(Point { lane: 0, tick: self.lanes[0].lock().next_tick() });
         self.sleep.last_copy = Some(point);
         // This records a fence now, which then covers no later copy.
         self.fences.passed(point);

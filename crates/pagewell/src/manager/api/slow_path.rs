@@ -10,7 +10,7 @@ use crate::manager::shared::Shared;
 use crate::manager::wait::Wait;
 use crate::request::Request;
 use crate::storage::{ComputeStorage, StorageError};
-use crate::stream::{Allocation, Lane};
+use crate::stream::{Allocation, Lane, Visit};
 
 /// Counts a thread that is serving a miss on a lane.
 struct Missing<'a, R>(&'a Lane<R>);
@@ -29,14 +29,17 @@ impl<S: ComputeStorage> Shared<S> {
         check_alignment(request)?;
         let lane = self.lanes.get(request.stream.lane).ok_or(Error::UnknownStream)?;
         let mut state = lane.lock();
-        if state.visit_is_due(|| self.clock.as_ref().map(|clock| clock()).unwrap_or_default()) {
+        let visit = state.next_visit();
+        if visit != Visit::Later {
             drop(state);
-            let mut central = self.lock();
-            central.progress();
-            central.run_passes(false);
-            central.restore_caps();
-            central.schedule_visit(lane.index());
-            drop(central);
+            let now = self.clock.read();
+            if !matches!(visit, Visit::At(deadline) if now < deadline) {
+                let mut central = self.lock();
+                central.progress();
+                central.run_passes(false);
+                central.restore_caps();
+                central.schedule_visit(lane.index());
+            }
             state = lane.lock();
         }
         if state.has_ended_scopes() {
@@ -56,6 +59,7 @@ impl<S: ComputeStorage> Shared<S> {
         }
         state.missing += 1;
         drop(state);
+        self.clock.read();
         Ok(ControlFlow::Continue(Missing(lane)))
     }
 

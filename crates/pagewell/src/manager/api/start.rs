@@ -78,8 +78,9 @@ fn preallocate<S: ComputeStorage>(
     if bytes > spec.limits.capacity.unwrap_or(1 << 56) {
         return Err(Refusal::Storage);
     }
-    let (pool, central) = (spec.number, &mut **central);
+    let pool = spec.number;
     central.add_instance(0, pool).map_err(Refusal::Fatal)?;
+    let central = &mut **central;
     central.pools.backing_mut(pool).add_free(&mut central.device, 0, bytes, true)
 }
 

@@ -9,6 +9,7 @@ use crate::storage::ComputeStorage;
 impl<S: ComputeStorage> MemoryManagement<S> {
     /// Runs a cleanup pass over every pool, for a runtime that has gone idle. It never waits.
     pub fn cleanup(&self) {
+        self.shared().clock.read();
         let mut central = self.shared().lock();
         central.progress();
         central.run_passes(true);

@@ -1,7 +1,7 @@
 //! Host memory as a synchronous device.
 
 #[cfg(all(feature = "std", target_os = "linux", target_pointer_width = "64"))]
-#[path = "memfd.rs"]
+#[path = "memfd/mod.rs"]
 mod mapping;
 #[cfg(not(all(feature = "std", target_os = "linux", target_pointer_width = "64")))]
 #[path = "unmappable.rs"]
@@ -12,16 +12,17 @@ use alloc::format;
 use alloc::vec::Vec;
 use core::ptr::{self, NonNull};
 
-use super::{AlwaysDone, ComputeStorage, CopyRange, Limits, MemoryKind, StorageError};
+use super::{AlwaysDone, ComputeStorage, CopyRange, Limits, MemoryKind, StorageError, ThreadSafe};
 use crate::sync::{Arc, LongLock};
 
 const ALIGNMENT: usize = 256;
 
 /// Host memory, for CPU runtimes and for tests with real bytes. On Linux it can map pages, and share
-/// the mapped ones with other processes.
+/// shareable ones with other processes.
 ///
-/// Clones share one device, and every kind is the same memory. A forked child does not inherit mapped
-/// pages, and cannot make any: it needs a storage of its own.
+/// Clones share one device, and every kind is the same memory. As with `malloc`, a forked child gets the
+/// memory as it was at the fork, and neither process sees the other's later writes. Mapped pages are copied
+/// during the fork to achieve that; under the preset `sliced` the kernel copies them on write instead.
 #[derive(Clone, Debug)]
 pub struct HostStorage {
     limits: Limits,
@@ -143,8 +144,10 @@ impl HostPage {
 impl HostStorage {
     /// The machine's memory. Where pages can be mapped, the granularity is 2 MiB.
     pub fn new() -> Self {
-        let mut limits =
-            Limits::new(ALIGNMENT as u64, isize::MAX as u64 / 2 + 1).with_copy().with_access();
+        let mut limits = Limits::new(ALIGNMENT as u64, isize::MAX as u64 / 2 + 1)
+            .with_copy()
+            .with_access()
+            .with_device_fence();
         limits.capacity = mapping::physical_memory();
         limits.granularity = mapping::system_page().map(|page| page.max(2 << 20));
         Self {
@@ -234,6 +237,14 @@ impl ComputeStorage for HostStorage {
         Ok(AlwaysDone)
     }
 
+    fn record_device_fence(&self) -> Result<AlwaysDone, StorageError> {
+        Ok(AlwaysDone)
+    }
+
+    fn thread_safe() -> Option<ThreadSafe<Self>> {
+        Some(ThreadSafe::new())
+    }
+
     fn poll_fence(&self, _: &AlwaysDone) -> Result<bool, StorageError> {
         Ok(true)
     }
@@ -317,7 +328,12 @@ impl ComputeStorage for HostStorage {
     #[cfg(all(feature = "share", target_os = "linux", target_pointer_width = "64"))]
     fn export_frame(&self, frame: &HostPage) -> Result<super::PageToken, StorageError> {
         let Owned::Frame(frame) = &frame.0 else { return Err(super::SHARING) };
-        self.state.lock().frames.export(frame)
+        frame.export()
+    }
+
+    #[cfg(all(feature = "share", target_os = "linux", target_pointer_width = "64"))]
+    fn create_shareable_frame(&self, _: MemoryKind, size: u64) -> Result<HostPage, StorageError> {
+        self.charge(size, |_| mapping::Frame::shareable(size).map(Owned::Frame).map(HostPage))
     }
 
     #[cfg(all(feature = "share", target_os = "linux", target_pointer_width = "64"))]

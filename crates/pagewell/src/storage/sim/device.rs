@@ -51,6 +51,13 @@ struct Span {
     offset: u64,
 }
 
+impl Span {
+    /// Both lie in the same page.
+    fn overlaps(&self, other: &Self) -> bool {
+        self.start < other.end && other.start < self.end
+    }
+}
+
 #[derive(Debug)]
 struct Range {
     size: u64,
@@ -70,6 +77,8 @@ pub(super) struct Device {
     pub(super) peers: u64,
     last_id: u64,
     pub(super) streams: Streams,
+    /// How often the host has waited for a fence that cannot be polled.
+    pub(super) synchronisations: u64,
     pub(super) stats: SimStats,
     pub(super) violations: Vec<String>,
 }
@@ -158,6 +167,10 @@ impl Device {
         self.last_id += 1;
         self.imports.insert(self.last_id, id);
         Ok(self.last_id)
+    }
+
+    pub(super) fn is_plain_page(&self, id: u64) -> bool {
+        self.pages.get(&id).is_some_and(|page| page.form == Form::Page)
     }
 
     pub(super) fn release(&mut self, id: u64) {
@@ -334,7 +347,7 @@ impl Device {
             let Some(page) = self.pages.get_mut(&span.page) else { continue };
             page.accesses.retain(|access| !self.streams.is_done(access.work));
             let races = page.accesses.iter().any(|access| {
-                let overlaps = access.span.start < span.end && span.start < access.span.end;
+                let overlaps = access.span.overlaps(&span);
                 overlaps && owner.is_some() && access.owner != owner && !after.covers(access.work)
             });
             page.accesses.push(Access { work, span, owner });
@@ -346,6 +359,14 @@ impl Device {
             }
         }
         Ok(())
+    }
+
+    /// Whether unfinished work touches any byte of a range.
+    pub(super) fn has_work_on(&mut self, resource: u64, offset: u64, len: u64) -> bool {
+        self.spans(resource, offset, len).unwrap_or_default().iter().any(|span| {
+            let mut accesses = self.pages[&span.page].accesses.iter();
+            accesses.any(|access| access.span.overlaps(span) && !self.streams.is_done(access.work))
+        })
     }
 
     /// The written parts of a range, by their offset from its start.

@@ -12,7 +12,7 @@ use self::device::{Device, Form};
 use self::work::Clock;
 #[cfg(all(feature = "share", unix))]
 use super::PageToken;
-use super::{ComputeStorage, CopyRange, Limits, MemoryKind, StorageError};
+use super::{ComputeStorage, CopyRange, Limits, MemoryKind, StorageError, ThreadSafe};
 use crate::sync::{Arc, LongLock};
 
 /// A device that exists only as accounts: by default 80 GiB, with every optional ability and
@@ -41,6 +41,7 @@ pub struct SimStorage {
     limits: Limits,
     addresses: Option<u64>,
     peers: u32,
+    has_device_events: bool,
     device: Arc<LongLock<Device>>,
 }
 
@@ -71,7 +72,17 @@ impl SimStream {
 
 /// A fence of [`SimStorage`].
 #[derive(Clone, Debug)]
-pub struct SimFence(Clock);
+pub struct SimFence {
+    work: Clock,
+    /// For a fence that cannot be polled: it passes once the device has been synchronised this often.
+    synchronisations: u64,
+}
+
+impl SimFence {
+    fn after(work: Clock) -> Self {
+        Self { work, synchronisations: 0 }
+    }
+}
 
 /// The simulated device's own accounts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -104,7 +115,8 @@ impl SimStorage {
                 .with_capacity(size)
                 .with_mapping(2 << 20)
                 .with_copy()
-                .with_access(),
+                .with_access()
+                .with_device_fence(),
         )
     }
 
@@ -114,6 +126,7 @@ impl SimStorage {
             limits,
             addresses: None,
             peers: 0,
+            has_device_events: true,
             device: Arc::new(LongLock::new(Device::default())),
         }
     }
@@ -122,6 +135,13 @@ impl SimStorage {
     #[must_use]
     pub fn with_addresses(self, bytes: u64) -> Self {
         Self { addresses: Some(bytes), ..self }
+    }
+
+    /// Makes a fence over the whole device pass only once the host has waited for it, as on a CUDA driver
+    /// that has no event for a context.
+    #[must_use]
+    pub fn without_device_events(self) -> Self {
+        Self { has_device_events: false, ..self }
     }
 
     /// Makes this device number 0 of a machine in which the devices from 1 to `count`, at most 63, can
@@ -169,12 +189,16 @@ impl SimStorage {
 
     /// Finishes the work before `fence`, as the device would by itself.
     pub fn finish(&self, fence: &SimFence) {
-        self.device.lock().streams.finish(&fence.0);
+        self.device.lock().streams.finish(&fence.work);
     }
 
     /// Finishes all work.
     pub fn step(&self) {
         self.device.lock().streams.finish_all();
+    }
+
+    pub(crate) fn has_work_on(&self, (page, offset, size): Span) -> bool {
+        self.device.lock().has_work_on(page.0, offset, size)
     }
 
     pub(crate) fn write_tag(&self, (page, offset, len): Span, tag: u64) {
@@ -239,7 +263,12 @@ impl ComputeStorage for SimStorage {
     }
 
     fn release(&self, page: SimPage) {
-        self.device.lock().release(page.0);
+        let mut device = self.device.lock();
+        if self.limits.release_blocks && device.is_plain_page(page.0) {
+            device.stats.host_waits += 1;
+            device.streams.finish_all();
+        }
+        device.release(page.0);
     }
 
     fn resolve(&self, page: &SimPage) -> SimResource {
@@ -251,22 +280,42 @@ impl ComputeStorage for SimStorage {
     }
 
     fn record_fence(&self, stream: &SimStream) -> Result<SimFence, StorageError> {
-        self.fence_call(|device| SimFence(device.streams.fence(stream.0)))
+        self.fence_call(|device| SimFence::after(device.streams.fence(stream.0)))
+    }
+
+    fn record_device_fence(&self) -> Result<SimFence, StorageError> {
+        declared(self.limits.can_fence_device, "a fence over the whole device")?;
+        self.fence_call(|device| SimFence {
+            work: device.streams.fence_all(),
+            synchronisations: if self.has_device_events { 0 } else { device.synchronisations + 1 },
+        })
     }
 
     fn poll_fence(&self, fence: &SimFence) -> Result<bool, StorageError> {
-        self.fence_call(|device| device.streams.has_passed(&fence.0))
+        self.fence_call(|device| {
+            fence.synchronisations <= device.synchronisations
+                && device.streams.has_passed(&fence.work)
+        })
     }
 
     fn wait_fence(&self, fence: &SimFence) -> Result<(), StorageError> {
         self.fence_call(|device| {
             device.stats.host_waits += 1;
-            device.streams.finish(&fence.0);
+            device.streams.finish(&fence.work);
+            if fence.synchronisations > device.synchronisations {
+                device.streams.finish_all();
+                device.synchronisations += 1;
+            }
         })
     }
 
     fn wait_on_device(&self, stream: &SimStream, fence: &SimFence) -> Result<(), StorageError> {
-        self.fence_call(|device| device.streams.wait(stream.0, &fence.0))
+        declared(fence.synchronisations == 0, "waits on the device for this fence")?;
+        self.fence_call(|device| device.streams.wait(stream.0, &fence.work))
+    }
+
+    fn thread_safe() -> Option<ThreadSafe<Self>> {
+        Some(ThreadSafe::new())
     }
 
     fn empty_resource(&self, _: MemoryKind) -> Option<SimResource> {
@@ -369,6 +418,16 @@ impl ComputeStorage for SimStorage {
         peer: u32,
     ) -> Result<(), StorageError> {
         self.device.lock().open_to_peer(range.0, offset, size, self.peer_bit(peer)?)
+    }
+
+    #[cfg(all(feature = "share", unix))]
+    fn create_shareable_page(&self, kind: MemoryKind, size: u64) -> Result<SimPage, StorageError> {
+        self.create(kind, size)
+    }
+
+    #[cfg(all(feature = "share", unix))]
+    fn create_shareable_frame(&self, kind: MemoryKind, size: u64) -> Result<SimPage, StorageError> {
+        self.create_frame(kind, size)
     }
 
     #[cfg(all(feature = "share", unix))]

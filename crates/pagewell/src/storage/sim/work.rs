@@ -85,6 +85,15 @@ impl Streams {
         self.after(stream)
     }
 
+    /// The work of every stream.
+    pub(super) fn fence_all(&mut self) -> Clock {
+        let mut all = Clock::default();
+        for stream in self.active.clone() {
+            self.fence(stream).0.into_iter().for_each(|work| all.add(work));
+        }
+        all
+    }
+
     pub(super) fn wait(&mut self, stream: usize, fence: &Clock) {
         let after = &mut self.get(stream).after;
         fence.0.iter().for_each(|work| after.add(*work));

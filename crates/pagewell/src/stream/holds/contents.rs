@@ -16,16 +16,16 @@ pub(crate) struct Contents {
     pub(crate) offset: u64,
     pub(crate) size: u64,
     pub(crate) label: Option<Arc<str>>,
-    /// It was dropped, and waits for an encoder. It may have been joined with others, so its label
-    /// says nothing.
-    pub(crate) in_encoder: bool,
+    /// The bytes that were asked for. It is `None` for a dropped block that may have been joined with
+    /// others, so that its label says nothing.
+    pub(crate) len: Option<u64>,
 }
 
 impl<R> LaneState<R> {
-    /// The live allocations, and the dropped ones that a graph or an encoder will read. A graph's
-    /// temporaries are left out, since it writes them at every run.
+    /// The live allocations, and the dropped ones that a graph or an encoder will read. That includes
+    /// a graph's temporaries, since one graph of a pool may pass a result to the next in them.
     pub(crate) fn contents(&self) -> Vec<Contents> {
-        let describe = |record: Record, in_encoder: bool| {
+        let describe = |record: Record, len: Option<u64>| {
             let pool = usize::from(record.pool);
             let page = &self.instance(pool)?.pages()[record.block.page];
             Some(Contents {
@@ -35,19 +35,20 @@ impl<R> LaneState<R> {
                 offset: page.start + record.block.offset,
                 size: record.block.size,
                 label: self.labels.text(record.label),
-                in_encoder,
+                len,
             })
         };
         let pending = self.holds.pending.iter().filter_map(|(_, pending)| {
             let scopes = &pending.users.scopes;
-            let matters = !scopes.is_empty() && !pending.users.is_graph_temporary();
-            describe(pending.record, scopes.iter().any(|used| !used.scope.graph))
-                .filter(|_| matters)
+            let may_be_joined =
+                pending.users.is_graph_temporary() || scopes.iter().any(|used| !used.scope.graph);
+            describe(pending.record, (!may_be_joined).then_some(pending.len))
+                .filter(|_| !scopes.is_empty())
         });
         self.slots
             .list()
             .into_iter()
-            .filter_map(|live| describe(live.record, false))
+            .filter_map(|live| describe(live.record, Some(live.len)))
             .chain(pending)
             .collect()
     }

@@ -13,6 +13,7 @@
 mod contents;
 mod reuse;
 mod scope_pool;
+mod withheld;
 
 use alloc::vec::Vec;
 
@@ -20,6 +21,7 @@ use hashbrown::HashMap;
 
 pub(crate) use self::contents::Contents;
 use self::scope_pool::ScopePool;
+use self::withheld::Withheld;
 use super::instance::PageEntry;
 use super::lane::LaneState;
 use super::slot::{HAS_USERS, Listed, MOVING, PINNED, Record, Slot};
@@ -136,6 +138,7 @@ pub(super) struct Holds<R> {
     pub(super) outbox: Vec<Outgoing<R>>,
     /// The graph that the stream is capturing.
     pub(super) capture: Option<Arc<ScopeState>>,
+    pub(super) withheld: Withheld,
 }
 
 impl<R> Default for Holds<R> {
@@ -148,6 +151,7 @@ impl<R> Default for Holds<R> {
             spare_pools: Vec::new(),
             outbox: Vec::new(),
             capture: None,
+            withheld: Withheld::default(),
         }
     }
 }
@@ -248,11 +252,21 @@ impl<R> LaneState<R> {
         self.holds.capture.as_ref()
     }
 
-    pub(crate) fn set_capture(&mut self, graph: Option<Arc<ScopeState>>) {
-        if let Some(graph) = graph.as_ref().filter(|_| self.holds.capture.is_none()) {
+    /// Has the stream join a capture, unless it is in one.
+    pub(crate) fn join_capture(&mut self, graph: &Arc<ScopeState>) {
+        if self.holds.capture.is_none() {
+            if !self.is_settled() {
+                self.withhold_free_memory();
+            }
             self.offer_to_next_graph(graph.owner());
+            self.holds.capture = Some(graph.clone());
+            self.refresh();
         }
-        self.holds.capture = graph;
+    }
+
+    pub(crate) fn leave_capture(&mut self) {
+        self.holds.capture = None;
+        self.return_withheld_memory();
         self.refresh();
     }
 }
@@ -314,6 +328,21 @@ impl<R> LaneState<R> {
     /// Whether anything waits for a scope that has ended.
     pub(crate) fn has_ended_scopes(&self) -> bool {
         self.holds.scopes.iter().any(|blocks| !blocks.scope.is_open())
+    }
+
+    /// The scopes that dropped allocations wait for, or that live ones may come to wait for.
+    pub(crate) fn scopes_in_use(&self) -> impl Iterator<Item = &Arc<ScopeState>> {
+        let pending = self.holds.pending.iter().map(|(_, pending)| &pending.users);
+        pending
+            .chain(self.holds.users.values())
+            .flat_map(|users| &users.scopes)
+            .map(|used| &used.scope)
+    }
+
+    /// What the backing knows the page of a pending block by.
+    pub(crate) fn ticket_of_pending(&mut self, key: u32) -> u32 {
+        let record = self.holds.pending[key].record;
+        self.instance_mut(record.pool.into()).pages()[record.block.page].ticket
     }
 
     /// Whether anything waits for an encoder, whose end polling the device may reveal.

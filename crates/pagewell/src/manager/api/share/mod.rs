@@ -13,15 +13,12 @@ use super::{Binding, Handle, MemoryManagement};
 use crate::backing::{ADOPTED, SharedFrame};
 use crate::error::Error;
 use crate::manager::shared::Shared;
-use crate::request::Request;
+use crate::request::{Placement, Request};
 use crate::storage::{ComputeStorage, MemoryKind, StorageError};
 use crate::sync::Arc;
 
 /// Keeps an allocation alive, in place and awake for other processes. Drop it only once they have
 /// finished their work on the memory, and dropped their handles.
-///
-/// Memory is shared in whole pages and frames, so they can also reach its neighbours there. Share only
-/// with processes that you trust.
 #[must_use = "dropping it lets the memory be reused"]
 pub struct Share<S: ComputeStorage> {
     /// None if it lies in a plain page, or has no bytes. They go first, while the binding keeps them.
@@ -38,18 +35,19 @@ fn broken(error: io::Error) -> Error {
 }
 
 impl<S: ComputeStorage> MemoryManagement<S> {
-    /// Makes an allocation ready for other processes.
+    /// Makes a [shareable](Request::shareable) allocation ready for other processes. They can reach that
+    /// allocation and no other, then or later.
     ///
     /// It orders nothing: have them wait for the allocation's stream before they touch the memory, since
     /// earlier work there may still be using it.
     ///
     /// ```
-    /// # use pagewell::{MemoryManagement, Preset, StreamId, storage::SimStorage};
+    /// # use pagewell::{MemoryManagement, Preset, Request, storage::SimStorage};
     /// # let device = SimStorage::new();
     /// # let memory = MemoryManagement::new(device.clone(), Preset::Auto)?;
     /// # let their_memory = MemoryManagement::new(device, Preset::Auto)?;
     /// # let (socket, their_socket) = std::os::unix::net::UnixStream::pair().unwrap();
-    /// let weights = memory.reserve(64 << 20)?;
+    /// let weights = memory.reserve_with(Request::new(64 << 20).shareable())?;
     /// let share = memory.share(&weights)?;
     /// share.send(&socket)?;
     ///
@@ -61,14 +59,29 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     ///
     /// # Errors
     ///
-    /// [`Error::InvalidState`] for memory that was adopted or opened.
+    /// [`Error::InvalidState`] for memory that is not shareable.
     /// [`Error::ForeignHandle`] and [`Error::Asleep`] for a wrong call.
     pub fn share(&self, handle: &Handle<S>) -> Result<Share<S>, Error> {
-        if !self.owns(handle) {
-            return Err(Error::ForeignHandle);
+        let pool = self.pool_of(handle)?;
+        let placement = self.shared().lock().pools.specs()[pool].placement;
+        if placement != Placement::Shareable && !handle.is_empty() {
+            return Err(Error::InvalidState(
+                "this allocation lies among others, which sharing it would show; reserve it with `Request::shareable` (`alloc_shareable` for a `CudaBuffer`, and the option `shareable` in C)",
+            ));
         }
-        let is_adopted = handle.allocation.lane().peek().pool_of(&handle.allocation) == ADOPTED;
-        if is_adopted && !handle.is_empty() {
+        self.share_with_neighbours(handle)
+    }
+
+    /// Like [`share`](Self::share), for an allocation that need not be shareable. The other process gets the
+    /// whole pages or frames that it lies in. It can read and write every allocation there, later ones too,
+    /// for as long as it keeps them open. PyTorch shares its tensors in this way.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidState`] for memory that was adopted or opened. Host memory that is not shareable
+    /// fails when it is sent.
+    pub fn share_with_neighbours(&self, handle: &Handle<S>) -> Result<Share<S>, Error> {
+        if self.pool_of(handle)? == ADOPTED && !handle.is_empty() {
             return Err(Error::InvalidState(
                 "only memory that this manager reserved can be shared",
             ));
@@ -83,9 +96,14 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         Ok(Share { frames, binding, shared: self.shared().clone(), offset })
     }
 
+    fn pool_of(&self, handle: &Handle<S>) -> Result<usize, Error> {
+        let pool = || handle.allocation.lane().peek().pool_of(&handle.allocation);
+        self.owns(handle).then(pool).ok_or(Error::ForeignHandle)
+    }
+
     /// Opens the allocation that another process [sends](Share::send) on `socket`, and blocks until it has
     /// come. `request` gives the handle's stream and label, and its size is ignored. The bytes are outside
-    /// the budget and the counters.
+    /// the budget and the counters. The handle's last drop waits for the work on it, and closes it.
     ///
     /// # Safety
     ///

@@ -1,15 +1,19 @@
 //! Graph capture, with the memory that the graph uses.
 
+mod launches;
+
 use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use cudarc::driver::{CudaGraph, result, sys};
 use pagewell::storage::StorageError;
 use pagewell::{Capture, ComputeStorage, Error, GraphMemory, GraphPool};
 
+pub(crate) use self::launches::Launches;
 use crate::driver::lift;
-use crate::{CudaStorage, PoolStream};
+use crate::{CudaStorage, KnownCapture, PoolStream};
 
 /// A stream capture in progress. Buffers can be made and dropped in it. Dropping it ends the
 /// capture and throws the graph away. It stays on the thread that began it, as the driver requires.
@@ -32,6 +36,8 @@ pub struct GraphCapture {
     included: RefCell<Vec<PoolStream>>,
     /// `None` once it has ended.
     capture: Option<Capture<CudaStorage>>,
+    known: Option<KnownCapture>,
+    launches: Arc<Launches>,
     this_thread: PhantomData<*const ()>,
 }
 
@@ -41,7 +47,7 @@ pub struct GraphCapture {
 pub struct PooledGraph {
     graph: CudaGraph,
     _memory: GraphMemory<CudaStorage>,
-    stream: PoolStream,
+    launches: Arc<Launches>,
     included: Vec<PoolStream>,
 }
 
@@ -64,12 +70,17 @@ impl PoolStream {
 
     fn start(&self, capture: Capture<CudaStorage>) -> Result<GraphCapture, Error> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        let (known, launches) =
+            (self.pool().memory().storage().note_capture(), Launches::new(self)?);
         lift("cuStreamBeginCapture", self.stream().begin_capture(mode))?;
+        self.pool().change_captures(|captures| captures.push(launches.clone()));
         self.set_capture_origin(Some(self));
         Ok(GraphCapture {
             stream: self.clone(),
             included: RefCell::default(),
             capture: Some(capture),
+            known: Some(known),
+            launches,
             this_thread: PhantomData,
         })
     }
@@ -105,7 +116,7 @@ impl GraphCapture {
         Ok(PooledGraph {
             graph,
             _memory: capture.finish(),
-            stream: self.stream.clone(),
+            launches: self.launches.clone(),
             included: self.included.get_mut().clone(),
         })
     }
@@ -113,7 +124,8 @@ impl GraphCapture {
 
 impl Drop for GraphCapture {
     fn drop(&mut self) {
-        if let Some(_until_it_has_ended) = self.capture.take() {
+        let abandoned = self.capture.take();
+        if abandoned.is_some() {
             // SAFETY: the stream is alive, and the graph, if there is one, is ours.
             let _ = unsafe {
                 result::stream::end_capture(self.stream.stream().cu_stream())
@@ -123,22 +135,38 @@ impl Drop for GraphCapture {
         for stream in self.included.get_mut().iter().chain([&self.stream]) {
             stream.set_capture_origin(None);
         }
-        self.stream.pool().retire(None);
+        let pool = self.stream.pool();
+        pool.change_captures(|captures| captures.retain(|it| !Arc::ptr_eq(it, &self.launches)));
+        self.launches.end_capture();
+        if abandoned.is_some() {
+            self.launches.end();
+        }
+        drop((abandoned, self.known.take()));
+        pool.retire(None);
+        pool.drop_after_all_work(None);
+    }
+}
+
+impl Drop for PooledGraph {
+    fn drop(&mut self) {
+        self.launches.end();
     }
 }
 
 impl PooledGraph {
-    /// Launches the graph on the stream that it was captured on. It waits for no other stream, and
-    /// the later work of the streams that were included follows it.
+    /// Launches the graph on the stream that it was captured on. While cudarc tracks events, the launch is
+    /// ordered with other streams' work on its buffers, as a kernel's would be. The later work of the streams
+    /// that were included follows it.
     ///
     /// # Safety
     ///
     /// A launch borrows nothing, so the caller sees to this: all memory that the graph uses and the
     /// pool did not give is still alive, and no slice of a [`PinnedBuffer`](crate::PinnedBuffer) that
-    /// it uses is borrowed. If it shares a [`GraphPool`], no other graph of that is running.
+    /// it uses is borrowed, nor the [`inner`](crate::CudaBuffer::inner) slice of a buffer. If it shares a
+    /// [`GraphPool`], no other graph of that is running.
     pub unsafe fn launch(&self) -> Result<(), Error> {
-        lift("cuGraphLaunch", self.graph.launch())?;
-        let follow = |other: &PoolStream| other.stream().join(self.stream.stream());
+        self.launches.launch(|| lift("cuGraphLaunch", self.graph.launch()))?;
+        let follow = |other: &PoolStream| other.stream().join(self.launches.stream().stream());
         Ok(lift("ordering two streams", self.included.iter().try_for_each(follow))?)
     }
 
@@ -146,7 +174,7 @@ impl PooledGraph {
     ///
     /// # Safety
     ///
-    /// A launch through it needs what [`launch`](Self::launch) does.
+    /// A launch through it needs what [`launch`](Self::launch) does, and is ordered with no other stream.
     pub unsafe fn inner(&self) -> &CudaGraph {
         &self.graph
     }

@@ -1,0 +1,288 @@
+//! What a pooled buffer does when work is about to use it.
+
+use std::io::Write;
+use std::ptr;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use cudarc::driver::sys::{self, CUstream};
+use cudarc::driver::{CudaStream, LaunchArgs};
+use pagewell::{Error, Handle, StreamId};
+
+use super::Tracked;
+use crate::driver::{call, enter, enter_raw, lift};
+use crate::graph::Launches;
+use crate::pool::lock;
+use crate::{CudaStorage, PoolStream};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Access {
+    Read,
+    Write,
+}
+
+/// What orders a use with the buffer's other uses, and with the next owner of its memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Order {
+    /// cudarc's events, so the use goes through the slice.
+    Events,
+    /// Nothing more is needed.
+    Settled,
+    /// The host must wait for the stream, which nothing else can follow.
+    HostWait,
+}
+
+/// The memory of a buffer. The fields are dropped in this order: the buffer's own stream waits for the
+/// events before it can reuse the memory, and the memory is freed while its streams are still registered.
+pub(super) struct Pooled {
+    tracked: OnceLock<Arc<Tracked>>,
+    pub(super) handle: Handle<CudaStorage>,
+    pub(super) home: PoolStream,
+    users: Mutex<Users>,
+    /// Makes `tracked`, for the buffer's type of element.
+    track: unsafe fn(&PoolStream, u64, usize) -> Tracked,
+    address: u64,
+    len: usize,
+}
+
+#[derive(Default)]
+struct Users {
+    streams: Vec<PoolStream>,
+    graphs: Vec<(Arc<Launches>, Access)>,
+    /// The handles of other contexts that may be copying from the buffer.
+    peers: Vec<usize>,
+}
+
+impl Pooled {
+    pub(super) fn new<T>(
+        home: PoolStream,
+        handle: Handle<CudaStorage>,
+        address: u64,
+        len: usize,
+    ) -> Self {
+        let (tracked, users) = Default::default();
+        Self { tracked, handle, home, users, track: Tracked::new::<T>, address, len }
+    }
+
+    pub(super) fn has_events(&self) -> bool {
+        self.home.pool().context().is_managing_stream_synchronization()
+    }
+
+    /// The slice and its events, made at the first call.
+    pub(super) fn tracked(&self) -> &Arc<Tracked> {
+        // SAFETY: only the buffer uses the slice, and the buffer keeps the memory.
+        self.tracked
+            .get_or_init(|| Arc::new(unsafe { (self.track)(&self.home, self.address, self.len) }))
+    }
+
+    /// Like `tracked`, with an error in place of cudarc's panic.
+    pub(super) fn try_track(&self) -> Result<&Arc<Tracked>, Error> {
+        if self.tracked.get().is_none() {
+            lift("tracking a buffer", self.home.pool().context().bind_to_thread())?;
+        }
+        Ok(self.tracked())
+    }
+
+    /// Keeps the memory from reuse until `other` has done the work that it has at the drop. Returns true at
+    /// the first call for that stream.
+    pub(super) fn hold_for(&self, other: &PoolStream) -> Result<bool, Error> {
+        self.handle.use_on(other.id())?;
+        let streams = &mut lock(&self.users).streams;
+        let new =
+            other.id() != self.home.id() && !streams.iter().any(|known| known.id() == other.id());
+        streams.extend(new.then(|| other.clone()));
+        Ok(new)
+    }
+
+    /// Makes `stream` wait for the buffer's own. No wait can reach into a capture or out of one, and a stream
+    /// has finished its work before it is captured.
+    pub(super) fn join_home(&self, stream: &CudaStream) -> Result<(), Error> {
+        let in_capture = |stream: &CudaStream| {
+            // SAFETY: the stream is alive, and only a pool with captures asks the driver about it.
+            !unsafe { self.home.pool().captures_of(stream.cu_stream()) }.is_empty()
+        };
+        if in_capture(stream) != in_capture(self.home.stream()) {
+            return Ok(());
+        }
+        Ok(lift("ordering two streams", stream.join(&self.home.reachable()))?)
+    }
+
+    /// Notes a kernel's argument.
+    pub(super) fn note_argument(&self, launch: &LaunchArgs<'_>, access: Access) -> Order {
+        if !self.has_events() && !self.home.pool().has_captures() {
+            self.await_peers(access);
+            return Order::Settled;
+        }
+        let stream = stream_of(launch).unwrap_or(self.home.stream().cu_stream());
+        // SAFETY: the launch borrows its stream. A kernel of another context cannot use the buffer's events,
+        // and cudarc says so.
+        unsafe { self.note(stream, access) }
+    }
+
+    /// Notes a copy, or a library's call.
+    pub(super) fn note_call(&self, stream: &CudaStream, access: Access) -> Order {
+        let is_home = self.home.is(stream);
+        if is_home && access == Access::Read {
+            self.note_peer();
+        }
+        let in_context = stream.context() == self.home.pool().context();
+        // SAFETY: the stream is alive, and is one of the pool's context.
+        if in_context && (unsafe { self.note(stream.cu_stream(), access) }) == Order::Events {
+            return Order::Events;
+        } else if is_home {
+            return Order::Settled;
+        }
+        let follow = |events: &Arc<Tracked>| {
+            // SAFETY: the stream is alive, and its context is current.
+            enter(stream.context()).and_then(|_entered| unsafe {
+                self.follow_graphs(stream.cu_stream(), events, access);
+                events.precede(stream.cu_stream())
+            })
+        };
+        let followed = self.tracked.get().filter(|_| !in_context).map_or(Ok(()), follow);
+        if followed.is_err() || self.join_home(stream).is_err() {
+            stream.context().record_err(self.home.pool().context().synchronize());
+        }
+        let pool = self.home.pool();
+        // SAFETY: as above.
+        let is_captured = in_context && !unsafe { pool.captures_of(stream.cu_stream()) }.is_empty();
+        let is_held = pool.registered(stream).is_some_and(|other| self.hold_for(&other).is_ok());
+        if is_held || is_captured { Order::Settled } else { Order::HostWait }
+    }
+
+    /// # Safety
+    ///
+    /// `stream` is a live stream of the pool's context.
+    pub(super) unsafe fn note(&self, stream: CUstream, access: Access) -> Order {
+        let pool = self.home.pool();
+        self.await_peers(access);
+        // SAFETY: the caller's promise is the same.
+        let captures = unsafe { pool.captures_of(stream) };
+        captures.iter().for_each(|capture| self.link(capture, access));
+        if !captures.is_empty() || !self.has_events() {
+            return Order::Settled;
+        }
+        // cudarc's event covers only the latest read, and the pool's fences cover them all.
+        if !self.home.has_handle(stream)
+            && let Some(other) = pool.registered_as(stream)
+        {
+            let _ = self.hold_for(&other);
+        }
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.follow_graphs(stream, self.tracked(), access) };
+        Order::Events
+    }
+
+    /// Notes that a graph uses the buffer.
+    fn link(&self, graph: &Arc<Launches>, access: Access) {
+        // A stream that is being captured is registered.
+        let _ = self.hold_for(graph.stream());
+        if !self.has_events() {
+            return;
+        }
+        if self.tracked.get().is_some() || self.home.capture_origin().is_none() {
+            graph.follow(self.tracked());
+        }
+        let graphs = &mut lock(&self.users).graphs;
+        let mut access = access;
+        for (other, theirs) in graphs.iter() {
+            if Arc::ptr_eq(other, graph) && *theirs == Access::Write {
+                access = Access::Write;
+            } else if other.stream().id() != graph.stream().id()
+                && [access, *theirs].contains(&Access::Write)
+            {
+                graph.take_turns_with(other);
+            }
+        }
+        graphs.retain(|(other, _)| !Arc::ptr_eq(other, graph) && !other.are_finished());
+        graphs.push((graph.clone(), access));
+    }
+
+    /// Orders a use on `stream` after the latest launch of each graph that it conflicts with, and before the next.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    unsafe fn follow_graphs(&self, stream: CUstream, events: &Arc<Tracked>, access: Access) {
+        let (graphs, context) = (&mut lock(&self.users).graphs, self.home.pool().context());
+        graphs.retain(|(graph, _)| !graph.are_finished());
+        for (graph, theirs) in graphs.iter() {
+            if !graph.stream().has_handle(stream) && [access, *theirs].contains(&Access::Write) {
+                // SAFETY: the caller vouches for the stream.
+                if enter(context).and_then(|_entered| unsafe { graph.precede(stream) }).is_err() {
+                    context.record_err(context.synchronize());
+                }
+                graph.follow(events);
+            }
+        }
+    }
+
+    /// Notes that cudarc's slice is lent, for uses that the buffer will not see.
+    pub(super) fn note_loan(&self) {
+        let home = self.home.stream().cu_stream();
+        // SAFETY: the stream is alive, and is one of the pool's context.
+        for capture in unsafe { self.home.pool().captures_of(home) } {
+            self.link(&capture, Access::Read);
+        }
+        let (events, graphs) = (self.tracked(), &lock(&self.users).graphs);
+        graphs.iter().for_each(|(graph, _)| graph.follow(events));
+        let mut writers = graphs.iter().filter(|(_, theirs)| *theirs == Access::Write).peekable();
+        if writers.peek().is_some() && self.home.capture_origin().is_none() {
+            let (stream, context) = (self.home.reachable(), self.home.pool().context());
+            // SAFETY: the stream is alive, and its context is current.
+            let covered = enter(context).and_then(|_entered| unsafe {
+                writers.try_for_each(|(graph, _)| graph.precede(stream.cu_stream()))?;
+                events.record_write(stream.cu_stream())
+            });
+            if covered.is_err() {
+                context.record_err(context.synchronize());
+            }
+        }
+    }
+
+    /// For a copy to another context, cudarc names the source's own stream, and not the one that copies.
+    /// All that gives it away is that the other context is current.
+    fn note_peer(&self) {
+        let mut current = ptr::null_mut();
+        // SAFETY: the pointer is to a local, which a failure leaves null.
+        let _ = unsafe { sys::cuCtxGetCurrent(&mut current) };
+        if !current.is_null() && current != self.home.pool().context().cu_ctx() {
+            let peers = &mut lock(&self.users).peers;
+            peers.retain(|&known| known != current.addr());
+            peers.push(current.expose_provenance());
+        }
+    }
+
+    /// Before a write, waits for the contexts that may be copying from the buffer.
+    fn await_peers(&self, access: Access) {
+        if access == Access::Read {
+            return;
+        }
+        for peer in std::mem::take(&mut lock(&self.users).peers) {
+            // SAFETY: the driver refuses a context that has been destroyed, and that has no work left.
+            let _ = unsafe {
+                enter_raw(ptr::with_exposed_provenance_mut(peer))
+                    .and_then(|_entered| call!(cuCtxSynchronize()))
+            };
+        }
+    }
+}
+
+impl Drop for Pooled {
+    fn drop(&mut self) {
+        self.await_peers(Access::Write);
+        // On another thread, the handle of a per-thread stream has named that thread's. The legacy stream
+        // covers both.
+        if !self.home.is(self.home.stream()) {
+            let _ = self.handle.use_on(StreamId::DEFAULT);
+        }
+    }
+}
+
+/// The stream of a launch. cudarc keeps it private, but it is the first thing that `Debug` shows.
+fn stream_of(launch: &LaunchArgs<'_>) -> Option<CUstream> {
+    // The formatting stops once this is full.
+    let mut text = [0; 96];
+    let _ = write!(&mut text[..], "{launch:?}");
+    let (_, rest) = text.utf8_chunks().next()?.valid().split_once("cu_stream: 0x")?;
+    usize::from_str_radix(rest.split_once(',')?.0, 16).ok().map(ptr::with_exposed_provenance_mut)
+}

@@ -1,0 +1,133 @@
+//! What the process knows of its graph captures.
+//!
+//! An event over a whole context, or a wait for one, invalidates every capture in that context, and the
+//! driver has no call that asks whether there is one. So captures have to be announced.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
+
+use cudarc::driver::sys::{self, CUdevice, CUstream, CUstreamCaptureStatus};
+use pagewell::storage::StorageError;
+
+use crate::pool::lock;
+use crate::stream::LEGACY;
+
+static DEVICES: Mutex<BTreeMap<CUdevice, Arc<Captures>>> = Mutex::new(BTreeMap::new());
+static ANNOUNCED: AtomicBool = AtomicBool::new(false);
+
+/// Says whether every graph capture of this process is announced before it begins, by
+/// [`PoolStream::begin_capture`](crate::PoolStream::begin_capture) or
+/// [`CudaStorage::note_capture`](crate::CudaStorage::note_capture). A process with no captures can say so too.
+///
+/// Only then is an event recorded over a whole context, since that invalidates any capture in progress.
+/// Without such events, the memory of a stream that is [transient](crate::Stream::transient), or that
+/// [allows undeclared uses](pagewell::MemoryManagement::allow_undeclared_uses), leaves that stream only in
+/// a trim or when memory runs out. `PAGEWELL_CONTEXT_EVENTS=0` in the environment overrules this call.
+pub fn captures_are_announced(announced: bool) {
+    ANNOUNCED.store(announced, Ordering::SeqCst);
+    let devices: Vec<_> = lock(&DEVICES).values().cloned().collect();
+    devices.iter().for_each(|device| device.outwait_calls());
+}
+
+/// Whether an event may be recorded over a context in which no capture is known.
+pub(crate) fn allow_context_events() -> bool {
+    static REFUSED: OnceLock<bool> = OnceLock::new();
+    let refused = || std::env::var_os("PAGEWELL_CONTEXT_EVENTS").is_some_and(|value| value == "0");
+    ANNOUNCED.load(Ordering::SeqCst) && !*REFUSED.get_or_init(refused)
+}
+
+/// An event over a context has met a capture that nobody announced.
+pub(crate) fn note_unannounced() {
+    ANNOUNCED.store(false, Ordering::SeqCst);
+    let _ = writeln!(
+        std::io::stderr(),
+        "pagewell: warning: a graph capture that was not announced has been invalidated; later ones will \
+         not be. To keep the first one too, set PAGEWELL_CONTEXT_EVENTS=0"
+    );
+}
+
+/// The captures of one device, which all its storages share.
+#[derive(Debug, Default)]
+pub(crate) struct Captures {
+    /// It has a clone for each [`KnownCapture`].
+    open: Arc<()>,
+    /// Read for the length of each call that would invalidate a capture.
+    calls: RwLock<()>,
+    /// The handles of the streams that are asked, in case one is captured with no announcement.
+    watched: Mutex<Vec<usize>>,
+}
+
+/// While it lives, every storage of the device knows that a graph is being captured.
+#[derive(Debug)]
+#[must_use]
+pub struct KnownCapture(#[expect(dead_code, reason = "it is counted")] Arc<()>);
+
+/// While it lives, a capture of its stream is noticed although it was not announced.
+#[derive(Debug)]
+pub struct WatchedStream(Arc<Captures>, usize);
+
+impl Captures {
+    pub(crate) fn of(device: CUdevice) -> Arc<Self> {
+        lock(&DEVICES).entry(device).or_default().clone()
+    }
+
+    pub(crate) fn note(&self) -> KnownCapture {
+        let known = KnownCapture(self.open.clone());
+        self.outwait_calls();
+        known
+    }
+
+    fn outwait_calls(&self) {
+        drop(self.calls.write().unwrap_or_else(PoisonError::into_inner));
+    }
+
+    /// # Safety
+    ///
+    /// `stream` outlives the result.
+    pub(crate) unsafe fn watch(self: &Arc<Self>, stream: CUstream) -> WatchedStream {
+        lock(&self.watched).push(stream.expose_provenance());
+        WatchedStream(self.clone(), stream.addr())
+    }
+
+    /// Fails if a capture is known. Otherwise no announced one begins until the result is dropped. The
+    /// context is current.
+    pub(crate) fn exclude(&self) -> Result<RwLockReadGuard<'_, ()>, StorageError> {
+        let guard = self.calls.try_read().ok().filter(|_| Arc::strong_count(&self.open) == 1);
+        // The legacy stream tells of a capture on any blocking stream.
+        // SAFETY: a watched stream is live, and the lock keeps it watched.
+        let any_captured = || unsafe {
+            is_captured(LEGACY)
+                || lock(&self.watched)
+                    .iter()
+                    .any(|&it| is_captured(ptr::with_exposed_provenance_mut(it)))
+        };
+        guard
+            .filter(|_| !any_captured())
+            .ok_or(StorageError::Unsupported("a fence over the whole context during a capture"))
+    }
+}
+
+impl Drop for WatchedStream {
+    fn drop(&mut self) {
+        let mut watched = lock(&self.0.watched);
+        if let Some(at) = watched.iter().position(|&handle| handle == self.1) {
+            watched.swap_remove(at);
+        }
+    }
+}
+
+/// Whether the driver says that a stream is in a capture, or refuses to say because of one.
+///
+/// # Safety
+///
+/// `stream` is live and, if it is a built-in handle, its context is current.
+pub(crate) unsafe fn is_captured(stream: CUstream) -> bool {
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    // SAFETY: the caller vouches for the stream, and the pointer is to a local.
+    let result = unsafe { sys::cuStreamIsCapturing(stream, &mut status) };
+    status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
+        || result == sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
+}

@@ -1,0 +1,123 @@
+"""CuPy's `MemoryPool`, over pagewell. Importing this imports CuPy."""
+
+import ctypes
+import gc
+from ctypes import c_uint64, c_void_p
+from typing import Any
+
+import cupy
+
+from . import _errors, _pool
+from ._cupy_streams import streams
+from ._native import UNLIMITED, address_of, api, manager
+
+# CuPy rounds sizes up to this, and its kernels may count on it.
+_UNIT = 512
+# `LimitOf::CuPy` in the library.
+_LIMIT_OF_CUPY = 2
+_COUNT, _FREE = address_of("internal_cupy_count"), address_of("internal_cupy_free")
+
+
+class OutOfMemoryError(cupy.cuda.memory.OutOfMemoryError, _errors.OutOfMemoryError):  # type: ignore[misc]
+    def __init__(self, message: str) -> None:
+        BaseException.__init__(self, message)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _errors.OutOfMemoryError, self.args
+
+
+class _Account(ctypes.Structure):
+    """`CuPyAccount` in the library, and the limit that CuPy has set on the device."""
+
+    _fields_ = (("manager", c_void_p), ("live_bytes", c_uint64), ("limit", c_uint64))
+
+
+def _is_alone() -> bool:
+    """Whether CuPy has the manager to itself, so that all that is reserved counts as CuPy's."""
+    return len(_pool.device_getters) == 1
+
+
+class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
+    """It stands in for `former`, whose arrays stay there, and which reads and keeps the limits."""
+
+    def __init__(self, former: Any) -> None:
+        super().__init__()
+        self._former = former
+        self._accounts: dict[int, _Account] = {}
+
+    def _account(self, device: int) -> _Account:
+        if device not in self._accounts:
+            account = self._accounts.setdefault(device, _Account(manager(device)))
+            # Arrays are still freed while the interpreter clears its modules.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(account))
+            self._apply_limit(account)
+        return self._accounts[device]
+
+    def _apply_limit(self, account: _Account) -> None:
+        account.limit = self._former.get_limit()
+        reserved = account.limit if account.limit and _is_alone() else UNLIMITED
+        api.internal_set_limit(account.manager, _LIMIT_OF_CUPY, reserved)
+
+    def malloc(self, size: int) -> Any:
+        if size <= 0:
+            return self._former.malloc(size)
+        size, device = -(-size // _UNIT) * _UNIT, cupy.cuda.runtime.getDevice()
+        account, stream = self._account(device), cupy.cuda.get_current_stream()
+        streams.introduce(cupy, device, stream)
+        try:
+            try:
+                return _allocate(account, size, device, stream.ptr)
+            except _errors.OutOfMemoryError:
+                # Reference cycles may be all that keeps some arrays.
+                gc.collect()
+                self._former.free_all_blocks()
+                return _allocate(account, size, device, stream.ptr)
+        except _errors.OutOfMemoryError as error:
+            raise OutOfMemoryError(str(error)) from None
+        except _errors.StateError:
+            # pagewell cannot follow the capture of a stream that CuPy does not own.
+            return self._former.malloc(size)
+
+    def free_all_blocks(self, stream: Any = None) -> None:
+        self._former.free_all_blocks(stream)
+        _pool.trim(cupy.cuda.runtime.getDevice())
+
+    def used_bytes(self) -> int:
+        own = self._account(cupy.cuda.runtime.getDevice()).live_bytes
+        return int(own + self._former.used_bytes())
+
+    def free_bytes(self) -> int:
+        cached = _pool.usage(cupy.cuda.runtime.getDevice()).bytes_cached
+        return int(cached + self._former.free_bytes())
+
+    def total_bytes(self) -> int:
+        return self.used_bytes() + self.free_bytes()
+
+    def n_free_blocks(self) -> int:
+        pages = _pool.snapshot(cupy.cuda.runtime.getDevice())["pages"]
+        return int(sum(not page["blocks"] for page in pages) + self._former.n_free_blocks())
+
+    def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
+        self._former.set_limit(size, fraction)
+        self._apply_limit(self._account(cupy.cuda.runtime.getDevice()))
+
+    def get_limit(self) -> int:
+        return int(self._former.get_limit())
+
+
+def _allocate(account: _Account, size: int, device: int, stream: int) -> Any:
+    if 0 < account.limit < account.live_bytes + size:
+        raise _errors.OutOfMemoryError(
+            f"{size:,} bytes do not fit beside CuPy's {account.live_bytes:,}, under its limit of "
+            f"{account.limit:,}"
+        )
+    pointer = c_void_p()
+    try:
+        api.alloc(account.manager, size, stream, pointer)
+    finally:
+        # Even if a signal's handler has raised, the memory gets the owner that frees it.
+        if pointer.value:
+            arguments = (size, ctypes.addressof(account), _COUNT, _FREE, device)
+            memory = cupy.cuda.memory.CFunctionAllocatorMemory(*arguments)
+            memory.ptr = pointer.value
+    return cupy.cuda.MemoryPointer(memory, 0)

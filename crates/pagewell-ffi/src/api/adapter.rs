@@ -1,0 +1,143 @@
+//! What only PyTorch's adapter calls. It ships with this library, so these are in no public header.
+//! `adapter/library.h` declares them.
+
+use std::collections::HashSet;
+use std::ffi::c_void;
+
+use pagewell_cuda::internal::plain_page;
+
+use super::{store, with};
+use crate::failure::{Failure, Status};
+use crate::manager::{Manager, with_memory};
+use crate::sharing;
+
+/// PyTorch calls a request of up to this many bytes small.
+const SMALL: u64 = 1 << 20;
+
+/// Like `pagewell_share`, for any allocation. PyTorch's allocator shows a tensor's neighbours too.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pagewell_internal_share(
+    manager: *mut Manager,
+    pointer: *mut c_void,
+    socket: i32,
+    out: *mut u64,
+) -> Status {
+    // SAFETY: see the module.
+    unsafe {
+        with(manager, |manager| {
+            store(out, || sharing::send(manager, pointer.addr() as u64, socket, true))
+        })
+    }
+}
+
+/// If an address lies in a plain page, which legacy IPC would send whole, stores that page's start and size.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pagewell_internal_plain_page(
+    manager: *mut Manager,
+    base: &mut u64,
+    size: &mut usize,
+) -> Status {
+    let find = |manager: &Manager| {
+        let page = manager.as_cuda().and_then(|cuda| plain_page(cuda.memory().storage(), *base));
+        (*base, *size) = page.unwrap_or((*base, *size));
+        Ok(())
+    };
+    // SAFETY: see the module.
+    unsafe { with(manager, find) }
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct PoolFigures {
+    reserved: u64,
+    peak_reserved: u64,
+    pages: u64,
+    in_holes: u64,
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct Figures {
+    /// All pools, those of small requests, and the rest.
+    pools: [PoolFigures; 3],
+    pages_created: u64,
+    pages_released: u64,
+    reclaims: u64,
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pagewell_internal_figures(manager: *mut Manager, out: *mut Figures) -> Status {
+    let read = |manager: &Manager| {
+        let usage = with_memory!(manager, memory => memory.usage());
+        let pagewell::Activity { pages_created, pages_released, reclaims, .. } = usage.activity;
+        let mut figures = Figures { pages_created, pages_released, reclaims, ..Figures::default() };
+        let classed =
+            usage.pools.iter().map(|pool| (if is_small(pool) { 1 } else { 2 }, &pool.usage));
+        for (class, usage) in classed.chain([(0, &usage.total)]) {
+            let sum = &mut figures.pools[class];
+            sum.reserved += usage.bytes_reserved;
+            sum.peak_reserved += usage.peak_bytes_reserved;
+            sum.pages += usage.pages;
+            sum.in_holes += usage.bytes_in_holes();
+        }
+        figures
+    };
+    // SAFETY: see the module.
+    unsafe { with(manager, |manager| store(out, || Ok(read(manager)))) }
+}
+
+fn is_small(pool: &pagewell::PoolUsage) -> bool {
+    pool.up_to.is_some_and(|up_to| up_to <= SMALL)
+}
+
+#[repr(u32)]
+enum State {
+    Free,
+    Live,
+    Pending,
+}
+
+/// Shows `visit` all reserved memory, in no order. A live allocation is shown at its own address, even if
+/// that is in a stitch.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pagewell_internal_visit_ranges(
+    manager: *mut Manager,
+    visit: unsafe extern "C" fn(
+        user: *mut c_void,
+        address: u64,
+        size: u64,
+        state: State,
+        is_small: bool,
+    ),
+    user: *mut c_void,
+) -> Status {
+    let walk = |manager: &Manager| {
+        let cuda = manager.as_cuda().ok_or_else(|| Failure::argument("it is not on CUDA"))?;
+        let (snapshot, addresses) = (cuda.memory().snapshot(), cuda.addresses_by_id());
+        let mut shown = HashSet::new();
+        for page in &snapshot.pages {
+            let (is_small, mut end) = (is_small(&snapshot.usage.pools[page.pool]), 0);
+            let show = |address, size, state| {
+                if size > 0 {
+                    // SAFETY: see the module.
+                    unsafe { visit(user, address, size, state, is_small) }
+                }
+            };
+            for block in &page.blocks {
+                show(page.address + end, block.offset - end, State::Free);
+                match addresses.get(&block.id) {
+                    Some(&(address, size)) if block.size > 0 && shown.insert(block.id) => {
+                        show(address, size, State::Live)
+                    }
+                    Some(_) => {}
+                    None => show(page.address + block.offset, block.size, State::Pending),
+                }
+                end = block.offset + block.size;
+            }
+            show(page.address + end, page.size.saturating_sub(end), State::Free);
+        }
+        Ok(())
+    };
+    // SAFETY: see the module.
+    unsafe { with(manager, walk) }
+}

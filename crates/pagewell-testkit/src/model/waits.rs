@@ -1,0 +1,63 @@
+//! While there is room, `auto` on a device like CUDA makes no stream wait, and does not wait itself.
+
+use pagewell::MemoryConfiguration;
+use pagewell::storage::Limits;
+
+use super::Model;
+use crate::failure::{Checked, ensure};
+use crate::sequence::Op;
+
+/// What a configuration promises of a miss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Promise {
+    /// It waits rather than pass the ceiling.
+    Ceiling,
+    NoWait,
+    /// Some of its pools promise the one, and some the other.
+    Neither,
+}
+
+pub(super) fn promise(config: &MemoryConfiguration, limits: &Limits) -> Promise {
+    let toml = config.to_toml();
+    let says = |line: &str| toml.lines().any(|it| it.starts_with(line));
+    let is_auto = says("preset = \"auto\"") || !says("preset") && !says("[[pool]]");
+    let is_like_cuda = limits.granularity.is_some() || limits.release_blocks;
+    if says("ceiling") && !says("ceiling = \"none\"") {
+        Promise::Ceiling
+    } else if is_auto && is_like_cuda || says("preset = \"virtual\"") {
+        Promise::NoWait
+    } else if says("type = \"virtual\"") {
+        Promise::Neither
+    } else {
+        Promise::Ceiling
+    }
+}
+
+impl Model {
+    pub(super) fn reserve_and_check_waits(&mut self, op: &Op) -> Checked {
+        let waits = |model: &Self| {
+            let of_streams =
+                model.memory.as_ref().map(|memory| memory.usage().activity.device_waits);
+            (model.device.stats().host_waits, of_streams)
+        };
+        let most = self.limit.into_iter().chain(self.limits.capacity).min().unwrap_or(u64::MAX);
+        // A pool may round a request up to a page, and grow a second time for it.
+        let wanted = op
+            .size
+            .saturating_add(op.align)
+            .saturating_add(self.limits.granularity.unwrap_or(2 << 20));
+        let has_room =
+            self.device.stats().bytes_reserved.saturating_add(wanted.saturating_mul(4)) <= most;
+        // Where freeing a page waits, a cap can force that, and so can a page that is already on its way out.
+        let is_leaving =
+            || self.memory.as_ref().is_some_and(|memory| memory.totals().bytes_pending > 0);
+        let must_free = self.limits.release_blocks && (self.max_cached.is_some() || is_leaving());
+        if !self.never_waits || !has_room || must_free {
+            return self.reserve(op);
+        }
+        let before = waits(self);
+        self.reserve(op)?;
+        ensure!(self.faulted() || waits(self) == before, "it added a wait while there was room");
+        Ok(())
+    }
+}

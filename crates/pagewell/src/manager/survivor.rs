@@ -1,0 +1,44 @@
+//! What a scope keeps of a manager that it outlives, so that the scope's memory is released when it ends.
+
+use core::mem::ManuallyDrop;
+
+use crate::storage::ComputeStorage;
+use crate::stream::Host;
+use crate::sync::Arc;
+
+/// A scope can end on any thread, but a storage need not be thread-safe. Where the host cannot be used on
+/// the thread that drops this, it is leaked.
+pub(super) struct Survivor {
+    host: ManuallyDrop<Arc<dyn Host>>,
+    any_thread: bool,
+    #[cfg(feature = "std")]
+    thread: std::thread::ThreadId,
+}
+
+// SAFETY: only the drop touches the host, and it first checks that this thread may.
+unsafe impl Send for Survivor {}
+
+impl Survivor {
+    /// `host` is the manager of an `S`.
+    pub(super) fn new<S: ComputeStorage>(host: Arc<dyn Host>) -> Self {
+        Self {
+            host: ManuallyDrop::new(host),
+            any_thread: S::thread_safe().is_some(),
+            #[cfg(feature = "std")]
+            thread: std::thread::current().id(),
+        }
+    }
+}
+
+impl Drop for Survivor {
+    fn drop(&mut self) {
+        #[cfg(feature = "std")]
+        let same_thread = self.thread == std::thread::current().id();
+        #[cfg(not(feature = "std"))]
+        let same_thread = false;
+        if self.any_thread || same_thread {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::take(&mut self.host) }.service();
+        }
+    }
+}

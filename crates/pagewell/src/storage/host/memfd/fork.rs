@@ -1,0 +1,172 @@
+//! Gives a forked child its own copy of mapped memory, so that neither process sees the other's later writes.
+//!
+//! A frame can be mapped twice only if it is a shared mapping of a file, and the kernel does not copy those
+//! on write. So each file is copied just before a fork, and the child maps the copy in its place.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::os::fd::{AsRawFd, RawFd};
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::vec::Vec;
+
+use super::anonymous_file;
+use crate::storage::StorageError;
+
+/// Part of a [`PrivateFile`] that is mapped.
+pub(super) struct Mapping {
+    pub(super) descriptor: RawFd,
+    pub(super) position: u64,
+    pub(super) size: u64,
+}
+
+#[derive(Debug)]
+struct Entry {
+    file: File,
+    /// This process is a child that got no copy, so the file is still its parent's.
+    is_parents: AtomicBool,
+}
+
+/// The private files of the process, and their mappings by address.
+struct Registry {
+    files: Vec<Arc<Entry>>,
+    mappings: BTreeMap<u64, Mapping>,
+}
+
+static REGISTRY: Mutex<Registry> =
+    Mutex::new(Registry { files: Vec::new(), mappings: BTreeMap::new() });
+
+fn registry() -> MutexGuard<'static, Registry> {
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An anonymous file that a forked child gets a copy of.
+#[derive(Debug)]
+pub(super) struct PrivateFile(Arc<Entry>);
+
+impl PrivateFile {
+    pub(super) fn new() -> io::Result<Self> {
+        static HANDLERS: Once = Once::new();
+        HANDLERS.call_once(|| {
+            // SAFETY: the handlers take no lock but the registry's, which is never held across a fork otherwise.
+            _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
+        });
+        let entry = Arc::new(Entry { file: anonymous_file()?, is_parents: AtomicBool::new(false) });
+        registry().files.push(entry.clone());
+        Ok(Self(entry))
+    }
+
+    pub(super) fn get(&self) -> Result<&File, StorageError> {
+        if self.0.is_parents.load(Ordering::Relaxed) {
+            return Err(StorageError::Unsupported(
+                "mapping in a forked child whose memory could not be copied",
+            ));
+        }
+        Ok(&self.0.file)
+    }
+}
+
+impl Drop for PrivateFile {
+    fn drop(&mut self) {
+        let mut registry = registry();
+        registry.files.retain(|entry| !Arc::ptr_eq(entry, &self.0));
+        registry.mappings.retain(|_, mapping| mapping.descriptor != self.0.file.as_raw_fd());
+    }
+}
+
+/// Notes the mapping that `map` makes. No fork comes between the two.
+pub(super) fn add_mapping(
+    address: u64,
+    mapping: Mapping,
+    map: impl FnOnce() -> Result<(), StorageError>,
+) -> Result<(), StorageError> {
+    let mut registry = registry();
+    map().map(|()| _ = registry.mappings.insert(address, mapping))
+}
+
+pub(super) fn forget_mappings(addresses: Range<u64>) {
+    let mut registry = registry();
+    while let Some((&address, _)) = registry.mappings.range(addresses.clone()).next() {
+        registry.mappings.remove(&address);
+    }
+}
+
+/// A fork in progress.
+struct Fork {
+    registry: MutexGuard<'static, Registry>,
+    /// In the order of the registry's files.
+    copies: Vec<io::Result<File>>,
+}
+
+std::thread_local!(static FORK: RefCell<Option<Fork>> = const { RefCell::new(None) });
+
+extern "C" fn before_fork() {
+    let registry = registry();
+    let copies = registry.files.iter().map(|entry| copy_of(&entry.file)).collect();
+    let _ = FORK.try_with(|fork| fork.replace(Some(Fork { registry, copies })));
+}
+
+extern "C" fn in_parent() {
+    let _ = FORK.try_with(RefCell::take);
+}
+
+extern "C" fn in_child() {
+    let Ok(Some(Fork { registry, copies })) = FORK.try_with(RefCell::take) else { return };
+    for (entry, copy) in registry.files.iter().zip(copies) {
+        let descriptor = entry.file.as_raw_fd();
+        // SAFETY: both descriptors are ours, and the one that is replaced stays open.
+        let replace =
+            |copy: File| unsafe { libc::dup3(copy.as_raw_fd(), descriptor, libc::O_CLOEXEC) } >= 0;
+        if entry.is_parents.load(Ordering::Relaxed) {
+            // Its mappings are private already, and the kernel has copied those.
+            continue;
+        }
+        // With no copy, private mappings at least keep the child's writes from the parent.
+        let has_copy = copy.is_ok_and(replace);
+        entry.is_parents.store(!has_copy, Ordering::Relaxed);
+        let flags = libc::MAP_FIXED | if has_copy { libc::MAP_SHARED } else { libc::MAP_PRIVATE };
+        for (&address, mapping) in
+            registry.mappings.iter().filter(|(_, it)| it.descriptor == descriptor)
+        {
+            let (at, access) = (
+                ptr::with_exposed_provenance_mut(address as usize),
+                libc::PROT_READ | libc::PROT_WRITE,
+            );
+            // SAFETY: the addresses get the bytes that they had, and this is the child's only thread.
+            unsafe {
+                libc::mmap(
+                    at,
+                    mapping.size as usize,
+                    access,
+                    flags,
+                    descriptor,
+                    mapping.position as i64,
+                )
+            };
+        }
+    }
+}
+
+/// Copies the parts of a sparse file that have been written.
+fn copy_of(mut file: &File) -> io::Result<File> {
+    let (mut copy, descriptor, mut end) = (anonymous_file()?, file.as_raw_fd(), 0);
+    copy.set_len(file.metadata()?.len())?;
+    let seek = |from: u64, whence| {
+        // SAFETY: a seek moves only the file's position, which nothing else uses.
+        u64::try_from(unsafe { libc::lseek(descriptor, from as i64, whence) }).ok()
+    };
+    while let Some(start) = seek(end, libc::SEEK_DATA) {
+        end = seek(start, libc::SEEK_HOLE).ok_or_else(io::Error::last_os_error)?;
+        file.seek(SeekFrom::Start(start))?;
+        copy.seek(SeekFrom::Start(start))?;
+        io::copy(&mut file.take(end - start), &mut copy)?;
+    }
+    match io::Error::last_os_error() {
+        past_the_data if past_the_data.raw_os_error() == Some(libc::ENXIO) => Ok(copy),
+        error => Err(error),
+    }
+}

@@ -1,0 +1,45 @@
+//! Keeps a capture away from free memory that earlier work may still touch.
+//!
+//! A stream reuses its own free memory at once, because its work runs in order. A graph can be launched
+//! on any stream, so that order does not protect it. Unless the stream's work is known to be done when it
+//! joins a capture, the lane's free memory is therefore *withheld* until the capture ends. The capture
+//! then takes memory that other lanes have finished with, or new memory.
+
+use alloc::vec::Vec;
+
+use crate::pool::Block;
+use crate::stream::lane::LaneState;
+
+#[derive(Default)]
+pub(in crate::stream) struct Withheld {
+    /// Each with its pool. They count as users of their pages.
+    pub(in crate::stream) blocks: Vec<(usize, Block)>,
+    /// The pool and key of each page that was locked, since its pool would not hand over every hole.
+    pages: Vec<(usize, u32)>,
+}
+
+impl<R> LaneState<R> {
+    pub(super) fn withhold_free_memory(&mut self) {
+        let withheld = &mut self.holds.withheld;
+        for (pool, instance) in self.pools.iter_mut().enumerate() {
+            let Some(instance) = instance else { continue };
+            let mut free = instance.free_bytes();
+            while let Some(block) = instance.take_largest_hole() {
+                free = free.saturating_sub(block.size);
+                withheld.blocks.push((pool, block));
+            }
+            if free > 0 && instance.lockable {
+                let keys: Vec<u32> = instance.pages().iter().map(|(key, _)| key).collect();
+                keys.iter().for_each(|&key| instance.lock_page(key));
+                withheld.pages.extend(keys.into_iter().map(|key| (pool, key)));
+            }
+        }
+    }
+
+    /// The capture has ended.
+    pub(super) fn return_withheld_memory(&mut self) {
+        let Withheld { blocks, pages } = core::mem::take(&mut self.holds.withheld);
+        blocks.into_iter().for_each(|(pool, block)| self.free_block(pool, block));
+        pages.into_iter().rev().for_each(|(pool, key)| self.unlock_page(pool, key));
+    }
+}
