@@ -3,12 +3,13 @@
 use std::ffi::c_void;
 use std::ptr;
 
+use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUpointer_attribute, CUresult};
-use pagewell::ComputeStorage;
 use pagewell::storage::StorageError;
+use pagewell::{ComputeStorage, Error, MemoryManagement};
 
 pub use crate::captures::WatchedStream;
-use crate::driver::{call, enter_raw};
+use crate::driver::{call, enter_raw, lift};
 pub use crate::driver::{check, symbol};
 use crate::{CudaStorage, Stream};
 
@@ -76,4 +77,15 @@ pub fn plain_page(storage: &CudaStorage, address: u64) -> Option<(u64, usize)> {
         call!(cuMemGetAddressRange_v2(&mut base, &mut size, address))
     });
     (asked == Ok(Ok(())) && is_plain != 0).then_some((base, size))
+}
+
+/// Opens mapped memory to every device that can reach it, and opens no context there. It is for a caller
+/// that enables peer access by itself, unseen, with a call that reaches only plain pages.
+pub fn open_mappings_to_all_peers(memory: &MemoryManagement<CudaStorage>) -> Result<(), Error> {
+    let count = lift("cuDeviceGetCount", CudaContext::device_count())?;
+    let grant = |peer| match memory.grant_peer_access(peer) {
+        Err(Error::Storage(StorageError::Unsupported(_))) => Ok(()),
+        outcome => outcome,
+    };
+    memory.storage().with_only_mappings(|| (0..count as u32).try_for_each(grant))
 }

@@ -83,7 +83,8 @@ def test_graphs_of_one_pool_share_pagewells_memory(on_torch):
             with torch.cuda.graph(graphs[-1], pool=pool):
                 full(mib, 1)
             held.append(pagewell.usage().bytes_reserved // MIB)
-        assert held == [96] * 3 and torch.cuda.memory_reserved() // MIB == 96
+        # PyTorch keeps the state of its random numbers in a small page.
+        assert held == [98] * 3 and torch.cuda.memory_reserved() // MIB == 98
     """)
 
 

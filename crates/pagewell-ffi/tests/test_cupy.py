@@ -169,20 +169,14 @@ def test_a_stream_that_cupy_does_not_own_can_be_captured(on_cupy):
     """)
 
 
-def test_peer_access_that_cupy_enables_is_granted_and_nccl_registers_no_graph(on_cupy):
+def test_every_peer_can_read_an_array_and_nccl_registers_no_graph(on_cupy):
     on_cupy("""
         import os
         assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
-        # A second device is pretended, since the machine may have only one.
-        granted, device = [], cupy.cuda.device
-        device._enable_peer_access = lambda *devices: True
-        pagewell.cupy.manager = lambda ordinal: ordinal
-        pagewell.cupy.api.grant_peer_access = lambda *devices: granted.append(devices)
-        pagewell.cupy._follow_peer_access(cupy.cuda)
-        here = full(1, 1)
-        memory = cupy.cuda.UnownedMemory(here.data.ptr, MIB, here, device_id=1)
-        there = cupy.ndarray(MIB, "uint8", cupy.cuda.MemoryPointer(memory, 0))
-        with pytest.warns(match="Peer access"):
-            cupy.add(here, there, out=here)
-        assert sorted(granted) == [(0, 1), (1, 0)]
+        runtime, arrays = cupy.cuda.runtime, [full(1, 7), full(64, 7)]
+        runtime.deviceSynchronize()
+        for device in range(runtime.getDeviceCount()):
+            if device == 0 or runtime.deviceCanAccessPeer(device, 0):
+                with cupy.cuda.Device(device):
+                    assert all(holds(array, 7) for array in arrays)
     """)

@@ -5,7 +5,7 @@
 //!
 //! Open the device with [`memory_hints`]. You keep your own encoders, `submit` and `poll`. Each
 //! encoder gets an [`EncoderScope`], through which memory is bound, so that nothing it uses is reused
-//! behind its back. A runtime that submits each operation at once can use [`PooledBuffer`] instead.
+//! behind its back. [`PooledBuffer`] needs no scopes, and reuses memory only on a promise.
 //!
 //! ```no_run
 //! use pagewell::{MemoryConfiguration, MemoryManagement};
@@ -48,7 +48,7 @@ mod storage;
 mod version;
 
 pub use binding::WgpuBinding;
-pub use pooled::{PooledBuffer, reserve_zeroed};
+pub use pooled::{Contents, PooledBuffer, reserve_zeroed};
 pub use scope::EncoderScope;
 pub use staging::{ReadBack, Staging};
 pub use storage::{WgpuFence, WgpuPage, WgpuStorage, kind, memory_hints};

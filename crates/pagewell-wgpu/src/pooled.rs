@@ -1,9 +1,9 @@
-//! Memory for a runtime that submits what it records before it reserves again.
+//! Memory for a runtime that has a `wgpu::Buffer` for each tensor, and gives its encoders no scopes.
 
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use pagewell::{Binding, Error, Request, Scope};
+use pagewell::{Binding, Error, Request};
 
 use crate::{WgpuBinding, WgpuHandle, WgpuMemory, WgpuStorage};
 
@@ -15,30 +15,31 @@ pub fn reserve_zeroed<'a>(
     memory: &WgpuMemory,
     request: impl Into<Request<'a>>,
 ) -> Result<WgpuHandle, Error> {
-    let handle = memory.reserve_with(request.into())?;
-    if handle.is_in_open_scope() {
-        return Err(Error::InvalidState(
-            "a temporary is zeroed by its own encoder: use `EncoderScope::reserve_zeroed`",
-        ));
-    }
-    let binding = handle.bind();
-    memory.storage().submit(|encoder| WgpuBinding::new(&binding).clear(encoder))??;
-    Ok(handle)
+    Contents::Zeros.fill(memory, memory.reserve_with(request.into())?)
 }
 
-/// The scope of the commands that were recorded since the last reserve, once a [`PooledBuffer`] has
-/// been dropped. It keeps that drop from releasing a buffer that they use.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Recording(Arc<Mutex<Option<Scope>>>);
+/// What a [recycled](PooledBuffer::recycled) buffer holds at first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contents {
+    /// Zeros, as in a new `wgpu::Buffer`. That costs a submit, and the kind must have `COPY_DST`.
+    Zeros,
+    /// Whatever was there before, for a buffer that is written whole before it is read.
+    Uninitialised,
+}
 
-impl Recording {
-    fn lock(&self) -> MutexGuard<'_, Option<Scope>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// The runtime is reserving or trimming, so it has submitted.
-    pub(crate) fn end(&self) {
-        *self.lock() = None;
+impl Contents {
+    fn fill(self, memory: &WgpuMemory, handle: WgpuHandle) -> Result<WgpuHandle, Error> {
+        if self == Self::Uninitialised {
+            return Ok(handle);
+        }
+        if handle.is_in_open_scope() {
+            return Err(Error::InvalidState(
+                "a temporary is zeroed by its own encoder: use `EncoderScope::reserve_zeroed`",
+            ));
+        }
+        let binding = handle.bind();
+        memory.storage().submit(|encoder| WgpuBinding::new(&binding).clear(encoder))??;
+        Ok(handle)
     }
 }
 
@@ -46,17 +47,14 @@ impl Recording {
 /// the memory, and the last drop returns it. It derefs to its [`WgpuBinding`], which has
 /// `binding_resource`, `size`, `buffer` and `offset`.
 ///
-/// # What it assumes
-///
-/// Commands that use the buffer are submitted before the next reserve, trim, cleanup or change of a
-/// limit that follows its drop, on any thread. So you may drop it between recording and submitting, but
-/// not record, drop, reserve and only then submit: the new buffer could be the same memory, and a
-/// `write_buffer` to it would overtake the commands. A runtime that does that needs scopes.
+/// wgpu does not say when its encoders and bind groups are done with a buffer. So a buffer from
+/// [`new`](Self::new) is counted and limited by the manager, and is never reused. To have memory reused, make
+/// the promise of [`recycled`](Self::recycled).
 ///
 /// ```no_run
 /// # use pagewell_wgpu::{PooledBuffer, WgpuMemory, wgpu};
 /// # fn run(memory: WgpuMemory, mut encoder: wgpu::CommandEncoder) -> Result<(), pagewell::Error> {
-/// let (from, to) = (PooledBuffer::zeroed(&memory, 4096)?, PooledBuffer::new(&memory, 4096)?);
+/// let (from, to) = (PooledBuffer::new(&memory, 4096)?, PooledBuffer::new(&memory, 4096)?);
 /// encoder.copy_buffer_to_buffer(from.buffer(), from.offset(), to.buffer(), to.offset(), to.size());
 /// drop(from);
 /// memory.storage().queue().submit([encoder.finish()]);
@@ -72,27 +70,13 @@ struct Owned {
     range: WgpuBinding,
     /// Keeps a compaction from moving the memory away from `range`.
     _hold: Binding<WgpuStorage>,
-    recording: Recording,
-}
-
-impl Drop for Owned {
-    fn drop(&mut self) {
-        // This fails only for a temporary of an open encoder, which holds the memory anyway.
-        let _ = self.handle.use_in(self.recording.lock().get_or_insert_default());
-    }
 }
 
 impl PooledBuffer {
-    /// Reserves a buffer, whose contents are whatever was there before.
+    /// Makes a buffer of zeros, which behaves as a `wgpu::Buffer` does: after the drop, it lasts for as long
+    /// as any encoder or bind group uses it.
     pub fn new<'a>(memory: &WgpuMemory, request: impl Into<Request<'a>>) -> Result<Self, Error> {
-        memory.storage().recording.end();
-        Ok(Self::own(memory, memory.reserve_with(request.into())?))
-    }
-
-    /// Reserves a buffer of zeros, by [`reserve_zeroed`].
-    pub fn zeroed<'a>(memory: &WgpuMemory, request: impl Into<Request<'a>>) -> Result<Self, Error> {
-        memory.storage().recording.end();
-        Ok(Self::own(memory, reserve_zeroed(memory, request)?))
+        Ok(Self::own(memory, memory.reserve_with(request.into().unpooled())?))
     }
 
     /// Like [`new`](Self::new), and awaits the device where that would block.
@@ -100,14 +84,47 @@ impl PooledBuffer {
         memory: &WgpuMemory,
         request: impl Into<Request<'a>>,
     ) -> Result<Self, Error> {
-        memory.storage().recording.end();
-        Ok(Self::own(memory, memory.reserve_async(request).await?))
+        Ok(Self::own(memory, memory.reserve_async(request.into().unpooled()).await?))
+    }
+
+    /// The same as [`new`](Self::new), for a caller who wants to show that the zeros matter.
+    pub fn zeroed<'a>(memory: &WgpuMemory, request: impl Into<Request<'a>>) -> Result<Self, Error> {
+        Self::new(memory, request)
+    }
+
+    /// Takes a buffer from the pool, which gets it back at the drop.
+    ///
+    /// # Your promise
+    ///
+    /// Every command that uses the buffer is submitted before the next reserve or compaction that follows its
+    /// drop, on any thread. So you may drop it between recording and submitting. But if you record, drop,
+    /// reserve and only then submit, or go on using a bind group of it, you may be using another buffer's
+    /// memory. A runtime that does that needs [`new`](Self::new), or scopes.
+    pub fn recycled<'a>(
+        memory: &WgpuMemory,
+        request: impl Into<Request<'a>>,
+        contents: Contents,
+    ) -> Result<Self, Error> {
+        Ok(Self::own(memory, contents.fill(memory, memory.reserve_with(request.into())?)?))
+    }
+
+    /// Like [`recycled`](Self::recycled), and awaits the device where that would block.
+    pub async fn recycled_async<'a>(
+        memory: &WgpuMemory,
+        request: impl Into<Request<'a>>,
+        contents: Contents,
+    ) -> Result<Self, Error> {
+        Ok(Self::own(memory, contents.fill(memory, memory.reserve_async(request).await?)?))
     }
 
     fn own(memory: &WgpuMemory, handle: WgpuHandle) -> Self {
-        let (_hold, recording) = (handle.bind(), memory.storage().recording.clone());
+        let _hold = handle.bind();
+        // With no room, a request for nothing has no page.
+        if handle.alloc_len() > 0 {
+            memory.storage().spare(_hold.resource());
+        }
         #[cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
-        Self(Arc::new(Owned { range: WgpuBinding::new(&_hold), handle, _hold, recording }))
+        Self(Arc::new(Owned { range: WgpuBinding::new(&_hold), handle, _hold }))
     }
 
     /// The allocation, for the manager's `read` and `write` and for [`Staging`](crate::Staging).

@@ -52,7 +52,6 @@ impl Lifetime {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Placement {
     Pooled,
-    OwnPage,
     Unpooled,
     #[cfg_attr(not(all(feature = "share", unix)), expect(dead_code))]
     Shareable,
@@ -126,13 +125,6 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn label(self, label: &'a str) -> Self {
         Self { label: Some(label), ..self }
-    }
-
-    /// Asks for a page that holds no other allocation meanwhile, whatever the configuration. The page
-    /// is cached for later requests like this one.
-    #[inline]
-    pub fn own_page(self) -> Self {
-        Self { placement: Placement::OwnPage, ..self }
     }
 
     /// Changes the bytes that are asked for.

@@ -1,7 +1,8 @@
 //! Frames: what they are made with, and which devices can reach their mappings.
 
+use std::collections::BTreeMap;
 use std::mem;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaContext;
@@ -23,8 +24,11 @@ pub(super) struct Frames {
     device: CUdevice,
     /// Those of `RDMA` and `EXPORTABLE` that the device states, and has not refused.
     abilities: AtomicU8,
-    /// The other devices that can reach all memory. Their access ends with their contexts.
-    peers: Mutex<Vec<Arc<CudaContext>>>,
+    /// The other devices that can reach the mappings. One that has its context here can reach plain pages
+    /// too, for as long as that lives.
+    peers: Mutex<BTreeMap<CUdevice, Option<Arc<CudaContext>>>>,
+    /// While it is set, a new peer gets only the mappings, and its context is not opened.
+    pub(super) adds_only_mappings: AtomicBool,
 }
 
 fn has(device: CUdevice, attribute: Attribute) -> bool {
@@ -64,7 +68,8 @@ impl Frames {
         ];
         let abilities =
             stated.iter().filter(|(_, attribute)| has(device, *attribute)).map(|(bit, _)| bit);
-        Self { device, abilities: AtomicU8::new(abilities.sum()), peers: Mutex::default() }
+        let (peers, adds_only_mappings) = Default::default();
+        Self { device, abilities: AtomicU8::new(abilities.sum()), peers, adds_only_mappings }
     }
 
     /// `None` if the device cannot map.
@@ -135,8 +140,7 @@ impl Frames {
             unsafe { call!(cuMemMap(address, size as usize, 0, handle, 0)) }
                 .map(|()| mapped += size)
         });
-        let devices: Vec<_> =
-            lock(&self.peers).iter().map(|peer| peer.cu_device()).chain([self.device]).collect();
+        let devices: Vec<_> = lock(&self.peers).keys().copied().chain([self.device]).collect();
         let outcome = outcome.and_then(|()| set_access(start, mapped, devices));
         if outcome.is_err() && mapped > 0 {
             // SAFETY: these addresses were mapped just now, and nothing uses them yet.
@@ -156,6 +160,10 @@ impl Frames {
         if reaches == 0 {
             return Err(StorageError::Unsupported("access from that device"));
         }
+        if self.adds_only_mappings.load(Ordering::Relaxed) {
+            lock(&self.peers).entry(device).or_default();
+            return Ok(());
+        }
         // With a context current, opening the peer's leaves the thread as it was.
         let (_own, peer) = (own.enter()?, driver::open(ordinal)?);
         let _entered = enter(&peer)?;
@@ -164,10 +172,7 @@ impl Frames {
             CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
             result => check("cuCtxEnablePeerAccess", result)?,
         }
-        let mut peers = lock(&self.peers);
-        if peers.iter().all(|known| known.cu_device() != device) {
-            peers.push(peer.clone());
-        }
+        lock(&self.peers).insert(device, Some(peer.clone()));
         Ok(())
     }
 }

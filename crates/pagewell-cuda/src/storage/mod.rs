@@ -8,6 +8,7 @@ mod share;
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{self, Poll};
 use std::{mem, ptr};
 
@@ -114,6 +115,14 @@ impl CudaStorage {
     /// driver's capture begins. If that has begun already, call it first.
     pub fn note_capture(&self) -> KnownCapture {
         self.events.captures.note()
+    }
+
+    /// During `grant`, a peer that is added gets only the mappings.
+    pub(crate) fn with_only_mappings<T>(&self, grant: impl FnOnce() -> T) -> T {
+        self.frames.adds_only_mappings.store(true, Ordering::Relaxed);
+        let outcome = grant();
+        self.frames.adds_only_mappings.store(false, Ordering::Relaxed);
+        outcome
     }
 
     pub(crate) fn events(&self) -> &Events {

@@ -150,7 +150,9 @@ fn a_copy_from_a_slice_of_pinned_memory_reads_the_old_bytes() {
         stream.memset_zeros(&mut device).unwrap();
         gpu.fill(&stream, 0, 0, 0, 60);
         match by_pointer {
-            true => gpu.copy(&stream, device.device_ptr(&stream).0, old.as_ptr() as u64, 4 * 4096, 0),
+            true => {
+                gpu.copy(&stream, device.device_ptr(&stream).0, old.as_ptr() as u64, 4 * 4096, 0)
+            }
             false => stream.memcpy_htod(old.as_slice().unwrap(), &mut device).unwrap(),
         }
         drop(old);

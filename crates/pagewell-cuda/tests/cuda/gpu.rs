@@ -113,7 +113,14 @@ impl Gpu {
     }
 
     /// Like `copy` or, with no source, `fill`, with the buffers themselves as the kernel's arguments.
-    pub fn work(&self, stream: &CudaStream, to: &mut CudaBuffer<u32>, from: Option<&CudaBuffer<u32>>, value: u32, delay: u32) {
+    pub fn work(
+        &self,
+        stream: &CudaStream,
+        to: &mut CudaBuffer<u32>,
+        from: Option<&CudaBuffer<u32>>,
+        value: u32,
+        delay: u32,
+    ) {
         let (words, mut launch) = (to.len() as u64, stream.launch_builder(&self.kernel));
         assert!(from.is_none_or(|from| from.len() >= to.len()));
         match from {

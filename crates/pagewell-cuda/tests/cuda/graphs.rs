@@ -256,7 +256,8 @@ fn a_capture_that_the_pool_does_not_know_gets_an_error_and_no_memory() {
 #[test]
 fn a_capture_that_allocates_nothing_survives_another_pools_miss_on_another_thread() {
     let gpu = gpu!();
-    let (on, memory) = (gpu.pool(Preset::Auto).on(&gpu.stream()).unwrap(), gpu.memory(Preset::Auto));
+    let (on, memory) =
+        (gpu.pool(Preset::Auto).on(&gpu.stream()).unwrap(), gpu.memory(Preset::Auto));
     let transient = memory.register_stream(pagewell_cuda::Stream::transient()).unwrap();
     let miss = || {
         drop(memory.reserve_with(pagewell::Request::new(64 * MIB).on(transient)).unwrap());

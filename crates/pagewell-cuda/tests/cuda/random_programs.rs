@@ -61,7 +61,8 @@ fn program(seed: u64) -> Vec<Step> {
             22 => Action::Graph,
             _ => Action::Trim,
         };
-        let streams = if matches!(action, Action::Replace(_) | Action::Graph) { REGISTERED } else { STREAMS };
+        let streams =
+            if matches!(action, Action::Replace(_) | Action::Graph) { REGISTERED } else { STREAMS };
         let slot = below(SLOTS);
         Step { stream: below(streams), slot, other: (slot + 1 + below(SLOTS - 1)) % SLOTS, action }
     };
@@ -71,7 +72,8 @@ fn program(seed: u64) -> Vec<Step> {
 /// Launches the tests' kernel.
 macro_rules! work {
     ($gpu:expr, $stream:expr, $to:expr, $from:expr, $words:expr, $value:expr) => {{
-        let (words, value, mut launch) = ($words as u64, $value, $stream.launch_builder(&$gpu.kernel));
+        let (words, value, mut launch) =
+            ($words as u64, $value, $stream.launch_builder(&$gpu.kernel));
         launch.arg($to).arg($from).arg(&words).arg(&value).arg(&0u32);
         // SAFETY: the arguments match the kernel's, and both buffers have that many words.
         unsafe { launch.launch(GRID) }.unwrap();
@@ -118,15 +120,20 @@ impl Memory for [PoolStream] {
 /// takes a view out of what `slice` returns.
 macro_rules! run {
     ($gpu:expr, $streams:expr, $memory:expr, $steps:expr, $view:expr) => {{
-        let mut slots: Vec<_> = (0..SLOTS).map(|at| $memory.zeros(at % REGISTERED, SAMPLE)).collect();
-        let mut logs: Vec<_> = $steps.iter().map(|_| $streams[0].alloc_zeros::<u32>(SAMPLE).unwrap()).collect();
+        let mut slots: Vec<_> =
+            (0..SLOTS).map(|at| $memory.zeros(at % REGISTERED, SAMPLE)).collect();
+        let mut logs: Vec<_> =
+            $steps.iter().map(|_| $streams[0].alloc_zeros::<u32>(SAMPLE).unwrap()).collect();
         let mut readers = [None; SLOTS];
         $gpu.context.synchronize().unwrap();
         for (&Step { stream: at, slot, other, action }, log) in $steps.iter().zip(&mut logs) {
-            let (stream, [to, from]) = (&$streams[at], slots.get_disjoint_mut([slot, other]).unwrap());
+            let (stream, [to, from]) =
+                (&$streams[at], slots.get_disjoint_mut([slot, other]).unwrap());
             // A `CudaSlice` remembers only its latest read, so that has to follow the one before.
-            if !matches!(action, Action::Replace(_) | Action::Fill(_) | Action::Delay(_) | Action::Trim)
-                && let Some(earlier) = readers[other].replace(stream)
+            if !matches!(
+                action,
+                Action::Replace(_) | Action::Fill(_) | Action::Delay(_) | Action::Trim
+            ) && let Some(earlier) = readers[other].replace(stream)
             {
                 stream.join(earlier).unwrap();
             }
@@ -138,7 +145,9 @@ macro_rules! run {
                 }
                 Action::Fill(value) => work!($gpu, stream, to, &0u64, to.len(), value),
                 Action::Kernel => work!($gpu, stream, to, &*from, words, 0u32),
-                Action::Graph => $memory.in_graph(at, || work!($gpu, stream, to, &*from, words, 0u32)),
+                Action::Graph => {
+                    $memory.in_graph(at, || work!($gpu, stream, to, &*from, words, 0u32))
+                }
                 Action::Copy => stream.memcpy_dtod(&$view(from.slice(..words)), to).unwrap(),
                 Action::Views => {
                     let start = to.len() - SAMPLE;
@@ -154,7 +163,8 @@ macro_rules! run {
             }
         }
         $gpu.context.synchronize().unwrap();
-        let ends = slots.iter().map(|it| $streams[0].clone_dtoh(&$view(it.slice(it.len() - SAMPLE..))));
+        let ends =
+            slots.iter().map(|it| $streams[0].clone_dtoh(&$view(it.slice(it.len() - SAMPLE..))));
         let logs = logs.iter().map(|it| $streams[0].clone_dtoh(it));
         logs.chain(ends).collect::<Result<Vec<_>, _>>().unwrap()
     }};
@@ -162,10 +172,12 @@ macro_rules! run {
 
 fn agrees(gpu: &Gpu, seed: u64) -> bool {
     let (steps, streams) = (program(seed), [(); STREAMS].map(|()| gpu.stream()));
-    let config = MemoryConfiguration::from([Preset::Auto, Preset::Auto, Preset::Sliced][seed as usize % 3]);
+    let config =
+        MemoryConfiguration::from([Preset::Auto, Preset::Auto, Preset::Sliced][seed as usize % 3]);
     let pool = gpu.pool(if seed % 2 == 0 { config } else { config.limit(80 * MIB) });
     let on: Vec<_> = streams[..REGISTERED].iter().map(|stream| pool.on(stream).unwrap()).collect();
-    run!(gpu, streams, streams, steps, std::convert::identity) == run!(gpu, streams, on, steps, Result::unwrap)
+    run!(gpu, streams, streams, steps, std::convert::identity)
+        == run!(gpu, streams, on, steps, Result::unwrap)
 }
 
 #[test]

@@ -50,6 +50,8 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
             account = self._accounts.setdefault(device, _Account(manager(device)))
             # Arrays are still freed while the interpreter clears its modules.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(account))
+            # CuPy enables peer access whenever it needs to, and tells nobody.
+            api.internal_open_to_all_peers(account.manager)
             self._apply_limit(account)
         return self._accounts[device]
 

@@ -26,7 +26,7 @@ def _context_word() -> int:
 
 @functools.cache
 def introduce() -> None:
-    functions = [ctypes.cast(ctypes.pythonapi[name], c_void_p).value for name in _FUNCTIONS]
+    functions = [ctypes.cast(ctypes.pythonapi[name], c_void_p).value or 0 for name in _FUNCTIONS]
     api.internal_introduce_python((c_size_t * 4)(*functions, _context_word()))
 
 

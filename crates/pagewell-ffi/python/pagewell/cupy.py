@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-from collections.abc import Callable
 from typing import Any
 
 from . import _captures, _interpreter, _pool
@@ -37,31 +36,9 @@ def _replace_default_pool(cupy: Any) -> Any:
 
     _interpreter.introduce()
     _captures.watch()
-    _follow_peer_access(cupy.cuda)
     _pool.device_getters.append(cupy.cuda.runtime.getDevice)
     cupy._default_memory_pool = Pool(cupy.get_default_memory_pool())
     return cupy._default_memory_pool
-
-
-def _follow_peer_access(cuda: Any) -> None:
-    """CuPy enables peer access by itself, with a call that does not reach mapped memory."""
-    enable_between: Callable[[int, int], bool] = cuda.device._enable_peer_access
-    enable_from_current: Callable[[int], None] = cuda.runtime.deviceEnablePeerAccess
-
-    @functools.cache
-    def between(device: int, peer: int) -> bool:
-        if (enabled := enable_between(device, peer)) and device != peer:
-            # A copy may run on either device.
-            api.grant_peer_access(manager(peer), device)
-            api.grant_peer_access(manager(device), peer)
-        return enabled
-
-    def from_current(peer: int) -> None:
-        enable_from_current(peer)
-        api.grant_peer_access(manager(peer), cuda.runtime.getDevice())
-
-    cuda.device._enable_peer_access = between
-    cuda.runtime.deviceEnablePeerAccess = from_current
 
 
 def record_stream(array: Any, stream: Any) -> None:

@@ -27,7 +27,8 @@ def install(config: Config = None) -> None:
     Running out of memory then raises ``torch.OutOfMemoryError``, with pagewell's explanation.
 
     The first call compiles a small adapter against the installed PyTorch, and caches it. If that
-    cannot be done it warns, and leaves PyTorch's allocator in place. A sleep or a limit then raises.
+    cannot be done it warns, and leaves PyTorch's allocator in place. A sleep or a limit then
+    raises.
     """
     try:
         torch = importlib.import_module("torch")

@@ -6,8 +6,11 @@ use std::ffi::{CStr, c_char, c_void};
 use std::slice;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use pagewell_cuda::internal::open_mappings_to_all_peers;
+
 use super::inspect::cap;
 use super::{text, with};
+use crate::cuda::Cuda;
 use crate::failure::{Status, barrier};
 use crate::manager::{LimitOf, Manager};
 use crate::python::{INTERPRETER, Interpreter, labels};
@@ -66,6 +69,13 @@ unsafe extern "C" fn pagewell_internal_set_limit(
 ) -> Status {
     // SAFETY: see the module.
     unsafe { with(manager, |manager| manager.set_limit(of, cap(bytes))) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pagewell_internal_open_to_all_peers(manager: *mut Manager) -> Status {
+    let open = |cuda: &Cuda| Ok(open_mappings_to_all_peers(cuda.memory())?);
+    // SAFETY: see the module.
+    unsafe { with(manager, |manager| manager.as_cuda().map_or(Ok(()), open)) }
 }
 
 /// CuPy's share of one device's manager. The package keeps it for good, and passes it as the `param` of

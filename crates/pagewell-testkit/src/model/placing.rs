@@ -41,10 +41,9 @@ impl Model {
         let mut request = Request::new(op.size).on(stream.id).align(op.align.max(1));
         request = request.kind(MemoryKind::new(op.kind as u32)).lifetime(lifetime);
         request = match op.placement {
-            1 => request.own_page(),
-            2 => request.unpooled(),
+            1 => request.unpooled(),
             #[cfg(unix)]
-            3 => request.shareable(),
+            2 => request.shareable(),
             _ => request,
         };
         request = if op.label == 0 { request } else { request.label(&label) };
@@ -131,7 +130,7 @@ impl Model {
                 .sum(),
             hints: (is_reserve && op.persistent != 0, is_reserve && op.label != 0),
             discarded: false,
-            shareable: is_reserve && op.placement == 3,
+            shareable: is_reserve && op.placement == 2,
             on_other_streams: false,
             exported: false,
         };

@@ -88,7 +88,7 @@ pub(super) fn op(device: &Device, mix: Mix, word: [u8; WORD]) -> Op {
         align: if rare >= 240 { 1 << (item % 23) } else { 0 },
         kind: given(Mix::ROUTES, u8::from(rare % 8 == 7)),
         persistent: given(Mix::ROUTES, u8::from(rare % 8 == 6)),
-        placement: given(Mix::ROUTES, if rare % 8 == 5 { value % 4 } else { 0 }),
+        placement: given(Mix::ROUTES, if rare % 8 == 5 { value % 3 } else { 0 }),
         label: u64::from(place / 4 % 8).saturating_sub(5),
         scope: given(Mix::SCOPES, (place / 32).saturating_sub(5)),
         ..Op::new(verb)

@@ -83,7 +83,7 @@ pub(crate) struct Op {
     pub(crate) align: u64,
     pub(crate) kind: u64,
     pub(crate) persistent: u64,
-    /// From one to three: a page of its own, unpooled, or shareable.
+    /// One for unpooled memory, and two for shareable.
     pub(crate) placement: u64,
     /// Zero for none.
     pub(crate) label: u64,

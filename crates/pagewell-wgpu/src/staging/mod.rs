@@ -69,10 +69,7 @@ impl Staging {
             PoolConfiguration::size_class().classes(Classes::Steps(4)).smallest(limit.min(256));
         // Reuse matters more here than a lean footprint, and the limit bounds that.
         let config = MemoryConfiguration::new().limit(limit).pool(pool.headroom(4.0));
-        let mut storage = storage.clone();
-        // A transfer may be recorded at any time, so its reserve says nothing of what is submitted.
-        storage.recording = Default::default();
-        let memory = WgpuMemory::new(storage, config)?;
+        let memory = WgpuMemory::new(storage.clone(), config)?;
         let piece =
             1 << (limit / 4).min(memory.largest_request(UPLOAD)?).clamp(WORD, PIECE).ilog2();
         #[cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]

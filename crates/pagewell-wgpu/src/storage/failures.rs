@@ -32,7 +32,8 @@ impl WgpuStorage {
             .map(|filter| self.device.push_error_scope(filter));
         let value = calls();
         match (poll_once(exhausted.pop()), poll_once(invalid.pop())) {
-            (Poll::Ready(Some(_)), _) => Err(StorageError::OutOfMemory),
+            // Outside `create_buffer`, wgpu gives up the device when it runs out.
+            (Poll::Ready(Some(_)), _) => self.check_alive().and(Err(StorageError::OutOfMemory)),
             (_, Poll::Ready(Some(error))) => Err(StorageError::Failed(error.to_string())),
             _ => Ok(value),
         }

@@ -4,8 +4,9 @@ mod failures;
 mod kinds;
 mod transfer;
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::task::{Context, Poll};
 
 use pagewell::storage::{CopyRange, Limits, Sharing, StorageError};
@@ -17,7 +18,6 @@ pub(crate) use self::failures::{contain, poll_once};
 pub use self::kinds::kind;
 use self::kinds::{COPYABLE, MAPPABLE};
 pub(crate) use self::transfer::{WORD, words};
-use crate::pooled::Recording;
 use crate::version;
 
 const IN_BROWSER: bool = cfg!(target_family = "wasm");
@@ -55,7 +55,8 @@ pub struct WgpuStorage {
     lost: Arc<OnceLock<String>>,
     /// Reading them from a browser is slow.
     pub(crate) limits: Arc<wgpu::Limits>,
-    pub(crate) recording: Recording,
+    /// The pages that are dropped at their release, and not destroyed.
+    spared: Arc<Mutex<HashSet<Buffer>>>,
 }
 
 /// A page of [`WgpuStorage`]. Its resource is the buffer.
@@ -75,7 +76,7 @@ impl WgpuStorage {
             default_usage: BufferUsages::STORAGE | COPYABLE,
             lost: Arc::default(),
             limits: Arc::new(device.limits()),
-            recording: Recording::default(),
+            spared: Arc::default(),
         }
     }
 
@@ -122,6 +123,11 @@ impl WgpuStorage {
     pub(crate) async fn wait_async(&self) -> Result<(), StorageError> {
         let fence = self.record_fence(&())?;
         std::future::poll_fn(|context| self.await_fence(&fence, context)).await
+    }
+
+    /// Has the release of a page leave its memory to any encoder or bind group that still uses it.
+    pub(crate) fn spare(&self, page: &Buffer) {
+        self.spared.lock().unwrap_or_else(PoisonError::into_inner).insert(page.clone());
     }
 
     fn poll(&self) {
@@ -208,6 +214,9 @@ impl ComputeStorage for WgpuStorage {
     }
 
     fn release(&self, page: WgpuPage) {
+        if self.spared.lock().unwrap_or_else(PoisonError::into_inner).remove(&page.0) {
+            return;
+        }
         // A drop would leave the memory to any bind group that still names it. Only a mapped view
         // that is still alive makes this panic, and the memory then goes with that view.
         let _ = contain(|| page.0.destroy());
@@ -263,8 +272,12 @@ impl ComputeStorage for WgpuStorage {
         Poll::Pending
     }
 
+    #[cfg(not(target_family = "wasm"))]
+    fn thread_safe() -> Option<pagewell::storage::ThreadSafe<Self>> {
+        Some(pagewell::storage::ThreadSafe::new())
+    }
+
     fn progress(&self) {
-        self.recording.end();
         self.poll();
     }
 

@@ -40,8 +40,8 @@ impl WgpuStorage {
             return Ok(());
         }
         if len == data.len() as u64 {
-            self.check_alive()?;
-            return self.catch(|| self.queue().write_buffer(to, offset, data));
+            let written = self.catch(|| self.queue().write_buffer(to, offset, data));
+            return self.check_alive().and(written);
         }
         if IN_BROWSER {
             return Err(StorageError::Unsupported("writing part of a four-byte word in a browser"));

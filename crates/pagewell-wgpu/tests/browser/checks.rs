@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pagewell::{Error, MemoryConfiguration, Preset, Request};
 use pagewell_wgpu::wgpu::{self, BufferUsages};
 use pagewell_wgpu::{
-    EncoderScope, PooledBuffer, Staging, WgpuHandle, WgpuMemory, WgpuStorage, kind,
+    Contents, EncoderScope, PooledBuffer, Staging, WgpuHandle, WgpuMemory, WgpuStorage, kind,
 };
 
 use crate::runtime::{Data, Runtime};
@@ -176,8 +176,13 @@ async fn pooled_buffers(gpu: &Gpu) {
     let (mut encoder, _) = gpu.encoder();
     encoder.copy_buffer_to_buffer(from.buffer(), from.offset(), to.buffer(), to.offset(), 64);
     drop(from);
+    gpu.memory.trim_async().await.unwrap();
     gpu.submit(encoder);
-    let zeros = PooledBuffer::zeroed(&gpu.memory, 64).unwrap();
+    let used =
+        PooledBuffer::recycled_async(&gpu.memory, 64, Contents::Uninitialised).await.unwrap();
+    gpu.memory.write(used.handle(), 0, &[5; 64]).unwrap();
+    drop(used);
+    let zeros = PooledBuffer::recycled(&gpu.memory, 64, Contents::Zeros).unwrap();
     assert_eq!(
         (gpu.bytes(to.handle()).await, gpu.bytes(zeros.handle()).await),
         (vec![3; 64], vec![0; 64])

@@ -72,14 +72,8 @@ impl Gpu {
         self.device.poll(wgpu::PollType::wait_indefinitely()).unwrap();
     }
 
-    /// Records one invocation of a shader's `main` over the resources.
-    pub fn dispatch(
-        &self,
-        encoder: &mut wgpu::CommandEncoder,
-        source: &str,
-        resources: &[wgpu::BindingResource<'_>],
-    ) {
-        let pipeline = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+    pub fn pipeline(&self, source: &str) -> wgpu::ComputePipeline {
+        self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: None,
             layout: None,
             module: &self.device.create_shader_module(wgpu::ShaderModuleDescriptor {
@@ -89,7 +83,17 @@ impl Gpu {
             entry_point: None,
             compilation_options: Default::default(),
             cache: None,
-        });
+        })
+    }
+
+    /// Records one invocation of a shader's `main` over the resources.
+    pub fn dispatch(
+        &self,
+        encoder: &mut wgpu::CommandEncoder,
+        source: &str,
+        resources: &[wgpu::BindingResource<'_>],
+    ) {
+        let pipeline = self.pipeline(source);
         let entries: Vec<_> = (0..)
             .zip(resources)
             .map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource: resource.clone() })

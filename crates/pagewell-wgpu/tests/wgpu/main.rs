@@ -10,4 +10,5 @@ mod encoders;
 mod gpu;
 mod pages;
 mod porting;
+mod random_programs;
 mod staging;

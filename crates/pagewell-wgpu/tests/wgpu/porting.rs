@@ -2,7 +2,7 @@
 
 use pagewell::{Error, MemoryConfiguration, Preset, Request};
 use pagewell_wgpu::wgpu::BufferUsages;
-use pagewell_wgpu::{PooledBuffer, kind, reserve_zeroed};
+use pagewell_wgpu::{Contents, PooledBuffer, kind, reserve_zeroed};
 
 use crate::gpu::{Gpu, MIB, PRESETS};
 
@@ -11,13 +11,13 @@ const INCREMENT: &str = "@group(0) @binding(0) var<storage, read_write> a: array
     @compute @workgroup_size(1) fn main() { b[0] += a[0] + 1u; }";
 
 #[test]
-fn a_pooled_buffer_may_be_dropped_between_recording_and_submitting() {
+fn a_recycled_buffer_may_be_dropped_between_recording_and_submitting() {
     let uncached = MemoryConfiguration::new().max_cached(0);
     for config in PRESETS.map(MemoryConfiguration::from).into_iter().chain([uncached]) {
         let gpu = Gpu::new(config);
-        let mut value = PooledBuffer::zeroed(&gpu.memory, 4).unwrap();
+        let mut value = PooledBuffer::recycled(&gpu.memory, 4, Contents::Zeros).unwrap();
         for _ in 0..20 {
-            let next = PooledBuffer::zeroed(&gpu.memory, 4).unwrap();
+            let next = PooledBuffer::recycled(&gpu.memory, 4, Contents::Zeros).unwrap();
             let mut encoder = gpu.device.create_command_encoder(&Default::default());
             gpu.dispatch(
                 &mut encoder,
@@ -40,19 +40,66 @@ fn a_pooled_buffer_may_be_dropped_between_recording_and_submitting() {
 }
 
 #[test]
-fn a_pooled_buffer_is_reused_at_the_next_reserve_and_never_moved() {
+fn a_recycled_buffer_is_reused_at_the_next_reserve_and_never_moved() {
     let gpu = Gpu::new(Preset::Auto);
-    let page = PooledBuffer::new(&gpu.memory, 64 * MIB).unwrap().page_id();
-    let again = pollster::block_on(PooledBuffer::new_async(&gpu.memory, 64 * MIB)).unwrap();
+    let page =
+        PooledBuffer::recycled(&gpu.memory, 64 * MIB, Contents::Uninitialised).unwrap().page_id();
+    let again =
+        pollster::block_on(PooledBuffer::recycled_async(&gpu.memory, 64 * MIB, Contents::Zeros))
+            .unwrap();
     assert_eq!((again.page_id(), again.size()), (page, 64 * MIB));
     assert_eq!(gpu.memory.usage().activity.host_waits, 0);
 
     let gpu = Gpu::new(Preset::Sliced);
-    let all = (0..400).map(|_| PooledBuffer::new(&gpu.memory, 64 << 10).unwrap());
+    let all = (0..400)
+        .map(|_| PooledBuffer::recycled(&gpu.memory, 64 << 10, Contents::Uninitialised).unwrap());
     let kept: Vec<_> = all.collect::<Vec<_>>().into_iter().step_by(20).collect();
     gpu.memory.trim().unwrap();
     gpu.memory.compact(u64::MAX).unwrap();
     assert!(kept.iter().all(|buffer| buffer.page_id() == buffer.handle().bind().page_id()));
+}
+
+#[test]
+fn a_new_buffer_of_any_kind_is_counted_and_limited_and_goes_back_at_its_drop() {
+    let gpu = Gpu::new(MemoryConfiguration::new().limit(8 * MIB));
+    for usage in [BufferUsages::STORAGE, BufferUsages::UNIFORM | BufferUsages::COPY_DST] {
+        let request = Request::new(6 * MIB).kind(kind(usage));
+        let buffer = PooledBuffer::new(&gpu.memory, request).unwrap();
+        assert_eq!((buffer.offset(), gpu.memory.totals().bytes_reserved), (0, 6 * MIB));
+        assert!(matches!(PooledBuffer::new(&gpu.memory, request), Err(Error::OutOfMemory(_))));
+    }
+    gpu.memory.trim().unwrap();
+    assert_eq!(gpu.memory.totals().bytes_reserved, 0);
+}
+
+/// A software adapter has the process's memory, so a limit on that makes it run out.
+#[test]
+#[cfg(target_os = "linux")]
+fn running_out_inside_a_write_is_the_loss_of_the_device() {
+    use std::process::Command;
+
+    const ALONE: &str = "PAGEWELL_SECOND_PROCESS";
+    if std::env::var_os(ALONE).is_none() {
+        let mut again = Command::new(std::env::current_exe().unwrap());
+        again.args(["--exact", std::thread::current().name().unwrap()]).env(ALONE, "1");
+        return assert!(again.status().unwrap().success());
+    }
+    let gpu = Gpu::new(Preset::Auto);
+    if gpu.device.adapter_info().device_type != pagewell_wgpu::wgpu::DeviceType::Cpu {
+        return eprintln!("skipped: needs a software adapter");
+    }
+    let (target, data) = (gpu.memory.reserve(200 * MIB).unwrap(), vec![1; 200 << 20]);
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let mapped = status.split_once("VmSize:").and_then(|(_, rest)| rest.split_whitespace().next());
+    let limit = mapped.unwrap().parse::<u64>().unwrap() * 1024 + 100 * MIB;
+    let arguments = [format!("--pid={}", std::process::id()), format!("--as={limit}")];
+    assert!(Command::new("prlimit").args(arguments).status().unwrap().success());
+
+    let outcome = gpu.memory.write(&target, 0, &data);
+    assert!(
+        matches!(outcome, Err(Error::Storage(pagewell::storage::StorageError::DeviceLost(_)))),
+        "{outcome:?}"
+    );
 }
 
 #[test]

@@ -142,24 +142,18 @@ impl<S: ComputeStorage> Central<S> {
         if first > MAX_POOLS {
             return Err(Error::InvalidState("too many kinds of memory are in use"));
         }
-        if placement != Placement::Pooled {
+        let is_unpooled = placement != Placement::Pooled;
+        if is_unpooled {
             limits.sharing = Sharing::Never;
         }
-        let is_unpooled = matches!(placement, Placement::Unpooled | Placement::Shareable);
         self.take_census();
         // Unpooled requests of all sizes go to one pool, which stands in for the last.
         let mut above = is_unpooled.then_some(u64::MAX - 1);
         for at in 0..self.plans.len() {
             let (plan, number) = (&self.plans[at], self.pools.specs().len());
             if plan.serves(kind, lifetime) && above < Some(plan.up_to) {
-                let strategy = match plan.strategy {
-                    _ if is_unpooled => Strategy::Direct,
-                    // A custom pool is not asked for what it may not know how to do.
-                    Strategy::Custom(_) if placement == Placement::OwnPage => {
-                        Strategy::Sliced { page_size: None }.adapt(&limits)
-                    }
-                    _ => plan.strategy.adapt(&limits),
-                };
+                let strategy =
+                    if is_unpooled { Strategy::Direct } else { plan.strategy.adapt(&limits) };
                 above = Some(plan.up_to);
                 self.add_pool(Spec {
                     plan: Some(at),
