@@ -193,7 +193,7 @@ fn main() -> Result<()> {
         host as u64
     };
     println!(
-        "| program | resident MiB | beforehand: ms a step | `auto`: throughput; MiB | no ceiling: throughput; MiB |"
+        "| program | resident MiB | beforehand: ms a step | `auto`: throughput; MiB | `ceiling = 1.45`: throughput; MiB |"
     );
     println!("|---|---|---|---|---|");
     let programs = [
@@ -207,7 +207,7 @@ fn main() -> Result<()> {
             let measure = |config| measure(&context, &kernel, host_weights, &program, config);
             let fixed = measure(None)?;
             print!("| {} | {} | {:.2} |", program.name, resident / MIB, fixed.ms_a_step);
-            for config in [MemoryConfiguration::new(), MemoryConfiguration::new().no_ceiling()] {
+            for config in [MemoryConfiguration::new(), MemoryConfiguration::new().ceiling(1.45)] {
                 let pooled = measure(Some(config))?;
                 ensure!(pooled.sum == fixed.sum, "{name}: the results differ");
                 print!(

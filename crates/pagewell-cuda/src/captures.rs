@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 use cudarc::driver::sys::{self, CUdevice, CUstream, CUstreamCaptureStatus};
 use pagewell::storage::StorageError;
 
+use crate::driver::{call, enter_raw};
 use crate::pool::lock;
 use crate::stream::LEGACY;
 
@@ -116,6 +117,29 @@ impl Drop for WatchedStream {
         if let Some(at) = watched.iter().position(|&handle| handle == self.1) {
             watched.swap_remove(at);
         }
+    }
+}
+
+/// A context that may have been destroyed since.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ContextHandle(usize);
+
+impl ContextHandle {
+    pub(crate) fn of(context: sys::CUcontext) -> Self {
+        Self(context.expose_provenance())
+    }
+
+    /// Waits for all its work. Returns false if a capture keeps it from that.
+    pub(crate) fn finish_work(self) -> bool {
+        let mut device = 0;
+        // SAFETY: the driver refuses a context that has been destroyed, and that has no work left.
+        let outcome = unsafe {
+            enter_raw(ptr::with_exposed_provenance_mut(self.0)).and_then(|_entered| {
+                call!(cuCtxGetDevice(&mut device))?;
+                Captures::of(device).exclude().and_then(|_no_capture| call!(cuCtxSynchronize()))
+            })
+        };
+        !matches!(outcome, Err(StorageError::Unsupported(_)))
     }
 }
 

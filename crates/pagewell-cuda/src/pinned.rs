@@ -8,6 +8,7 @@ use std::{fmt, ptr, slice};
 use cudarc::driver::{CudaStream, DeviceRepr, HostSlice, SyncOnDrop, ValidAsZeroBits};
 use pagewell::{ComputeStorage, Error, Handle};
 
+use crate::captures::ContextHandle;
 use crate::pool::{lock, request_for};
 use crate::{CudaPool, CudaStorage, PINNED, PoolStream, Stream};
 
@@ -170,7 +171,8 @@ impl<T> PinnedBuffer<T> {
 impl<T> Drop for PinnedBuffer<T> {
     fn drop(&mut self) {
         if *self.is_exposed.get_mut() {
-            self.pool.drop_after_all_work(self.handle.clone());
+            let context = ContextHandle::of(self.pool.context().cu_ctx());
+            self.pool.drop_after_all_work([(context, self.handle.clone())]);
         }
     }
 }

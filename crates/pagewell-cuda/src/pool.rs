@@ -7,10 +7,9 @@ use std::thread::{self, ThreadId};
 
 use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaContext, CudaStream};
-use pagewell::storage::StorageError;
 use pagewell::{Error, Handle, MemoryConfiguration, MemoryManagement, Request, StreamId};
 
-use crate::captures::is_captured;
+use crate::captures::{ContextHandle, is_captured};
 use crate::driver::enter;
 use crate::graph::Launches;
 use crate::stream::{LEGACY, PER_THREAD};
@@ -49,7 +48,7 @@ struct Pool {
     /// Streams that were dropped during a capture, when none can be retired.
     unretired: Mutex<Vec<StreamId>>,
     /// Memory that waits for a capture to end, since the context cannot be waited for until then.
-    unfreed: Mutex<Vec<Handle<CudaStorage>>>,
+    unfreed: Mutex<Vec<(ContextHandle, Handle<CudaStorage>)>>,
     /// The captures in progress, and whether there are any.
     captures: Mutex<Vec<Arc<Launches>>>,
     has_captures: AtomicBool,
@@ -156,15 +155,16 @@ impl CudaPool {
         lock(&self.0.unretired).extend(due);
     }
 
-    /// Frees memory once the context has done all its work. During a capture it is kept until the end of
-    /// that, or until the next call.
-    pub(crate) fn drop_after_all_work(&self, handle: impl Into<Option<Handle<CudaStorage>>>) {
+    /// Frees memory once these contexts have done all their work. While one of them has a capture, which
+    /// that wait would invalidate, the memory is kept for a later call.
+    pub(crate) fn drop_after_all_work(
+        &self,
+        memory: impl IntoIterator<Item = (ContextHandle, Handle<CudaStorage>)>,
+    ) {
         let mut due = std::mem::take(&mut *lock(&self.0.unfreed));
-        due.extend(handle.into());
-        let wait = || self.memory().storage().events().synchronise();
-        if !due.is_empty() && matches!(wait(), Err(StorageError::Unsupported(_))) {
-            lock(&self.0.unfreed).extend(due);
-        }
+        due.extend(memory);
+        due.retain(|(context, _)| !context.finish_work());
+        lock(&self.0.unfreed).extend(due);
     }
 
     pub(crate) fn registered(&self, stream: &CudaStream) -> Option<PoolStream> {
@@ -194,10 +194,12 @@ impl CudaPool {
     ///
     /// `stream` is a live stream of the pool's context.
     pub(crate) unsafe fn captures_of(&self, stream: CUstream) -> Vec<Arc<Launches>> {
+        // SAFETY: the caller's promise is the same, and the context is current.
+        let ask = |_entered| unsafe { is_captured(stream) };
+        // The legacy stream cannot be captured, and would tell of other streams' captures.
         if !self.has_captures()
-            || stream.addr() <= PER_THREAD.addr()
-        // SAFETY: the caller's promise is the same. The built-in streams are never captured.
-            || !unsafe { is_captured(stream) }
+            || stream.addr() <= LEGACY.addr()
+            || !enter(self.context()).is_ok_and(ask)
         {
             return Vec::new();
         }

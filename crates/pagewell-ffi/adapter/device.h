@@ -61,6 +61,7 @@ class Device {
       C10_CUDA_CHECK(cudaDeviceSynchronize());
     }
     for (void *pointer : due) warn(pagewell_free(manager, pointer));
+    pools.workspaces.free_unused();
     check(pagewell_trim(manager));
     with_statistics([](Statistics &it) { it.count_trim(); });
   }

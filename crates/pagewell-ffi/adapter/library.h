@@ -29,6 +29,7 @@ enum class pagewell_internal_limit : uint32_t { pagewell, pytorch, cupy };
 
 pagewell_status pagewell_internal_set_limit(pagewell_manager *, pagewell_internal_limit, uint64_t);
 pagewell_status pagewell_internal_share(pagewell_manager *, void *, int32_t, uint64_t *);
+bool pagewell_internal_graphs_are_destroyed(pagewell_manager *, uint64_t);
 pagewell_status pagewell_internal_plain_page(pagewell_manager *, void **, size_t *);
 pagewell_status pagewell_internal_figures(pagewell_manager *, pagewell_internal_counts *);
 pagewell_status pagewell_internal_visit_ranges(

@@ -9,9 +9,8 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
-#include <set>
 
-#include "library.h"
+#include "workspaces.h"
 
 namespace pagewell {
 
@@ -36,12 +35,10 @@ class Pools {
     bool serves_others = false;
     // They keep the graphs' memory until the pool's last use ends.
     std::vector<uint64_t> groups;
-    // Other allocations that its graphs may use.
-    std::set<void *> kept;
   };
 
  public:
-  explicit Pools(pagewell_manager *manager) : manager_(manager) {}
+  explicit Pools(pagewell_manager *manager) : workspaces(manager), manager_(manager) {}
 
   void add_native_use(MempoolId_t id) {
     std::lock_guard lock(mutex_);
@@ -50,6 +47,7 @@ class Pools {
   }
 
   void begin(MempoolId_t id, std::function<bool(cudaStream_t)> filter, cudaStream_t current) {
+    workspaces.free_unused();
     uint64_t group = 0;
     // A graph's filter takes no stream until its capture has begun.
     if (!filter(current)) check(pagewell_begin_capture_group(manager_, &group));
@@ -62,29 +60,18 @@ class Pools {
     any_bracket_ = true;
   }
 
-  // Returns true if the bracket was for a capture.
-  bool end(MempoolId_t id) {
+  // Returns the bracket's capture group, or zero.
+  uint64_t end(MempoolId_t id) {
     std::lock_guard lock(mutex_);
     auto last = std::find_if(brackets_.rbegin(), brackets_.rend(), [&](auto &it) { return it.id == id; });
-    if (last == brackets_.rend()) return false;
-    bool was_capture = last->group != 0;
-    if (was_capture) warn(pagewell_end_capture_group(manager_, last->group));
+    if (last == brackets_.rend()) return 0;
+    uint64_t group = last->group;
+    if (group) warn(pagewell_end_capture_group(manager_, group));
     brackets_.erase(std::next(last).base());
     any_bracket_ = !brackets_.empty();
     // `torch.compile` starts its pool with a graph that allocates nothing.
     if (auto pool = pools_.find(id); pool != pools_.end()) pool->second.is_native |= !pool->second.number;
-    return was_capture;
-  }
-
-  void keep(MempoolId_t id, void *pointer) {
-    std::lock_guard lock(mutex_);
-    if (auto pool = pools_.find(id); pool != pools_.end()) pool->second.kept.insert(pointer);
-  }
-
-  // If a pool keeps the allocation, returns true, and frees it once none does.
-  bool defers_free(void *pointer) {
-    std::lock_guard lock(mutex_);
-    return is_kept(pointer) && deferred_.insert(pointer).second;
+    return group;
   }
 
   void release(MempoolId_t id) {
@@ -94,11 +81,8 @@ class Pools {
     for (uint64_t group : pool->second.groups) warn(pagewell_release_capture_group(manager_, group));
     // A capture that failed has not ended its bracket.
     for (Bracket &bracket : brackets_) bracket.group = bracket.id == id ? 0 : bracket.group;
-    std::set<void *> kept = std::move(pool->second.kept);
+    for (uint64_t group : pool->second.groups) workspaces.forget(group);
     pools_.erase(pool);
-    for (void *pointer : kept) {
-      if (!is_kept(pointer) && deferred_.erase(pointer)) warn(pagewell_free(manager_, pointer));
-    }
   }
 
   // Says who serves a request. If that is a graph pool, pagewell is told.
@@ -138,12 +122,9 @@ class Pools {
     return std::any_of(brackets_.begin(), brackets_.end(), [](auto &it) { return it.group != 0; });
   }
 
- private:
-  // The caller holds the lock.
-  bool is_kept(void *pointer) const {
-    return std::any_of(pools_.begin(), pools_.end(), [&](auto &it) { return it.second.kept.count(pointer); });
-  }
+  Workspaces workspaces;
 
+ private:
   template <typename Test>
   bool any(Test test) {
     std::lock_guard lock(mutex_);
@@ -155,7 +136,6 @@ class Pools {
   std::vector<Bracket> brackets_;
   std::atomic<bool> any_bracket_ = false;
   std::map<MempoolId_t, Pool> pools_;
-  std::set<void *> deferred_;
   // Far from the numbers that a program would give the C library itself.
   uint64_t last_number_ = uint64_t(1) << 63;
 };

@@ -10,7 +10,6 @@
 #include "device.h"
 #include "history.h"
 #include "ipc.h"
-#include "workspaces.h"
 
 namespace pagewell {
 
@@ -65,17 +64,18 @@ class Tensors {
     report(owner, pointer, block->requested, -1);
     if (block->shared) ipc.withdraw(pointer);
     for (auto stream : block->foreign_streams) owner.hold_for(pointer, stream);
-    if (block->is_workspace && owner.pools.defers_free(pointer)) return;
+    if (block->is_workspace) return owner.pools.workspaces.free(pointer);
     block->outlives_graphs ? owner.park(pointer) : warn(pagewell_free(owner.manager, pointer));
   }
 
-  // Ends a bracket. If it was a capture, its pool keeps the workspaces that the graph may use.
+  // Ends a bracket. If it was a capture, the workspaces that the graph may use are kept for it.
   void end_bracket(Device &device, MempoolId_t pool) {
-    if (!device.pools.end(pool)) return;
+    uint64_t group = device.pools.end(pool);
+    if (!group) return;
     visit_workspaces([&](void *pointer) {
       bool is_here = false;
       with_block(pointer, [&](Block &block) { block.is_workspace |= is_here = block.device == device.index; });
-      if (is_here) device.pools.keep(pool, pointer);
+      if (is_here) device.pools.workspaces.keep(pointer, group);
     });
   }
 

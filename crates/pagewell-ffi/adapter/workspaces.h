@@ -6,8 +6,13 @@
 
 #include <c10/core/Allocator.h>
 
+#include <algorithm>
 #include <map>
+#include <mutex>
+#include <set>
 #include <shared_mutex>
+
+#include "library.h"
 
 // The header that declares these includes those of four CUDA libraries, which may not be installed. So the
 // build copies the fields out of it.
@@ -37,5 +42,48 @@ void visit_workspaces(Visit visit) {
   }
 #endif
 }
+
+// Keeps one device's workspaces for the graphs that may use them. A graph is known by its capture group.
+class Workspaces {
+ public:
+  explicit Workspaces(pagewell_manager *manager) : manager_(manager) {}
+
+  void keep(void *pointer, uint64_t group) {
+    std::lock_guard lock(mutex_);
+    users_[pointer].insert(group);
+  }
+
+  // PyTorch has freed it.
+  void free(void *pointer) {
+    std::unique_lock lock(mutex_);
+    freed_.insert(pointer);
+    lock.unlock();
+    free_unused();
+  }
+
+  // The graph's pool is gone.
+  void forget(uint64_t group) {
+    std::unique_lock lock(mutex_);
+    for (auto &[pointer, groups] : users_) groups.erase(group);
+    lock.unlock();
+    free_unused();
+  }
+
+  void free_unused() {
+    std::lock_guard lock(mutex_);
+    auto is_gone = [&](uint64_t group) { return pagewell_internal_graphs_are_destroyed(manager_, group); };
+    std::erase_if(freed_, [&](void *pointer) {
+      if (!std::ranges::all_of(users_[pointer], is_gone)) return false;
+      warn(pagewell_free(manager_, pointer));
+      return users_.erase(pointer) > 0;
+    });
+  }
+
+ private:
+  pagewell_manager *const manager_;
+  std::mutex mutex_;
+  std::map<void *, std::set<uint64_t>> users_;
+  std::set<void *> freed_;
+};
 
 }  // namespace pagewell

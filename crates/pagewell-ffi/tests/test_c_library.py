@@ -80,6 +80,11 @@ def test_an_old_driver_is_synchronised_with_no_lock_held_and_before_reuse(on_moc
         hook.value = None
         for _ in range(5000):
             manager.free(manager.allocate(1, new_stream()))
+        manager.allow_undeclared_uses()
+        for _ in range(5000):
+            manager.register_stream(stream)
+            manager.free(manager.allocate(1, stream))
+            manager.retire_stream(stream)
     """)
 
 

@@ -180,3 +180,28 @@ def test_every_peer_can_read_an_array_and_nccl_registers_no_graph(on_cupy):
                 with cupy.cuda.Device(device):
                     assert all(holds(array, 7) for array in arrays)
     """)
+
+
+def test_pytorch_on_its_own_allocator_keeps_its_captures(on_cupy):
+    on_cupy("""
+        import torch
+        tensor, graph = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
+        full(1, 1)
+        with torch.cuda.graph(graph, capture_error_mode="relaxed"):
+            tensor += 1
+            for mib in (64, 96, 128):
+                with new_stream():
+                    full(mib, 1)
+        graph.replay()
+        assert tensor.sum() == 16
+    """)
+
+
+def test_cupys_limit_leaves_a_pytorch_that_is_installed_later_alone(on_cupy):
+    on_cupy("""
+        import torch
+        cupy.get_default_memory_pool().set_limit(100 * MIB)
+        pagewell.torch.install()
+        tensor = torch.empty(200 * MIB, dtype=torch.uint8, device="cuda")
+        pytest.raises(cupy.cuda.memory.OutOfMemoryError, cupy.empty, 120 * MIB, "uint8")
+    """)

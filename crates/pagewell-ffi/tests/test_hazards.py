@@ -299,3 +299,20 @@ def test_cublas_workspaces_outlast_the_graphs_that_use_them(on_torch):
         del graph, bystanders
         assert pagewell.usage().bytes_in_use <= held - workspaces
     """)
+
+
+def test_workspaces_do_not_pile_up_in_a_pool_that_outlives_its_graphs(on_torch):
+    on_torch("""
+        matrix, pool, held = torch.ones(64, 4096, device="cuda"), torch.cuda.graph_pool_handle(), []
+        matrix @ matrix.T
+        def capture():
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool=pool):
+                matrix @ matrix.T
+            torch._C._cuda_clearCublasWorkspaces()
+            return graph
+        lasting = capture()
+        for _ in range(12):
+            capture(), time.sleep(0.1)
+            held.append(pagewell.usage().bytes_reserved)
+        assert held[-1] <= held[3], held
+    """)

@@ -1,6 +1,7 @@
 //! Typed device memory that goes wherever cudarc takes a slice.
 
 mod alloc;
+mod branches;
 #[cfg(unix)]
 mod share;
 mod tracked;
@@ -51,6 +52,7 @@ impl<T> CudaBuffer<T> {
         if pooled.has_events() && pooled.home.capture_origin().is_none() {
             pooled.try_track()?;
         }
+        pooled.note_turnover();
         Ok(Self { address, len, memory: Memory::Pooled(pooled) })
     }
 
@@ -141,10 +143,8 @@ impl<T> CudaBuffer<T> {
         if !other.pool().memory().owns(&pooled.handle) {
             return Err(Error::UnknownStream);
         }
-        if pooled.hold_for(other)? || !pooled.has_events() {
-            pooled.join_home(other.stream())?;
-        }
-        Ok(())
+        pooled.hold_for(other)?;
+        pooled.join_home(other.stream())
     }
 
     /// A view of some elements.

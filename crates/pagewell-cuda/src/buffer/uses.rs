@@ -9,7 +9,9 @@ use cudarc::driver::{CudaStream, LaunchArgs};
 use pagewell::{Error, Handle, StreamId};
 
 use super::Tracked;
-use crate::driver::{call, enter, enter_raw, lift};
+use super::branches::Branches;
+use crate::captures::ContextHandle;
+use crate::driver::{enter, lift};
 use crate::graph::Launches;
 use crate::pool::lock;
 use crate::{CudaStorage, PoolStream};
@@ -48,8 +50,9 @@ pub(super) struct Pooled {
 struct Users {
     streams: Vec<PoolStream>,
     graphs: Vec<(Arc<Launches>, Access)>,
-    /// The handles of other contexts that may be copying from the buffer.
-    peers: Vec<usize>,
+    branches: Branches,
+    /// The other contexts that may be copying from the buffer.
+    peers: Vec<ContextHandle>,
 }
 
 impl Pooled {
@@ -82,25 +85,24 @@ impl Pooled {
         Ok(self.tracked())
     }
 
-    /// Keeps the memory from reuse until `other` has done the work that it has at the drop. Returns true at
-    /// the first call for that stream.
-    pub(super) fn hold_for(&self, other: &PoolStream) -> Result<bool, Error> {
+    /// Keeps the memory from reuse until `other` has done the work that it has at the drop.
+    pub(super) fn hold_for(&self, other: &PoolStream) -> Result<(), Error> {
         self.handle.use_on(other.id())?;
         let streams = &mut lock(&self.users).streams;
         let new =
             other.id() != self.home.id() && !streams.iter().any(|known| known.id() == other.id());
         streams.extend(new.then(|| other.clone()));
-        Ok(new)
+        Ok(())
     }
 
     /// Makes `stream` wait for the buffer's own. No wait can reach into a capture or out of one, and a stream
     /// has finished its work before it is captured.
     pub(super) fn join_home(&self, stream: &CudaStream) -> Result<(), Error> {
-        let in_capture = |stream: &CudaStream| {
-            // SAFETY: the stream is alive, and only a pool with captures asks the driver about it.
-            !unsafe { self.home.pool().captures_of(stream.cu_stream()) }.is_empty()
+        let capture = |stream: &CudaStream| {
+            // SAFETY: the stream is alive, and one of another context is in no capture of the pool's.
+            unsafe { self.home.pool().captures_of(stream.cu_stream()) }.first().map(Arc::as_ptr)
         };
-        if in_capture(stream) != in_capture(self.home.stream()) {
+        if capture(stream) != capture(self.home.stream()) {
             return Ok(());
         }
         Ok(lift("ordering two streams", stream.join(&self.home.reachable()))?)
@@ -155,21 +157,41 @@ impl Pooled {
     pub(super) unsafe fn note(&self, stream: CUstream, access: Access) -> Order {
         let pool = self.home.pool();
         self.await_peers(access);
-        // SAFETY: the caller's promise is the same.
-        let captures = unsafe { pool.captures_of(stream) };
-        captures.iter().for_each(|capture| self.link(capture, access));
-        if !captures.is_empty() || !self.has_events() {
-            return Order::Settled;
-        }
         // cudarc's event covers only the latest read, and the pool's fences cover them all.
         if !self.home.has_handle(stream)
             && let Some(other) = pool.registered_as(stream)
+            && self.has_events()
         {
             let _ = self.hold_for(&other);
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { self.follow_graphs(stream, self.tracked(), access) };
-        Order::Events
+        let captures = unsafe { pool.captures_of(stream) };
+        captures.iter().for_each(|capture| self.link(capture, access));
+        if !self.has_events() {
+            return Order::Settled;
+        }
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            match captures.first() {
+                Some(capture) => lock(&self.users).branches.note(capture, stream, access),
+                None => self.follow_graphs(stream, self.tracked(), access),
+            }
+        }
+        if captures.is_empty() { Order::Events } else { Order::Settled }
+    }
+
+    /// Counts the work that the buffer's stream has in a capture as a write, since the memory may be a
+    /// temporary of that work. It is called at the buffer's birth and at its drop.
+    pub(super) fn note_turnover(&self) {
+        let home = self.home.stream().cu_stream();
+        // SAFETY: the stream is alive, and is one of the pool's context.
+        unsafe {
+            if self.has_events()
+                && let Some(capture) = self.home.pool().captures_of(home).first()
+            {
+                lock(&self.users).branches.note(capture, home, Access::Write);
+            }
+        }
     }
 
     /// Notes that a graph uses the buffer.
@@ -246,30 +268,29 @@ impl Pooled {
         // SAFETY: the pointer is to a local, which a failure leaves null.
         let _ = unsafe { sys::cuCtxGetCurrent(&mut current) };
         if !current.is_null() && current != self.home.pool().context().cu_ctx() {
-            let peers = &mut lock(&self.users).peers;
-            peers.retain(|&known| known != current.addr());
-            peers.push(current.expose_provenance());
+            let (peers, peer) = (&mut lock(&self.users).peers, ContextHandle::of(current));
+            peers.retain(|&known| known != peer);
+            peers.push(peer);
         }
     }
 
     /// Before a write, waits for the contexts that may be copying from the buffer.
     fn await_peers(&self, access: Access) {
-        if access == Access::Read {
-            return;
-        }
-        for peer in std::mem::take(&mut lock(&self.users).peers) {
-            // SAFETY: the driver refuses a context that has been destroyed, and that has no work left.
-            let _ = unsafe {
-                enter_raw(ptr::with_exposed_provenance_mut(peer))
-                    .and_then(|_entered| call!(cuCtxSynchronize()))
-            };
+        if access == Access::Write {
+            lock(&self.users).peers.retain(|peer| !peer.finish_work());
         }
     }
 }
 
 impl Drop for Pooled {
     fn drop(&mut self) {
-        self.await_peers(Access::Write);
+        self.note_turnover();
+        let peers = std::mem::take(&mut lock(&self.users).peers);
+        if !peers.is_empty() {
+            self.home
+                .pool()
+                .drop_after_all_work(peers.into_iter().map(|peer| (peer, self.handle.clone())));
+        }
         // On another thread, the handle of a per-thread stream has named that thread's. The legacy stream
         // covers both.
         if !self.home.is(self.home.stream()) {

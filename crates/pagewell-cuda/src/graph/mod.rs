@@ -12,7 +12,7 @@ use pagewell::storage::StorageError;
 use pagewell::{Capture, ComputeStorage, Error, GraphMemory, GraphPool};
 
 pub(crate) use self::launches::Launches;
-use crate::driver::lift;
+use crate::driver::{enter, lift};
 use crate::{CudaStorage, KnownCapture, PoolStream};
 
 /// A stream capture in progress. Buffers can be made and dropped in it. Dropping it ends the
@@ -108,6 +108,8 @@ impl GraphCapture {
     /// Ends the capture, and instantiates the graph. If that fails, the capture has ended too.
     pub fn finish(mut self) -> Result<PooledGraph, Error> {
         let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        // Another capture that this thread has open would otherwise forbid the instantiation.
+        let _entered = enter(self.stream.pool().context())?;
         // cudarc may return a deferred error without ending the capture, which the drop then does.
         let graph = lift("cuStreamEndCapture", self.stream.stream().end_capture(flags))?;
         let (graph, capture) = graph
@@ -162,8 +164,8 @@ impl PooledGraph {
     ///
     /// A launch borrows nothing, so the caller sees to this: all memory that the graph uses and the
     /// pool did not give is still alive, and no slice of a [`PinnedBuffer`](crate::PinnedBuffer) that
-    /// it uses is borrowed, nor the [`inner`](crate::CudaBuffer::inner) slice of a buffer. If it shares a
-    /// [`GraphPool`], no other graph of that is running.
+    /// it uses is borrowed, nor the [`inner`](crate::CudaBuffer::inner) slice of a buffer. No copy to another
+    /// GPU still reads a buffer that it writes. If it shares a [`GraphPool`], no other graph of that is running.
     pub unsafe fn launch(&self) -> Result<(), Error> {
         self.launches.launch(|| lift("cuGraphLaunch", self.graph.launch()))?;
         let follow = |other: &PoolStream| other.stream().join(self.launches.stream().stream());

@@ -121,6 +121,22 @@ fn memory_waits_for_a_slow_reader_that_was_not_the_last() {
 }
 
 #[test]
+fn use_on_orders_a_kernel_that_is_given_the_bare_address() {
+    let gpu = gpu!();
+    let pool = gpu.pool(Preset::Auto);
+    let [a, b] = [(); 2].map(|()| pool.on(&gpu.stream()).unwrap());
+    let (mut source, seen) =
+        (a.alloc_zeros::<u32>(1024).unwrap(), b.alloc_zeros::<u32>(1024).unwrap());
+    let (from, to) = (source.device_ptr(b.stream()).0, seen.device_ptr(b.stream()).0);
+    for value in 1..3 {
+        gpu.work(a.stream(), &mut source, None, value, 30);
+        source.use_on(&b).unwrap();
+        gpu.copy(b.stream(), to, from, 4096, 0);
+        assert_eq!(b.stream().clone_dtoh(&seen).unwrap(), [value; 1024]);
+    }
+}
+
+#[test]
 fn without_event_tracking_use_on_orders_a_launch_on_another_stream() {
     let gpu = gpu!();
     let context = pagewell_cuda::context(0).unwrap();

@@ -243,6 +243,45 @@ fn a_graph_is_ordered_with_other_streams_work_on_its_buffers_and_keeps_them() {
 }
 
 #[test]
+fn the_streams_of_a_capture_are_ordered_by_their_buffers() {
+    let gpu = gpu!();
+    let pool = gpu.pool(Preset::Auto);
+    let [on, side] = [(); 2].map(|()| pool.on(&gpu.stream()).unwrap());
+    let mut output = on.alloc_zeros::<u32>(WORDS).unwrap();
+    let capture = on.begin_capture().unwrap();
+    capture.include(&side).unwrap();
+    side.stream().join(on.stream()).unwrap();
+    let mut temporary = on.alloc_zeros::<u32>(WORDS).unwrap();
+    gpu.work(on.stream(), &mut temporary, None, 7, 30);
+    gpu.work(side.stream(), &mut output, Some(&temporary), 0, 10);
+    drop(temporary);
+    fill(&gpu, &on, &mut on.alloc_zeros::<u32>(WORDS).unwrap(), 9);
+    on.stream().join(side.stream()).unwrap();
+    launch(&capture.finish().unwrap());
+    assert!(on.stream().clone_dtoh(&output).unwrap() == vec![7; WORDS]);
+}
+
+#[test]
+fn two_captures_can_read_one_buffer_and_one_may_be_of_the_per_thread_stream() {
+    let gpu = gpu!();
+    let pool = gpu.pool(Preset::Auto);
+    let (home, on) =
+        (pool.on(&gpu.stream()).unwrap(), pool.on(&gpu.context.per_thread_stream()).unwrap());
+    let weights = home.alloc_from(&[3u32; 64]).unwrap();
+    let [mut first, mut second] = [&home, &on].map(|it| it.alloc_zeros::<u32>(64).unwrap());
+    let captures = [&home, &on].map(|it| it.begin_capture().unwrap());
+    home.stream().memcpy_dtod(&weights, &mut first).unwrap();
+    on.stream().memcpy_dtod(&weights, &mut second).unwrap();
+    let [home_graph, graph] = captures.map(|it| it.finish().unwrap());
+    launch(&home_graph);
+    drop((home_graph, weights));
+    let _next = home.alloc_from(&[9u32; 64]).unwrap();
+    gpu.context.synchronize().unwrap();
+    launch(&graph);
+    assert_eq!([&first, &second].map(|it| on.stream().clone_dtoh(it).unwrap()), [[3; 64]; 2]);
+}
+
+#[test]
 fn a_capture_that_the_pool_does_not_know_gets_an_error_and_no_memory() {
     let gpu = gpu!();
     let on = gpu.pool(Preset::Auto).on(&gpu.stream()).unwrap();

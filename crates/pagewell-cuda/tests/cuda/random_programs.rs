@@ -174,7 +174,7 @@ fn agrees(gpu: &Gpu, seed: u64) -> bool {
     let (steps, streams) = (program(seed), [(); STREAMS].map(|()| gpu.stream()));
     let config =
         MemoryConfiguration::from([Preset::Auto, Preset::Auto, Preset::Sliced][seed as usize % 3]);
-    let pool = gpu.pool(if seed % 2 == 0 { config } else { config.limit(80 * MIB) });
+    let pool = gpu.pool(if seed.is_multiple_of(2) { config } else { config.limit(80 * MIB) });
     let on: Vec<_> = streams[..REGISTERED].iter().map(|stream| pool.on(stream).unwrap()).collect();
     run!(gpu, streams, streams, steps, std::convert::identity)
         == run!(gpu, streams, on, steps, Result::unwrap)

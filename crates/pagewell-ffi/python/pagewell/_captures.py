@@ -1,8 +1,8 @@
 """Has the graph captures of this process announced to the library, before they begin.
 
 The library learns that freed memory is safe to move from an event over the whole context, and such
-an event invalidates any capture in progress. PyTorch tells its allocator of a capture, and CuPy is
-made to. Once a library is imported that can be made to do neither, pagewell does without the event.
+an event invalidates any capture in progress. PyTorch tells the adapter of a capture, and CuPy is
+made to. Once a library is imported that does not, pagewell does without the event.
 """
 
 import functools
@@ -14,7 +14,11 @@ from typing import Any
 from ._imports import after_import
 from ._native import api, captures_are_announced, manager
 
-_SILENT = ("cuda.core", "jax", "onnxruntime", "paddle", "tensorflow", "tensorrt", "warp")
+_SILENT = ("cuda.core", "jax", "onnxruntime", "paddle", "tensorflow", "tensorrt", "torch", "warp")
+
+# The libraries that are imported and may capture, and those whose captures are announced.
+_capturing: set[str] = set()
+_announcing: set[str] = set()
 
 # The manager and capture group of each stream that CuPy is capturing, by its handle.
 _open: dict[int, list[tuple[c_void_p, int]]] = {}
@@ -24,10 +28,25 @@ _open: dict[int, list[tuple[c_void_p, int]]] = {}
 def watch() -> None:
     # NCCL would register a graph's buffers with other GPUs, as if each were one plain allocation.
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
-    captures_are_announced(1)
+    _tell()
     after_import("cupy", _watch_cupy)
     for name in _SILENT:
-        after_import(name, lambda _module: captures_are_announced(0))
+        after_import(name, lambda module: _note_capturing(module.__name__))
+
+
+def note_announcing(name: str) -> None:
+    _announcing.add(name)
+    watch()
+    _tell()
+
+
+def _note_capturing(name: str) -> None:
+    _capturing.add(name)
+    _tell()
+
+
+def _tell() -> None:
+    captures_are_announced(_capturing <= _announcing)
 
 
 def _close(stream: int) -> None:
@@ -73,4 +92,4 @@ def _watch_cupy(cupy: Any) -> None:
         runtime.streamBeginCapture = announcing(runtime.streamBeginCapture)
         runtime.streamEndCapture = closing(runtime.streamEndCapture)
     except (AttributeError, TypeError):
-        captures_are_announced(0)
+        _note_capturing("cupy")

@@ -9,12 +9,10 @@ import cupy
 
 from . import _errors, _pool
 from ._cupy_streams import streams
-from ._native import UNLIMITED, address_of, api, manager
+from ._native import LIMIT_OF_CUPY, UNLIMITED, address_of, api, manager
 
 # CuPy rounds sizes up to this, and its kernels may count on it.
 _UNIT = 512
-# `LimitOf::CuPy` in the library.
-_LIMIT_OF_CUPY = 2
 _COUNT, _FREE = address_of("internal_cupy_count"), address_of("internal_cupy_free")
 
 
@@ -58,7 +56,7 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
     def _apply_limit(self, account: _Account) -> None:
         account.limit = self._former.get_limit()
         reserved = account.limit if account.limit and _is_alone() else UNLIMITED
-        api.internal_set_limit(account.manager, _LIMIT_OF_CUPY, reserved)
+        api.internal_set_limit(account.manager, LIMIT_OF_CUPY, reserved)
 
     def malloc(self, size: int) -> Any:
         if size <= 0:

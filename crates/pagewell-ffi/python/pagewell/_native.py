@@ -9,6 +9,8 @@ from ._errors import ConfigError, OutOfMemoryError, PagewellError, StateError
 
 FOLDER = Path(__file__).resolve().parent
 UNLIMITED = 2**64 - 1
+# `LimitOf::CuPy` in the library.
+LIMIT_OF_CUPY = 2
 
 _ERRORS = {1: OutOfMemoryError, 2: OutOfMemoryError, 3: ConfigError, 5: ConfigError, 7: StateError}
 _ARGUMENTS: dict[str, list[Any]] = {

@@ -12,6 +12,7 @@ from typing import Any
 from . import _adapter, _captures, _pool
 from ._config import Config, configure
 from ._errors import PagewellError
+from ._native import LIMIT_OF_CUPY, UNLIMITED, api, devices_in_use, manager
 
 __all__ = ["install"]
 
@@ -75,6 +76,9 @@ def _replace_allocator(torch: Any) -> None:
             os.environ[_WARNED] = reason
             warnings.warn(f"{reason}. PyTorch keeps its own allocator", stacklevel=3)
         return
-    _captures.watch()
+    _captures.note_announcing("torch")
+    # Until now, CuPy's limit could bound all that is reserved.
+    for device in devices_in_use():
+        api.internal_set_limit(manager(device), LIMIT_OF_CUPY, UNLIMITED)
     cuda = torch.cuda
     _pool.device_getters.append(lambda: cuda.current_device() if cuda.is_initialized() else None)

@@ -30,6 +30,12 @@ unsafe extern "C" fn pagewell_internal_share(
     }
 }
 
+/// Whether the graphs of a capture group are known to be gone. One that allocated nothing never is.
+#[unsafe(no_mangle)]
+extern "C" fn pagewell_internal_graphs_are_destroyed(manager: &Manager, group: u64) -> bool {
+    manager.as_cuda().is_some_and(|cuda| cuda.are_destroyed(group))
+}
+
 /// If an address lies in a plain page, which legacy IPC would send whole, stores that page's start and size.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pagewell_internal_plain_page(

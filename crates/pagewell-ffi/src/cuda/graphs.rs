@@ -156,6 +156,18 @@ impl Graphs {
         Ok(state.last_group)
     }
 
+    /// Whether a group is known to have had graphs of its own, and they have all been destroyed.
+    pub(super) fn are_destroyed(&self, group: u64) -> bool {
+        let state = lock(&self.state);
+        let mut lives = state
+            .finished
+            .iter()
+            .map(|(life, _)| life)
+            .filter(|life| life.groups == [group])
+            .peekable();
+        lives.peek().is_some() && lives.all(|life| life.destroyed.load(Ordering::Acquire))
+    }
+
     pub(super) fn end_group(&self, group: u64, release: bool) -> Result<()> {
         let mut state = lock(&self.state);
         *state.groups.get_mut(&group).ok_or_else(|| {

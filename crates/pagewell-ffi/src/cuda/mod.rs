@@ -234,6 +234,10 @@ impl Cuda {
         self.graphs.begin_group(self.memory())
     }
 
+    pub(crate) fn are_destroyed(&self, group: u64) -> bool {
+        self.graphs.are_destroyed(group)
+    }
+
     pub(crate) fn end_group(&self, group: u64, release: bool) -> Result<()> {
         self.graphs.end_group(group, release)?;
         self.graphs.update(&self.streams, true);

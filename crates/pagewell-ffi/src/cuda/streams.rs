@@ -54,6 +54,14 @@ pub(super) struct Streams {
     allows_undeclared_uses: AtomicBool,
 }
 
+/// Adds a stream. The manager may be full of retired ones, whose work is known to be done only after a wait.
+fn with_room<T>(memory: &MemoryManagement<CudaStorage>, add: impl Fn() -> Result<T>) -> Result<T> {
+    add().or_else(|_| {
+        finish_all_work(memory.storage());
+        add()
+    })
+}
+
 impl Streams {
     fn read(&self) -> RwLockReadGuard<'_, Table> {
         self.table.read().unwrap_or_else(PoisonError::into_inner)
@@ -124,11 +132,8 @@ impl Streams {
             Key::PerThread(_) => unsafe { Stream::from_raw(stream.pointer()) },
             _ => Stream::transient(),
         };
-        let add = || Ok(self.add(&mut self.write(), memory, key, reachable.clone())?.known.clone());
-        add().or_else(|_: Failure| {
-            // The manager may be full of retired streams whose work is not known to be done.
-            finish_all_work(memory.storage());
-            add()
+        with_room(memory, || {
+            Ok(self.add(&mut self.write(), memory, key, reachable.clone())?.known.clone())
         })
     }
 
@@ -171,14 +176,16 @@ impl Streams {
         if stream.is_legacy() || stream == Raw::PER_THREAD {
             return Ok(());
         }
-        let (key, table) = (Key::Registered(stream), &mut self.write());
-        // SAFETY: the caller's promise is the same, and the entry goes when the stream is retired.
-        unsafe {
-            let listed = self.add(table, memory, key, Stream::from_raw(stream.pointer()))?;
-            listed.watched.get_or_insert_with(|| watch(memory.storage(), stream.pointer()));
-            listed.registrations += 1;
-        }
-        Ok(())
+        with_room(memory, || {
+            let (key, table) = (Key::Registered(stream), &mut self.write());
+            // SAFETY: the caller's promise is the same, and the entry goes when the stream is retired.
+            unsafe {
+                let listed = self.add(table, memory, key, Stream::from_raw(stream.pointer()))?;
+                listed.watched.get_or_insert_with(|| watch(memory.storage(), stream.pointer()));
+                listed.registrations += 1;
+            }
+            Ok(())
+        })
     }
 
     pub(super) fn retire(&self, memory: &MemoryManagement<CudaStorage>, stream: Raw) -> Result<()> {
