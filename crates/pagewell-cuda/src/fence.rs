@@ -17,7 +17,7 @@ use crate::stream::{Kind, Stream};
 
 /// How long an event takes to pass on a context that has no work. Unlike a stream, a context cannot be asked
 /// whether it is idle, so a new event is polled for this long. That costs less than growing would.
-const IDLE_EVENT: Duration = Duration::from_micros(20);
+const IDLE_EVENT: Duration = Duration::from_micros(5);
 
 /// One context, and its events that no fence is using.
 #[derive(Debug)]

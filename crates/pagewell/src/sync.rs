@@ -31,6 +31,13 @@ mod sleeping {
         pub(crate) fn lock(&self) -> LongGuard<'_, T> {
             self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
         }
+
+        pub(crate) fn try_lock(&self) -> Option<LongGuard<'_, T>> {
+            match self.0.try_lock() {
+                Err(std::sync::TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+                outcome => outcome.ok(),
+            }
+        }
     }
 }
 #[cfg(feature = "std")]

@@ -99,6 +99,7 @@ impl Cuda {
     pub unsafe fn alloc(&self, request: Request<'_>, stream: Raw) -> Result<u64> {
         // SAFETY: the caller's promise is the same.
         let home = unsafe { self.enter(stream) }?;
+        self.streams.note_turn(&self.pointers.memory, id_of(home.as_ref()));
         let alloc = || {
             self.pointers.alloc(
                 request.on(id_of(home.as_ref())),

@@ -4,6 +4,8 @@
 //! behind our back and its handle used again, so it is known by the driver's id for it, and is fenced
 //! directly only while a caller passes it in.
 
+use std::cell::Cell;
+use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::thread::{self, ThreadId};
@@ -73,6 +75,20 @@ impl Streams {
 
     pub(super) fn registered(&self, stream: Raw) -> Option<Arc<Known>> {
         self.read().get(&Key::Registered(stream)).map(|listed| listed.known.clone())
+    }
+
+    /// Notes the stream that this thread allocates on. When it turns to another, what the last has freed is
+    /// fenced at once, before the new one has work that a fence over the device would have to outlast.
+    pub(super) fn note_turn(&self, memory: &MemoryManagement<CudaStorage>, stream: StreamId) {
+        thread_local!(static LAST: Cell<(usize, StreamId)> = const { Cell::new((0, StreamId::DEFAULT)) });
+        let table = ptr::from_ref(self).addr();
+        if self.allows_undeclared_uses.load(Ordering::Relaxed)
+            && let (last_table, last) = LAST.replace((table, stream))
+            && last_table == table
+            && last != stream
+        {
+            memory.fence_frees(last);
+        }
     }
 
     pub(super) fn allow_undeclared_uses(

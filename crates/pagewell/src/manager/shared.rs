@@ -66,6 +66,10 @@ impl<S: ComputeStorage> Shared<S> {
         Locked { shared: self, guard: Some(self.central.lock()) }
     }
 
+    pub(super) fn try_lock(&self) -> Option<Locked<'_, S>> {
+        Some(Locked { shared: self, guard: Some(self.central.try_lock()?) })
+    }
+
     /// Gives a stream a lane. The first stream is the default one.
     pub(super) fn add_stream(self: &Arc<Self>, stream: S::Stream) -> Result<StreamId, Error> {
         let central = &mut *self.lock();

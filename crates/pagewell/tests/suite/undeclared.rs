@@ -125,3 +125,27 @@ fn a_storage_that_cannot_fence_the_device_refuses_undeclared_uses() {
         sim_on(SimStorage::with_limits(Limits::new(256, GIB)), MemoryConfiguration::new());
     assert!(matches!(memory.allow_undeclared_uses(StreamId::DEFAULT), Err(Error::Storage(_))));
 }
+
+#[test]
+fn an_early_fence_lets_memory_move_while_later_work_runs_and_covers_no_later_free() {
+    for fences_early in [false, true] {
+        let (device, memory) = sim(pagewell::Preset::Auto);
+        let [_, a, c] = streams(&memory);
+        [a, c].iter().for_each(|(id, _)| memory.allow_undeclared_uses(*id).unwrap());
+        let later = memory.reserve_with(Request::new(32 * MIB).on(a.0)).unwrap();
+        write_new(&device, &memory, a, 64 * MIB);
+        device.step();
+        if fences_early {
+            memory.fence_frees(a.0);
+        }
+        device.keep_busy(c.1);
+        let first = memory.reserve_with(Request::new(64 * MIB).on(c.0)).unwrap();
+        assert_eq!(device.held() / MIB, if fences_early { 96 } else { 160 });
+
+        device.launch(READER, &later.bind());
+        drop(later);
+        write_new(&device, &memory, c, 32 * MIB);
+        drop(first);
+        assert_eq!(device.violations(), [""; 0]);
+    }
+}

@@ -9,6 +9,7 @@ use super::start::start;
 use crate::config::MemoryConfiguration;
 use crate::counters::{LabelUsage, MemoryUsage, Usage};
 use crate::error::{Error, OutOfMemory};
+use crate::fences::Point;
 use crate::manager::shared::Shared;
 use crate::request::{Request, StreamId};
 use crate::snapshot::Snapshot;
@@ -181,6 +182,20 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         let lane = central.check_stream(stream)?;
         central.fences.allow_undeclared_uses(lane);
         Ok(())
+    }
+
+    /// Records a fence for what `stream` has freed so far. Call it on turning to another stream, if this one
+    /// [allows undeclared uses](Self::allow_undeclared_uses). Otherwise that fence is recorded when the memory
+    /// is wanted, and covers the work that the device has been given meanwhile too.
+    ///
+    /// It only saves memory, so it does nothing where it would have to wait for another thread.
+    pub fn fence_frees(&self, stream: StreamId) {
+        if let Some(mut central) = self.shared().try_lock()
+            && let Ok(lane) = central.check_stream(stream)
+        {
+            let tick = central.lanes[lane].peek().tick();
+            central.fences.passed(Point { lane, tick });
+        }
     }
 
     /// Says that a stream gets no more work, and lets go of it. Its handles stay valid, and its
