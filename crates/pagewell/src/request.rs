@@ -53,7 +53,6 @@ impl Lifetime {
 pub(crate) enum Placement {
     Pooled,
     Unpooled,
-    #[cfg_attr(not(all(feature = "share", unix)), expect(dead_code))]
     Shareable,
 }
 
