@@ -175,6 +175,8 @@ class Strand:
         # The first stream may be the default one, which cannot be captured.
         stream, source = self.dice.choice(self.streams[1:]), self.dice.choice(list(self.arrays))
         words = self.arrays[source].words
+        # The library may allocate on the stream, to prepare the capture.
+        self.order(stream, self.owed[stream])
         # A graph of PyTorch's has memory of its own. One of CuPy's takes the stream's.
         scratch, output = (self.new_array(stream, words, self.is_torch) for _ in range(2))
         self.graphs[output] = source, scratch

@@ -55,7 +55,9 @@ class Runner:
         self.library.wait(stream, self.streams[other])
 
     def record_stream(self, stream, name):
-        self.arrays[name].record_stream(stream)
+        # PyTorch's allocator forgets a use that is recorded while any thread captures.
+        with self.capturing:
+            self.arrays[name].record_stream(stream)
 
     def free(self, _stream, name):
         del self.arrays[name]
@@ -123,6 +125,10 @@ def load_kernels(library):
 def main(name, first, count):
     library = {"torch": PyTorch, "cupy": CuPy}[name]()
     load_kernels(library)
+    # While any graph lives, PyTorch keeps two tensors for its random numbers. Otherwise a program
+    # would allocate and free those unawares.
+    with library.on(stream := library.stream(False, False)):
+        _lasting = library.capture(stream, library.full((SAMPLES,), 0))
     gate = Gate()
     gc.freeze()
     with ThreadPoolExecutor(3, initializer=library.synchronise) as threads:
