@@ -166,6 +166,44 @@ impl Trace {
         peak.try_into().unwrap_or(u64::MAX)
     }
 
+    /// The most that is needed if no stream ever waits, and none finishes its work before a step ends. That
+    /// is the sum of the streams' own peaks, where an allocation that another stream uses counts until the
+    /// end of the step in which it is freed.
+    pub fn in_flight_peak_bytes(&self) -> u64 {
+        #[derive(Clone, Copy, Default)]
+        struct Level {
+            held: u128,
+            /// The part of `held` that is freed, and waits for the end of the step.
+            waiting: u128,
+            peak: u128,
+        }
+        let mut levels = vec![Level::default(); self.streams.into()];
+        // The bytes and stream of each slot, and whether another stream uses it.
+        let mut slots = vec![(0, 0, false); self.slots()];
+        for event in &self.events {
+            match *event {
+                Event::Alloc { slot, bytes, stream, .. } => {
+                    slots[slot as usize] = (u128::from(bytes), stream, false);
+                    let level = &mut levels[usize::from(stream)];
+                    level.held += u128::from(bytes);
+                    level.peak = level.peak.max(level.held);
+                }
+                Event::Use { slot, stream } => {
+                    let (_, own, is_shared) = &mut slots[slot as usize];
+                    *is_shared |= stream != *own;
+                }
+                Event::Free { slot } => match slots[slot as usize] {
+                    (bytes, stream, true) => levels[usize::from(stream)].waiting += bytes,
+                    (bytes, stream, false) => levels[usize::from(stream)].held -= bytes,
+                },
+                Event::Step | Event::Trim => {
+                    levels.iter_mut().for_each(|it| it.held -= std::mem::take(&mut it.waiting))
+                }
+            }
+        }
+        levels.iter().map(|level| level.peak).sum::<u128>().try_into().unwrap_or(u64::MAX)
+    }
+
     /// Multiplies every size by `fraction`, rounding up, for a smaller device.
     pub fn scale(&mut self, fraction: f64) {
         (self.recorded_peak, self.recorded_failure) = (None, None);

@@ -98,6 +98,33 @@ impl<'a> Replay<'a> {
         Ok(outcome)
     }
 
+    /// The least limit under which every request is served, to within a mebibyte or a thousandth. It replaces
+    /// the limit of `config`. It is `None` if a request fails even with no limit.
+    ///
+    /// It is found by bisection. The trace has run under the limit that is returned, and has failed just
+    /// below it. Placement changes with the limit, so a higher one can fail too, though that is rare.
+    pub fn least_limit<D: Device>(
+        &self,
+        device: &mut D,
+        config: impl Into<MemoryConfiguration>,
+    ) -> Result<Option<u64>, Error> {
+        let config = config.into();
+        let mut peak_under = |limit| Player::new(self.trace, device, config.clone())?.peak_under(limit);
+        let Some(peak) = peak_under(None)? else { return Ok(None) };
+        let (mut fails, mut runs) = (self.trace.peak_live_bytes().saturating_sub(1), peak);
+        while peak_under(Some(runs))?.is_none() {
+            if runs == u64::MAX {
+                return Ok(None);
+            }
+            (fails, runs) = (runs, runs.max(1).saturating_mul(2));
+        }
+        while runs.saturating_sub(fails) > (runs / 1000).max(1 << 20) {
+            let limit = fails.midpoint(runs);
+            *(if peak_under(Some(limit))?.is_some() { &mut runs } else { &mut fails }) = limit;
+        }
+        Ok(Some(runs))
+    }
+
     /// Whether the [request that failed](Trace::recorded_failure) in the traced program is served,
     /// and all before it, within the room that the program had. That room replaces the limit of
     /// `config`. It is `None` if no request failed.

@@ -117,6 +117,19 @@ impl<'a, D: Device> Player<'a, D> {
             && self.memory.totals().bytes_reserved <= failure.room)
     }
 
+    /// Plays under a limit, and returns the peak of reserved bytes. It stops with `None` at a refusal.
+    pub(super) fn peak_under(mut self, limit: Option<u64>) -> Result<Option<u64>, Error> {
+        let _ = self.memory.stop_recording();
+        self.memory.set_limit(limit)?;
+        self.memory.reset_peaks();
+        while self.position < self.trace.events().len() && self.outcome.first_failure.is_none() {
+            self.play_to(self.position + 1)?;
+        }
+        self.device.finish()?;
+        let peak = self.memory.totals().peak_bytes_reserved;
+        Ok(self.outcome.first_failure.is_none().then_some(peak))
+    }
+
     fn after_alloc(&mut self, slot: usize, stream: u16) -> Result<(), Error> {
         self.outcome.allocs += 1;
         let Some(handle) = &self.handles[slot] else {

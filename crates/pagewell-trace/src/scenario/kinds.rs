@@ -1,5 +1,6 @@
 //! The scenarios. Their sizes are plausible, and mean nothing more.
 
+use std::collections::VecDeque;
 use std::iter::repeat_n;
 use std::ops::RangeInclusive;
 
@@ -10,7 +11,7 @@ const MIB: u64 = 1 << 20;
 
 type Kind = (&'static str, fn(&mut Script));
 
-pub(super) const ALL: [Kind; 14] = [
+pub(super) const ALL: [Kind; 18] = [
     ("two_streams", |script| server(script, 10_000, (2, 2), 6)),
     ("many_streams", |script| server(script, 300, (32, 32), 6)),
     ("kv_streams", growing_caches),
@@ -25,6 +26,10 @@ pub(super) const ALL: [Kind; 14] = [
     ("stream_per_request", |script| server(script, 100, (32, 4096), 1)),
     ("holes", holes),
     ("pieces", pieces),
+    ("ragged", ragged_batches),
+    ("frame_loop", frame_loop),
+    ("batch_job", batch_job),
+    ("warm_survivors", warm_survivors),
 ];
 
 /// The weights of a transformer, in half precision.
@@ -237,4 +242,90 @@ fn pieces(script: &mut Script) {
     script.free(small.into_iter().step_by(2));
     script.alloc(150 * MIB, 0);
     script.step();
+}
+
+/// An encoder on batches of random length. Each size is off by up to a thousandth, as when it depends
+/// on the data, so no two requests are the same.
+fn ragged_batches(script: &mut Script) {
+    fn tensors<const N: usize>(script: &mut Script, size: u64) -> [Slot; N] {
+        [(); N].map(|()| {
+            let bytes = script.pick(size - size / 1000..=size + size / 1000);
+            script.alloc(bytes, 0)
+        })
+    }
+    script.alloc(420 * MIB, 0);
+    for _ in script.repeats(150) {
+        let size = script.pick(1000..=200_000) * KIB;
+        let [mut input] = tensors(script, size);
+        for _ in 0..12 {
+            let [query, key, value, attended] = tensors(script, size);
+            script.free([query, key, value]);
+            let [projected, sum, normalised] = tensors(script, size);
+            script.free([sum, projected]);
+            let [widened, activated] = tensors(script, 4 * size);
+            script.free([widened]);
+            let [narrowed, sum, output] = tensors(script, size);
+            script.free([sum, narrowed, activated, normalised, attended, input]);
+            input = output;
+        }
+        script.free([input]);
+        script.step();
+    }
+}
+
+/// A game: small buffers that live for three frames, render targets at a resolution that drifts, and
+/// textures that a second stream loads.
+fn frame_loop(script: &mut Script) {
+    let texture = |script: &mut Script, stream| {
+        let size = script.pick_by_digits(64 * KIB..=22 * MIB);
+        script.alloc(size, stream)
+    };
+    let mut textures: Vec<Slot> = (0..400).map(|_| texture(script, 0)).collect();
+    let (mut recent, mut scale) = (VecDeque::new(), 1.0_f64);
+    for _ in script.repeats(3000) {
+        scale = (scale + (script.fraction() - 0.5) / 25.0).clamp(0.5, 1.0);
+        let pixels = (3840.0 * scale) as u64 * (2160.0 * scale) as u64;
+        let sizes = [(); 30].map(|()| script.pick_by_digits(256..=256 * KIB));
+        recent.push_back(script.alloc_all(sizes, 0));
+        let targets = script.alloc_all([4, 8, 4, 4].map(|bytes| bytes * pixels), 0);
+        [4, 16, 64, 16, 4].into_iter().for_each(|part| script.scratch([8 * pixels / part], 0));
+        script.free(targets);
+        if script.fraction() < 0.5 {
+            let replaced = &mut textures[script.pick(0..=399) as usize];
+            script.free([*replaced]);
+            *replaced = texture(script, 1);
+            script.use_on(*replaced, 0);
+        }
+        if recent.len() > 3 {
+            script.free(recent.pop_front().into_iter().flatten());
+        }
+        script.step();
+    }
+}
+
+/// A job replaces each of its large inputs, and keeps a small result for each. The inputs go, and it trims.
+fn batch_job(script: &mut Script) {
+    let input = |script: &mut Script| {
+        let size = script.pick(100 * MIB..=150 * MIB);
+        script.alloc(size, 0)
+    };
+    let mut inputs: Vec<Slot> = script.repeats(400).map(|_| input(script)).collect();
+    for slot in &mut inputs {
+        script.free([*slot]);
+        script.alloc(2 * MIB, 0);
+        *slot = input(script);
+    }
+    script.free(inputs);
+    script.step();
+    script.trim();
+}
+
+/// In a pool that is already large, small results are made between large temporaries. The temporaries go,
+/// and it trims.
+fn warm_survivors(script: &mut Script) {
+    script.scratch([20_480 * MIB], 0);
+    let pairs = script.alloc_all(script.repeats(120).flat_map(|_| [190 * MIB, 3 * MIB]), 0);
+    script.free(pairs.into_iter().step_by(2));
+    script.step();
+    script.trim();
 }
