@@ -1,4 +1,4 @@
-//! What fits: a trace on the device, and a request on which the traced program ran out of memory.
+//! What fits: a trace on the device or under a limit, and a request on which the traced program ran out of memory.
 
 use std::io::{self, Write};
 
@@ -6,7 +6,7 @@ use pagewell::storage::Limits;
 use pagewell::{ByteSize, Error, MemoryConfiguration};
 use pagewell_trace::{Replay, SimDevice, Trace};
 
-use crate::terminal::plain;
+use crate::terminal::{percent, plain};
 
 /// If the trace's live peak is more than the device has, says so on standard error and returns that.
 pub fn warn_if_too_large(name: &str, trace: &Trace, limits: &Limits) -> io::Result<Option<String>> {
@@ -35,6 +35,28 @@ pub fn serves_failure(
     let room = trace.recorded_failure().map_or(0, |failure| failure.room);
     limits.capacity = limits.capacity.map(|capacity| capacity.max(room));
     Replay::new(trace).serves_failure(&mut SimDevice::with_limits(limits), config)
+}
+
+/// The least limit under which `config` serves the whole trace. The device is simulated, and is made large
+/// enough, so that a trace can be sized for a device that is not here.
+pub fn least_limit(
+    trace: &Trace,
+    mut limits: Limits,
+    config: MemoryConfiguration,
+) -> Result<Option<u64>, Error> {
+    let ample = trace.peak_live_bytes().saturating_mul(4);
+    limits.capacity = limits.capacity.map(|capacity| capacity.max(ample));
+    Replay::new(trace).least_limit(&mut SimDevice::with_limits(limits), config)
+}
+
+/// The end of a sentence that begins with a strategy's name.
+pub fn describe_least_limit(limit: Option<u64>, live_peak: u64) -> String {
+    let Some(limit) = limit else { return "has a request that fails under any limit.".into() };
+    format!(
+        "runs under a limit of {} MiB, which is {} above the live peak.",
+        limit.div_ceil(1 << 20),
+        percent(limit.saturating_sub(live_peak), live_peak)
+    )
 }
 
 /// A sentence on the trace's recorded failure, from each strategy's name and answer.

@@ -35,6 +35,9 @@ pub struct Args {
     /// Timed passes after the first, of which the best counts
     #[arg(long, value_name = "N", default_value_t = 5)]
     passes: u32,
+    /// Also search for the least limit under which every request is served
+    #[arg(long)]
+    least_limit: bool,
     /// Print one JSON object a line, for each trace and preset
     #[arg(long)]
     json: bool,
@@ -80,7 +83,12 @@ pub fn run(args: &Args) -> Result<ExitCode> {
                     return Ok(ExitCode::FAILURE);
                 }
             };
+            let least_limit_bytes = match args.least_limit {
+                true => fit::least_limit(trace, limits, config.clone())?,
+                false => None,
+            };
             let row = Row {
+                least_limit_bytes,
                 trace: name,
                 preset,
                 backend: args.target.backend.name(),
@@ -101,6 +109,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             let answers = rows.iter().map(|row| (row.preset, row.serves_recorded_failure));
             if let Some(sentence) = fit::describe_failure(trace, answers) {
                 writeln!(io::stdout(), "{}: {sentence}", plain(name))?;
+            }
+            for row in rows.iter().filter(|_| args.least_limit) {
+                let sentence =
+                    fit::describe_least_limit(row.least_limit_bytes, row.trace_peak_live_bytes);
+                writeln!(io::stdout(), "{}: {} {sentence}", plain(name), row.preset)?;
             }
         }
     }

@@ -17,6 +17,7 @@ pub struct Row<'a> {
     pub recorded_peak_reserved_bytes: Option<u64>,
     pub trace_peak_live_bytes: u64,
     pub serves_recorded_failure: Option<bool>,
+    pub least_limit_bytes: Option<u64>,
 }
 
 fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {

@@ -15,9 +15,6 @@ from typing import Any
 from workers import ALLOCATORS, MIB, Worker, call_at_once, call_in_turn
 
 RUNS = 3
-# pagewell grows back faster after frequent trims. It forgets them over this many allocations, so
-# that each run is as cold as a first one.
-QUIET_ALLOCATIONS = 1 << 15
 MODULES = ["workloads", "other_workloads"]
 
 
@@ -30,8 +27,6 @@ def run_torch(module: str, name: str, cap: float | None = None) -> dict[str, Any
 
     workload = getattr(__import__(module), name)
     gc.collect()
-    for _ in range(QUIET_ALLOCATIONS):
-        torch.empty(1, device="cuda")
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction(1.0 if cap is None else cap / total)

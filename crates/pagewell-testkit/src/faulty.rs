@@ -306,6 +306,10 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
         self.inner.record_fence(stream)
     }
 
+    fn free_memory(&self, kind: MemoryKind) -> Option<u64> {
+        self.inner.free_memory(kind)
+    }
+
     fn record_device_fence(&self) -> Result<S::Fence, StorageError> {
         self.admit_fence_call(Event::FenceTouched)?;
         self.inner.record_device_fence()

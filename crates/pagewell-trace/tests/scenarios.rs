@@ -1,9 +1,11 @@
 //! The promises about the footprint, on generated traces.
 
 use pagewell::{MemoryConfiguration, Preset};
-use pagewell_trace::{Outcome, Replay, Scenario, SimDevice};
+use pagewell_trace::{Outcome, Replay, Scenario, SimDevice, Trace};
 
 const MIB: u64 = 1 << 20;
+
+const ENDING_WITH_A_TRIM: [&str; 3] = ["spike", "batch_job", "warm_survivors"];
 
 fn replay(scenario: Scenario, config: impl Into<MemoryConfiguration>, verify: bool) -> Outcome {
     let trace = scenario.trace();
@@ -75,6 +77,56 @@ fn a_trim_after_a_spike_leaves_little() {
 }
 
 #[test]
+fn small_results_keep_at_most_twice_themselves_after_a_trim() {
+    for (name, live) in [("batch_job", 800 * MIB), ("warm_survivors", 360 * MIB)] {
+        let held = replay(Scenario::named(name).unwrap(), Preset::Auto, false).final_reserved_bytes;
+        assert!(held <= 2 * live + 64 * MIB, "{name}: {} MiB", held / MIB);
+    }
+}
+
+#[test]
+fn auto_holds_little_more_than_is_in_flight() {
+    for scenario in unpinned().map(|scenario| scenario.shortened(4)) {
+        let (name, in_flight) = (scenario.name(), scenario.trace().in_flight_peak_bytes());
+        let held = replay(scenario, Preset::Auto, false).peak_reserved_bytes;
+        let most = if name.starts_with("random") || name == "ragged" { 1.45 } else { 1.15 };
+        assert!(held.saturating_sub(128 * MIB) as f64 <= most * in_flight as f64, "{name}: {held}");
+    }
+}
+
+#[test]
+fn the_in_flight_peak_adds_up_the_streams_and_keeps_what_another_uses_until_the_step_ends() {
+    let rows = "op,id,bytes,stream\nalloc,0,100,0\nuse,0,,1\nfree,0,,\nalloc,1,10,0\nfree,1,,\nstep,,,\nalloc,2,50,0\nfree,2,,\nalloc,3,7,1\n";
+    let trace = Trace::read(rows.as_bytes()).unwrap();
+    assert_eq!((trace.peak_live_bytes(), trace.in_flight_peak_bytes()), (100, 117));
+}
+
+#[test]
+fn every_recorded_trace_runs_in_three_percent_more_than_is_live() {
+    for (name, file) in pagewell_trace::bundled() {
+        let trace = Trace::read(file).unwrap();
+        let config =
+            MemoryConfiguration::new().limit(trace.peak_live_bytes() / 100 * 103 + 32 * MIB);
+        let outcome = Replay::new(&trace).timed_passes(0).run(&mut SimDevice::new(), config);
+        assert_eq!(outcome.unwrap().failed_allocs, 0, "{name}");
+    }
+}
+
+#[test]
+fn a_trace_runs_under_its_least_limit_and_fails_just_below() {
+    let trace = Scenario::named("padded_batches").unwrap().shortened(100).trace();
+    let replay = Replay::new(&trace).timed_passes(0);
+    for preset in [Preset::Auto, Preset::Sliced] {
+        let least = replay.least_limit(&mut SimDevice::new(), preset).unwrap().unwrap();
+        let fails = |limit| {
+            let config = MemoryConfiguration::from(preset).limit(limit);
+            replay.run(&mut SimDevice::new(), config).unwrap().failed_allocs > 0
+        };
+        assert_eq!([least, least - MIB].map(fails), [false, true], "{preset}");
+    }
+}
+
+#[test]
 fn waits_between_streams_are_counted() {
     let waits = |name| {
         let scenario = Scenario::named(name).unwrap().shortened(100);
@@ -85,8 +137,10 @@ fn waits_between_streams_are_counted() {
 
 #[test]
 fn auto_adds_no_wait_while_there_is_room() {
-    // `spike` ends with a trim, which waits.
-    for scenario in Scenario::all().filter(|scenario| scenario.name() != "spike") {
+    // A trim waits.
+    for scenario in
+        Scenario::all().filter(|scenario| !ENDING_WITH_A_TRIM.contains(&scenario.name()))
+    {
         let outcome = replay(scenario.shortened(100), Preset::Auto, false);
         assert_eq!((outcome.device_waits, outcome.host_waits), (0, 0), "{}", scenario.name());
     }

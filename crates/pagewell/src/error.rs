@@ -196,7 +196,7 @@ pub struct OutOfMemory {
     pub bytes_padding: u64,
     /// Live allocations.
     pub number_allocs: u64,
-    /// Bytes of wholly free pages that could not be given up.
+    /// Bytes of wholly free pages. They are kept if giving them up is impossible, or would not be enough.
     pub bytes_cached: u64,
     /// Freed bytes that wait for the device, an unsubmitted encoder or a graph.
     pub bytes_pending: u64,
@@ -205,8 +205,18 @@ pub struct OutOfMemory {
     /// The labels with the most live bytes, largest first.
     pub labels: Vec<LabelUsage>,
     pub(crate) compaction: Compaction,
-    /// It was a wake that found no room.
-    pub(crate) waking: bool,
+    pub(crate) occasion: Occasion,
+}
+
+/// How memory came to be refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Occasion {
+    Request,
+    /// A request that could not fit beside what is live, so nothing was released for it.
+    HopelessRequest,
+    /// A request during a graph capture, when nothing can be released.
+    Capture,
+    Wake,
 }
 
 /// What `compact` would do for a request that found the free memory in pieces.
@@ -242,22 +252,35 @@ impl OutOfMemory {
     }
 
     pub(crate) fn for_wake(self) -> Self {
-        Self { waking: true, ..self }
+        Self { occasion: Occasion::Wake, ..self }
+    }
+
+    pub(crate) fn beyond_all_that_is_free(self) -> Self {
+        Self { occasion: Occasion::HopelessRequest, ..self }
+    }
+
+    pub(crate) fn in_capture(self) -> Self {
+        Self { occasion: Occasion::Capture, ..self }
     }
 
     /// What would help, in a sentence.
     pub fn advice(&self) -> &'static str {
         let held = self.bytes_pending + self.bytes_cached;
         let unused = self.bytes_reserved.saturating_sub(self.bytes_in_use);
-        if self.waking {
+        let is_hopeless = self.occasion == Occasion::HopelessRequest;
+        if self.occasion == Occasion::Wake {
             "the manager is still asleep, and has lost nothing: wake it once other programs have given up the device, or drop some allocations first"
         } else if !self.is_in_pieces() && self.refused_by_storage {
             "the live allocations and this request exceed the device: free some, or ask for less"
         } else if !self.is_in_pieces() {
             "the live allocations and this request exceed the limit: free some, or raise `limit`"
-        } else if held > 0 && self.fits_without(held) {
+        } else if self.occasion == Occasion::Capture && held > 0 && self.fits_without(held) {
+            "a graph is being captured, and until that ends no freed memory can be waited for or released: trim before the capture, or leave it more room"
+        } else if !is_hopeless && held > 0 && self.fits_without(held) {
             "freed memory is still held: submit or drop open encoders, release graphs, or use a call that may wait"
-        } else if self.refused_by_storage && self.fits_without(0) {
+        } else if self.refused_by_storage
+            && self.fits_without(if is_hopeless { unused - self.bytes_padding } else { 0 })
+        {
             "the rest of the device is taken outside this manager: look for other allocators and processes"
         } else if self.bytes_padding > unused / 2 && self.fits_without(self.bytes_padding) {
             "the live allocations take more than they asked for: lower the pool's `borrow`, or use finer classes or a `sliced` pool"

@@ -6,6 +6,13 @@ use core::fmt;
 
 use crate::sync::{Arc, AtomicBool, Ordering, ShortLock, Weak};
 
+static ENDS: core::sync::atomic::AtomicUsize = core::sync::atomic::AtomicUsize::new(0);
+
+/// Changes whenever any scope has ended, so that a lane need not ask each of its own.
+pub(crate) fn ends() -> usize {
+    ENDS.load(Ordering::Acquire)
+}
+
 /// A batch of commands that is recorded but not yet submitted, such as a wgpu encoder.
 ///
 /// Fences cannot see such work. Memory that is [used in](crate::Handle::use_in) a scope is
@@ -57,7 +64,9 @@ impl ScopeState {
     }
 
     fn end(&self) {
-        self.ended.store(true, Ordering::Release);
+        if !self.ended.swap(true, Ordering::AcqRel) {
+            ENDS.fetch_add(1, Ordering::Release);
+        }
         let kept = core::mem::take(&mut *self.kept.lock());
         drop(kept);
     }

@@ -126,3 +126,12 @@ fn case_59_each_preset_says_whether_it_serves_the_request_that_failed() {
         assert!(text.contains("; it would not have fitted under "));
     }
 }
+
+#[test]
+fn the_least_limit_is_reported_when_it_is_asked_for() {
+    let arguments = ["replay", "pieces", "--preset", "exclusive", "--passes", "0", "--least-limit"];
+    let output =
+        std::process::Command::new(env!("CARGO_BIN_EXE_pagewell")).args(arguments).output();
+    let text = String::from_utf8(output.unwrap().stdout).unwrap();
+    assert!(text.contains("pieces: exclusive runs under a limit of 3"), "{text}");
+}

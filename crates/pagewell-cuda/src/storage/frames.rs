@@ -72,6 +72,17 @@ impl Frames {
         Self { device, abilities: AtomicU8::new(abilities.sum()), peers, adds_only_mappings }
     }
 
+    /// The bytes that the device has free. The context must be current. A device that shares the host's memory
+    /// does not tell, since it counts the host's page cache as used.
+    pub(super) fn free_memory(&self) -> Option<u64> {
+        if has(self.device, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED) {
+            return None;
+        }
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.ok().map(|()| free as u64)
+    }
+
     /// `None` if the device cannot map.
     pub(super) fn granularity(&self) -> Option<u64> {
         let (mut bytes, least) =

@@ -248,6 +248,11 @@ impl ComputeStorage for CudaStorage {
         self.events.record_context(None)
     }
 
+    fn free_memory(&self, kind: MemoryKind) -> Option<u64> {
+        let _entered = (kind == MemoryKind::DEFAULT).then(|| self.enter().ok())??;
+        self.frames.free_memory()
+    }
+
     fn thread_safe() -> Option<ThreadSafe<Self>> {
         Some(ThreadSafe::new())
     }

@@ -250,7 +250,11 @@ impl Model {
             "there is room, and yet: {report}"
         );
         ensure!(report.bytes_reserved == held, "{held} bytes are held, and yet: {report}");
-        if self.may_wait && self.recording.is_none() {
+        // A request that could not fit beside what is live leaves the cache alone.
+        let needed = (report.bytes_in_use + report.bytes_padding).saturating_add(report.requested);
+        let on_device = self.limits.capacity.map(|all| all - (on_device - held));
+        let is_hopeless = self.limit.into_iter().chain(on_device).any(|room| needed > room);
+        if self.may_wait && self.recording.is_none() && !is_hopeless {
             ensure!(
                 report.bytes_cached == 0 && (self.has_batches() || report.bytes_pending == 0),
                 "it gave up too soon: {report}"

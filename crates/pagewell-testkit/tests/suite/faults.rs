@@ -111,7 +111,14 @@ fn auto_goes_on_where_no_frame_can_be_made_whatever_the_error() {
         let memory = MemoryManagement::new(storage.clone(), Preset::Auto).unwrap();
         let (_first, faults) = (memory.reserve(500 << 20).unwrap(), storage.faults());
         let _more = [(); 5].map(|()| memory.reserve(500 << 20).unwrap());
-        assert_eq!((memory.usage().mapping_refusal.is_some(), storage.faults()), (true, faults));
+        // Each growth tries to map again, once.
+        assert_eq!(
+            (memory.usage().mapping_refusal.is_some(), storage.faults()),
+            (true, faults + 5)
+        );
+        storage.heal();
+        let _mapped = memory.reserve(500 << 20).unwrap();
+        assert_eq!(memory.usage().mapping_refusal, None);
     }
 }
 
@@ -120,7 +127,7 @@ fn auto_goes_on_where_no_frame_can_be_made_whatever_the_error() {
 fn an_opening_that_fails_at_any_call_leaves_nothing_open() {
     let device = SimStorage::new();
     let memory = MemoryManagement::new(device.clone(), Preset::Auto).unwrap();
-    let share = memory.share_with_neighbours(&memory.reserve(9 << 20).unwrap()).unwrap();
+    let share = memory.share_with_neighbours(&memory.reserve(72 << 20).unwrap()).unwrap();
     let theirs = MemoryManagement::new(FaultyStorage::new(device.clone()), Preset::Auto).unwrap();
     let (before, mut failures) = (device.stats().mappings, 0);
     for calls in 0..40 {

@@ -96,6 +96,10 @@ impl<S: ComputeStorage> ComputeStorage for Counted<S> {
         self.inner.record_fence(stream)
     }
 
+    fn free_memory(&self, kind: MemoryKind) -> Option<u64> {
+        self.inner.free_memory(kind)
+    }
+
     fn record_device_fence(&self) -> Result<S::Fence, StorageError> {
         self.inner.record_device_fence()
     }

@@ -98,7 +98,7 @@ impl<'a> Replay<'a> {
         Ok(outcome)
     }
 
-    /// The least limit under which every request is served, to within a mebibyte or a thousandth. It replaces
+    /// The least limit under which every request is served, in whole mebibytes. It replaces
     /// the limit of `config`. It is `None` if a request fails even with no limit.
     ///
     /// It is found by bisection. The trace has run under the limit that is returned, and has failed just
@@ -108,18 +108,20 @@ impl<'a> Replay<'a> {
         device: &mut D,
         config: impl Into<MemoryConfiguration>,
     ) -> Result<Option<u64>, Error> {
+        const MIB: u64 = 1 << 20;
         let config = config.into();
-        let mut peak_under = |limit| Player::new(self.trace, device, config.clone())?.peak_under(limit);
+        let mut peak_under =
+            |limit| Player::new(self.trace, device, config.clone())?.peak_under(limit);
         let Some(peak) = peak_under(None)? else { return Ok(None) };
-        let (mut fails, mut runs) = (self.trace.peak_live_bytes().saturating_sub(1), peak);
+        let (mut fails, mut runs) =
+            (self.trace.peak_live_bytes().saturating_sub(1), peak.next_multiple_of(MIB));
         while peak_under(Some(runs))?.is_none() {
-            if runs == u64::MAX {
-                return Ok(None);
-            }
-            (fails, runs) = (runs, runs.max(1).saturating_mul(2));
+            let Some(twice) = runs.max(MIB).checked_mul(2) else { return Ok(None) };
+            (fails, runs) = (runs, twice);
         }
-        while runs.saturating_sub(fails) > (runs / 1000).max(1 << 20) {
-            let limit = fails.midpoint(runs);
+        fails -= fails % MIB;
+        while runs.saturating_sub(fails) > MIB {
+            let limit = fails.midpoint(runs) / MIB * MIB;
             *(if peak_under(Some(limit))?.is_some() { &mut runs } else { &mut fails }) = limit;
         }
         Ok(Some(runs))

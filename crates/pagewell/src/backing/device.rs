@@ -5,11 +5,12 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use super::mappings::Mappings;
+use super::room::Room;
 use crate::budget::Budget;
 use crate::counters::Activity;
 use crate::error::Error;
 use crate::fences::Point;
-use crate::storage::{ComputeStorage, PageId, StorageError};
+use crate::storage::{ComputeStorage, MemoryKind, PageId, StorageError};
 use crate::stream::PageEntry;
 use crate::sync::Arc;
 
@@ -51,6 +52,9 @@ pub(crate) struct Device<S: ComputeStorage> {
     pub(crate) budget: Budget,
     pub(crate) activity: Activity,
     pub(super) mappings: Mappings<S::Page>,
+    pub(super) room: Room,
+    /// The pages that have been released, and the frames that have been unmapped.
+    pub(super) removals: u64,
     last_page_id: u64,
     departures: VecDeque<Departure>,
     pub(crate) notices: Notices,
@@ -63,6 +67,8 @@ impl<S: ComputeStorage> Device<S> {
             budget: Budget::new(limit),
             activity: Activity::default(),
             mappings: Mappings::default(),
+            room: Room::default(),
+            removals: 0,
             last_page_id: 0,
             departures: VecDeque::new(),
             notices: Notices::default(),
@@ -90,13 +96,17 @@ impl<S: ComputeStorage> Device<S> {
     pub(super) fn acquire(
         &mut self,
         pool: usize,
+        kind: MemoryKind,
         size: u64,
         create: impl FnOnce(&S) -> Result<S::Page, StorageError>,
     ) -> Result<S::Page, Refusal> {
         if size > self.budget.room() {
             return Err(Refusal::Limit);
         }
-        let page = create(&self.storage)?;
+        let created = create(&self.storage);
+        let was_refused = matches!(created, Err(StorageError::OutOfMemory));
+        self.room.note_creation(kind, self.budget.total().reserved + size, was_refused);
+        let page = created?;
         self.budget.add(pool, size);
         self.activity.pages_created += 1;
         Ok(page)
@@ -107,6 +117,12 @@ impl<S: ComputeStorage> Device<S> {
         self.storage.release(page);
         self.budget.remove(pool, size);
         self.activity.pages_released += 1;
+        self.removals += 1;
+    }
+
+    /// The storage calls so far that have released or unmapped something.
+    pub(crate) fn removals(&self) -> u64 {
+        self.removals
     }
 
     /// Announces a departure, and counts its `bytes` as leaving.

@@ -1,24 +1,25 @@
-//! The address ranges and frames of growable buffers.
+//! The address ranges and frames of growable buffers. The frames of a dropped buffer are cached for the next.
 
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 
-use super::frame_sizes::FrameSizes;
 use super::mappings::FrameKey;
-use super::{Backing, Device, GROWABLE, Refusal};
+use super::{Backing, Cached, Device, GROWABLE, Idle, Refusal, Spec, keep_oldest};
+use crate::config::Strategy;
 use crate::error::Error;
 use crate::fences::Point;
 use crate::request::{Lifetime, Request};
 use crate::slab::Slab;
-use crate::storage::{ComputeStorage, Limits, MemoryKind, PageId, StorageError};
-use crate::stream::PageEntry;
+use crate::storage::{ComputeStorage, Limits, PageId, StorageError};
+use crate::stream::{PageEntry, Tally};
 
 const MAX_SPAN: u64 = 1 << 46;
+/// A buffer keeps its last frame to itself, so a frame is at most this fraction of it.
+const FRAMES_PER_BUFFER: u64 = 24;
 
 struct GrowableRange {
     id: PageId,
-    kind: MemoryKind,
-    lifetime: Lifetime,
-    sizes: FrameSizes,
+    spec: Spec,
     /// The size of the range.
     span: u64,
     /// Mapped from the start of the range, each with its size.
@@ -33,9 +34,23 @@ struct GrowableRange {
 #[derive(Clone, Copy)]
 enum Leaving {
     /// The frames past the end of a buffer, unless it has been resized since.
-    Surplus { key: u32, epoch: u64 },
+    Surplus {
+        key: u32,
+        epoch: u64,
+    },
     /// All of a buffer that has been dropped.
-    Whole { key: u32 },
+    Whole {
+        key: u32,
+    },
+    Spare(Spare),
+}
+
+/// A frame that is mapped nowhere, and that no work touches.
+#[derive(Clone, Copy)]
+struct Spare {
+    frame: FrameKey,
+    size: u64,
+    marked: bool,
 }
 
 #[derive(Default)]
@@ -43,6 +58,12 @@ pub(crate) struct Growable {
     ranges: Slab<GrowableRange>,
     leaving: Slab<Leaving>,
     resizes: u64,
+    /// By kind and size, and then by the count of frames that had been cached before.
+    spares: BTreeMap<(u32, u64, u64), Spare>,
+    spare_bytes: u64,
+    spares_made: u64,
+    /// The configuration lets frames be cached.
+    pub(crate) caches: bool,
 }
 
 impl Growable {
@@ -57,8 +78,9 @@ impl Growable {
         if request.size > MAX_SPAN {
             return Err(Error::TooLarge { requested: request.size, largest: MAX_SPAN });
         }
-        let sizes = FrameSizes::of(limits);
-        let span = request.size.max(1).next_multiple_of(sizes.granule);
+        let Request { kind, lifetime, .. } = *request;
+        let spec = Spec { kind, lifetime, ..Spec::new(GROWABLE, Strategy::Direct, *limits) };
+        let span = request.size.max(1).next_multiple_of(spec.granule());
         let id = device.reserve_range(request.kind, span)?;
         let resource = device.resolve_range(id);
         if !device.storage.address(&resource).is_multiple_of(request.align) {
@@ -67,9 +89,7 @@ impl Growable {
         }
         let key = self.ranges.insert(GrowableRange {
             id,
-            kind: request.kind,
-            lifetime: request.lifetime,
-            sizes,
+            spec,
             span,
             frames: Vec::new(),
             mapped: 0,
@@ -80,13 +100,67 @@ impl Growable {
     }
 
     pub(crate) fn lifetime(&self, key: u32) -> Lifetime {
-        self.ranges[key].lifetime
+        self.ranges[key].spec.lifetime
     }
 
     /// The bytes that a buffer must gain to hold `len`, at the least.
     pub(crate) fn lacks(&self, key: u32, len: u64) -> u64 {
         let buffer = &self.ranges[key];
-        len.saturating_sub(buffer.mapped).next_multiple_of(buffer.sizes.granule)
+        len.saturating_sub(buffer.mapped).next_multiple_of(buffer.spec.granule())
+    }
+
+    pub(crate) fn spare_bytes(&self) -> u64 {
+        self.spare_bytes
+    }
+
+    /// Maps cached frames of at most `largest` bytes at the end of a buffer, until it has `len` or none is left.
+    fn map_spares<S: ComputeStorage>(
+        &mut self,
+        device: &mut Device<S>,
+        (key, len): (u32, u64),
+        largest: u64,
+    ) -> Result<(), StorageError> {
+        let buffer = &mut self.ranges[key];
+        let kind = buffer.spec.kind.bits();
+        while buffer.mapped < len
+            && let last = (kind, largest.min(buffer.span - buffer.mapped), u64::MAX)
+            && let Some((&place, &Spare { frame, size, .. })) =
+                self.spares.range((kind, 0, 0)..=last).next_back()
+        {
+            device.map(buffer.id, buffer.mapped, &[frame])?;
+            self.spares.remove(&place);
+            self.spare_bytes -= size;
+            buffer.frames.push((size, frame));
+            buffer.mapped += size;
+            device.budget.start_leaving(GROWABLE, size);
+        }
+        Ok(())
+    }
+
+    /// Maps what `len` needs. What it adds counts as leaving, until the buffer takes it.
+    fn grow<S: ComputeStorage>(
+        &mut self,
+        device: &mut Device<S>,
+        (key, len, exact): (u32, u64, bool),
+    ) -> Result<(), Refusal> {
+        let (granule, most) = (self.ranges[key].spec.granule(), self.ranges[key].spec.frame_size());
+        let frame = most.min(granule << (len / granule / FRAMES_PER_BUFFER).max(1).ilog2());
+        self.map_spares(device, (key, len), frame)?;
+        let buffer = &mut self.ranges[key];
+        if buffer.mapped < len {
+            let end = len.next_multiple_of(if exact { granule } else { frame }).min(buffer.span);
+            let frames = device.acquire_frames(&buffer.spec, (buffer.mapped, end), frame)?;
+            let keys: Vec<_> = frames.iter().map(|(_, key)| *key).collect();
+            if let Err(error) = device.map(buffer.id, buffer.mapped, &keys) {
+                keys.into_iter().for_each(|key| device.release_frame(key));
+                return Err(error.into());
+            }
+            buffer.frames.extend(frames);
+            device
+                .budget
+                .start_leaving(GROWABLE, end - core::mem::replace(&mut buffer.mapped, end));
+        }
+        Ok(())
     }
 
     /// Maps what `len` needs, rounded up unless `exact`, and returns the bytes of those frames. The
@@ -97,21 +171,9 @@ impl Growable {
         (key, len, exact): (u32, u64, bool),
         users: impl FnOnce() -> Vec<Point>,
     ) -> Result<u64, Refusal> {
-        let lacks = self.lacks(key, len);
+        let grown = self.grow(device, (key, len, exact));
         let buffer = &mut self.ranges[key];
-        if lacks > 0 {
-            let growth = buffer.sizes.for_buffer(len);
-            let total = growth.batch(lacks, exact).total.min(buffer.span - buffer.mapped);
-            let frames = device.acquire_frames(GROWABLE, buffer.kind, growth.batch(total, true))?;
-            let keys: Vec<_> = frames.iter().map(|(_, key)| *key).collect();
-            if let Err(error) = device.map(buffer.id, buffer.mapped, &keys) {
-                keys.into_iter().for_each(|key| device.release_frame(key));
-                return Err(error.into());
-            }
-            buffer.frames.extend(frames);
-            buffer.mapped += total;
-            device.budget.start_leaving(GROWABLE, total);
-        }
+        let len = if grown.is_ok() { len } else { buffer.needed };
         let mut needed = buffer.mapped;
         for (size, _) in buffer.frames.iter().rev() {
             if needed - size < len {
@@ -127,7 +189,7 @@ impl Growable {
             let ticket = self.leaving.insert(Leaving::Surplus { key, epoch: buffer.epoch });
             device.depart(GROWABLE, ticket, 0, users());
         }
-        Ok(needed)
+        grown.map(|()| needed)
     }
 
     fn unmap_down_to<S: ComputeStorage>(
@@ -135,14 +197,22 @@ impl Growable {
         device: &mut Device<S>,
         key: u32,
         keep: u64,
+        caches: bool,
     ) -> Result<(), StorageError> {
         let buffer = &mut self.ranges[key];
         while let Some(&(size, frame)) = buffer.frames.last().filter(|_| buffer.mapped > keep) {
             device.unmap(buffer.id, buffer.mapped - size)?;
             buffer.mapped -= size;
             device.budget.stop_leaving(GROWABLE, size);
-            device.release_frame(frame);
             buffer.frames.pop();
+            if caches {
+                self.spares_made += 1;
+                self.spare_bytes += size;
+                let place = (buffer.spec.kind.bits(), size, self.spares_made);
+                self.spares.insert(place, Spare { frame, size, marked: false });
+            } else {
+                device.release_frame(frame);
+            }
         }
         Ok(())
     }
@@ -159,15 +229,72 @@ impl<S: ComputeStorage> Backing<S> for Growable {
         match self.leaving[ticket] {
             Leaving::Surplus { key, epoch } => {
                 if let Some(buffer) = self.ranges.get(key).filter(|buffer| buffer.epoch == epoch) {
-                    self.unmap_down_to(device, key, buffer.needed)?;
+                    self.unmap_down_to(device, key, buffer.needed, false)?;
                 }
             }
             Leaving::Whole { key } => {
-                self.unmap_down_to(device, key, 0)?;
+                self.unmap_down_to(device, key, 0, self.caches)?;
                 device.release_range(self.ranges.remove(key).id);
+            }
+            Leaving::Spare(Spare { frame, size, .. }) => {
+                device.budget.stop_leaving(GROWABLE, size);
+                device.release_frame(frame);
             }
         }
         self.leaving.remove(ticket);
         Ok(())
+    }
+
+    fn uses_all_idle(&self) -> bool {
+        true
+    }
+
+    fn oldest_idle(&mut self, wanted: u64, admit: &dyn Fn(&Idle) -> bool) -> Vec<Idle> {
+        let idle = self.spares.iter().map(|(&(.., key), &Spare { size, marked, .. })| Idle {
+            pool: GROWABLE,
+            key,
+            size,
+            freed_at: 0,
+            marked,
+            preallocated: false,
+            would_block: false,
+        });
+        let mut found = idle.filter(admit).collect();
+        keep_oldest(&mut found, wanted);
+        found
+    }
+
+    fn mark(&mut self) -> Vec<Point> {
+        self.spares.values_mut().for_each(|spare| spare.marked = true);
+        Vec::new()
+    }
+
+    fn evict(&mut self, device: &mut Device<S>, pages: &[Idle]) -> u64 {
+        let keys: BTreeSet<u64> = pages.iter().map(|idle| idle.key).collect();
+        self.spares.retain(|(.., key), spare| {
+            if keys.contains(key) {
+                self.spare_bytes -= spare.size;
+                device.depart(
+                    GROWABLE,
+                    self.leaving.insert(Leaving::Spare(*spare)),
+                    spare.size,
+                    Vec::new(),
+                );
+            }
+            !keys.contains(key)
+        });
+        keys.len() as u64
+    }
+
+    fn cached(&self, _: &Tally) -> Cached {
+        Cached { bytes: self.spare_bytes, pages: self.spares.len() as u64, preallocated_bytes: 0 }
+    }
+
+    fn visit_cached(&self, visit: &mut dyn FnMut(u64)) {
+        self.spares.values().for_each(|spare| visit(spare.size));
+    }
+
+    fn unlisted_bytes(&self) -> u64 {
+        self.spare_bytes
     }
 }

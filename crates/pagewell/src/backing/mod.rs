@@ -12,62 +12,32 @@
 mod addresses;
 mod adopted;
 mod device;
-mod frame_sizes;
 mod growable;
 #[cfg(all(feature = "share", unix))]
 mod imported;
 mod mapped_page;
 mod mappings;
+mod offer;
 mod pages;
 mod pools;
+mod room;
 #[cfg(test)]
 mod tests;
 mod virtual_pool;
 
+use alloc::string::String;
 use alloc::vec::Vec;
 
 pub(crate) use self::device::{Device, Refusal};
 #[cfg(all(feature = "share", unix))]
 pub(crate) use self::mappings::SharedFrame;
 pub(crate) use self::mappings::{Direction, FrameKey};
+pub(crate) use self::offer::{Means, Offer, Outcome, Search};
 pub(crate) use self::pools::{ADOPTED, GROWABLE, Pools, Spec};
 use crate::fences::Point;
 use crate::pool::Block;
-use crate::storage::{ComputeStorage, StorageError};
-use crate::stream::{Allocation, Ask, Instance, PageEntry, Tally};
-
-/// A way to serve a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Means {
-    /// Free memory as it lies, with no storage call. Looking in the stitches that are mapped takes longer.
-    /// If `snug`, a page may be at most a quarter larger than a new one, since the request would pin it.
-    Reuse { in_stitches: bool, snug: bool },
-    /// Free memory, mapped side by side at a new address: with the fewest maps, or else so as to
-    /// leave the large holes.
-    Stitch { fewest_maps: bool },
-    /// A hole in another lane's page. Unless `any_page`, the page must be preallocated or its lane
-    /// retired, since the loan keeps the page from being released.
-    Loan { any_page: bool },
-    /// Like `Grow`, and more, in few and large frames.
-    GrowAhead,
-    /// New memory, enough to need no stitch.
-    Grow,
-    /// New memory for what the free memory lacks, rounded up as the pool prefers.
-    GrowLeast,
-    /// The same, not rounded up. A page of an odd size is seldom reused, so this comes last.
-    GrowExact,
-}
-
-/// What serving a request by some means would cost.
-#[derive(Debug, Default)]
-pub(crate) struct Offer {
-    /// The other lanes that the memory comes from, each with the point after which it is safe.
-    pub(crate) donors: Vec<Point>,
-    /// Bytes of new memory.
-    pub(crate) growth: u64,
-    /// Frames to map for a stitch.
-    pub(crate) maps: u64,
-}
+use crate::storage::{ComputeStorage, PageId, StorageError};
+use crate::stream::{Ask, Instance, PageEntry, Tally};
 
 /// A wholly free page or frame.
 #[derive(Clone, Copy, Debug)]
@@ -100,8 +70,17 @@ pub(crate) struct Cached {
     pub(crate) preallocated_bytes: u64,
 }
 
-/// `None` means that the caller should look again.
-pub(crate) type Served<S> = Result<Option<Allocation<<S as ComputeStorage>::Resource>>, Refusal>;
+/// A page, or a stretch of a range, as a snapshot lists it.
+pub(crate) struct Span {
+    pub(crate) id: PageId,
+    pub(crate) lane: u32,
+    /// The address of the page or range, and where the stretch starts in it.
+    pub(crate) base: u64,
+    pub(crate) offset: u64,
+    pub(crate) size: u64,
+    /// In a range: the frames that are wholly free, as an offset from the stretch's start and a size.
+    pub(crate) cached: Option<Vec<(u64, u64)>>,
+}
 
 /// The memory of one pool, over all lanes. The default bodies suit a backing that caches nothing.
 ///
@@ -110,31 +89,38 @@ pub(crate) trait Backing<S: ComputeStorage> {
     /// Notes that a lane's instance may have changed.
     fn note_change(&mut self, _lane: u32) {}
 
-    /// Looks for a way to serve a request, with only memory that was freed at a `usable` point.
-    fn offer(
-        &mut self,
-        _: &Device<S>,
-        _: &Ask<'_>,
-        _: Means,
-        _usable: &dyn Fn(Point) -> bool,
-    ) -> Option<Offer> {
+    /// Gives a lane its share of a pool that all lanes place requests in together. `None` means that each lane
+    /// has a pool of its own.
+    fn shared_instance(&mut self, _lane: u32) -> Option<Instance<S::Resource>> {
         None
     }
 
-    /// Carries out the last offer. Memory of another lane is used only if `order` has made the
-    /// asking lane follow the point at which it was freed.
+    /// Looks for a way to serve a request by some means. It changes nothing.
+    fn offer(&mut self, _: &Device<S>, _: &Ask<'_>, _: Means, _: &Search<'_>) -> Option<Offer> {
+        None
+    }
+
+    /// Carries out an offer of its own. Memory of another lane is used only if `order` has made the asking
+    /// lane follow the point at which it was freed.
     fn accept(
         &mut self,
         _: &mut Device<S>,
         _: &Ask<'_>,
+        _: Offer,
         _order: &mut dyn FnMut(Point) -> bool,
-    ) -> Served<S> {
-        Ok(None)
+    ) -> Result<Outcome<S::Resource>, Refusal> {
+        Ok(Outcome::Gone)
     }
 
-    /// The number of frames, which are what a stitch maps.
-    fn frames(&self) -> u64 {
-        0
+    /// A point, on none of the lanes that were `polled`, after which more memory could serve a request.
+    fn next_donor(&mut self, _: &Device<S>, _: &Ask<'_>, _polled: &[u32]) -> Option<Point> {
+        None
+    }
+
+    /// Notes that the lane of such a point has finished its work up to the tick `done`. Returns true if that lets
+    /// other lanes use more of its memory.
+    fn settle(&mut self, _: &mut Device<S>, donor: Point, done: u64) -> bool {
+        donor.tick <= done
     }
 
     /// Whether an offer to grow counts on every idle page, so that evicting one would make no room.
@@ -196,18 +182,38 @@ pub(crate) trait Backing<S: ComputeStorage> {
         Cached { bytes, pages, preallocated_bytes: tally.preallocated }
     }
 
+    /// At least the cached bytes, at no cost.
+    fn cached_bound(&self, tally: &Tally) -> u64 {
+        tally.cached
+    }
+
     /// Shows `visit` the size of each cached page.
     fn visit_cached(&self, _visit: &mut dyn FnMut(u64)) {}
 
-    /// The parts of a page that an instance holds, as start and end. A part that is on loan is
-    /// listed with its lender.
-    fn spans(&self, _: &Instance<S::Resource>, page: &PageEntry<S::Resource>) -> Vec<(u64, u64)> {
-        alloc::vec![(0, page.size)]
+    /// Whether a page of a lane is listed with that lane. A loan is listed with its lender, and a range by
+    /// `shared_spans`.
+    fn lists(&self, _: &PageEntry<S::Resource>) -> bool {
+        true
     }
 
-    /// Where spans are runs of frames, the frames that are wholly free, as start and end.
-    fn cached_spans(&self) -> Option<Vec<(u64, u64)>> {
-        None
+    /// The memory that is in no lane's pages, and has not departed.
+    fn shared_spans(&self, _: &Device<S>) -> Vec<Span> {
+        Vec::new()
+    }
+
+    /// The bytes of cached frames that have no address, and so are in no snapshot.
+    fn unlisted_bytes(&self) -> u64 {
+        0
+    }
+
+    /// The splits and merges that no lane has counted.
+    fn splits_and_merges(&self) -> (u64, u64) {
+        (0, 0)
+    }
+
+    /// Checks what no lane's instance can.
+    fn validate(&self) -> Result<(), String> {
+        Ok(())
     }
 
     /// Where a block's bytes lie in the spans, as start and size.

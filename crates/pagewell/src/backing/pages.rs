@@ -10,7 +10,10 @@ use alloc::format;
 use alloc::vec::Vec;
 
 use super::mapped_page::MappedPage;
-use super::{Backing, Device, Idle, LaneSet, Means, Offer, Refusal, Served, Spec, keep_oldest};
+use super::{
+    Backing, Device, Idle, LaneSet, Means, Offer, Outcome, Refusal, Search, Spec, keep_oldest,
+    offer,
+};
 use crate::error::Error;
 use crate::fences::Point;
 use crate::pool::{Block, Need};
@@ -27,6 +30,8 @@ const MAX_PREALLOCATED: u64 = 1 << 20;
 /// does not grow with either.
 const SEARCH_LANES: usize = 64;
 const SEARCH_PAGES: usize = 512;
+/// The sizes of released pages are forgotten when there are this many.
+const REMEMBERED_RELEASES: usize = 1 << 12;
 
 /// A loan is boxed because every page has an origin, and few are loans.
 enum Origin<P> {
@@ -44,9 +49,8 @@ struct Spare {
     largest_hole: u64,
 }
 
-/// The last offer.
-#[derive(Clone, Copy)]
-enum Plan {
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Plan {
     Move { donor: u32, key: u32, size: u64 },
     Loan { lender: u32, size: u64 },
     Create { size: u64, single_use: bool },
@@ -65,7 +69,12 @@ pub(super) struct Pages<S: ComputeStorage> {
     /// The lanes with an idle page, and those with a hole, in the order of their `Spare`.
     by_age: BTreeSet<(u64, u32)>,
     by_hole: BTreeSet<(u64, u32)>,
-    plan: Option<Plan>,
+    /// By ticket: the size of the request that the page was created for, or zero.
+    made_for: Vec<u64>,
+    /// Those sizes, of pages that have been released since.
+    released: BTreeSet<u64>,
+    /// Every bit that is set in the address of any page so far.
+    address_bits: u64,
 }
 
 impl<S: ComputeStorage> Pages<S> {
@@ -79,7 +88,9 @@ impl<S: ComputeStorage> Pages<S> {
             spare: Vec::new(),
             by_age: BTreeSet::new(),
             by_hole: BTreeSet::new(),
-            plan: None,
+            released: BTreeSet::new(),
+            made_for: Vec::new(),
+            address_bits: 0,
         }
     }
 
@@ -87,9 +98,20 @@ impl<S: ComputeStorage> Pages<S> {
         read(self.lanes[lane].peek().instance_mut(self.spec.number))
     }
 
+    /// The bytes that a request needs of a new page. That is without room to align, while every page so far has
+    /// started at a multiple of the request's alignment.
+    fn size_in_new_page(&self, ask: &Ask<'_>) -> u64 {
+        let is_aligned = self.address_bits.is_multiple_of(ask.request.align);
+        if is_aligned {
+            align_up(ask.request.size.max(1), self.spec.limits.alignment)
+        } else {
+            ask.size
+        }
+    }
+
     /// What the pool wants for a request, within what the storage and the limit could ever give.
     fn need(&self, device: &Device<S>, ask: &Ask<'_>) -> Need {
-        let need = self.peek(ask.lane, |instance| instance.pool.get().need(ask.size));
+        let need = self.peek(ask.lane, |instance| instance.pool.need(ask.size));
         let size = need.size.min(self.spec.largest(device.budget.limit())).max(ask.size);
         let size = align_up(size, self.spec.limits.alignment);
         Need { size, largest: need.largest.max(size), ..need }
@@ -124,7 +146,8 @@ impl<S: ComputeStorage> Pages<S> {
         best.map(|(size, key, point)| (Plan::Move { donor: point.lane, key, size }, point))
     }
 
-    /// The lane whose largest hole fits a request best.
+    /// The lane whose largest hole fits a request best. Unless `any_page`, it must be retired or have
+    /// preallocated pages, since a loan keeps its page from being released.
     fn find_hole(
         &self,
         ask: &Ask<'_>,
@@ -132,6 +155,9 @@ impl<S: ComputeStorage> Pages<S> {
         any_page: bool,
         usable: &dyn Fn(Point) -> bool,
     ) -> Option<(Plan, Point)> {
+        if self.spec.limits.sharing == Sharing::Never {
+            return None;
+        }
         let holes = self.by_hole.range((ask.size, 0)..).filter(|(_, lane)| *lane != ask.lane);
         holes.take(SEARCH_LANES).find_map(|&(hole, lender)| {
             let mut state = self.lanes[lender].peek();
@@ -156,7 +182,7 @@ impl<S: ComputeStorage> Pages<S> {
             return Ok(device.entry(page.range, size, device.resolve_range(page.range), ticket));
         }
         let kind = self.spec.kind;
-        let page = device.acquire(self.spec.number, size, |storage| match label {
+        let page = device.acquire(self.spec.number, kind, size, |storage| match label {
             #[cfg(all(feature = "share", unix))]
             _ if self.spec.placement == Placement::Shareable => {
                 storage.create_shareable_page(kind, size)
@@ -204,7 +230,7 @@ impl<S: ComputeStorage> Pages<S> {
         let mut state = self.lanes[ask.lane].lock_for(ask);
         let tick = if waited { state.next_tick() } else { 0 };
         let key = state.instance_mut(ask.pool).add_page(page, tick);
-        state.instance_mut(ask.pool).pool.get_mut().prepare();
+        state.instance_mut(ask.pool).pool.prepare();
         let allocation = state.place(ask, true);
         let instance = state.instance_mut(ask.pool);
         let page = &instance.pages()[key];
@@ -220,11 +246,22 @@ impl<S: ComputeStorage> Pages<S> {
         ask: &Ask<'_>,
         size: u64,
         single_use: bool,
-    ) -> Served<S> {
+    ) -> Result<Outcome<S::Resource>, Refusal> {
         event!(device, "miss: a page of {size} bytes for a request of {}", ask.request.size);
         let mut page = self.create(device, size, ask.request.label.filter(|_| single_use))?;
         page.single_use = single_use;
-        self.serve_from(device, ask, page, false).map(Some).ok_or_else(|| {
+        self.made_for.resize(self.made_for.len().max(page.ticket as usize + 1), 0);
+        self.made_for[page.ticket as usize] = ask.size;
+        self.released.remove(&ask.size);
+        let was_unpadded = self.size_in_new_page(ask) < ask.size;
+        self.address_bits |= u64::from(page.address);
+        let served = self.serve_from(device, ask, page, false);
+        if served.is_none() && was_unpadded {
+            // The page, or the pool's block in it, did not lie right. From now on there is room to align.
+            self.address_bits = 1;
+            return Ok(Outcome::Grew);
+        }
+        served.map(Outcome::Served).ok_or_else(|| {
             let failure = self.peek(ask.lane, |instance| instance.pool.failure().map(Into::into));
             let cause = failure.unwrap_or_else(|| {
                 let asked = ask.size;
@@ -245,23 +282,25 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         device: &Device<S>,
         ask: &Ask<'_>,
         means: Means,
-        usable: &dyn Fn(Point) -> bool,
+        search: &Search<'_>,
     ) -> Option<Offer> {
-        let shares = self.lanes.get(1).is_some();
-        let (plan, donor) = match means {
-            Means::Reuse { snug, .. } if shares => {
+        let usable = |point| search.admits(point);
+        let (plan, growth) = match means {
+            Means::Reuse { .. } | Means::Rearrange if self.lanes.get(1).is_none() => return None,
+            Means::Reuse { snug } => {
                 self.refresh();
                 let need = self.need(device, ask);
                 let most = if snug { need.size + need.size / 4 } else { u64::MAX };
-                self.find_idle(ask, Need { largest: need.largest.min(most), ..need }, usable)?
+                let need = Need { largest: need.largest.min(most), ..need };
+                (self.find_idle(ask, need, &usable)?.0, 0)
             }
-            Means::Loan { any_page } if shares && self.spec.limits.sharing != Sharing::Never => {
+            Means::Rearrange => {
                 self.refresh();
-                self.find_hole(ask, self.need(device, ask), any_page, usable)?
+                let need = self.need(device, ask);
+                (self.find_hole(ask, need, search.reach.is_thorough, &usable)?.0, 0)
             }
-            Means::Reuse { .. } | Means::Stitch { .. } | Means::Loan { .. } => return None,
-            Means::GrowAhead => return None,
-            Means::Grow | Means::GrowLeast | Means::GrowExact => {
+            Means::GrowWhole | Means::GrowLeast | Means::GrowExact => {
+                let ask = &Ask { size: self.size_in_new_page(ask), ..*ask };
                 let Need { size, single_use, .. } = self.need(device, ask);
                 let size = match self.spec.limits.granularity {
                     Some(granule) if self.spec.placement == Placement::Shareable => {
@@ -270,39 +309,47 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
                     _ if means == Means::GrowExact => ask.size,
                     _ => size,
                 };
-                self.plan = Some(Plan::Create { size, single_use });
-                return Some(Offer { growth: size, ..Offer::default() });
+                (Plan::Create { size, single_use }, size)
             }
         };
-        self.plan = Some(plan);
-        Some(Offer { donors: alloc::vec![donor], ..Offer::default() })
+        let is_regrowth = self.released.contains(&ask.size);
+        Some(Offer { growth, is_regrowth, maps: 0, plan: offer::Plan::Pages(plan) })
     }
 
     fn accept(
         &mut self,
         device: &mut Device<S>,
         ask: &Ask<'_>,
+        offer: Offer,
         order: &mut dyn FnMut(Point) -> bool,
-    ) -> Served<S> {
-        let (lane, taken) = match self.plan.take() {
-            None => return Ok(None),
-            Some(Plan::Create { size, single_use }) => {
+    ) -> Result<Outcome<S::Resource>, Refusal> {
+        let offer::Plan::Pages(plan) = offer.plan else { return Ok(Outcome::Gone) };
+        let (lane, taken) = match plan {
+            Plan::Create { size, single_use } => {
                 return self.serve_from_new(device, ask, size, single_use);
             }
-            Some(Plan::Move { donor, key, size }) => {
+            Plan::Move { donor, key, size } => {
                 (donor, self.take_idle(donor, key, size).map(|page| (page.freed_at(), page)))
             }
-            Some(Plan::Loan { lender, size }) => {
+            Plan::Loan { lender, size } => {
                 (lender, self.borrow(lender, size).map(|(page, tick)| (tick, page)))
             }
         };
-        let Some((tick, page)) = taken else { return Ok(None) };
+        let Some((tick, page)) = taken else { return Ok(Outcome::Gone) };
         if !order(Point { lane, tick }) {
             self.lanes[lane].lock().instance_mut(ask.pool).add_page(page, tick);
-            return Ok(None);
+            return Ok(Outcome::Unordered(Point { lane, tick }));
         }
         device.activity.transfers += 1;
-        Ok(self.serve_from(device, ask, page, true))
+        Ok(self.serve_from(device, ask, page, true).map_or(Outcome::Gone, Outcome::Served))
+    }
+
+    fn next_donor(&mut self, device: &Device<S>, ask: &Ask<'_>, polled: &[u32]) -> Option<Point> {
+        self.lanes.get(1)?;
+        self.refresh();
+        let (need, is_new) = (self.need(device, ask), |point: Point| !polled.contains(&point.lane));
+        let found = self.find_idle(ask, need, &is_new);
+        found.or_else(|| self.find_hole(ask, need, false, &is_new)).map(|(_, point)| point)
     }
 
     fn add_free(
@@ -411,6 +458,10 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         }
         let (_, page) = self.departed.remove(&ticket).expect("only a departure is released");
         device.budget.stop_leaving(self.spec.number, page.size);
+        if self.released.len() >= REMEMBERED_RELEASES {
+            self.released.clear();
+        }
+        self.released.extend(self.made_for.get_mut(ticket as usize).map(core::mem::take));
         match self.origins.remove(ticket) {
             Origin::Storage(owned) => {
                 device.notices.released.push(page.id);
@@ -430,7 +481,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         while let Some(lane) = self.stale.pop() {
             let new = self.peek(lane, |instance| Spare {
                 oldest: instance.idle().next().map(|(_, page)| page.freed_at()),
-                largest_hole: if shares { instance.pool.get().largest_free_range() } else { 0 },
+                largest_hole: if shares { instance.pool.largest_free_range() } else { 0 },
             });
             self.spare.resize(self.spare.len().max(lane as usize + 1), Spare::default());
             let old = core::mem::replace(&mut self.spare[lane as usize], new);
@@ -456,8 +507,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         }
     }
 
-    fn spans(&self, _: &Instance<S::Resource>, page: &PageEntry<S::Resource>) -> Vec<(u64, u64)> {
-        let own = !matches!(self.origins[page.ticket], Origin::Loan(_));
-        own.then_some((0, page.size)).into_iter().collect()
+    fn lists(&self, page: &PageEntry<S::Resource>) -> bool {
+        !matches!(self.origins[page.ticket], Origin::Loan(_))
     }
 }

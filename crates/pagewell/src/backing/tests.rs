@@ -3,16 +3,17 @@
 use super::*;
 use crate::config::Strategy;
 use crate::error::Error;
+use crate::pool::Reach;
 use crate::request::{Request, StreamId};
 use crate::scope::ScopeState;
 use crate::storage::{MemoryKind, SimResource, SimStorage};
-use crate::stream::{Host, HostRef, Lanes};
+use crate::stream::{Allocation, Contents, Host, HostRef, Lanes};
 use crate::sync::{Arc, Weak};
 
 const MIB: u64 = 1 << 20;
 const POOL: usize = 2;
 const LANES: u32 = 3;
-const REUSE: Means = Means::Reuse { in_stitches: true, snug: false };
+const REUSE: Means = Means::Reuse { snug: false };
 const VIRTUAL: Strategy = Strategy::Virtual { page_size: Some(8 * MIB) };
 const SLICED: Strategy = Strategy::Sliced { page_size: Some(8 * MIB) };
 
@@ -37,13 +38,16 @@ impl Rig {
         let (storage, lanes) = (Arc::new(SimStorage::new()), Arc::new(Lanes::new()));
         let limits = storage.limits(MemoryKind::DEFAULT).unwrap();
         let spec = Spec::new(POOL, strategy, limits);
-        for lane in 0..LANES {
-            lanes.add(lane, HostRef::new(Weak::<NoHost>::new()));
-            lanes[lane].lock().add_instance(POOL, spec.new_instance().unwrap());
-        }
         let (device, pools) = (Device::new(storage, None), Pools::new(lanes.clone(), limits));
         let mut rig = Self { device, pools, lanes };
-        rig.pools.add(spec);
+        rig.pools.add(spec.clone());
+        for lane in 0..LANES {
+            let shared = rig.pools.backing_mut(POOL).shared_instance(lane);
+            rig.lanes.add(lane, HostRef::new(Weak::<NoHost>::new()));
+            rig.lanes[lane]
+                .lock()
+                .add_instance(POOL, shared.unwrap_or_else(|| spec.new_instance().unwrap()));
+        }
         (0..=POOL).for_each(|_| rig.device.budget.open_account());
         rig
     }
@@ -62,16 +66,37 @@ impl Rig {
         means: Means,
         ordered: bool,
     ) -> Option<Allocation<SimResource>> {
+        let offer = self.offer(lane, size, means, None)?;
+        if let Outcome::Served(it) = self.accept(lane, size, offer, &mut |_| ordered) {
+            Some(it)
+        } else {
+            None
+        }
+    }
+
+    /// An offer of any memory or, if some lanes are `busy`, of all but theirs.
+    fn offer(&mut self, lane: u32, size: u64, means: Means, busy: Option<&[u32]>) -> Option<Offer> {
+        let ask = Ask { request: &Request::new(size), lane, pool: POOL, size };
+        let reach = Reach { takes_busy: busy.is_none(), is_thorough: true };
+        let is_ordered = &|point: Point| !busy.is_some_and(|busy| busy.contains(&point.lane));
+        let (backing, device) = self.backing();
+        backing.offer(device, &ask, means, &Search { reach, is_ordered })
+    }
+
+    fn accept(
+        &mut self,
+        lane: u32,
+        size: u64,
+        offer: Offer,
+        order: &mut dyn FnMut(Point) -> bool,
+    ) -> Outcome<SimResource> {
         let ask = Ask { request: &Request::new(size), lane, pool: POOL, size };
         let (backing, device) = self.backing();
-        backing.offer(device, &ask, means, &|_| true)?;
-        backing.accept(device, &ask, &mut |_| ordered).unwrap()
+        backing.accept(device, &ask, offer, order).unwrap()
     }
 
     fn fill(&mut self, lane: u32, size: u64) -> Allocation<SimResource> {
-        self.take(lane, size, Means::Grow, true)
-            .or_else(|| self.take(lane, size, REUSE, true))
-            .unwrap()
+        self.take(lane, size, Means::GrowWhole, true).unwrap_or_else(|| self.hit(lane, size))
     }
 
     /// Serves a request from what a lane has, as another thread might at any time.
@@ -80,12 +105,13 @@ impl Rig {
         self.lanes[lane].lock_for(&ask).place(&ask, false).unwrap()
     }
 
-    /// The lanes that lane 0 is offered memory of, if it may use all but those of `busy`.
-    fn donors(&mut self, size: u64, means: Means, busy: &[u32]) -> Option<Vec<u32>> {
-        let ask = Ask { request: &Request::new(size), lane: 0, pool: POOL, size };
-        let (backing, device) = self.backing();
-        let offer = backing.offer(device, &ask, means, &|point| !busy.contains(&point.lane))?;
-        Some(offer.donors.iter().map(|point| point.lane).collect())
+    /// The first other lane that an offer to lane 0 would take memory of. Nothing is taken.
+    fn donor(&mut self, size: u64, means: Means, busy: &[u32]) -> Option<u32> {
+        let offer = self.offer(0, size, means, Some(busy))?;
+        let Outcome::Unordered(point) = self.accept(0, size, offer, &mut |_| false) else {
+            panic!()
+        };
+        Some(point.lane)
     }
 
     fn evict_idle(&mut self) -> Vec<device::Departure> {
@@ -126,7 +152,7 @@ fn a_loan_keeps_its_page_until_it_has_gone_back() {
     let mut rig = Rig::new(SLICED);
     let first = rig.fill(0, 3 * MIB);
     assert!(rig.take(1, 3 * MIB, REUSE, true).is_none());
-    drop((rig.take(1, 3 * MIB, Means::Loan { any_page: true }, true).unwrap(), first));
+    drop((rig.take(1, 3 * MIB, Means::Rearrange, true).unwrap(), first));
     for reserved in [8 * MIB, 0] {
         let departures = rig.evict_idle();
         assert_eq!(departures.len(), 1);
@@ -153,7 +179,7 @@ fn a_departure_can_be_undone() {
 fn a_snug_offer_leaves_a_page_that_is_much_too_large() {
     let mut rig = Rig::new(Strategy::Sliced { page_size: None });
     drop(rig.fill(0, 16 * MIB));
-    let snug = Means::Reuse { in_stitches: true, snug: true };
+    let snug = Means::Reuse { snug: true };
     assert!(rig.take(1, 8 * MIB, snug, true).is_none());
     assert!(rig.take(1, 14 * MIB, snug, true).is_some());
     assert!(rig.take(0, 8 * MIB, REUSE, true).is_some());
@@ -164,11 +190,9 @@ fn memory_that_is_used_between_the_offer_and_its_acceptance_stays_where_it_is() 
     for strategy in [VIRTUAL, SLICED] {
         let mut rig = Rig::new(strategy);
         drop(rig.fill(1, 8 * MIB));
-        assert_eq!(rig.donors(8 * MIB, REUSE, &[]), Some([1].into()));
+        let offer = rig.offer(0, 8 * MIB, REUSE, None).unwrap();
         let _first = rig.hit(1, MIB);
-        let ask = Ask { request: &Request::new(8 * MIB), lane: 0, pool: POOL, size: 8 * MIB };
-        let (backing, device) = rig.backing();
-        assert!(backing.accept(device, &ask, &mut |_| true).unwrap().is_none());
+        assert!(matches!(rig.accept(0, 8 * MIB, offer, &mut |_| true), Outcome::Gone));
         let _rest = rig.hit(1, 7 * MIB);
     }
 }
@@ -182,7 +206,7 @@ fn a_page_that_is_used_between_the_listing_and_the_eviction_stays() {
         let _first = rig.hit(0, MIB);
         let (backing, device) = rig.backing();
         assert_eq!((idle.len(), backing.evict(device, &idle)), (2, 1));
-        let _rest = rig.hit(0, 7 * MIB);
+        let _more = rig.hit(0, 4 * MIB);
     }
 }
 
@@ -197,8 +221,7 @@ fn the_smallest_idle_page_that_fits_is_offered_or_the_first_that_is_as_good_as_n
     ] {
         let mut rig = Rig::new(Strategy::Sliced { page_size: None });
         (1..).zip(sizes).for_each(|(lane, size)| drop(rig.fill(lane, size * MIB)));
-        let donors = rig.donors(8 * MIB, REUSE, busy.as_slice());
-        assert_eq!(donors, donor.map(|lane| [lane].into()), "{sizes:?}");
+        assert_eq!(rig.donor(8 * MIB, REUSE, busy.as_slice()), donor, "{sizes:?}");
     }
 }
 
@@ -207,8 +230,8 @@ fn a_snug_page_is_at_most_a_quarter_larger_than_a_new_one() {
     for (size, offered) in [(10 * MIB, true), (11 * MIB, false)] {
         let mut rig = Rig::new(Strategy::Sliced { page_size: None });
         drop(rig.fill(1, size));
-        let snug = Means::Reuse { in_stitches: false, snug: true };
-        assert_eq!(rig.donors(8 * MIB, snug, &[]).is_some(), offered);
+        let snug = Means::Reuse { snug: true };
+        assert_eq!(rig.donor(8 * MIB, snug, &[]).is_some(), offered);
     }
 }
 
@@ -216,9 +239,9 @@ fn a_snug_page_is_at_most_a_quarter_larger_than_a_new_one() {
 fn the_lane_with_the_tightest_hole_lends_unless_it_is_busy() {
     let mut rig = Rig::new(SLICED);
     let _live = [(0, 6), (1, 3), (2, 5)].map(|(lane, size)| rig.fill(lane, size * MIB));
-    let mut lender = |size, busy| rig.donors(size * MIB, Means::Loan { any_page: true }, busy);
+    let mut lender = |size, busy| rig.donor(size * MIB, Means::Rearrange, busy);
     let lenders = [lender(2, &[]), lender(2, &[2]), lender(4, &[]), lender(6, &[])];
-    assert_eq!(lenders, [Some([2].into()), Some([1].into()), Some([1].into()), None]);
+    assert_eq!(lenders, [Some(2), Some(1), Some(1), None]);
 }
 
 #[test]
@@ -230,9 +253,8 @@ fn a_plain_range_is_taken_from_the_end_of_a_run_that_is_the_lanes_own() {
             backing.add_free(device, lane, 8 * MIB, false).unwrap();
         };
         owners.into_iter().for_each(grow);
-        assert_eq!(rig.donors(8 * MIB, REUSE, &[]), Some(Vec::new()));
-        assert_eq!(rig.donors(9 * MIB, REUSE, &[]), Some([1].into()));
-        assert_eq!(rig.donors(9 * MIB, REUSE, &[1]), None);
+        assert!(rig.take(0, 9 * MIB, REUSE, false).is_none());
+        assert!(rig.take(0, 8 * MIB, REUSE, false).is_some());
     }
 }
 
@@ -263,8 +285,9 @@ fn the_oldest_idle_pages_of_all_lanes_are_listed_until_they_are_enough() {
 fn a_sleep_copies_frames_in_groups_and_cuts_only_at_the_edges_of_frames_and_host_pages() {
     let mut rig = Rig::new(VIRTUAL);
     let _live = rig.fill(0, 640 * MIB);
-    let page = rig.lanes[0].peek().contents()[0].page;
-    let stretches = [(page, 0, 3 * MIB), (page, 3 * MIB, 597 * MIB), (page, 609 * MIB, MIB)];
+    let Contents { page, offset, .. } = rig.lanes[0].peek().contents()[0];
+    let stretches =
+        [(0, 3), (3, 597), (609, 1)].map(|(start, size)| (page, offset + start * MIB, size * MIB));
     assert_eq!(rig.device.plan_saves(stretches.into_iter()), 601 * MIB);
     for size in [20 * MIB, 581 * MIB] {
         rig.device.add_host_page(size, rig.device.storage.create_on_host(size).unwrap());

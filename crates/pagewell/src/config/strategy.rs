@@ -8,7 +8,7 @@ use super::options::{same_word, whole};
 use super::value::{Table, Value};
 use super::{ConfigError, Factory, PoolOptions, Preset, Registry};
 use crate::pool::{
-    AnyPool, Classes, DirectPool, ExclusivePool, Guarded, SizeClassPool, SlicedPool, VirtualPool,
+    AnyPool, Classes, DirectPool, ExclusivePool, Guarded, SizeClassPool, SlicedPool,
 };
 use crate::storage::{Limits, Sharing};
 use crate::sync::contain;
@@ -143,6 +143,16 @@ impl Strategy {
         }
     }
 
+    /// Whether the pool keeps memory for reuse.
+    pub(crate) fn caches(&self) -> bool {
+        !matches!(self, Self::Direct)
+    }
+
+    /// Whether making an instance calls the user's factory.
+    pub(crate) fn runs_callers_code(&self) -> bool {
+        matches!(self, Self::Custom(_))
+    }
+
     pub(crate) fn name(&self) -> &str {
         match self {
             Self::Virtual { .. } => Preset::Virtual.name(),
@@ -173,7 +183,7 @@ impl Strategy {
         }
     }
 
-    /// An instance for requests of at most `up_to` bytes.
+    /// An instance of a pool of pages, for requests of at most `up_to` bytes.
     pub(crate) fn build(&self, limits: &Limits, up_to: u64) -> Result<AnyPool, ConfigError> {
         let unit = limits.alignment;
         let fit = |size: u64| {
@@ -181,7 +191,7 @@ impl Strategy {
         };
         Ok(match *self {
             Self::Virtual { .. } => {
-                AnyPool::Virtual(VirtualPool::new(limits.granularity.unwrap_or(unit)))
+                unreachable!("all lanes share one range, which its backing makes")
             }
             Self::Sliced { page_size } => {
                 let shared = page_size.or(limits.granularity).unwrap_or(SHARED_PAGE);

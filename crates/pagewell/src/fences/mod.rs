@@ -165,21 +165,21 @@ impl<S: ComputeStorage> Fences<S> {
         timeline.is_done(point.tick)
     }
 
-    /// Whether new work on `lane` comes after `point` with no new wait. It may record a fence to find out.
-    pub(crate) fn needs_no_wait(&mut self, lane: u32, point: Point) -> bool {
-        self.is_ordered(lane, point) || self.passed(point)
+    /// The latest tick of a lane that is known to have passed.
+    pub(crate) fn last_done(&mut self, lane: u32) -> u64 {
+        timeline_of(&mut self.timelines, Point { lane, tick: 0 }).done()
     }
 
     /// Makes new work on `lane` come after `point`, by a wait on the device if it must. Returns
-    /// false if that cannot be done. If the wait keeps the stream idle,
-    /// [`take_stall`](Self::take_stall) may report that, as the number in `watch`.
-    pub(crate) fn order(&mut self, lane: u32, point: Point, watch: Option<u64>) -> bool {
-        if self.needs_no_wait(lane, point) {
+    /// false if that cannot be done. If it `watches` the wait, and that keeps the stream idle,
+    /// [`take_stall`](Self::take_stall) may report it.
+    pub(crate) fn order(&mut self, lane: u32, point: Point, watches: bool) -> bool {
+        if self.is_ordered(lane, point) || self.passed(point) {
             return true;
         }
         let Ok(milestone) = self.milestone(point) else { return false };
-        if let Some(tag) = watch {
-            self.watch(lane, milestone.point, tag);
+        if watches {
+            self.watch(lane, milestone.point);
         }
         let wait = |stream: &Arc<_>| self.storage.wait_on_device(stream, &milestone.fence).is_ok();
         if !self.stream(lane).is_some_and(wait) {

@@ -7,7 +7,6 @@ use super::{Fences, Point};
 use crate::storage::ComputeStorage;
 
 pub(super) struct Probe<S: ComputeStorage> {
-    tag: u64,
     before_wait: S::Fence,
     awaited: Point,
     stalled: bool,
@@ -16,11 +15,10 @@ pub(super) struct Probe<S: ComputeStorage> {
 impl<S: ComputeStorage> Fences<S> {
     /// Watches the wait that `lane` is about to make. One wait is watched at a time, so that the
     /// cost is a poll or two for each miss.
-    pub(super) fn watch(&mut self, lane: u32, awaited: Point, tag: u64) {
+    pub(super) fn watch(&mut self, lane: u32, awaited: Point) {
         if self.probe.is_none() {
             let fence = self.stream(lane).and_then(|stream| self.storage.record_fence(stream).ok());
-            self.probe =
-                fence.map(|before_wait| Probe { tag, before_wait, awaited, stalled: false });
+            self.probe = fence.map(|before_wait| Probe { before_wait, awaited, stalled: false });
             self.check_probe();
         }
     }
@@ -38,9 +36,9 @@ impl<S: ComputeStorage> Fences<S> {
         }
     }
 
-    /// The tag of the wait that is watched, once its stream has been seen to stall.
-    pub(crate) fn take_stall(&mut self) -> Option<u64> {
+    /// Whether the stream whose wait is watched has been seen to stall. That ends the watch.
+    pub(crate) fn take_stall(&mut self) -> bool {
         self.check_probe();
-        self.probe.take_if(|probe| probe.stalled).map(|probe| probe.tag)
+        self.probe.take_if(|probe| probe.stalled).is_some()
     }
 }

@@ -1,5 +1,6 @@
 //! Items that wait for points to pass.
 
+use alloc::collections::btree_map::Entry;
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::vec::Vec;
 use core::ops::RangeBounds;
@@ -16,11 +17,13 @@ pub(crate) struct WaitQueue<T> {
     queues: BTreeMap<u32, VecDeque<T>>,
     /// Items that wait for no point.
     ready: Vec<T>,
+    /// The lane whose turn is next, or the first one after it that has a queue.
+    next_lane: u32,
 }
 
 impl<T> Default for WaitQueue<T> {
     fn default() -> Self {
-        Self { items: BTreeMap::new(), queues: BTreeMap::new(), ready: Vec::new() }
+        Self { items: BTreeMap::new(), queues: BTreeMap::new(), ready: Vec::new(), next_lane: 0 }
     }
 }
 
@@ -49,11 +52,19 @@ impl<T: Copy + Ord> WaitQueue<T> {
         self.items.range(items).map(|(item, points)| (*item, &points[..]))
     }
 
-    /// Removes and returns the items all of whose points have `passed`.
-    pub(crate) fn take_ready(&mut self, mut passed: impl FnMut(Point) -> bool) -> Vec<T> {
+    /// Removes and returns items all of whose points have `passed`. It looks at the queues of at most `lanes`
+    /// lanes, which take turns.
+    pub(crate) fn take_ready(
+        &mut self,
+        lanes: usize,
+        mut passed: impl FnMut(Point) -> bool,
+    ) -> Vec<T> {
         let mut moved_on = Vec::new();
-        self.queues.retain(|_, queue| {
-            while let Some(&item) = queue.front() {
+        for _ in 0..lanes.min(self.queues.len()) {
+            let mut later = self.queues.range(self.next_lane..).chain(&self.queues);
+            let Some(lane) = later.next().map(|(lane, _)| *lane) else { break };
+            let Entry::Occupied(mut queue) = self.queues.entry(lane) else { break };
+            while let Some(&item) = queue.get().front() {
                 if let Some(points) = self.items.get_mut(&item) {
                     if points.last().is_some_and(|&point| !passed(point)) {
                         break;
@@ -61,10 +72,13 @@ impl<T: Copy + Ord> WaitQueue<T> {
                     points.retain(|&point| !passed(point));
                     moved_on.push((item, core::mem::take(points)));
                 }
-                queue.pop_front();
+                queue.get_mut().pop_front();
             }
-            !queue.is_empty()
-        });
+            if queue.get().is_empty() {
+                queue.remove();
+            }
+            self.next_lane = lane.wrapping_add(1);
+        }
         moved_on.into_iter().for_each(|(item, points)| self.add(item, points));
         let mut ready = core::mem::take(&mut self.ready);
         ready.retain(|item| self.items.remove(item).is_some());

@@ -32,7 +32,7 @@ fn one_fence_answers_for_every_tick_before_it() {
 fn a_stream_does_not_wait_twice_for_one_fence() {
     let (_, mut fences) = busy_lanes();
     fences.observe(at(0, 5));
-    assert!([3, 5].iter().all(|&tick| fences.order(1, at(0, tick), None)));
+    assert!([3, 5].iter().all(|&tick| fences.order(1, at(0, tick), false)));
     assert_eq!(fences.wait_counts(), (1, 0));
     assert!(!fences.is_ordered(1, at(0, 6)) && !fences.is_ordered(0, at(1, 1)));
 }
@@ -41,7 +41,7 @@ fn a_stream_does_not_wait_twice_for_one_fence() {
 fn a_wait_for_a_retired_stream_says_nothing_of_the_next_stream_in_its_lane() {
     let (device, mut fences) = busy_lanes();
     fences.retire(1).unwrap();
-    assert!(fences.order(0, at(1, 4), None) && !fences.is_finished(1));
+    assert!(fences.order(0, at(1, 4), false) && !fences.is_finished(1));
     device.step();
     assert!(fences.is_finished(1));
     fences.open(at(1, 4), SimStream::new(2));
@@ -52,7 +52,7 @@ fn a_wait_for_a_retired_stream_says_nothing_of_the_next_stream_in_its_lane() {
 fn a_capture_makes_no_call() {
     let (device, mut fences) = busy_lanes();
     fences.begin_capture();
-    assert!(!fences.passed(at(0, 1)) && !fences.order(1, at(0, 1), None));
+    assert!(!fences.passed(at(0, 1)) && !fences.order(1, at(0, 1), false));
     assert_eq!(device.stats().fence_calls, 0);
 }
 
@@ -89,21 +89,21 @@ fn an_item_is_ready_once_all_its_points_have_passed() {
     queue.add('b', vec![at(1, 2)]);
     queue.add('c', vec![at(1, 3)]);
     queue.remove('b');
-    assert_eq!(queue.take_ready(|point| point.lane == 1), ['c']);
+    assert_eq!(queue.take_ready(usize::MAX, |point| point.lane == 1), ['c']);
     assert_eq!(queue.latest_ticks().into_iter().collect::<Vec<_>>(), [(0, 1)]);
-    assert_eq!(queue.take_ready(|_| true), ['a']);
+    assert_eq!(queue.take_ready(usize::MAX, |_| true), ['a']);
     assert!(queue.is_empty());
 }
 
 #[test]
 fn a_wait_is_a_stall_only_if_its_stream_runs_out_of_other_work_first() {
-    for (has_other_work, stall) in [(false, Some(7)), (true, None)] {
+    for (has_other_work, stall) in [(false, true), (true, false)] {
         let (device, mut fences) = busy_lanes();
         device.step();
         (0..=u16::from(has_other_work)).for_each(|lane| device.keep_busy(SimStream::new(lane)));
-        assert!(fences.order(1, at(0, 1), Some(7)));
-        assert_eq!([fences.take_stall(), fences.take_stall()], [stall, None]);
+        assert!(fences.order(1, at(0, 1), true));
+        assert_eq!([fences.take_stall(), fences.take_stall()], [stall, false]);
         device.step();
-        assert_eq!([fences.take_stall(), fences.take_stall()], [None, None]);
+        assert_eq!([fences.take_stall(), fences.take_stall()], [false, false]);
     }
 }

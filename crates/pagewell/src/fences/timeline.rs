@@ -47,6 +47,10 @@ impl<S: ComputeStorage> Timeline<S> {
         if let Source::Stream(stream) = &self.source { Some(stream) } else { None }
     }
 
+    pub(super) fn done(&self) -> u64 {
+        self.done
+    }
+
     pub(super) fn latest(&self) -> u64 {
         self.latest
     }

@@ -1,37 +1,45 @@
 //! The public types, and what puts the other parts to work.
 //!
 //! ```text
-//! api       what callers hold: the manager, handles, locks, captures, growable buffers
-//! miss      a miss, as a list of steps
-//! fallback  a sliced pool in place of a virtual one, where the storage refuses to map
-//! reclaim   what happens when memory is refused
-//! wait      waiting for the device, by blocking or as a future
-//! shared    what every handle keeps alive; the way in and out of the central lock
-//! evict     the one path by which memory leaves a pool, and the sweep, caps and trim that use it
-//! central   the parts behind the central lock, and what waits for the device
-//! router    picks a request's pool
-//! survivor  what a scope keeps of a manager that it outlives
-//! clock     the time, read with no lock held
-//! roster    which lane a new stream gets
+//! api          what callers hold: the manager, handles, locks, captures, growable buffers
+//! miss         a miss, as a list of steps
+//! reclaim      what happens when memory is refused
+//! wait         waiting for the device, by blocking or as a future
+//! shared       what every handle keeps alive; the way in and out of the central lock
+//! evict        the one path by which memory leaves a pool, and the sweep, caps and trim that use it
+//! central      the parts behind the central lock, and the census that keeps them up to date
+//! allowances   each lane's share of the room under the caps
+//! backlog      what waits for the device
+//! sweep        when each pool's cleanup pass is due
+//! sleep_state  how far a sleep or a wake has got
+//! roster       which lane a new stream gets
+//! router       picks a request's pool
+//! pressure     which managers' pressure callbacks are running
+//! survivor     what a scope keeps of a manager that it outlives
+//! clock        the time, read with no lock held
 //! ```
 //!
 //! Each file imports only those below it, but `shared` also trims, at the manager's end.
 //!
-//! A hit and a plain free take one lane's lock, and nothing else. The central lock is taken before
-//! a lane's, no thread holds two lanes' at once, and neither is held while waiting for the device
-//! or running a caller's callback.
+//! A hit and a plain free take one lane's lock and, in a virtual pool, the lock of its range. The central lock is
+//! taken before a lane's, and a lane's before a range's. No thread holds two lanes' at once, and none is held while
+//! waiting for the device or running a caller's callback.
 
+mod allowances;
 mod api;
+mod backlog;
 mod central;
 mod clock;
 mod evict;
-mod fallback;
 mod miss;
+mod pressure;
 mod reclaim;
 mod roster;
 mod router;
 mod shared;
+mod sleep_state;
 mod survivor;
+mod sweep;
 mod wait;
 
 #[cfg(all(feature = "share", unix))]

@@ -14,8 +14,9 @@ static LAST_SERIAL: AtomicU32 = AtomicU32::new(0);
 #[derive(Debug, Default)]
 pub(super) struct Roster {
     lanes: u32,
-    /// Lanes whose streams are retired, and that have no live allocation.
+    /// Lanes whose streams are retired: those that have no live allocation, and the rest.
     emptied: BTreeSet<u32>,
+    occupied: BTreeSet<u32>,
 }
 
 impl Roster {
@@ -23,29 +24,36 @@ impl Roster {
         self.lanes
     }
 
-    pub(super) fn note_emptied(&mut self, lane: u32) {
-        self.emptied.insert(lane);
+    pub(super) fn note_retired(&mut self, lane: u32, is_empty: bool) {
+        if is_empty {
+            self.occupied.remove(&lane);
+            self.emptied.insert(lane);
+        } else {
+            self.occupied.insert(lane);
+        }
     }
 
-    /// Finds a lane for a stream: an emptied one whose work `is_finished`, or the next new one.
-    /// Returns it with the stream's serial, which is zero for the first.
+    /// Finds a lane for a stream: an emptied one whose work `is_finished`, or the next new one, or when there is
+    /// none, a finished one that still has allocations. Returns it with the stream's serial, which is zero for the
+    /// first.
     pub(super) fn admit(
         &mut self,
         mut is_finished: impl FnMut(u32) -> bool,
     ) -> Result<(u32, u32), Error> {
         let full = self.lanes as usize == MAX_LANES;
-        let mut candidates =
-            self.emptied.iter().copied().take(if full { MAX_LANES } else { PROBES });
+        let emptied = self.emptied.iter().take(if full { MAX_LANES } else { PROBES });
+        let mut candidates = emptied.chain(self.occupied.iter().take_while(|_| full)).copied();
         let lane = match candidates.find(|&lane| is_finished(lane)) {
             Some(lane) => lane,
             None if full => {
                 return Err(Error::InvalidState(
-                    "a manager can have 4,096 streams at once; retire those that are no longer used",
+                    "a manager can have 4,096 streams at once, and a retired one counts until its work is done; retire those that are no longer used",
                 ));
             }
             None => self.lanes,
         };
         self.emptied.remove(&lane);
+        self.occupied.remove(&lane);
         self.lanes = self.lanes.max(lane + 1);
         let next_serial = || LAST_SERIAL.fetch_add(1, Ordering::Relaxed).wrapping_add(1).max(1);
         Ok((lane, if lane == 0 { 0 } else { next_serial() }))
@@ -57,12 +65,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_emptied_lane_is_used_again_once_its_work_is_done() {
+    fn a_lane_is_used_again_once_its_work_is_done_and_an_emptied_one_first() {
         let mut roster = Roster::default();
         (0..MAX_LANES).for_each(|_| _ = roster.admit(|_| true).unwrap());
-        (1..100).for_each(|lane| roster.note_emptied(lane));
+        (1..100).for_each(|lane| roster.note_retired(lane, lane > 50));
         assert!(roster.admit(|_| false).is_err());
-        assert_eq!(roster.admit(|lane| lane == 99).unwrap().0, 99);
-        assert!(roster.admit(|lane| lane == 99).is_err());
+        let mut admit = || roster.admit(|lane| lane == 7 || lane == 99).ok().map(|(lane, _)| lane);
+        assert_eq!([admit(), admit(), admit()], [Some(99), Some(7), None]);
     }
 }

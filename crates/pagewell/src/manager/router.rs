@@ -14,13 +14,12 @@ use crate::storage::MemoryKind;
 use crate::stream::Ask;
 
 const MAX_ALIGNMENT: u64 = 1 << 32;
+const BUCKETS: usize = 512;
 
 /// The pools of one kind, lifetime and placement. Their numbers are consecutive, in order of size.
 #[derive(Debug)]
 pub(super) struct Route {
-    kind: MemoryKind,
-    lifetime: Lifetime,
-    placement: Placement,
+    key: Key,
     first: usize,
     /// The second pool, or its fallback once that has taken its place.
     second: AtomicUsize,
@@ -45,9 +44,7 @@ impl Route {
         let first = &pools[0];
         let largest = pools.iter().map(|spec| spec.largest(None)).fold(0, u64::max);
         Self {
-            kind: first.kind,
-            lifetime: first.lifetime,
-            placement: first.placement,
+            key: (first.kind, first.lifetime, first.placement),
             first: first.number,
             second: AtomicUsize::new(first.number + 1),
             fallback: Once::new(),
@@ -65,6 +62,11 @@ impl Route {
     pub(super) fn pools(&self) -> impl Iterator<Item = usize> {
         let second = self.second.load(Ordering::Relaxed);
         (0..self.up_to.len()).map(move |at| if at == 1 { second } else { self.first + at })
+    }
+
+    /// Those pools, and the one that requests have been diverted from or to before.
+    pub(super) fn all_pools(&self) -> impl Iterator<Item = usize> {
+        (self.first..self.first + self.up_to.len()).chain(self.fallback.get().copied())
     }
 
     /// Sends the second pool's requests to `pool` from now on.
@@ -110,44 +112,67 @@ impl Route {
     }
 }
 
-/// A list of routes that only grows. The first is for the default kind and lifetime.
+/// A hash table of routes that only grows, beside the route for the default kind and lifetime.
 #[derive(Debug)]
-pub(super) struct Router(Route);
+pub(super) struct Router {
+    default: Route,
+    /// Each is the first link of a list.
+    buckets: Box<[Once<Box<Route>>; BUCKETS]>,
+}
+
+/// What tells routes apart.
+type Key = (MemoryKind, Lifetime, Placement);
 
 impl Router {
     pub(super) fn new(default: Route) -> Self {
-        Self(default)
+        Self { default, buckets: Box::new([const { Once::new() }; BUCKETS]) }
+    }
+
+    #[inline(always)]
+    fn bucket(&self, (kind, lifetime, placement): Key) -> &Once<Box<Route>> {
+        let bits = u64::from(kind.bits()) << 8 | (lifetime as u64) << 4 | placement as u64;
+        // Multiplying by the golden ratio spreads numbers that are close together.
+        let hash = bits.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - BUCKETS.ilog2());
+        &self.buckets[hash as usize]
     }
 
     #[inline(always)]
     pub(super) fn route(&self, request: &Request<'_>) -> Option<&Route> {
-        let mut route = &self.0;
-        while (route.kind, route.lifetime, route.placement)
-            != (request.kind, request.lifetime, request.placement)
-        {
+        let key = (request.kind, request.lifetime, request.placement);
+        if key == self.default.key {
+            return Some(&self.default);
+        }
+        let mut route = self.bucket(key).get()?;
+        while route.key != key {
             route = route.next.get()?;
         }
         Some(route)
     }
 
+    fn routes(&self) -> impl Iterator<Item = &Route> {
+        let lists =
+            self.buckets.iter().flat_map(|it| core::iter::successors(it.get(), |it| it.next.get()));
+        lists.map(|route| &**route).chain([&self.default])
+    }
+
+    pub(super) fn is_any_diverted(&self) -> bool {
+        self.routes().any(|route| route.second.load(Ordering::Relaxed) != route.first + 1)
+    }
+
     #[cfg(feature = "std")]
     pub(super) fn kind_and_lifetime(&self, pool: usize) -> Option<(MemoryKind, Lifetime)> {
-        let mut routes =
-            core::iter::successors(Some(&self.0), |route| route.next.get().map(|next| &**next));
-        let has_pool = |route: &&Route| {
-            (route.first..route.first + route.up_to.len()).contains(&pool)
-                || route.fallback.get() == Some(&pool)
-        };
-        routes.find(has_pool).map(|route| (route.kind, route.lifetime))
+        let mut routes = core::iter::once(&self.default).chain(self.routes());
+        let (kind, lifetime, _) = routes.find(|route| route.all_pools().any(|it| it == pool))?.key;
+        Some((kind, lifetime))
     }
 
     /// Adds a route. Only one thread may do so at a time.
     pub(super) fn add(&self, route: Route) -> &Route {
-        let mut last = &self.0;
-        while let Some(next) = last.next.get() {
-            last = next;
+        let mut link = self.bucket(route.key);
+        while let Some(earlier) = link.get() {
+            link = &earlier.next;
         }
-        last.next.call_once(|| Box::new(route))
+        link.call_once(|| Box::new(route))
     }
 
     /// The pool and the rounded size of a request that needs no alignment of its own.

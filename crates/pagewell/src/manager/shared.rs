@@ -8,7 +8,7 @@ use super::central::{Central, limits_of};
 use super::clock::Readings;
 use super::router::{Route, Router};
 use super::survivor::Survivor;
-use crate::config::{Clock, Plan, Strategy};
+use crate::config::{Clock, Plan};
 use crate::error::{Error, OutOfMemory};
 use crate::fences::Point;
 use crate::request::{Request, StreamId};
@@ -73,19 +73,22 @@ impl<S: ComputeStorage> Shared<S> {
     /// Gives a stream a lane. The first stream is the default one.
     pub(super) fn add_stream(self: &Arc<Self>, stream: S::Stream) -> Result<StreamId, Error> {
         let central = &mut *self.lock();
-        central.take_census();
-        let (lane, serial) = central.roster.admit(|lane| central.fences.is_finished(lane))?;
+        let (roster, fences) = central.roster();
+        let (lane, serial) = roster.admit(|lane| fences.is_finished(lane))?;
         let recording = self.lanes.get(0).is_some_and(|first| first.peek().is_recording());
         if self.lanes.get(lane).is_none() {
             self.lanes.add(lane, HostRef::new(Arc::<Self>::downgrade(self)));
         }
-        let tick = {
-            let mut state = self.lanes[lane].peek();
-            state.serial = Some(serial);
-            state.set_recording(recording);
-            state.tick()
-        };
+        let mut state = self.lanes[lane].peek();
+        state.open(serial, recording);
+        let (tick, has_allocations) = (state.tick(), state.live().count > 0);
+        drop(state);
+        // Allocations that an earlier stream has left keep the protection that they had.
+        let is_undeclared = has_allocations && central.fences.allows_undeclared_uses(lane);
         central.fences.open(Point { lane, tick }, stream);
+        if is_undeclared {
+            central.fences.allow_undeclared_uses(lane);
+        }
         Ok(StreamId { lane, serial })
     }
 
@@ -144,7 +147,10 @@ impl<S: ComputeStorage> Shared<S> {
 impl<S: ComputeStorage> Host for Shared<S> {
     fn service(&self) {
         let mut central = self.lock();
-        central.service_within_caps();
+        // A drop adds one item, so polling two lanes keeps up with any number of them.
+        let lanes = if central.closed { usize::MAX } else { 2 };
+        central.service_lanes(lanes);
+        central.restore_caps();
         central.close_imports();
     }
 
@@ -195,10 +201,11 @@ pub(super) struct Locked<'a, S: ComputeStorage> {
 
 impl<'a, S: ComputeStorage> Locked<'a, S> {
     fn unlock(&mut self) {
-        let Some(notices) = self.guard.take().and_then(|mut central| central.device.take_notices())
-        else {
-            return;
+        let take_notices = |mut central: LongGuard<'_, Central<S>>| {
+            central.ration = None;
+            central.device.take_notices()
         };
+        let Some(notices) = self.guard.take().and_then(take_notices) else { return };
         #[cfg(feature = "log")]
         notices.records.iter().for_each(|record| log::debug!(target: "pagewell", "{record}"));
         let observers = self.shared.on_release.lock().clone();
@@ -210,15 +217,18 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
 
     /// Runs `call` with no lock held.
     pub(super) fn unlocked<T>(&mut self, call: impl FnOnce(&S) -> T) -> T {
+        let ration = self.ration;
         self.unlock();
         let result = call(&self.shared.storage);
         self.guard = Some(self.shared.central.lock());
+        self.ration = ration;
         result
     }
 
     /// Releases the pages that a sleep saves bytes in, unless a copy may still touch them.
     pub(super) fn release_host_pages(&mut self) {
-        if self.device.bytes_on_host() > 0 && !self.moves_frames() {
+        let central = &mut **self;
+        if central.device.bytes_on_host() > 0 && !central.sleep.moves_frames(&mut central.fences) {
             let pages = self.device.take_host_pages();
             self.unlocked(|storage| pages.into_iter().for_each(|(_, page)| storage.release(page)));
         }
@@ -231,15 +241,20 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
             return Ok(());
         }
         let spec = self.pools.specs()[pool].clone();
-        let instance = match spec.strategy {
-            Strategy::Custom(_) => self.unlocked(|_| spec.new_instance()),
-            _ => spec.new_instance(),
-        }?;
+        let instance = match self.backing(pool).0.shared_instance(lane) {
+            Some(instance) => instance,
+            None if spec.strategy.runs_callers_code() => self.unlocked(|_| spec.new_instance())?,
+            None => spec.new_instance()?,
+        };
         if has_one(self) {
             self.unlocked(|_| drop(instance));
-        } else {
-            self.insert_instance(lane, pool, instance);
+            return Ok(());
         }
+        self.lanes[lane].lock().add_instance(pool, instance);
+        // The lane may cache nothing until the caps are next restored, when it gets its share.
+        let (allowances, holdings) = self.allowances();
+        allowances.grant(lane, None, &holdings);
+        allowances.ask(lane);
         Ok(())
     }
 
@@ -250,7 +265,7 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
         }
         let limits = limits_of(&*self.shared.storage, request.kind)?;
         let route = self.add_route(request, limits)?;
-        (0..self.roster.lanes()).for_each(|lane| self.schedule_visit(lane));
+        (0..self.lane_count()).for_each(|lane| self.schedule_visit(lane));
         Ok(self.shared.router.add(route))
     }
 }

@@ -3,7 +3,8 @@
 use alloc::vec::Vec;
 use core::future::poll_fn;
 
-use super::central::{Central, Deferred};
+use super::backlog::Deferred;
+use super::central::Central;
 use super::shared::{Locked, Shared};
 use crate::backing::ADOPTED;
 use crate::fences::{Milestone, Point};
@@ -20,19 +21,20 @@ pub(super) enum Wait {
     InFlight,
     /// The release of all that is cached.
     Trim,
+    /// Nothing: it is tried again at once.
+    Nothing,
 }
 
 /// What both ways of waiting are made of.
 impl<S: ComputeStorage> Central<S> {
     /// The points that anything freed is waiting for.
     fn points_in_flight(&mut self) -> Vec<Point> {
-        let mut ticks = self.queue.latest_ticks();
+        let mut ticks = self.backlog.latest_ticks();
         // An encoder that has been submitted is seen to be done only after a wait.
-        ticks.extend(
-            self.lanes_with_encoders().map(|lane| (lane, self.lanes[lane].lock().next_tick())),
-        );
+        let lanes: Vec<u32> = self.lanes_with_encoders().collect();
+        ticks.extend(lanes.into_iter().map(|lane| (lane, self.lanes[lane].lock().next_tick())));
         let points = ticks.into_iter().map(|(lane, tick)| Point { lane, tick });
-        let mut points: Vec<Point> = points.chain(self.sleep.last_copy).collect();
+        let mut points: Vec<Point> = points.chain(self.sleep.last_copy()).collect();
         // Every fence is recorded before the first wait, so that none covers more work than it must.
         points.retain(|&point| !self.fences.passed(point));
         points
@@ -58,11 +60,8 @@ impl<S: ComputeStorage> Central<S> {
 
     /// A point that a dropped import waits for, before it can be closed.
     fn point_before_import(&self) -> Option<Point> {
-        let first_release = |pool| Deferred::Release { pool, sequence: 0, ticket: 0 };
-        let blocks = self
-            .queue
-            .range(Deferred::first_block(ADOPTED, 0)..Deferred::first_block(ADOPTED + 1, 0));
-        let releases = self.queue.range(first_release(ADOPTED)..first_release(ADOPTED + 1));
+        let blocks = self.backlog.blocks(ADOPTED, None);
+        let releases = self.backlog.releases(ADOPTED..ADOPTED + 1);
         let is_import = |item: Deferred| {
             self.pools.adopted.is_import(match item {
                 Deferred::Block { lane, key, .. } => self.lanes[lane].peek().ticket_of_pending(key),
@@ -82,18 +81,24 @@ impl<S: ComputeStorage> Central<S> {
             matches!(*item, Deferred::Release { pool, ticket, .. }
                 if self.pools.backing(pool).can_release_early(ticket))
         };
-        let early: Vec<_> = self.queue.range(..).map(|(item, _)| item).filter(is_early).collect();
+        let early: Vec<_> = self
+            .backlog
+            .releases(self.all_pools())
+            .map(|(item, _)| item)
+            .filter(is_early)
+            .collect();
         for item in early {
-            self.queue.remove(item);
+            self.backlog.remove(item);
             self.finish(item);
         }
     }
 
     /// Evicts everything and returns true, at the first call of a trim and whenever a loan has gone
-    /// back since the last, which may have left its page idle.
+    /// back since the last, which may have left its page idle, or a growable buffer has left its frames.
     fn evict_for_trim(&mut self, lent_at_last_call: &mut Option<u64>) -> bool {
-        let lent = self.lent();
-        let due = lent_at_last_call.replace(lent).is_none_or(|before| lent < before);
+        let lent = self.tally(None).lent;
+        let due = lent_at_last_call.replace(lent).is_none_or(|before| lent < before)
+            || self.pools.growable.spare_bytes() > 0;
         if due {
             self.evict_all();
         }
@@ -112,7 +117,9 @@ impl<S: ComputeStorage> Locked<'_, S> {
 
     /// Unless `may_wait`, it does what it can without waiting.
     pub(super) fn wait(&mut self, wait: Wait, may_wait: bool) -> Result<(), StorageError> {
+        self.ration = None;
         match wait {
+            Wait::Nothing => {}
             Wait::Donor(point) => _ = self.wait_for(point),
             Wait::Room => _ = self.drain(),
             Wait::InFlight if may_wait => self.drain()?,
@@ -175,14 +182,14 @@ impl<S: ComputeStorage> Locked<'_, S> {
 
     /// Releases all that can be released, waiting for the device as needed.
     pub(super) fn trim(&mut self) -> Result<(), StorageError> {
-        self.take_failure();
+        _ = self.backlog.take_failure();
         self.progress();
         // Blocks in flight come first, because freeing them makes more pages idle.
         let (mut outcome, mut lent) = (self.drain(), None);
         while self.evict_for_trim(&mut lent) {
             outcome = outcome.and(self.drain());
         }
-        outcome.and(self.take_failure().map_or(Ok(()), Err))
+        outcome.and(self.backlog.take_failure())
     }
 }
 
@@ -190,6 +197,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
 impl<S: ComputeStorage> Shared<S> {
     pub(super) async fn wait_async(&self, wait: Wait) -> Result<(), StorageError> {
         match wait {
+            Wait::Nothing => {}
             Wait::Donor(point) => _ = self.wait_for_async(point).await,
             Wait::Room => _ = self.drain_async().await,
             Wait::InFlight => self.drain_async().await?,
@@ -224,12 +232,12 @@ impl<S: ComputeStorage> Shared<S> {
     }
 
     pub(super) async fn trim_async(&self) -> Result<(), StorageError> {
-        self.lock().take_failure();
+        _ = self.lock().backlog.take_failure();
         self.lock().progress();
         let (mut outcome, mut lent) = (self.drain_async().await, None);
         while self.lock().evict_for_trim(&mut lent) {
             outcome = outcome.and(self.drain_async().await);
         }
-        outcome.and(self.lock().take_failure().map_or(Ok(()), Err))
+        outcome.and(self.lock().backlog.take_failure())
     }
 }

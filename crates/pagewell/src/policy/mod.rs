@@ -4,5 +4,5 @@
 mod footprint;
 mod schedule;
 
-pub(crate) use self::footprint::{Cost, Counts, Footprint, Situation};
+pub(crate) use self::footprint::{Cost, Footprint, Situation};
 pub(crate) use self::schedule::Schedule;

@@ -5,7 +5,7 @@ use core::time::Duration;
 use crate::config::Period;
 
 /// The automatic period, in reserves: where it starts, and how far it backs off.
-pub(super) const FIRST_PERIOD: u64 = 1 << 15;
+const FIRST_PERIOD: u64 = 1 << 15;
 const LONGEST_PERIOD: u64 = 1 << 22;
 
 #[derive(Debug)]
@@ -16,23 +16,36 @@ pub(crate) struct Schedule {
     /// The reserves, and the time, at the last pass.
     reserves: u64,
     time: Duration,
-    /// The last pass gave something up.
-    swept: bool,
+    /// The bytes that the last pass to give anything up took away, and the bytes added since.
+    swept: u64,
+    regrown: u64,
 }
 
 impl Schedule {
     pub(crate) fn new(period: Period, reserves: u64, time: Duration) -> Self {
-        Self { period, automatic: FIRST_PERIOD, reserves, time, swept: false }
+        Self { period, automatic: FIRST_PERIOD, reserves, time, swept: 0, regrown: 0 }
     }
 
-    pub(crate) fn note_pass(&mut self, reserves: u64, time: Duration, swept: bool) {
-        (self.reserves, self.time, self.swept) = (reserves, time, swept);
+    /// A pass has given up `swept` bytes. Each pass brings a long period a little way back down.
+    pub(crate) fn note_pass(&mut self, reserves: u64, time: Duration, swept: u64) {
+        self.reserves = reserves;
+        self.time = time;
+        self.automatic = (self.automatic - self.automatic / 8).max(FIRST_PERIOD);
+        if swept > 0 || self.regrown == 0 {
+            self.swept = swept;
+            self.regrown = 0;
+        }
     }
 
-    /// The pool grew. If the last pass took memory away, passes come too often for this workload.
-    pub(crate) fn note_growth(&mut self) {
-        if core::mem::take(&mut self.swept) {
+    /// The pool grew. If the last pass took memory away, passes come too often for this workload. But if the
+    /// pool gains far more than that pass took, this is new work, of which the period knows nothing.
+    pub(crate) fn note_growth(&mut self, bytes: u64) {
+        if self.swept > 0 && self.regrown == 0 {
             self.automatic = (self.automatic * 4).min(LONGEST_PERIOD);
+        }
+        self.regrown = self.regrown.saturating_add(bytes);
+        if self.regrown / 2 > self.swept {
+            self.automatic = FIRST_PERIOD;
         }
     }
 
@@ -65,11 +78,23 @@ mod tests {
     #[test]
     fn the_automatic_period_backs_off_only_if_swept_memory_is_needed_again() {
         let mut schedule = Schedule::new(Period::Auto, 0, Duration::ZERO);
-        schedule.note_growth();
+        schedule.note_growth(10);
         assert_eq!(schedule.due_reserves(), Some(FIRST_PERIOD));
-        schedule.note_pass(100, Duration::ZERO, true);
-        (0..2).for_each(|_| schedule.note_growth());
+        schedule.note_pass(100, Duration::ZERO, 10);
+        (0..2).for_each(|_| schedule.note_growth(5));
         assert_eq!(schedule.due_reserves(), Some(100 + 4 * FIRST_PERIOD));
+    }
+
+    #[test]
+    fn the_automatic_period_comes_down_slowly_by_itself_and_at_once_with_new_work() {
+        let mut schedule = Schedule::new(Period::Auto, 0, Duration::ZERO);
+        schedule.note_pass(0, Duration::ZERO, 10);
+        schedule.note_growth(10);
+        schedule.note_pass(0, Duration::ZERO, 0);
+        schedule.note_growth(10);
+        assert_eq!(schedule.due_reserves(), Some(4 * FIRST_PERIOD / 8 * 7));
+        schedule.note_growth(2);
+        assert_eq!(schedule.due_reserves(), Some(FIRST_PERIOD));
     }
 
     #[test]

@@ -2,10 +2,12 @@
 //!
 //! It also has the abilities that only some pools have. A pool without one says so in the result.
 
+use alloc::string::String;
 use alloc::vec::Vec;
 
 use super::{
-    Block, DirectPool, ExclusivePool, Guarded, MemoryPool, SizeClassPool, SlicedPool, VirtualPool,
+    Block, DirectPool, ExclusivePool, Guarded, MemoryPool, Need, Page, RangeHandle, SizeClassPool,
+    SlicedPool,
 };
 
 /// A block of a custom pool may serve a request of its scope that is this many times smaller.
@@ -15,18 +17,19 @@ const CUSTOM_BORROW: f64 = 2.0;
 #[repr(u8)]
 pub(crate) enum AnyPool {
     Sliced(SlicedPool),
-    Virtual(VirtualPool),
+    Virtual(RangeHandle),
     Exclusive(ExclusivePool),
     SizeClass(SizeClassPool),
     Direct(DirectPool),
     Custom(Guarded),
 }
 
+/// Calls a pool of pages as a `MemoryPool`, and the virtual pool in its own way.
 macro_rules! each {
-    ($any:expr, $pool:ident => $call:expr) => {
+    ($any:expr, $pool:ident => $call:expr, $range:pat => $otherwise:expr) => {
         match $any {
             AnyPool::Sliced($pool) => $call,
-            AnyPool::Virtual($pool) => $call,
+            AnyPool::Virtual($range) => $otherwise,
             AnyPool::Exclusive($pool) => $call,
             AnyPool::SizeClass($pool) => $call,
             AnyPool::Direct($pool) => $call,
@@ -35,33 +38,58 @@ macro_rules! each {
     };
 }
 
+const HAS_NO_PAGES: &str = "a range is backed by frames, and is never given a page";
+
 impl AnyPool {
     pub(crate) fn reserve(&mut self, size: u64) -> Option<Block> {
-        each!(self, pool => pool.reserve(size))
+        each!(self, pool => pool.reserve(size), range => range.reserve(size))
     }
 
     /// Like `reserve`, and writes the block where it is to stay, which saves a hit a slow copy.
     #[inline(always)]
     pub(crate) fn reserve_into(&mut self, size: u64, block: &mut Block) -> Option<()> {
-        each!(self, pool => *block = pool.reserve(size)?);
+        each!(self, pool => *block = pool.reserve(size)?, range => *block = range.reserve(size)?);
         Some(())
     }
 
     /// Frees a block at time `tick`.
     #[inline(always)]
     pub(crate) fn free(&mut self, block: &Block, tick: u64) {
-        match self {
-            Self::Virtual(pool) => pool.free_at(*block, tick),
-            _ => each!(self, pool => pool.free(*block)),
-        }
+        each!(self, pool => pool.free(*block), range => range.free(block, tick))
     }
 
-    pub(crate) fn get(&self) -> &dyn MemoryPool {
-        each!(self, pool => pool)
+    pub(crate) fn prepare(&mut self) {
+        each!(self, pool => pool.prepare(), range => range.prepare())
     }
 
-    pub(crate) fn get_mut(&mut self) -> &mut dyn MemoryPool {
-        each!(self, pool => pool)
+    pub(crate) fn largest_free_range(&self) -> u64 {
+        each!(self, pool => pool.largest_free_range(), range => range.largest_hole())
+    }
+
+    /// A range is shared, so its backing checks it.
+    pub(crate) fn validate(&self) -> Result<(), String> {
+        each!(self, pool => pool.validate(), _ => Ok(()))
+    }
+
+    pub(crate) fn need(&self, size: u64) -> Need {
+        each!(self, pool => pool.need(size), _ => unreachable!("{HAS_NO_PAGES}"))
+    }
+
+    pub(crate) fn add_page(&mut self, page: Page) {
+        each!(self, pool => pool.add_page(page), _ => unreachable!("{HAS_NO_PAGES}"))
+    }
+
+    pub(crate) fn remove_page(&mut self, page: Page) {
+        each!(self, pool => pool.remove_page(page), _ => unreachable!("{HAS_NO_PAGES}"))
+    }
+
+    /// The way to the range that all lanes share, if the pool is one.
+    pub(crate) fn range(&self) -> Option<&RangeHandle> {
+        if let Self::Virtual(range) = self { Some(range) } else { None }
+    }
+
+    pub(crate) fn range_mut(&mut self) -> Option<&mut RangeHandle> {
+        if let Self::Virtual(range) = self { Some(range) } else { None }
     }
 
     /// Why a custom pool is out of service.
@@ -70,11 +98,7 @@ impl AnyPool {
     }
 
     pub(crate) fn splits_and_merges(&self) -> (u64, u64) {
-        match self {
-            Self::Sliced(pool) => pool.index.splits_and_merges(),
-            Self::Virtual(pool) => pool.index.splits_and_merges(),
-            _ => (0, 0),
-        }
+        if let Self::Sliced(pool) = self { pool.index.splits_and_merges() } else { (0, 0) }
     }
 
     /// An empty instance that places requests as this one does, whose pages will be blocks of this
@@ -94,6 +118,15 @@ impl AnyPool {
             Self::Sliced(pool) => Some(pool.index.split_block(block, size)),
             Self::Virtual(pool) => Some(pool.split(block, size)),
             _ => None,
+        }
+    }
+
+    /// Whether `split` can cut a block twice with no heap allocation.
+    pub(crate) fn can_split_freely(&self) -> bool {
+        match self {
+            Self::Sliced(pool) => pool.index.has_spares(),
+            Self::Virtual(range) => range.has_spares(),
+            _ => false,
         }
     }
 
@@ -133,10 +166,8 @@ impl AnyPool {
 
     /// Makes sure that `reserve` finds a hole of `size` if there is one, however long that takes.
     pub(crate) fn search_fully(&mut self, size: u64) {
-        match self {
-            Self::Sliced(pool) => pool.index.promote(size),
-            Self::Virtual(pool) => pool.index.promote(size),
-            _ => {}
+        if let Self::Sliced(pool) = self {
+            pool.index.promote(0, size);
         }
     }
 

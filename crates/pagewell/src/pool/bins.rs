@@ -88,10 +88,21 @@ impl Bins {
         self.vacate_if(bin, next == NONE);
     }
 
-    /// The last occupied bin.
-    pub(super) fn last(&self) -> Option<usize> {
-        let word = self.summary.checked_ilog2()? as usize;
-        Some(word * 64 + self.words[word].ilog2() as usize)
+    /// The occupied bins, from the last one down.
+    pub(super) fn occupied_downwards(&self) -> impl Iterator<Item = usize> {
+        let set_bits = |mut bits: u64| {
+            core::iter::from_fn(move || {
+                let bit = bits.checked_ilog2()?;
+                bits ^= 1 << bit;
+                Some(bit as usize)
+            })
+        };
+        set_bits(self.summary)
+            .flat_map(move |word| set_bits(self.words[word]).map(move |bit| word * 64 + bit))
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.summary == 0
     }
 
     /// The first occupied bin from `bin` on.

@@ -11,12 +11,12 @@ mod direct;
 mod exclusive;
 mod guarded;
 mod index;
+mod range;
 mod rings;
 mod size_class;
 mod sliced;
 #[cfg(test)]
 mod tests;
-mod virtual_range;
 
 use alloc::string::String;
 
@@ -25,10 +25,10 @@ pub(crate) use direct::DirectPool;
 pub(crate) use exclusive::ExclusivePool;
 pub(crate) use guarded::Guarded;
 pub(crate) use index::Hole;
+pub(crate) use range::{Part, Range, RangeHandle, Reach, SharedRange};
 pub use size_class::Classes;
 pub(crate) use size_class::SizeClassPool;
 pub(crate) use sliced::SlicedPool;
-pub(crate) use virtual_range::{HoleChange, VirtualPool};
 
 /// Decides where allocations go.
 ///

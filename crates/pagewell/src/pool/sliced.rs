@@ -3,7 +3,7 @@
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use super::bins::{NONE, round_to_step};
+use super::bins::{Bins, NONE, round_to_step};
 use super::index::RangeIndex;
 use super::{Block, MemoryPool, Need, Page};
 
@@ -34,7 +34,7 @@ const VACANT: Entry = Entry { first_node: NONE, open: false, shared: false, size
 
 #[derive(Debug)]
 pub(crate) struct SlicedPool {
-    pub(super) index: RangeIndex<false>,
+    pub(super) index: RangeIndex,
     pages: Vec<Entry>,
     /// The bytes of all pages, and of those that are `shared`.
     bytes: u64,
@@ -52,7 +52,7 @@ pub(crate) struct SlicedPool {
 impl SlicedPool {
     pub(crate) fn new(shared_page: u64, fixed: bool) -> Self {
         Self {
-            index: RangeIndex::new(),
+            index: RangeIndex::new(Bins::new()),
             pages: Vec::new(),
             bytes: 0,
             shared_bytes: 0,
@@ -98,7 +98,7 @@ impl SlicedPool {
 
     /// Opens to every request the best oversized page that has room for `size`, if there is one.
     pub(super) fn open_oversized(&mut self, size: u64) -> bool {
-        let page = self.index.find(size).and_then(|hole| self.index.whole_page(hole));
+        let page = self.index.find(0, size).and_then(|hole| self.index.whole_page(hole));
         page.map(|(page, _)| self.pages[page as usize].open = true).is_some()
     }
 
@@ -116,7 +116,7 @@ impl SlicedPool {
 
     #[inline(always)]
     fn find(&self, size: u64) -> Option<u32> {
-        let hole = self.index.find(size)?;
+        let hole = self.index.find(0, size)?;
         if self.admits(hole, size) { Some(hole) } else { self.find_admitted(size) }
     }
 
@@ -132,7 +132,7 @@ impl SlicedPool {
     /// The best hole was an oversized page, so tries the next few, and then the preallocated pages.
     #[inline(never)]
     fn find_admitted(&self, size: u64) -> Option<u32> {
-        let near = self.index.holes(size).take(PROBES).find(|hole| self.admits(hole.node, size));
+        let near = self.index.holes(0, size).take(PROBES).find(|hole| self.admits(hole.node, size));
         let first_pages = self.pages.iter().take(self.preallocated);
         let mut holes = first_pages
             .filter(|page| page.open)
@@ -194,7 +194,7 @@ impl MemoryPool for SlicedPool {
     }
 
     fn largest_free_range(&self) -> u64 {
-        self.index.largest()
+        self.index.largest(0)
     }
 
     fn validate(&self) -> Result<(), String> {

@@ -18,6 +18,15 @@ fn preallocated(key: u32, size: u64) -> Page {
     Page { preallocated: true, ..Page::new(key, size) }
 }
 
+fn pages_of(pool: &mut AnyPool) -> &mut dyn MemoryPool {
+    match pool {
+        AnyPool::Sliced(pool) => pool,
+        AnyPool::Exclusive(pool) => pool,
+        AnyPool::SizeClass(pool) => pool,
+        _ => unreachable!("no test has another"),
+    }
+}
+
 /// The page that a request would get.
 fn page_for(pool: &mut dyn MemoryPool, size: u64) -> Option<u32> {
     pool.prepare();
@@ -72,10 +81,10 @@ fn a_small_request_opens_an_oversized_page_only_when_told_to() {
     let sliced = |size| with_pages(SlicedPool::new(2 * MIB, false), &[size]);
     assert_eq!(page_for(&mut sliced(5 * MIB), KIB), Some(0));
     let mut pool = AnyPool::Sliced(sliced(6 * MIB));
-    assert_eq!([KIB, 3 * MIB].map(|size| page_for(pool.get_mut(), size)), [None, Some(0)]);
+    assert_eq!([KIB, 3 * MIB].map(|size| page_for(pages_of(&mut pool), size)), [None, Some(0)]);
     assert!(pool.is_oversized(0, 6 * MIB, KIB) && !pool.is_oversized(0, 6 * MIB - 1, KIB));
     assert!(!pool.open_oversized(7 * MIB) && pool.open_oversized(KIB));
-    assert_eq!(page_for(pool.get_mut(), KIB), Some(0));
+    assert_eq!(page_for(pages_of(&mut pool), KIB), Some(0));
 }
 
 #[test]
@@ -95,7 +104,7 @@ fn a_hole_is_tighter_than_a_block_only_if_it_is_smaller_and_elsewhere() {
         let mut pool = AnyPool::Sliced(with_pages(SlicedPool::new(MIB, false), &[300]));
         let block = pool.reserve(250).unwrap();
         assert!(!pool.has_tighter_hole(block, 50));
-        pool.get_mut().add_page(Page::new(1, elsewhere));
+        pool.add_page(Page::new(1, elsewhere));
         assert_eq!(pool.has_tighter_hole(block, 100), tighter);
     }
 }
@@ -125,7 +134,7 @@ fn a_few_pages_of_a_bucket_are_tried_before_the_next_and_keep_their_order() {
 fn any_request_may_use_a_preallocated_page_while_there_is_one() {
     let exact = SizeClassPool::new(Classes::Exact, 16, 1 << 30, 1.0, 16);
     for mut pool in [AnyPool::Exclusive(ExclusivePool::new(2.0)), AnyPool::SizeClass(exact)] {
-        let pool = pool.get_mut();
+        let pool = pages_of(&mut pool);
         (0..2).for_each(|key| pool.add_page(preallocated(key, MIB)));
         pool.add_page(Page::new(2, MIB));
         for (key, serves) in [(0, true), (1, false)] {
@@ -146,64 +155,6 @@ fn a_size_class_pool_asks_for_the_class_and_borrows_above_it() {
     assert_eq!(pages, [None, Some(0), Some(1), None]);
     let mut powers = with_pages(SizeClassPool::new(Classes::PowerOfTwo, 8, MIB, 1.0, 8), &[2048]);
     assert_eq!([1024, 1032].map(|size| page_for(&mut powers, size)), [None, Some(0)]);
-}
-
-/// Granules have 1,024 bytes, and the stream holds `size` bytes from 1,024 on.
-fn virtual_pool(size: u64) -> VirtualPool {
-    let mut pool = VirtualPool::new(1024);
-    pool.receive_free(1024, size, 0);
-    pool
-}
-
-#[test]
-fn a_hole_is_reported_if_it_has_half_a_granule_or_borders_a_gap() {
-    let mut pool = virtual_pool(1200);
-    let blocks = [8, 8, 511, 8, 512, 153].map(|size| pool.reserve(size).unwrap());
-    let changes = |pool: &mut VirtualPool| {
-        let mut changes = Vec::new();
-        pool.drain_changes(&mut changes);
-        changes
-    };
-    [0, 2, 4].into_iter().for_each(|at| pool.free(blocks[at]));
-    let new = |block: Block| {
-        HoleChange::New(Hole { node: block.token, offset: block.offset, size: block.size })
-    };
-    assert_eq!(changes(&mut pool), [new(blocks[0]), new(blocks[4])]);
-    let offset = blocks[4].offset;
-    assert_eq!(page_for(&mut pool, 512), Some(0));
-    assert_eq!(changes(&mut pool), [HoleChange::Same { offset }]);
-    pool.reserve(512).unwrap();
-    assert_eq!(changes(&mut pool), [HoleChange::Gone { offset }]);
-}
-
-#[test]
-fn frees_are_reported_once_by_the_granule_that_they_start_in() {
-    let mut pool = virtual_pool(4096);
-    let blocks = [100, 1500, 200].map(|size| pool.reserve(size).unwrap());
-    [(1, 7), (0, 8), (2, 9)].into_iter().for_each(|(at, tick)| pool.free_at(blocks[at], tick));
-    let mut ages = Vec::new();
-    (0..2).for_each(|_| pool.drain_ages(|start, end, tick| ages.push((start, end, tick))));
-    assert_eq!((ages, pool.last_free()), ([(1024, 2624, 8), (2048, 2824, 9)].into(), 9));
-}
-
-#[test]
-fn a_stitched_block_is_cut_at_any_byte_and_joined_only_with_its_own_stitch() {
-    let mut pool = virtual_pool(4096);
-    let [a, _, b, c] = [100, 50, 200, 10].map(|size| pool.reserve(size).unwrap());
-    let whole = pool.stitch(&[b, a], 1 << 40, Default::default());
-    let other = pool.stitch(&[c], (1 << 40) + 300, Default::default());
-    let homes = |pool: &VirtualPool, block| {
-        pool.homes_of(&block).iter().map(|home| (home.offset, home.size)).collect::<Vec<_>>()
-    };
-    let (lower, upper) = pool.split(whole, 230);
-    assert_eq!(
-        (homes(&pool, lower), homes(&pool, upper)),
-        ([(1174, 200), (1024, 30)].into(), [(1054, 70)].into())
-    );
-    assert_eq!((upper.offset, upper.size), ((1 << 40) + 230, 70));
-    assert_eq!((pool.join(upper, other), pool.join(lower, upper)), (None, Some(whole)));
-    let (lower, _) = pool.split(whole, 200);
-    assert_eq!(homes(&pool, lower), [(1174, 200)]);
 }
 
 /// Gives one block, whatever is asked, and says that it is broken.
@@ -256,15 +207,10 @@ fn a_custom_pool_is_believed_until_it_gives_a_wrong_block() {
 #[test]
 fn a_full_search_finds_a_hole_behind_any_number_of_smaller_ones() {
     let sizes: Vec<u64> = [4200].into_iter().chain([4096; 200]).collect();
-    let mut range = VirtualPool::new(1024);
-    (0..).zip(&sizes).for_each(|(at, &size)| range.receive_free(at * 8192, size, 0));
-    range.prepare();
-    let sliced = with_pages(SlicedPool::new(MIB, false), &sizes);
-    for mut pool in [AnyPool::Sliced(sliced), AnyPool::Virtual(range)] {
-        assert_eq!(pool.reserve(4200), None);
-        pool.search_fully(4200);
-        assert!(pool.reserve(4200).is_some());
-    }
+    let mut pool = AnyPool::Sliced(with_pages(SlicedPool::new(MIB, false), &sizes));
+    assert_eq!(pool.reserve(4200), None);
+    pool.search_fully(4200);
+    assert!(pool.reserve(4200).is_some());
 }
 
 #[test]
@@ -272,7 +218,7 @@ fn only_sliced_pools_can_be_compacted_and_only_some_of_those_with_a_page_of_any_
     let pools = [
         AnyPool::Sliced(SlicedPool::new(MIB, false)),
         AnyPool::Sliced(SlicedPool::new(MIB, true)),
-        AnyPool::Virtual(VirtualPool::new(1024)),
+        AnyPool::Virtual(RangeHandle::new(SharedRange::new(Range::new(1024, 8192).into()), 0)),
         AnyPool::Exclusive(ExclusivePool::new(2.0)),
     ];
     let abilities = pools.map(|it| [it.can_compact(), it.can_widen(), it.takes_any_page_size()]);

@@ -4,20 +4,17 @@ mod snapshot;
 mod usage;
 mod validate;
 
-use crate::backing::Pools;
-use crate::budget::Budget;
+use crate::backing::{Device, Pools};
 use crate::counters::Activity;
 use crate::storage::{ComputeStorage, StorageError};
 use crate::stream::{Census, Lanes};
 
 /// The parts that a report reads. The census and the backings are up to date.
 pub(crate) struct View<'a, S: ComputeStorage> {
-    pub(crate) storage: &'a S,
+    pub(crate) device: &'a Device<S>,
     pub(crate) pools: &'a Pools<S>,
     pub(crate) lanes: &'a Lanes<S::Resource>,
     pub(crate) census: &'a Census,
-    pub(crate) budget: &'a Budget,
     pub(crate) activity: Activity,
-    pub(crate) bytes_on_host: u64,
     pub(crate) mapping_refusal: Option<&'a StorageError>,
 }

@@ -5,6 +5,7 @@ use alloc::string::ToString;
 use alloc::vec::Vec;
 
 use super::View;
+use crate::backing::Span;
 use crate::snapshot::{BlockSnapshot, PageSnapshot, Snapshot};
 use crate::storage::{ComputeStorage, PageId};
 
@@ -14,25 +15,31 @@ impl<S: ComputeStorage> View<'_, S> {
         let mut pages = Vec::new();
         // By page and start, since a block may lie in a page that another lane has lent.
         let mut blocks: BTreeMap<(PageId, u64), BlockSnapshot> = BTreeMap::new();
-        let mut cached = BTreeMap::new();
+        let mut list = |pool: usize, span: Span| {
+            let Span { id, lane, base, offset, size, cached } = span;
+            pages.extend(listed.binary_search(&pool).ok().map(|pool| PageSnapshot {
+                id,
+                pool,
+                stream: lane,
+                offset,
+                size,
+                blocks: Vec::new(),
+                address: base + offset,
+                cached,
+            }));
+        };
+        for &pool in &listed {
+            let spans = self.pools.backing(pool).shared_spans(self.device);
+            spans.into_iter().for_each(|span| list(pool, span));
+        }
         for lane in self.lanes.iter() {
             let state = lane.peek();
             for (pool, instance) in state.instances() {
-                let Ok(position) = listed.binary_search(&pool) else { continue };
-                let backing = self.pools.backing(pool);
-                let cached = cached.entry(pool).or_insert_with(|| backing.cached_spans());
-                for (_, page) in instance.pages().iter() {
-                    let spans = backing.spans(instance, page);
-                    pages.extend(spans.into_iter().map(|(offset, end)| PageSnapshot {
-                        id: page.id,
-                        pool: position,
-                        stream: lane.index(),
-                        offset,
-                        size: end - offset,
-                        blocks: Vec::new(),
-                        address: self.storage.address(&page.resource) + offset,
-                        cached: cached.as_deref().map(|cached| within(cached, offset, end)),
-                    }));
+                let own = instance.pages().iter().map(|(_, page)| page);
+                for page in own.filter(|page| self.pools.backing(pool).lists(page)) {
+                    let (id, size, lane) = (page.id, page.size, lane.index());
+                    let base = self.device.storage.address(&page.resource);
+                    list(pool, Span { id, lane, base, offset: 0, size, cached: None });
                 }
             }
             for entry in state.entries() {
@@ -51,6 +58,7 @@ impl<S: ComputeStorage> View<'_, S> {
                 }
             }
         }
+        pages.sort_by_key(|page| (page.stream, page.pool));
         for page in &mut pages {
             let inside =
                 blocks.range((page.id, page.offset)..(page.id, page.offset + page.size.max(1)));
@@ -62,15 +70,4 @@ impl<S: ComputeStorage> View<'_, S> {
         }
         Snapshot { version: Snapshot::VERSION, usage: self.usage(), pages }
     }
-}
-
-/// The parts of `spans` that lie between `start` and `end`, as an offset from `start` and a size.
-fn within(spans: &[(u64, u64)], start: u64, end: u64) -> Vec<(u64, u64)> {
-    let clipped = spans.iter().map(|&(from, to)| (from.max(start), to.min(end)));
-    let mut parts: Vec<_> = clipped
-        .filter(|(from, to)| from < to)
-        .map(|(from, to)| (from - start, to - from))
-        .collect();
-    parts.sort_unstable();
-    parts
 }

@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use super::View;
 use crate::backing::Spec;
 use crate::counters::{CachedSize, LabelUsage, MemoryUsage, PoolUsage, Usage};
-use crate::error::{Compaction, OutOfMemory};
+use crate::error::{Compaction, Occasion, OutOfMemory};
 use crate::storage::ComputeStorage;
 
 /// How many labels the report on running out lists.
@@ -20,7 +20,7 @@ impl<S: ComputeStorage> View<'_, S> {
         self.pools
             .specs()
             .iter()
-            .filter(move |spec| spec.plan.is_some() && !spec.is_fallback || used(spec))
+            .filter(move |spec| spec.plan.is_some() && spec.stands_in_for.is_none() || used(spec))
     }
 
     fn numbers(&self, pool: Option<usize>) -> core::ops::Range<usize> {
@@ -30,7 +30,8 @@ impl<S: ComputeStorage> View<'_, S> {
     /// The counters of a pool or, with `None`, of all, but for `cached_by_size`. No page is read.
     pub(crate) fn counters(&self, pool: Option<usize>) -> Usage {
         let (tally, peak) = (self.census.tally(pool), self.census.peak(pool));
-        let account = pool.map_or(self.budget.total(), |pool| self.budget.account(pool));
+        let account =
+            pool.map_or(self.device.budget.total(), |pool| self.device.budget.account(pool));
         let mut usage = Usage {
             number_allocs: tally.live.count,
             bytes_in_use: tally.live.bytes,
@@ -45,7 +46,7 @@ impl<S: ComputeStorage> View<'_, S> {
             bytes_pending: tally.pending + account.leaving,
             hits: tally.reserves - tally.misses,
             misses: tally.misses,
-            returns: tally.reserves - tally.live.count,
+            returns: tally.frees(),
             ..Usage::default()
         };
         for pool in self.numbers(pool) {
@@ -76,19 +77,20 @@ impl<S: ComputeStorage> View<'_, S> {
             usage: self.usage_of(Some(spec.number)),
         });
         let mut activity = self.activity;
+        let mut add = |(splits, merges): (u64, u64)| {
+            activity.splits += splits;
+            activity.merges += merges;
+        };
+        self.numbers(None).for_each(|pool| add(self.pools.backing(pool).splits_and_merges()));
         for lane in self.lanes.iter() {
-            for (_, instance) in lane.peek().instances() {
-                let (splits, merges) = instance.pool.splits_and_merges();
-                (activity.splits, activity.merges) =
-                    (activity.splits + splits, activity.merges + merges);
-            }
+            lane.peek().instances().for_each(|(_, it)| add(it.pool.splits_and_merges()));
         }
         MemoryUsage {
             total: self.usage_of(None),
             pools: pools.collect(),
-            limit: self.budget.limit(),
+            limit: self.device.budget.limit(),
             activity,
-            bytes_on_host: self.bytes_on_host,
+            bytes_on_host: self.device.bytes_on_host(),
             mapping_refusal: self.mapping_refusal.map(ToString::to_string),
         }
     }
@@ -130,13 +132,12 @@ impl<S: ComputeStorage> View<'_, S> {
         let mut largest_free_range = usage.cached_by_size.last().map_or(0, |cached| cached.size);
         for lane in self.lanes.iter() {
             let state = lane.peek();
-            let holes =
-                state.instances().map(|(_, instance)| instance.pool.get().largest_free_range());
+            let holes = state.instances().map(|(_, instance)| instance.pool.largest_free_range());
             largest_free_range = holes.fold(largest_free_range, u64::max);
         }
         OutOfMemory {
             requested,
-            limit: self.budget.limit(),
+            limit: self.device.budget.limit(),
             capacity,
             refused_by_storage,
             bytes_reserved: usage.bytes_reserved,
@@ -148,7 +149,7 @@ impl<S: ComputeStorage> View<'_, S> {
             largest_free_range,
             labels: self.labels().into_iter().take(TOP_LABELS).collect(),
             compaction: Compaction::DoesNotApply,
-            waking: false,
+            occasion: Occasion::Request,
         }
     }
 }

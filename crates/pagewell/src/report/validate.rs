@@ -13,7 +13,7 @@ impl<S: ComputeStorage> View<'_, S> {
     pub(crate) fn validate(&self) -> Result<(), String> {
         let specs = self.pools.specs();
         let mut held: Vec<u64> =
-            specs.iter().map(|spec| self.budget.account(spec.number).leaving).collect();
+            specs.iter().map(|spec| self.device.budget.account(spec.number).leaving).collect();
         for lane in self.lanes.iter() {
             let state = lane.peek();
             let entries = state.entries();
@@ -26,20 +26,23 @@ impl<S: ComputeStorage> View<'_, S> {
             }
             state.outgoing_pages().for_each(|(pool, size)| held[pool] += size);
         }
-        for (spec, held) in specs.iter().zip(&held) {
-            let (name, mut cached) = (spec.name(), 0);
+        for (spec, held) in specs.iter().zip(&mut held) {
+            let (name, backing, mut cached) = (spec.name(), self.pools.backing(spec.number), 0);
+            backing.validate().map_err(|why| format!("{name} pool: {why}"))?;
+            *held += backing.shared_spans(self.device).iter().map(|span| span.size).sum::<u64>();
+            *held += backing.unlisted_bytes();
             ensure!(
-                *held == self.budget.account(spec.number).reserved,
+                *held == self.device.budget.account(spec.number).reserved,
                 "{name} pool: a page is in no lane"
             );
-            self.pools.backing(spec.number).visit_cached(&mut |size| cached += size);
+            backing.visit_cached(&mut |size| cached += size);
             let counted = self.counters(Some(spec.number)).bytes_cached;
             ensure!(
                 cached == counted,
                 "{name} pool: {cached} bytes are cached, and {counted} counted"
             );
         }
-        let total = self.budget.total().reserved;
+        let total = self.device.budget.total().reserved;
         ensure!(held.iter().sum::<u64>() == total, "the pools do not add up to the bytes reserved");
         Ok(())
     }

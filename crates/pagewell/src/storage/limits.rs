@@ -13,6 +13,26 @@ pub enum Sharing {
     Never,
 }
 
+/// What a storage's calls cost the host, in nanoseconds. The manager weighs them against each other, to decide
+/// how much memory to keep to spare, so only their rough proportions matter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Costs {
+    /// Creating a page, and releasing it later.
+    pub page: u64,
+    /// Creating a frame, and releasing it later.
+    pub frame: u64,
+    /// Mapping a frame, and unmapping it later.
+    pub map: u64,
+    /// Recording a fence and polling it, in order to pass memory from one stream to another.
+    pub fence: u64,
+}
+
+impl Costs {
+    /// What the CUDA driver takes on an H100. They are the default.
+    pub const CUDA: Self = Self { page: 200_000, frame: 25_000, map: 50_000, fence: 6_000 };
+}
+
 /// The limits and abilities of a storage, for one kind of memory.
 ///
 /// ```
@@ -54,6 +74,8 @@ pub struct Limits {
     pub can_access: bool,
     /// Whether a custom pool may place this memory. If not, a built-in one takes its place.
     pub custom_pools: bool,
+    /// What its calls cost.
+    pub costs: Costs,
 }
 
 impl Limits {
@@ -73,6 +95,7 @@ impl Limits {
             can_copy: false,
             can_access: false,
             custom_pools: true,
+            costs: Costs::CUDA,
         }
     }
 
@@ -130,6 +153,11 @@ impl Limits {
     /// safe code, and the manager does not catch every overlap of its blocks.
     pub const fn without_custom_pools(self) -> Self {
         Self { custom_pools: false, ..self }
+    }
+
+    /// States what the storage's calls cost.
+    pub const fn with_costs(self, costs: Costs) -> Self {
+        Self { costs, ..self }
     }
 
     pub(crate) fn is_valid(&self) -> bool {

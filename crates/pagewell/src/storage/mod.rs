@@ -14,7 +14,7 @@ use core::task::{Context, Poll};
 use serde::{Deserialize, Serialize};
 
 pub use host::{HostPage, HostResource, HostStorage};
-pub use limits::{Limits, Sharing};
+pub use limits::{Costs, Limits, Sharing};
 pub use sim::{SimFence, SimPage, SimResource, SimStats, SimStorage, SimStream};
 pub use thread_safe::ThreadSafe;
 #[cfg(all(feature = "share", unix))]
@@ -204,6 +204,15 @@ pub trait ComputeStorage: 'static {
     /// Blocks until `fence` has passed. A storage that must not block returns
     /// [`StorageError::Unsupported`].
     fn wait_fence(&self, fence: &Self::Fence) -> Result<(), StorageError>;
+
+    /// The bytes that the device has free for a kind of memory, after what this and every other program hold,
+    /// if it can tell. The manager keeps less to spare as this falls. It asks only when it is about to grow.
+    ///
+    /// The figure may be too low: a request fails only if the storage also refuses to create the memory.
+    fn free_memory(&self, kind: MemoryKind) -> Option<u64> {
+        let _ = kind;
+        None
+    }
 
     /// Returns a fence that passes once all the work that the device has been given so far is done, on
     /// every stream, whether or not the manager knows that stream.

@@ -46,6 +46,11 @@ impl<R> LaneState<R> {
         self.refresh();
     }
 
+    /// The manager is busy, so the lane comes back a little later.
+    pub(crate) fn put_visit_off(&mut self) {
+        self.schedule_visit(CLOCK_STRIDE, self.gates.deadline);
+    }
+
     /// When the manager should see whether a cleanup pass is due.
     pub(crate) fn next_visit(&mut self) -> Visit {
         if self.reserves < self.gates.slow_from {
@@ -60,28 +65,34 @@ impl<R> LaneState<R> {
         }
     }
 
-    /// Sets the lane's share of `max_cached`. `of_pool` is given an instance's pool and cached
-    /// bytes, and returns its share of `max_parked` and the largest page that it may cache.
-    pub(crate) fn set_allowances(&mut self, own: u64, of_pool: impl Fn(usize, u64) -> (u64, u64)) {
+    /// Sets the lane's share of `max_cached`, for its pages. `of_pool` is given an instance's pool, the bytes
+    /// that count against it, and whether those are of all lanes. It returns the instance's own allowance, and
+    /// the largest page that it may cache.
+    pub(crate) fn set_allowances(
+        &mut self,
+        own: u64,
+        of_pool: impl Fn(usize, u64, bool) -> (u64, u64),
+    ) {
         self.gates.allowance = Some(own).filter(|&own| own != UNCAPPED);
         for (pool, instance) in self.pools.iter_mut().enumerate() {
             if let Some(instance) = instance {
                 (instance.allowance, instance.largest_cached) =
-                    of_pool(pool, instance.cached_bound());
+                    of_pool(pool, instance.cached_bound(), instance.pool.range().is_some());
             }
         }
         self.refresh();
     }
 
-    pub(crate) fn cached_bound(&self) -> u64 {
-        self.instances().map(|(_, instance)| instance.cached_bound()).sum()
+    /// The bytes of the lane's idle pages that are not preallocated.
+    pub(crate) fn cached(&self) -> u64 {
+        self.instances().map(|(_, instance)| instance.cached()).sum()
     }
 
     pub(crate) fn is_over_allowance(&self) -> bool {
         let over = |(_, instance): (_, &Instance<R>)| instance.cached_bound() > instance.allowance;
         self.gates.watched
             && (self.instances().any(over)
-                || self.cached_bound() > self.gates.allowance.unwrap_or(UNCAPPED))
+                || self.cached() > self.gates.allowance.unwrap_or(UNCAPPED))
     }
 
     /// Whether the manager has work to do for this lane after a free.

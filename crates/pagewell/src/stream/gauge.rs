@@ -90,8 +90,6 @@ pub(crate) struct Tally {
     pub(crate) cached_pages: u64,
     /// Bytes of idle pages that are preallocated.
     pub(crate) preallocated: u64,
-    /// What counts against a cap until the exact figure is known: no less than the cached bytes.
-    pub(crate) cached_bound: u64,
     /// Bytes of blocks that other instances use as pages.
     pub(crate) lent: u64,
     pub(crate) reserves: u64,
@@ -99,6 +97,10 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
+    pub(crate) fn frees(&self) -> u64 {
+        self.reserves - self.live.count
+    }
+
     #[inline]
     pub(crate) fn zip(self, other: Self, join: impl Fn(u64, u64) -> u64 + Copy) -> Self {
         Self {
@@ -107,7 +109,6 @@ impl Tally {
             cached: join(self.cached, other.cached),
             cached_pages: join(self.cached_pages, other.cached_pages),
             preallocated: join(self.preallocated, other.preallocated),
-            cached_bound: join(self.cached_bound, other.cached_bound),
             lent: join(self.lent, other.lent),
             reserves: join(self.reserves, other.reserves),
             misses: join(self.misses, other.misses),

@@ -1,6 +1,7 @@
 //! One pool on one stream, with the accounts that are kept for it.
 //!
-//! `owned` = live + padding + pending + lent + free.
+//! `owned` = live + padding + pending + lent + free. An instance of the virtual pool owns nothing: its one page
+//! is an address range that all lanes share.
 
 use alloc::string::String;
 use alloc::vec::Vec;
@@ -8,6 +9,7 @@ use alloc::vec::Vec;
 use super::gauge::{Gauge, Tally};
 use crate::budget::UNCAPPED;
 use crate::pool::{AnyPool, Block, Page, ensure};
+use crate::size::align_up;
 use crate::slab::Slab;
 use crate::storage::PageId;
 
@@ -97,8 +99,6 @@ pub(crate) struct Instance<R> {
     preallocated_pages: u32,
     /// Bytes of blocks that other instances use as pages.
     lent: u64,
-    /// The one page is an address range, of which the instance holds only some bytes.
-    is_range: bool,
     /// Its pages can be locked. A range cannot, nor can a page that no pool places blocks in.
     pub(super) lockable: bool,
     /// Pages that were idle at this tick are marked.
@@ -116,6 +116,7 @@ pub(crate) struct Instance<R> {
 impl<R> Instance<R> {
     pub(crate) fn new(pool: AnyPool, alignment: u64) -> Self {
         Self {
+            lockable: pool.range().is_none(),
             pool,
             alignment,
             gauge: Gauge::default(),
@@ -130,8 +131,6 @@ impl<R> Instance<R> {
             owned: 0,
             preallocated_pages: 0,
             lent: 0,
-            is_range: false,
-            lockable: true,
             mark: 0,
             allowance: UNCAPPED,
             largest_cached: UNCAPPED,
@@ -203,7 +202,7 @@ impl<R> Instance<R> {
         self.preallocated_pages += u32::from(entry.preallocated);
         let key = self.pages.insert(entry);
         self.list(key, tick);
-        self.pool.get_mut().add_page(self.pages[key].as_page(key));
+        self.pool.add_page(self.pages[key].as_page(key));
         key
     }
 
@@ -213,7 +212,7 @@ impl<R> Instance<R> {
         let entry = self.pages.remove(key);
         self.owned -= entry.size;
         self.preallocated_pages -= u32::from(entry.preallocated);
-        self.pool.get_mut().remove_page(entry.as_page(key));
+        self.pool.remove_page(entry.as_page(key));
         entry
     }
 
@@ -229,25 +228,14 @@ impl<R> Instance<R> {
 
     /// Makes an address range the one page, which is never idle, or with `None` forgets it.
     pub(crate) fn set_range(&mut self, range: Option<PageEntry<R>>) {
-        (self.pages, self.is_range, self.lockable) = (Slab::default(), true, false);
-        if let Some(range) = range {
-            self.pages.insert(PageEntry { users: 1, ..range });
-        }
-    }
-
-    /// Counts bytes of the range that come to the instance.
-    pub(crate) fn gain(&mut self, bytes: u64) {
-        self.owned += bytes;
-    }
-
-    /// Counts bytes of the range that go from the instance.
-    pub(crate) fn lose(&mut self, bytes: u64) {
-        self.owned -= bytes;
+        self.pages = Slab::default();
+        self.pool.range_mut().into_iter().for_each(|handle| handle.is_open = range.is_some());
+        range.into_iter().for_each(|range| _ = self.pages.insert(PageEntry { users: 1, ..range }));
     }
 
     /// Takes a block for another instance to use as a page.
     pub(crate) fn lend(&mut self, size: u64) -> Option<Block> {
-        self.pool.get_mut().prepare();
+        self.pool.prepare();
         let block = self.find_unlocked(size)?;
         self.enter(block.page);
         self.pages[block.page].shared = true;
@@ -269,9 +257,15 @@ impl<R> Instance<R> {
         self.held().saturating_sub(self.gauge.now().footprint() + self.pending)
     }
 
-    /// At least the cached bytes. In a range, only the backing can tell which frames are idle.
-    pub(crate) fn cached_bound(&self) -> u64 {
-        if self.is_range { self.free_bytes() } else { self.idle[0].0 }
+    /// The bytes of the idle pages that are not preallocated.
+    pub(super) fn cached(&self) -> u64 {
+        self.idle[0].0
+    }
+
+    /// What counts against the instance's allowance. In a range only the backing can tell which frames are
+    /// idle, so all holes count.
+    pub(super) fn cached_bound(&self) -> u64 {
+        self.pool.range().map_or(self.cached(), |range| range.free_bytes())
     }
 
     pub(super) fn tally(&self) -> Tally {
@@ -281,7 +275,6 @@ impl<R> Instance<R> {
             cached: self.idle[0].0,
             cached_pages: self.idle[0].1,
             preallocated: self.idle[1].0,
-            cached_bound: self.cached_bound(),
             lent: self.lent,
             reserves: self.reserves,
             misses: self.misses,
@@ -296,23 +289,67 @@ impl<R> Instance<R> {
             match self.pool.reserve(asked) {
                 Some(block) if self.pages[block.page].locked => {
                     self.set_aside.push(block);
-                    self.pool.get_mut().prepare();
+                    self.pool.prepare();
                     asked = asked.checked_mul(2).unwrap_or(size);
                     continue;
                 }
                 found if asked == size => return found,
-                Some(block) => self.pool.get_mut().free(block),
+                Some(block) => self.pool.free(&block, 0),
                 None => {}
             }
             asked = size;
         }
     }
 
+    /// Finds a block for `len` bytes that start at a multiple of `align`. `padded` bytes are enough wherever they
+    /// lie. The block has no more than it needs if the pool can split it, or has one that lies just right.
+    /// `tick` is that of the lane's latest free.
+    pub(super) fn find_aligned(
+        &mut self,
+        (len, align): (u64, u64),
+        padded: u64,
+        tick: u64,
+    ) -> Option<Block> {
+        let size = align_up(len.max(1), self.alignment);
+        if padded <= size {
+            return self.find_unlocked(padded);
+        }
+        let lead = |pages: &Slab<PageEntry<R>>, block: &Block| {
+            let start =
+                u64::from(pages[block.page].address) + pages[block.page].start + block.offset;
+            start.next_multiple_of(align) - start
+        };
+        if let Some(block) = self.find_unlocked(size) {
+            if lead(&self.pages, &block) + size <= block.size {
+                return Some(block);
+            }
+            self.pool.free(&block, tick);
+        }
+        let mut block = self.find_unlocked(padded)?;
+        if !self.pool.can_split_freely() {
+            return Some(block);
+        }
+        let lead = lead(&self.pages, &block);
+        if lead > 0
+            && let Some((before, rest)) = self.pool.split(block, lead)
+        {
+            self.pool.free(&before, tick);
+            block = rest;
+        }
+        if size < block.size
+            && let Some((rest, after)) = self.pool.split(block, size)
+        {
+            self.pool.free(&after, tick);
+            block = rest;
+        }
+        Some(block)
+    }
+
     /// Takes the largest hole that the pool tells of, as a block that counts as a user of its page.
     pub(super) fn take_largest_hole(&mut self) -> Option<Block> {
-        let size = Some(self.pool.get().largest_free_range()).filter(|&size| size > 0)?;
+        let size = Some(self.pool.largest_free_range()).filter(|&size| size > 0)?;
         self.pool.search_fully(size);
-        self.pool.get_mut().prepare();
+        self.pool.prepare();
         self.find_unlocked(size).inspect(|block| self.enter(block.page))
     }
 
@@ -335,13 +372,13 @@ impl<R> Instance<R> {
             self.pages[key].locked = false;
             self.set_aside
                 .extract_if(.., |block| block.page == key)
-                .for_each(|block| self.pool.get_mut().free(block));
+                .for_each(|block| self.pool.free(&block, 0));
         }
     }
 
     /// Checks the pool, and the accounts against `blocks`, the bytes of its allocations.
     pub(crate) fn validate(&self, blocks: u64) -> Result<(), String> {
-        self.pool.get().validate()?;
+        self.pool.validate()?;
         let counted = self.gauge.now().footprint() + self.pending;
         ensure!(blocks == counted, "its counters do not match its blocks");
         let listed = self.idle().fold((0, 0), |sum, (_, page)| (sum.0 + page.size, sum.1 + 1));

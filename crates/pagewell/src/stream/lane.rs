@@ -8,7 +8,7 @@ use super::holds::{Holds, Outgoing};
 use super::host::{AfterDrop, Host, HostRef};
 use super::instance::{Instance, PageEntry};
 use super::labels::Labels;
-use super::slot::{Allocation, HAS_USERS, PINNED, Record, Slots};
+use super::slot::{Allocation, HAS_USERS, PINNED, Record, Slots, WHOLE};
 use crate::error::Error;
 use crate::pool::Block;
 use crate::request::Request;
@@ -71,11 +71,11 @@ pub(crate) struct LaneState<R> {
     settled_at: u64,
     pub(super) reserves: u64,
     first_id: u64,
+    /// Allocations up to this id were made on an earlier stream that had the lane.
+    inherited_up_to: u64,
     pub(super) gates: Gates,
     /// While the lane is in the change list: the link to the lane before it.
     changed: Option<u32>,
-    /// Threads that are serving a miss on this lane.
-    pub(crate) missing: u32,
     pub(super) host: HostRef,
 }
 
@@ -93,9 +93,9 @@ impl<R> Lane<R> {
             settled_at: 0,
             reserves: 0,
             first_id: u64::from(index) << 52,
+            inherited_up_to: 0,
             gates: Gates::default(),
             changed: None,
-            missing: 0,
             host,
         };
         Arc::new(Self { state: ShortLock::new(state), index, changes })
@@ -150,7 +150,7 @@ impl<R> Lane<R> {
     fn make_room_for(&self, state: &mut LaneState<R>, ask: &Ask<'_>) {
         // SAFETY: both callers pass this lane's state, and a lane is only ever made in an `Arc`.
         unsafe { state.slots.prepare(self) };
-        state.instance_mut(ask.pool).pool.get_mut().prepare();
+        state.instance_mut(ask.pool).pool.prepare();
     }
 
     /// Serves a request that has missed from what the lane has now, or gives the reason why its pool is
@@ -174,12 +174,6 @@ impl<R> Lane<R> {
             Some(why) => Err(Error::PoolFailed { cause: why.into() }),
             None => Ok(allocation),
         }
-    }
-
-    /// Whether a thread is serving a miss on the lane, or has changed it since the last census.
-    pub(crate) fn is_active(&self) -> bool {
-        let state = self.peek();
-        state.missing > 0 || state.changed.is_some()
     }
 
     /// Takes the lane out of the change list, and returns the next one in it.
@@ -219,7 +213,7 @@ impl<R> LaneState<R> {
     /// Called when the last claim on an allocation has ended.
     #[inline(always)]
     pub(super) fn unclaimed(&mut self, id: u64, len: u64, record: &Record) -> Option<AfterDrop> {
-        if record.flags & (HAS_USERS | PINNED) != 0 || record.label != 0 || self.gates.watched {
+        if record.flags & (HAS_USERS | WHOLE) != 0 || record.label != 0 || self.gates.watched {
             return self.unclaimed_slowly(id, len, record);
         }
         let (pool, block, tick) = (usize::from(record.pool), &record.block, self.next_tick());
@@ -301,7 +295,8 @@ impl<R> LaneState<R> {
         if let Some(block) = self.take_from_scope(ask) {
             return Some(self.commit_entered(ask, block, missed));
         }
-        let block = self.instance_mut(ask.pool).find_unlocked(ask.size)?;
+        let (wanted, tick) = ((ask.request.size, ask.request.align), self.tick);
+        let block = self.instance_mut(ask.pool).find_aligned(wanted, ask.size, tick)?;
         self.instance_mut(ask.pool).enter(block.page);
         Some(self.commit_entered(ask, block, missed))
     }
@@ -317,7 +312,7 @@ impl<R> LaneState<R> {
         (page.single_use, self.instance_mut(ask.pool).lockable) = (true, false);
         let key = self.instance_mut(ask.pool).add_page(page, 0);
         let allocation = self.place_at(ask, Block::new(key, 0, 0));
-        self.slots.record(&allocation).flags |= PINNED;
+        self.slots.record(&allocation).flags |= PINNED | WHOLE;
         allocation
     }
 
@@ -372,6 +367,18 @@ impl<R> LaneState<R> {
     pub(crate) fn end_loan(&mut self, pool: usize, block: Block) {
         self.instance_mut(pool).end_loan(block);
         self.free_block(pool, block);
+    }
+
+    /// Gives the lane to a stream.
+    pub(crate) fn open(&mut self, serial: u32, is_recording: bool) {
+        self.serial = Some(serial);
+        self.inherited_up_to = self.latest_id();
+        self.set_recording(is_recording);
+    }
+
+    /// Whether the stream that an allocation was made on is retired.
+    pub(crate) fn has_outlived_stream(&self, id: u64) -> bool {
+        self.serial.is_none() || id <= self.inherited_up_to
     }
 
     pub(crate) fn tick(&self) -> u64 {

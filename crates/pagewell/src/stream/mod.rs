@@ -40,6 +40,6 @@ pub(crate) use self::holds::Entry;
 pub(crate) use self::holds::{Contents, Life, Outgoing};
 pub(crate) use self::host::{Host, HostRef};
 pub(crate) use self::instance::{Instance, PageEntry};
-pub(crate) use self::lane::{Ask, Lane, LaneState};
+pub(crate) use self::lane::{Ask, Lane};
 pub(crate) use self::lanes::{Lanes, MAX_LANES};
 pub(crate) use self::slot::{Allocation, Hold, Slot};

@@ -25,6 +25,8 @@ pub(super) const HAS_USERS: u8 = 1;
 pub(super) const PINNED: u8 = 1 << 1;
 /// Compaction is copying the block. Any use clears the flag, which cancels the move.
 pub(super) const MOVING: u8 = 1 << 2;
+/// It is the whole of a page that no pool placed it in.
+pub(super) const WHOLE: u8 = 1 << 3;
 
 /// What the lane knows of an allocation.
 #[derive(Clone, Copy, Debug)]

@@ -108,16 +108,6 @@ fn peaks_of_lanes_that_take_turns_add_up_only_in_the_upper_bound() {
 }
 
 #[test]
-fn a_lane_is_active_from_a_change_to_the_next_census_and_during_a_miss() {
-    let ((lanes, _host), mut census) = (two_lanes(), Census::default());
-    census.add_pool();
-    assert!(lanes[0].is_active());
-    census.take(&lanes, |_, _| {});
-    lanes[1].peek().missing += 1;
-    assert_eq!([0, 1].map(|lane| lanes[lane].is_active()), [false, true]);
-}
-
-#[test]
 fn a_lane_that_changes_catches_up_with_the_ticks_of_the_others() {
     let ((lanes, _host), mut census) = (two_lanes(), Census::default());
     census.add_pool();
@@ -183,7 +173,7 @@ fn a_free_calls_the_manager_only_once_it_passes_an_allowance() {
         [(4096, none, 0), (4095, none, 1), (none, 4096, 0), (none, 4095, 1)]
     {
         let (lanes, host) = two_lanes();
-        lanes[0].peek().set_allowances(own, |_, _| (of_pool, none));
+        lanes[0].peek().set_allowances(own, |_, _, _| (of_pool, none));
         drop([(); 2].map(|()| reserve(&lanes, 0, 16.into())));
         assert_eq!(host.0.get(), calls);
     }

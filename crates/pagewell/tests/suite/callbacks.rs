@@ -182,9 +182,12 @@ fn a_storage_can_keep_custom_pools_away() {
 /// The observer stands for other threads, which fill the cache again each time that it is given up.
 #[test]
 fn a_refused_request_gathers_again_only_if_it_would_then_fit() {
-    for (size, served, refills_left) in [(60, true, 0), (61, false, 9)] {
-        let limits = Limits::new(256, GIB).with_capacity(100 * MIB);
-        let (_device, memory) = sim_on(SimStorage::with_limits(limits), Preset::Exclusive);
+    // The device has 100 MiB for the manager. In the first case only its refusal tells so.
+    for (size, neighbour, served, refills_left) in [(60, 100, true, 0), (61, 0, false, 10)] {
+        let limits = Limits::new(256, GIB).with_capacity((100 + neighbour) * MIB);
+        let device = SimStorage::with_limits(limits).without_free_memory();
+        device.set_neighbour(neighbour * MIB);
+        let (_device, memory) = sim_on(device, Preset::Exclusive);
         let _live = memory.reserve(40 * MIB).unwrap();
         drop(memory.reserve(4 * MIB));
         let refills = Arc::new(Mutex::new(vec![memory.clone(); 10]));

@@ -209,12 +209,13 @@ fn a_locked_page_is_not_marked() {
 #[test]
 fn a_virtual_pool_gives_up_its_oldest_frames_first() {
     let (_device, memory) = sim(Preset::Virtual);
-    let mut handles = reserve_many(&memory, 4, 4 * MIB);
+    let mut handles = reserve_many(&memory, 4, 16 * MIB);
+    let (_, second) = place(&handles[1]);
     handles.remove(0);
     drop(handles);
-    memory.set_max_cached(Some(12 * MIB)).unwrap();
+    memory.set_max_cached(Some(48 * MIB)).unwrap();
     let runs: Vec<_> = memory.snapshot().pages.iter().map(|run| (run.offset, run.size)).collect();
-    assert_eq!(runs, [(4 * MIB, 12 * MIB)]);
+    assert_eq!(runs, [(second, 48 * MIB)]);
 }
 
 #[test]

@@ -142,7 +142,7 @@ fn a_mapped_buffer_grows_in_frames_that_suit_it_and_never_past_its_maximum() {
         device.held() / MIB
     };
     let held = [95 * MIB, 193 * MIB, 4 * GIB, 8 * GIB + 1].map(resize);
-    assert_eq!(held, [96, 200, 4104, 8196]);
+    assert_eq!(held, [96, 200, 4096, 8196]);
 }
 
 #[test]

@@ -17,7 +17,8 @@ use crate::support::*;
 type Hook = Box<dyn FnOnce() -> bool + Send>;
 
 /// Calls a hook before its next copy. If that returns true the copy lands in a graph, and is not run.
-struct Interrupted(SimStorage, Arc<Mutex<Option<Hook>>>);
+/// It calls a second hook before it next creates a page, and fails unless that returns true.
+struct Interrupted(SimStorage, Arc<Mutex<Option<Hook>>>, Mutex<Option<Hook>>);
 
 impl ComputeStorage for Interrupted {
     type Page = SimPage;
@@ -29,6 +30,10 @@ impl ComputeStorage for Interrupted {
         Ok(Limits::new(256, GIB).with_copy())
     }
     fn create(&self, kind: MemoryKind, size: u64) -> Result<SimPage, StorageError> {
+        let hook = self.2.lock().unwrap().take();
+        if hook.is_some_and(|hook| !hook()) {
+            return Err(StorageError::Failed("the hook gave up".into()));
+        }
         self.0.create(kind, size)
     }
     fn release(&self, page: SimPage) {
@@ -68,7 +73,10 @@ type Memory = MemoryManagement<Interrupted>;
 fn start() -> (Device, Memory) {
     let device = SimStorage::new();
     let config = MemoryConfiguration::new().pool(PoolConfiguration::sliced().page_size(2 * MIB));
-    (Device(device.clone()), Memory::new(Interrupted(device, Arc::default()), config).unwrap())
+    (
+        Device(device.clone()),
+        Memory::new(Interrupted(device, Arc::default(), Mutex::default()), config).unwrap(),
+    )
 }
 
 /// Leaves two pages half full.
@@ -123,7 +131,8 @@ fn compaction_goes_on_while_streams_are_retired() {
 fn where_streams_cannot_wait_for_each_other_the_host_waits_before_memory_runs_out() {
     let device = Device(SimStorage::new());
     let config = toml("limit = '64MiB'\n[[pool]]\ntype = 'sliced'\npreallocate = '64MiB'");
-    let memory = Memory::new(Interrupted(device.clone(), Arc::default()), config).unwrap();
+    let memory =
+        Memory::new(Interrupted(device.clone(), Arc::default(), Mutex::default()), config).unwrap();
     let second = memory.register_stream(SimStream::new(1)).unwrap();
     let _live = memory.reserve(MIB).unwrap();
     device.launch(SimStream::DEFAULT, &memory.reserve(32 * MIB).unwrap().bind());
@@ -158,4 +167,23 @@ fn an_allocation_that_another_stream_uses_during_its_copy_stays_where_it_is() {
     }));
     assert_eq!(memory.compact(u64::MAX).unwrap().allocations_moved, 0);
     assert_eq!(kept.iter().map(place).collect::<Vec<_>>(), before);
+}
+
+#[test]
+fn hits_go_on_while_another_thread_is_in_the_driver() {
+    let (_device, memory) = start();
+    let second = memory.register_stream(SimStream::new(1)).unwrap();
+    drop(memory.reserve(256));
+    let ((entered, is_inside), (release, may_leave)) = (mpsc::channel(), mpsc::channel());
+    *memory.storage().2.lock().unwrap() = Some(Box::new(move || {
+        entered.send(()).unwrap();
+        may_leave.recv_timeout(Duration::from_secs(60)).is_ok()
+    }));
+    std::thread::scope(|threads| {
+        let miss = threads.spawn(|| memory.reserve_with(Request::new(MIB).on(second)).map(drop));
+        is_inside.recv().unwrap();
+        (0..100_000).for_each(|_| drop(memory.reserve(256).unwrap()));
+        release.send(()).unwrap();
+        assert_eq!(miss.join().unwrap(), Ok(()));
+    });
 }

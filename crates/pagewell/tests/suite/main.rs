@@ -8,6 +8,7 @@ mod callbacks;
 mod cleanup;
 mod compaction;
 mod config;
+mod costs;
 mod fallback;
 mod graph_pools;
 mod growable;
@@ -23,6 +24,7 @@ mod recorder;
 mod reentry;
 mod reports;
 mod resets;
+mod room;
 mod scopes;
 mod settling;
 #[cfg(all(feature = "share", unix))]

@@ -1,7 +1,7 @@
 //! The virtual pool: stitches, their cache, and real bytes through real remapping.
 
 use pagewell::storage::{Limits, SimStorage};
-use pagewell::{Handle, MemoryConfiguration, MemoryManagement, PoolConfiguration, Preset, Request};
+use pagewell::{Handle, MemoryConfiguration, MemoryManagement, PoolConfiguration, Preset};
 
 use crate::support::*;
 
@@ -41,67 +41,42 @@ fn a_freed_stitch_serves_again_with_no_driver_call() {
 }
 
 #[test]
-fn frames_grow_with_the_square_root_of_the_pool() {
-    for (size, frames, overshoot) in [(8 * MIB, 5, 2), (512 * MIB, 29, 2), (8 * GIB, 129, 8)] {
-        let (device, memory) = sim(Preset::Virtual);
-        let _live = memory.reserve(size + 1).unwrap();
-        assert_eq!((device.stats().pages, device.held()), (frames, size + overshoot * MIB));
-    }
+fn a_small_pool_grows_by_what_it_needs_and_a_large_one_by_whole_frames() {
+    let (device, memory) = sim(Preset::Virtual);
+    let grow = |size| (memory.reserve(size).unwrap(), (device.stats().pages, device.held() / MIB));
+    let steps = [9 * MIB, 247 * MIB, 17 * MIB].map(grow);
+    assert_eq!(steps.map(|(_, held)| held), [(1, 10), (17, 256), (19, 288)]);
 }
 
 #[test]
-fn frames_shrink_as_the_limit_or_the_device_runs_out() {
-    let limits = Limits::new(256, 16 * GIB).with_mapping(2 * MIB);
-    let tight = 8 * GIB + 128 * MIB;
-    let limited = toml(&format!("preset = 'virtual'\nlimit = {tight}"));
-    for (limits, config, frames) in [
-        (limits, config(Preset::Virtual), 1),
-        (limits, limited, 32),
-        (limits.with_capacity(tight), config(Preset::Virtual), 32),
-    ] {
-        let (device, memory) = sim_on(SimStorage::with_limits(limits), config);
-        let _first = memory.reserve(8 * GIB).unwrap();
-        let before = device.stats().pages;
-        let _second = memory.reserve(64 * MIB).unwrap();
-        assert_eq!(device.stats().pages - before, frames);
-    }
-}
-
-#[test]
-fn frames_suit_the_whole_pool_however_many_streams_share_it() {
-    for (holders, frames) in [(1, 1), (4, 1)] {
-        let (device, memory) = sim(Preset::Virtual);
-        let streams = streams::<4>(&memory);
-        let reserve = |at: usize, size| memory.reserve_with(Request::new(size).on(streams[at].0));
-        let _live: Vec<_> = (0..4).map(|at| reserve(at % holders, 2 * GIB).unwrap()).collect();
-        let before = device.stats().pages;
-        let _more = reserve(0, 64 * MIB).unwrap();
-        assert_eq!(device.stats().pages - before, frames);
-    }
+fn frames_shrink_as_the_limit_or_the_device_runs_out_but_not_for_a_large_request() {
+    let frames = |device: SimStorage, config, size| {
+        let (device, memory) = sim_on(device, config);
+        let _live = memory.reserve(size).unwrap();
+        device.stats().pages
+    };
+    let crowded = || {
+        let device = SimStorage::new();
+        device.set_neighbour(76 * GIB);
+        device
+    };
+    let plain = || config(Preset::Virtual);
+    assert_eq!(frames(SimStorage::new(), plain(), 64 * MIB), 4);
+    assert_eq!(frames(SimStorage::new(), plain().limit(4 * GIB), 64 * MIB), 16);
+    assert_eq!(frames(SimStorage::with_size(4 * GIB), plain(), 64 * MIB), 16);
+    assert_eq!(frames(crowded(), plain(), 64 * MIB), 16);
+    assert_eq!(frames(crowded(), plain(), 2 * GIB), 128);
 }
 
 #[test]
 fn a_plain_hole_is_worth_a_frame_more_than_a_stitch() {
     // Frames have 16 MiB here. A stitch would save as much as the hole has.
-    for (hole, stitches) in [(16, 0), (18, 1)] {
+    for (hole, stitches) in [(16, 0), (32, 1)] {
         let (_device, memory) = sim(Preset::Virtual);
         let mut live = Vec::from([512, hole, 16].map(|size| memory.reserve(size * MIB).unwrap()));
         live.remove(1);
-        let _large = memory.reserve(40 * MIB).unwrap();
+        let _large = memory.reserve(48 * MIB).unwrap();
         assert_eq!(memory.usage().activity.stitches, stitches);
-    }
-}
-
-#[test]
-fn a_little_that_is_left_over_stays_below_a_request_and_needs_no_frame() {
-    // The first request leaves a hole of `hole` KiB at the end of the pool.
-    for (hole, frames, shift) in [(1536, 1, 1024), (256, 2, 0)] {
-        let (device, memory) = sim(Preset::Virtual);
-        let first = memory.reserve(4 * GIB - hole * KIB).unwrap();
-        let before = device.stats().pages;
-        let second = memory.reserve(80 * MIB + 512 * KIB).unwrap();
-        assert_eq!(device.stats().pages - before, frames);
-        assert_eq!(place(&second).1 - place(&first).1 - first.len(), shift * KIB);
     }
 }
 
@@ -122,9 +97,9 @@ fn a_full_device_stitches_where_a_plain_hole_would_not_fit() {
 #[test]
 fn a_stitch_creates_only_the_frames_that_are_missing() {
     let (device, memory) = sim(Preset::Virtual);
-    let _survivors = comb(&memory, 7, 4 * MIB);
-    let _large = memory.reserve(20 * MIB).unwrap();
-    assert_eq!(device.held(), 36 * MIB);
+    let _survivors = comb(&memory, 7, 16 * MIB);
+    let _large = memory.reserve(80 * MIB).unwrap();
+    assert_eq!(device.held(), 144 * MIB);
 }
 
 #[test]
@@ -166,7 +141,7 @@ fn real_bytes_survive_real_remapping() {
     let memory = pagewell::MemoryManagement::new(storage.clone(), Preset::Virtual).unwrap();
     let (mut live, mut random) = (Vec::new(), Random(4));
     for turn in 0..1500 {
-        let handle = memory.reserve(8 * KIB + random.below(120 * KIB)).unwrap();
+        let handle = memory.reserve(8 * KIB + random.below(600 * KIB)).unwrap();
         memory.write(&handle, 0, &pattern(handle.id(), handle.len())).unwrap();
         live.push(handle);
         while live.len() as u64 > 6 + random.below(30) {

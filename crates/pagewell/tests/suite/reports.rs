@@ -240,7 +240,10 @@ fn offsets_in_a_snapshot_count_from_the_start_of_each_streams_span() {
     live.remove(1);
     let [first, page] = &memory.snapshot().pages[..] else { panic!("each stream has one span") };
     let blocks: Vec<_> = page.blocks.iter().map(|it| (it.offset / MIB, it.size / MIB)).collect();
-    assert_eq!((page.offset, page.size, page.address - first.address), (6 * MIB, 8 * MIB, 6 * MIB));
+    assert_eq!(
+        (page.offset - first.offset, page.size, page.address - first.address),
+        (6 * MIB, 8 * MIB, 6 * MIB)
+    );
     assert_eq!(blocks, [(0, 2), (6, 2)]);
     assert_eq!([&first.cached, &page.cached], [&Some(vec![]), &Some(vec![(2 * MIB, 4 * MIB)])]);
 }

@@ -64,7 +64,7 @@ fn what_outlives_its_scope_does_not_keep_the_temporary_that_it_was_cut_from() {
     let _output = memory.reserve_with(Request::new(2 * MIB).within(&scope)).unwrap();
     scope.end();
     memory.trim().unwrap();
-    assert_eq!((memory.usage().total.pages, device.held() / MIB), (1, 32), "one frame is left");
+    assert_eq!((memory.usage().total.pages, device.held() / MIB), (1, 16), "one frame is left");
 }
 
 #[test]

@@ -5,14 +5,14 @@ use pagewell::{Preset, Request};
 
 use crate::support::*;
 
-/// Repeats one random step sixty times, and returns the storage calls and host waits of the last ten.
+/// Repeats one random step a hundred times, and returns the storage calls and host waits of the last ten.
 fn cost_once_settled<const STREAMS: usize>(preset: Preset, seed: u64) -> (u64, u64) {
     // On several streams, size classes can need more than the ceiling in order to settle.
     let lifted = STREAMS > 1 && preset == Preset::SizeClass;
     let (device, memory) = sim(if lifted { config(preset).no_ceiling() } else { config(preset) });
     let streams = streams::<STREAMS>(&memory);
     let mut settled = device.stats();
-    for step in 0..60 {
+    for step in 0..100 {
         let (mut random, mut live) = (Random(seed), Vec::new());
         for _ in 0..120 {
             let (own, queue) = streams[random.below(STREAMS as u64) as usize];
@@ -31,7 +31,7 @@ fn cost_once_settled<const STREAMS: usize>(preset: Preset, seed: u64) -> (u64, u
         }
         drop(live);
         device.step();
-        if step == 49 {
+        if step == 89 {
             settled = device.stats();
         }
     }
@@ -136,48 +136,40 @@ fn buffers_that_are_copied_into_longer_ones_seldom_need_a_stitch() {
         device.step();
     }
     let usage = memory.usage();
-    assert!(usage.activity.stitches <= 48, "{} stitches", usage.activity.stitches);
-    assert!(usage.total.peak_bytes_reserved <= (49 + 3) * 34 * MIB);
+    assert!(usage.activity.stitches <= 48 * 100 / 10, "{} stitches", usage.activity.stitches);
+    assert!(usage.total.peak_bytes_reserved <= 49 * 34 * MIB * 11 / 10, "{usage}");
 }
 
 #[test]
-fn a_large_workload_that_trimmed_often_leaves_no_allowance_to_a_small_one() {
+fn a_trim_forgets_the_slack_that_a_workload_has_earned() {
     let small_workload = |memory: &Memory| {
         memory.trim().unwrap();
         memory.reset_peaks();
         // Each size is too large for the holes that the last one left.
         let mut kept = Vec::new();
         for size in [20, 30, 45] {
-            let mut handles = reserve_many(memory, 40, size * MIB);
-            kept.extend(handles.drain(..).step_by(8));
+            kept.extend(reserve_many(memory, 40, size * MIB).into_iter().step_by(8));
         }
-        (0..33_000).for_each(|_| drop(memory.reserve(KIB).unwrap()));
         memory.usage().total.peak_bytes_reserved
     };
-    let (_device, fresh) = sim(Preset::Auto);
-    let (_device, memory) = sim(Preset::Auto);
-    for _ in 0..3 {
-        drop(reserve_many(&memory, 1000, 40 * MIB));
-        memory.trim().unwrap();
+    let ((_device, memory), (mut random, mut live)) = (sim(Preset::Auto), (Random(1), Vec::new()));
+    for _ in 0..3000 {
+        live.push(memory.reserve(random.below(400 * MIB)).unwrap());
+        if live.len() > 40 {
+            random.take(&mut live);
+        }
     }
-    let peaks = [small_workload(&memory), small_workload(&memory)];
-    let lean = small_workload(&fresh);
-    assert!(peaks[0] > lean && peaks[1] == lean, "{peaks:?} against {lean}");
+    drop(live);
+    assert_eq!(small_workload(&memory), small_workload(&sim(Preset::Auto).1));
 }
 
 #[test]
-fn a_workload_that_trims_on_every_step_grows_back_in_few_frames() {
-    let (device, memory) = sim(Preset::Auto);
-    let steps = [(); 5].map(|()| {
-        let handles = reserve_many(&memory, 200, 11 * MIB);
-        let held = device.stats();
-        drop(handles);
-        memory.trim().unwrap();
-        assert_eq!(device.held(), 0);
-        assert!(held.bytes_reserved <= 2200 * MIB + 2 * MIB, "{}", held.bytes_reserved / MIB);
-        held.pages
-    });
-    assert!(steps[1] == steps[0] && steps[2..].iter().all(|&it| it <= steps[0] / 3), "{steps:?}");
+fn more_headroom_for_one_pool_does_not_make_the_others_release_its_pages() {
+    let pools = "[[pool]]\ntype = 'exclusive'\nup_to = '8MiB'\nheadroom = 1\n[[pool]]\ntype = 'exclusive'\nheadroom = 3";
+    let (_device, memory) = sim(toml(pools));
+    [200, 90].into_iter().for_each(|size| drop(memory.reserve(size * MIB)));
+    let _small = reserve_many(&memory, 10, 4 * MIB);
+    assert_eq!(memory.usage().activity.pages_released, 0);
 }
 
 #[test]

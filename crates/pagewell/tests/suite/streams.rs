@@ -113,7 +113,7 @@ fn streams_that_take_short_turns_get_memory_of_their_own() {
         let (device, memory) = sim(preset);
         let streams = streams::<2>(&memory);
         let turns = || {
-            for turn in 0..500 {
+            for turn in 0..2000 {
                 drop(memory.reserve_with(Request::new(8 * MIB).on(streams[turn % 2].0)).unwrap());
             }
             device.stats().fence_calls

@@ -14,8 +14,7 @@ use alloc::vec::Vec;
 pub(crate) use self::share::SharedFrame;
 pub(crate) use self::sleep::Direction;
 use self::sleep::Saved;
-use super::frame_sizes::Batch;
-use super::{Device, Refusal};
+use super::{Device, Refusal, Spec};
 use crate::slab::Slab;
 use crate::storage::{ComputeStorage, MemoryKind, PageId, StorageError};
 use crate::sync::Arc;
@@ -140,31 +139,36 @@ impl<S: ComputeStorage> Device<S> {
         shareable: bool,
     ) -> Result<FrameKey, Refusal> {
         let page =
-            self.acquire(pool, size, |storage| create_frame(storage, kind, size, shareable))?;
+            self.acquire(pool, kind, size, |storage| create_frame(storage, kind, size, shareable))?;
         let key = self.mappings.add_frame(page, pool, kind, size);
         self.mappings.frames[key.0].shareable = shareable;
         Ok(key)
     }
 
-    /// Creates all the frames of a batch, or none. Each comes with its size.
+    /// Creates the frames for `start..end` of a range, cut at each multiple of `largest`: all of them, or none.
+    /// Each comes with its size.
     pub(super) fn acquire_frames(
         &mut self,
-        pool: usize,
-        kind: MemoryKind,
-        batch: Batch,
+        spec: &Spec,
+        (mut start, end): (u64, u64),
+        largest: u64,
     ) -> Result<Vec<(u64, FrameKey)>, Refusal> {
-        if batch.total > self.budget.room() {
+        if end - start > self.budget.room() {
             return Err(Refusal::Limit);
+        } else if end - start > largest && self.lacks(spec.kind, &spec.limits, end - start) {
+            return Err(Refusal::Storage);
         }
         let mut frames = Vec::new();
-        for size in batch.sizes() {
-            match self.acquire_frame(pool, kind, size, false) {
+        while start < end {
+            let size = (start + 1).next_multiple_of(largest).min(end) - start;
+            match self.acquire_frame(spec.number, spec.kind, size, false) {
                 Ok(key) => frames.push((size, key)),
                 Err(refusal) => {
                     frames.into_iter().for_each(|(_, key)| self.release_frame(key));
                     return Err(refusal);
                 }
             }
+            start += size;
         }
         Ok(frames)
     }
@@ -207,6 +211,7 @@ impl<S: ComputeStorage> Device<S> {
         let at = at.expect("a frame lists its mappings");
         if frame.mappings[at].present {
             self.storage.unmap(&range.page, offset, frame.size)?;
+            self.removals += 1;
         }
         frame.mappings.swap_remove(at);
         range.frames.remove(&offset);

@@ -1,70 +1,162 @@
 //! Frames coming into the arena.
 
 use alloc::vec::Vec;
-use core::iter::Peekable;
 
-use super::frames::{Frame, Frames};
-use super::free_map::Piece;
+use super::frames::Frame;
 use super::{Arena, span};
-use crate::backing::frame_sizes::{Batch, FrameSizes, Growth};
-use crate::backing::mappings::FrameKey;
-use crate::backing::{Device, Refusal};
-use crate::fences::Point;
-use crate::pool::Hole;
+use crate::backing::{Device, Means, Refusal};
+use crate::config::Strategy;
+use crate::pool::{Hole, Reach};
 use crate::storage::{ComputeStorage, StorageError};
+use crate::stream::Ask;
 
-/// Addresses for homes, and for homes and stitches together, as multiples of the span. Homes get
-/// spare room because frames differ in size.
+/// Addresses for homes, and for homes and stitches together, as multiples of the span. The homes have a span
+/// for large requests, and another for small ones.
 const HOMES: u64 = 2;
 const WHOLE: u64 = 16;
+
+/// Where memory is short, what partly used frames waste can fail a request. So a new frame is at most this fraction
+/// of the room that is left, or else this fraction of the request.
+const FRAMES_IN_ROOM: u64 = 1024;
+const FRAMES_IN_REQUEST: u64 = 128;
 
 const NO_ADDRESSES: StorageError =
     StorageError::Unsupported("an address range as large as a virtual pool needs");
 
+/// Frames to add.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::backing) struct Growth {
+    pub(super) bytes: u64,
+    /// The size of the request, which says on which side of the range they go.
+    request: u64,
+    /// They go in the vacancy that fits this many bytes best.
+    vacancy: u64,
+    largest_frame: u64,
+}
+
+const NO_REACH: Reach = Reach { takes_busy: false, is_thorough: false };
+
 impl<S: ComputeStorage> Arena<S> {
-    /// How the pool would grow, to gain `bytes`.
-    pub(super) fn growth(&self, device: &Device<S>, bytes: u64) -> Growth {
-        let (limits, reserved) =
-            (&self.spec.limits, device.budget.account(self.spec.number).reserved);
-        let on_device = limits.capacity.unwrap_or(u64::MAX).saturating_sub(reserved);
-        match self.frame_size {
-            Some(size) => FrameSizes::of(limits).fixed(size),
-            None => FrameSizes::of(limits)
-                .for_pool(reserved + bytes, device.budget.room().min(on_device)),
-        }
+    /// Frames for `bytes` of any requests.
+    pub(super) fn exact_growth(&self, bytes: u64) -> Growth {
+        let bytes = bytes.next_multiple_of(self.spec.granule());
+        Growth { bytes, request: u64::MAX, vacancy: bytes, largest_frame: self.spec.frame_size() }
     }
 
-    /// Gives a lane new frames, at the lowest homes that are vacant.
+    /// The largest frame whose unused part could be afforded.
+    fn fitting_frame(&self, device: &Device<S>, size: u64) -> u64 {
+        let bytes = (device.room() / FRAMES_IN_ROOM).max(size / FRAMES_IN_REQUEST);
+        let granule = self.spec.granule();
+        granule << (bytes / granule).max(1).ilog2()
+    }
+
+    /// How to grow for a request. Unless that is by the whole, it is `None` if a stitch would do.
+    pub(super) fn plan_growth(
+        &mut self,
+        device: &Device<S>,
+        ask: &Ask<'_>,
+        means: Means,
+        reach: Reach,
+    ) -> Option<Growth> {
+        let (granule, slot) = (self.spec.granule(), self.spec.frame_size());
+        let is_fixed = matches!(self.spec.strategy, Strategy::Virtual { page_size: Some(_) });
+        let largest_frame =
+            if is_fixed { slot } else { self.fitting_frame(device, ask.size).min(slot) };
+        let missing = match means {
+            Means::GrowWhole => None,
+            _ => {
+                self.find_runs(ask, reach);
+                Some(self.frames.plan(ask.size, &self.runs).err()?)
+            }
+        };
+
+        let mut range = self.range.lock();
+        let rounds = means != Means::GrowExact && (is_fixed || range.grows_by_slots());
+        let unit = if rounds { largest_frame } else { granule };
+        let mut growth = |vacancy: u64, extends: bool| {
+            let site = range.site(ask.lane, ask.size, vacancy, reach);
+            let site = site.filter(|site| site.room() >= vacancy);
+            let lacking =
+                vacancy.saturating_sub(site.filter(|_| extends).map_or(0, |it| it.beside));
+            let bytes = site.map_or(vacancy.next_multiple_of(granule), |site| {
+                site.addresses(lacking.max(1), unit).size
+            });
+            Growth { bytes, request: ask.size, vacancy, largest_frame }
+        };
+        let whole = growth(ask.size, true);
+        let Some(least) = missing.map(|missing| growth(missing, false)) else { return Some(whole) };
+        // A stitch maps all of the request, so a plain hole is worth up to a frame more.
+        let worth = if means == Means::GrowExact { 0 } else { largest_frame };
+        Some(if whole.bytes <= (least.bytes + worth).min(device.room().max(least.bytes)) {
+            whole
+        } else {
+            least
+        })
+    }
+
+    /// Gives a lane new frames.
     pub(super) fn add_frames(
         &mut self,
         device: &mut Device<S>,
         lane: u32,
-        batch: Batch,
+        mut growth: Growth,
         preallocated: bool,
     ) -> Result<(), Refusal> {
-        event!(device, "miss: {} bytes of frames", batch.total);
-        let frames = device.acquire_frames(self.spec.number, self.spec.kind, batch)?;
-        let mut frames = frames.into_iter().peekable();
-        let mut outcome = self.open(device).map_err(Refusal::from);
-        while outcome.is_ok() && frames.peek().is_some() {
-            outcome = self.map_run(device, lane, &mut frames, preallocated);
+        event!(device, "miss: {} bytes of frames", growth.bytes);
+        if growth.bytes > device.budget.room() {
+            return Err(Refusal::Limit);
         }
-        frames.for_each(|(_, key)| device.release_frame(key));
+        let mut outcome = self.open(device).map_err(Refusal::from);
+        while outcome.is_ok() && growth.bytes > 0 {
+            outcome = self.fill_vacancy(device, lane, growth, preallocated).map(|added| {
+                growth.bytes -= added;
+                growth.vacancy = growth.bytes;
+            });
+        }
         self.close_if_empty(device);
         outcome
+    }
+
+    /// Adds as much of a growth as one vacancy has room for, and returns those bytes.
+    fn fill_vacancy(
+        &mut self,
+        device: &mut Device<S>,
+        lane: u32,
+        growth: Growth,
+        preallocated: bool,
+    ) -> Result<u64, Refusal> {
+        let site = self.range.lock().site(lane, growth.request, growth.vacancy, NO_REACH);
+        let (site, id) = site.zip(self.addresses).ok_or(Refusal::Storage)?;
+        let homes: Hole = site.addresses(growth.bytes, 1);
+        let frames =
+            device.acquire_frames(&self.spec, (homes.offset, homes.end()), growth.largest_frame)?;
+        let keys: Vec<_> = frames.iter().map(|(_, key)| *key).collect();
+        if let Err(error) = device.map(id, homes.offset, &keys) {
+            keys.into_iter().for_each(|key| device.release_frame(key));
+            return Err(error.into());
+        }
+        let mut end = homes.offset;
+        let frame = |(size, key)| {
+            end += size;
+            Frame { home: end - size, size, key, freed_at: 0, marked: false, preallocated }
+        };
+        self.frames.insert(frames.into_iter().map(frame).collect());
+        self.admit(device, lane);
+        self.range.lock().fill(homes, lane, growth.request);
+        Ok(homes.size)
     }
 
     /// Reserves the addresses, and makes do with fewer if the storage is short of them. A pool that
     /// can do without mapping takes no range that could run out before the device does.
     fn open(&mut self, device: &mut Device<S>) -> Result<(), StorageError> {
-        if self.range.is_some() {
+        if self.addresses.is_some() {
             return Ok(());
         }
-        let granule = FrameSizes::of(&self.spec.limits).granule;
+        let granule = self.spec.granule();
         let span = span(&self.spec.limits).next_multiple_of(granule);
         let mut size = WHOLE * span;
         let least = if self.spec.may_fall_back { 2 * HOMES * span } else { 32 * granule };
-        let range = loop {
+        let id = loop {
             match device.reserve_range(self.spec.kind, size) {
                 Err(StorageError::OutOfMemory | StorageError::Failed(_)) if size / 2 >= least => {
                     size = (size / 2).next_multiple_of(granule)
@@ -75,45 +167,19 @@ impl<S: ComputeStorage> Arena<S> {
             }
         };
         let homes = (HOMES * span).min((size / 2).next_multiple_of(granule));
-        self.range = Some(range);
-        self.frames = Frames::new(homes);
+        self.addresses = Some(id);
+        self.range.lock().open(homes);
         self.stitches.move_to(homes, size);
         Ok(())
     }
 
     pub(super) fn close_if_empty(&mut self, device: &mut Device<S>) {
-        if let Some(range) = self.range.take_if(|_| self.frames.is_empty()) {
+        if let Some(id) = self.addresses.take_if(|_| self.frames.is_empty()) {
             while let Some(lane) = self.members.pop() {
                 self.lanes[lane].lock().instance_mut(self.spec.number).set_range(None);
             }
-            device.release_range(range);
+            self.range.lock().close();
+            device.release_range(id);
         }
-    }
-
-    /// Maps as many of `frames` as fit side by side at the lowest vacant home.
-    fn map_run(
-        &mut self,
-        device: &mut Device<S>,
-        lane: u32,
-        frames: &mut Peekable<impl Iterator<Item = (u64, FrameKey)>>,
-        preallocated: bool,
-    ) -> Result<(), Refusal> {
-        let vacant = frames.peek().and_then(|(size, _)| self.frames.vacant_homes(*size));
-        let ((start, end), range) = vacant.zip(self.range).ok_or(Refusal::Storage)?;
-        let (mut run, mut home) = (Vec::new(), start);
-        while let Some((size, key)) = frames.next_if(|(size, _)| home + size <= end) {
-            run.push(Frame { home, size, key, freed_at: 0, marked: false, preallocated });
-            home += size;
-        }
-        let keys: Vec<_> = run.iter().map(|frame| frame.key).collect();
-        if let Err(error) = device.map(range, start, &keys) {
-            keys.into_iter().for_each(|key| device.release_frame(key));
-            return Err(error.into());
-        }
-        self.frames.insert(run);
-        self.admit(device, lane);
-        let hole = Hole { node: 0, offset: start, size: home - start };
-        self.give(&[Piece { hole, freed: Point { lane, tick: 0 } }]);
-        Ok(())
     }
 }

@@ -5,12 +5,11 @@
 //! [ f0 | f1 | f2 | f3 | f4 ]    [ f1 | f3 | f4 ]   [ f4 | f0 ]
 //! ```
 //!
-//! Each frame is mapped at its home for life, and in any number of stitches. Each byte of a home
-//! belongs to one lane, whose [`VirtualPool`] records whether it is free. Bytes move between lanes
-//! with no storage call, and need not be whole frames.
+//! Each frame is mapped at its home for life, and in any number of stitches. The [`Range`] records which bytes
+//! of the homes are free, and who may use them. They pass between lanes with no storage call, and need not be
+//! whole frames.
 
 mod frames;
-mod free_map;
 mod growth;
 mod plan;
 mod release;
@@ -19,20 +18,23 @@ mod stitches;
 #[cfg(test)]
 mod tests;
 
+use alloc::string::String;
 use alloc::vec::Vec;
 
 use self::frames::Frames;
-use self::free_map::{FreeMap, Piece};
 use self::release::Leaving;
-use self::serve::Plan;
+pub(super) use self::serve::Plan;
 use self::stitches::Stitches;
-use super::{Backing, Cached, Device, Idle, LaneSet, Means, Offer, Refusal, Served, Spec};
+use super::{
+    Backing, Cached, Device, Idle, LaneSet, Means, Offer, Outcome, Refusal, Search, Span, Spec,
+    offer,
+};
 use crate::fences::Point;
-use crate::pool::{AnyPool, Block, Hole, HoleChange, VirtualPool};
+use crate::pool::{AnyPool, Block, Hole, Range, RangeHandle, SharedRange};
 use crate::slab::Slab;
 use crate::storage::{ComputeStorage, Limits, PageId, StorageError};
-use crate::stream::{Ask, Instance, LaneState, Lanes, PageEntry, Tally};
-use crate::sync::Arc;
+use crate::stream::{Ask, Instance, Lanes, PageEntry, Tally};
+use crate::sync::{Arc, ShortLock};
 
 /// The most that a pool can hold.
 pub(super) fn span(limits: &Limits) -> u64 {
@@ -40,122 +42,39 @@ pub(super) fn span(limits: &Limits) -> u64 {
 }
 
 pub(super) struct Arena<S: ComputeStorage> {
-    /// The address range. It exists while there is a frame.
-    range: Option<PageId>,
+    /// The storage's address range. It exists while there is a frame.
+    addresses: Option<PageId>,
     spec: Spec,
-    /// The size of frames, if the configuration fixes it.
-    frame_size: Option<u64>,
     lanes: Arc<Lanes<S::Resource>>,
+    range: SharedRange,
     frames: Frames,
     stitches: Stitches,
-    free: FreeMap,
-    /// The lanes whose changes are not yet in `free`, and those whose frees are not yet in `frames`.
-    stale: LaneSet,
-    unaged: LaneSet,
-    /// The lanes that have the range as their page.
+    /// The lanes that have the address range as their page.
     members: LaneSet,
     /// By ticket.
     leaving: Slab<Leaving>,
-    /// The last offer, and the home ranges that it uses, in the order in which they are mapped.
-    plan: Option<Plan>,
-    ranges: Vec<Hole>,
-    /// Kept so that a miss that reuses a stitch does not allocate.
+    /// The result of the last search for runs. It is kept so that the next one does not allocate.
     runs: Vec<Hole>,
-    changes: Vec<HoleChange>,
-    parts: Vec<Piece>,
-    blocks: Vec<Block>,
-}
-
-fn pool_of<R>(instance: &Instance<R>) -> &VirtualPool {
-    let AnyPool::Virtual(pool) = &instance.pool else {
-        unreachable!("an arena backs a virtual pool")
-    };
-    pool
-}
-
-fn pool_mut<R>(instance: &mut Instance<R>) -> &mut VirtualPool {
-    let AnyPool::Virtual(pool) = &mut instance.pool else {
-        unreachable!("an arena backs a virtual pool")
-    };
-    pool
 }
 
 impl<S: ComputeStorage> Arena<S> {
-    pub(super) fn new(spec: Spec, frame_size: Option<u64>, lanes: Arc<Lanes<S::Resource>>) -> Self {
+    pub(super) fn new(spec: Spec, lanes: Arc<Lanes<S::Resource>>) -> Self {
         Self {
-            range: None,
+            addresses: None,
+            range: Arc::new(ShortLock::new(Range::new(spec.granule(), spec.frame_size()))),
             spec,
-            frame_size,
             lanes,
-            frames: Frames::new(0),
+            frames: Frames::default(),
             stitches: Stitches::default(),
-            free: FreeMap::default(),
-            stale: LaneSet::default(),
-            unaged: LaneSet::default(),
             members: LaneSet::default(),
             leaving: Slab::default(),
-            plan: None,
-            ranges: Vec::new(),
             runs: Vec::new(),
-            changes: Vec::new(),
-            parts: Vec::new(),
-            blocks: Vec::new(),
         }
     }
 
-    /// Copies the changes of a locked lane to the free map.
-    fn read_changes(&mut self, lane: u32, state: &mut LaneState<S::Resource>) {
-        let pool = pool_mut(state.instance_mut(self.spec.number));
-        self.changes.clear();
-        pool.drain_changes(&mut self.changes);
-        self.free.apply(&self.changes, Point { lane, tick: pool.last_free() }, &self.frames);
-    }
-
-    /// Copies the frees of a locked lane to the ages of the frames.
-    fn read_ages(&mut self, state: &mut LaneState<S::Resource>) {
-        pool_mut(state.instance_mut(self.spec.number))
-            .drain_ages(|start, end, tick| self.frames.note_use(start, end, tick));
-    }
-
-    /// Leaves in `parts` what a locked lane has free of `ranges`, highest first: cutting a hole
-    /// keeps its node for what lies below.
-    fn find_parts(&mut self, lane: u32, state: &mut LaneState<S::Resource>) {
-        self.read_changes(lane, state);
-        let parts = self.ranges.iter().flat_map(|range| self.free.parts(*range));
-        self.parts.clear();
-        self.parts.extend(parts.filter(|part| part.freed.lane == lane));
-        self.parts.sort_unstable_by_key(|part| core::cmp::Reverse(part.hole.offset));
-    }
-
-    /// Takes from a lane what it has free of `ranges`, and adds that to `taken`.
-    fn take_from(&mut self, lane: u32, taken: &mut Vec<Piece>) {
-        let owner = self.lanes[lane].clone();
-        let mut state = owner.lock();
-        self.find_parts(lane, &mut state);
-        self.read_ages(&mut state);
-        let instance = state.instance_mut(self.spec.number);
-        for part in &self.parts {
-            pool_mut(instance).surrender(part.hole);
-            instance.lose(part.hole.size);
-        }
-        taken.append(&mut self.parts);
-        self.read_changes(lane, &mut state);
-    }
-
-    /// Gives free bytes that no lane has to the lanes that their points name.
-    fn give(&mut self, pieces: &[Piece]) {
-        for Piece { hole, freed } in pieces {
-            let mut state = self.lanes[freed.lane].lock();
-            let instance = state.instance_mut(self.spec.number);
-            pool_mut(instance).receive_free(hole.offset, hole.size, freed.tick);
-            instance.gain(hole.size);
-            self.stale.insert(freed.lane);
-        }
-    }
-
-    /// Gives a lane the range as its page, unless it has it.
+    /// Gives a lane the address range as its page, unless it has it or there is none.
     fn admit(&mut self, device: &Device<S>, lane: u32) {
-        if let Some(id) = self.range.filter(|_| !self.members.contains(lane)) {
+        if let Some(id) = self.addresses.filter(|_| !self.members.contains(lane)) {
             let page = device.entry(id, 0, device.resolve_range(id), 0);
             self.lanes[lane].lock().instance_mut(self.spec.number).set_range(Some(page));
             self.members.insert(lane);
@@ -164,9 +83,9 @@ impl<S: ComputeStorage> Arena<S> {
 }
 
 impl<S: ComputeStorage> Backing<S> for Arena<S> {
-    fn note_change(&mut self, lane: u32) {
-        self.stale.insert(lane);
-        self.unaged.insert(lane);
+    fn shared_instance(&mut self, lane: u32) -> Option<Instance<S::Resource>> {
+        let handle = RangeHandle::new(self.range.clone(), lane);
+        Some(Instance::new(AnyPool::Virtual(handle), self.spec.limits.alignment))
     }
 
     fn offer(
@@ -174,22 +93,41 @@ impl<S: ComputeStorage> Backing<S> for Arena<S> {
         device: &Device<S>,
         ask: &Ask<'_>,
         means: Means,
-        usable: &dyn Fn(Point) -> bool,
+        search: &Search<'_>,
     ) -> Option<Offer> {
-        self.make_offer(device, ask, means, usable)
+        let plan = match means {
+            Means::Reuse { .. } => self.plan_reuse(ask, search.reach)?,
+            Means::Rearrange => self.plan_stitch(ask, search.reach)?,
+            _ => Plan::Grow(self.plan_growth(device, ask, means, search.reach)?),
+        };
+        let (growth, maps) = match &plan {
+            Plan::Grow(growth) => (growth.bytes, 0),
+            Plan::NewStitch(pieces) => (0, self.frames.behind(pieces).count() as u64),
+            Plan::Plain(_) | Plan::Mapped { .. } => (0, 0),
+        };
+        Some(Offer { growth, is_regrowth: true, maps, plan: offer::Plan::Frames(plan) })
     }
 
     fn accept(
         &mut self,
         device: &mut Device<S>,
         ask: &Ask<'_>,
+        offer: Offer,
         order: &mut dyn FnMut(Point) -> bool,
-    ) -> Served<S> {
-        self.carry_out(device, ask, order)
+    ) -> Result<Outcome<S::Resource>, Refusal> {
+        let offer::Plan::Frames(plan) = offer.plan else { return Ok(Outcome::Gone) };
+        self.carry_out(device, ask, plan, order)
     }
 
-    fn frames(&self) -> u64 {
-        self.frames.len() as u64
+    fn next_donor(&mut self, _: &Device<S>, ask: &Ask<'_>, polled: &[u32]) -> Option<Point> {
+        let (lane, tick) = self.range.lock().next_donor(ask.lane)?;
+        Some(Point { lane, tick }).filter(|_| !polled.contains(&lane))
+    }
+
+    fn settle(&mut self, device: &mut Device<S>, donor: Point, done: u64) -> bool {
+        let moved = self.range.lock().settle(donor.lane, done);
+        device.activity.transfers += u64::from(moved);
+        moved
     }
 
     fn uses_all_idle(&self) -> bool {
@@ -203,7 +141,7 @@ impl<S: ComputeStorage> Backing<S> for Arena<S> {
         bytes: u64,
         preallocated: bool,
     ) -> Result<(), Refusal> {
-        self.add_frames(device, lane, self.growth(device, bytes).batch(bytes, true), preallocated)
+        self.add_frames(device, lane, self.exact_growth(bytes), preallocated)
     }
 
     fn oldest_idle(&mut self, wanted: u64, admit: &dyn Fn(&Idle) -> bool) -> Vec<Idle> {
@@ -230,36 +168,53 @@ impl<S: ComputeStorage> Backing<S> for Arena<S> {
         self.unmap(device, ticket)
     }
 
-    fn refresh(&mut self) {
-        while let Some(lane) = self.stale.pop() {
-            let owner = self.lanes[lane].clone();
-            self.read_changes(lane, &mut owner.peek());
-        }
+    fn cached(&self, _: &Tally) -> Cached {
+        let runs = self.range.lock().all_runs();
+        self.frames.count_within(&runs)
     }
 
-    fn cached(&self, _: &Tally) -> Cached {
-        self.free.idle()
+    fn cached_bound(&self, _: &Tally) -> u64 {
+        self.range.lock().free_bytes()
     }
 
     fn visit_cached(&self, visit: &mut dyn FnMut(u64)) {
-        let idle = self.idle_frames().into_iter().flat_map(|run| self.frames.slice(run));
+        let idle = self.idle_frames().map(|(_, frame)| frame);
         idle.filter(|frame| !frame.preallocated).for_each(|frame| visit(frame.size));
     }
 
-    fn spans(
-        &self,
-        instance: &Instance<S::Resource>,
-        _: &PageEntry<S::Resource>,
-    ) -> Vec<(u64, u64)> {
-        pool_of(instance).spans()
+    fn lists(&self, _: &PageEntry<S::Resource>) -> bool {
+        false
     }
 
-    fn cached_spans(&self) -> Option<Vec<(u64, u64)>> {
-        let runs = self.idle_frames().into_iter().map(|run| self.frames.slice(run));
-        runs.map(|frames| Some((frames.first()?.home, frames.last()?.end()))).collect()
+    fn shared_spans(&self, device: &Device<S>) -> Vec<Span> {
+        let Some(id) = self.addresses else { return Vec::new() };
+        let base = device.storage.address(&device.resolve_range(id));
+        let range = self.range.lock();
+        let idle_run = |run: &Hole| {
+            let frames = self.frames.slice(self.frames.within(run.offset, run.end()));
+            Some((frames.first()?.home, frames.last()?.end()))
+        };
+        let idle: Vec<(u64, u64)> = range.all_runs().iter().filter_map(idle_run).collect();
+        let span = |(Hole { offset, size, .. }, lane)| {
+            let near = idle[idle.partition_point(|&(_, end)| end <= offset)..].iter();
+            let cached =
+                near.take_while(|&&(start, _)| start < offset + size).map(|&(start, end)| {
+                    (start.max(offset) - offset, end.min(offset + size) - start.max(offset))
+                });
+            Span { id, lane, base, offset, size, cached: Some(cached.collect()) }
+        };
+        range.spans().into_iter().map(span).collect()
     }
 
-    fn homes(&self, instance: &Instance<S::Resource>, block: &Block) -> Vec<(u64, u64)> {
-        pool_of(instance).homes_of(block).iter().map(|home| (home.offset, home.size)).collect()
+    fn splits_and_merges(&self) -> (u64, u64) {
+        self.range.lock().splits_and_merges()
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        self.range.lock().validate()
+    }
+
+    fn homes(&self, _: &Instance<S::Resource>, block: &Block) -> Vec<(u64, u64)> {
+        self.range.lock().homes_of(block).iter().map(|home| (home.offset, home.size)).collect()
     }
 }

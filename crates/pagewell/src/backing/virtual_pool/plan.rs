@@ -21,11 +21,9 @@ struct Parts {
 }
 
 impl Frames {
-    /// `None` if the hole touches no edge of a frame. The frames before `cursor` lie below the hole,
-    /// so holes that come in order are each found in a few steps.
-    fn parts(&self, hole: Hole, cursor: &mut usize) -> Option<Parts> {
-        *cursor = self.seek(*cursor, hole.offset);
-        let touched = self.slice(*cursor..self.seek(*cursor, hole.end() - 1) + 1);
+    /// `None` if the hole touches no edge of a frame.
+    fn parts(&self, hole: Hole) -> Option<Parts> {
+        let touched = self.slice(self.touching(hole.offset, hole.end()));
         let (first, last) = (touched.first()?, touched.last()?);
         let start = if first.home == hole.offset { first.home } else { first.home + first.size };
         let end = if last.home + last.size == hole.end() { hole.end() } else { last.home };
@@ -37,25 +35,12 @@ impl Frames {
         })
     }
 
-    /// Leaves in `pieces` parts of `holes` that make up `size` bytes, or returns the bytes that are
+    /// Parts of `holes` that make up `size` bytes, in the order in which to map them, or the bytes that are
     /// missing.
-    pub(super) fn plan(
-        &self,
-        size: u64,
-        fewest_maps: bool,
-        holes: &[Hole],
-        pieces: &mut Vec<Hole>,
-    ) -> Result<(), u64> {
-        let mut cursor = 0;
-        let mut parts: Vec<Parts> =
-            holes.iter().filter_map(|hole| self.parts(*hole, &mut cursor)).collect();
-        if fewest_maps {
-            let frames = |part: &Parts| self.within(part.hole.offset, part.hole.end()).len().max(1);
-            parts.sort_by_cached_key(|part| core::cmp::Reverse(part.body / frames(part) as u64));
-        } else {
-            // Small holes go first, so that the large ones are left for requests that need no stitch.
-            parts.sort_by_key(|part| part.body);
-        }
+    pub(super) fn plan(&self, size: u64, holes: &[Hole]) -> Result<Vec<Hole>, u64> {
+        let mut parts: Vec<Parts> = holes.iter().filter_map(|hole| self.parts(*hole)).collect();
+        // Small holes go first, so that the large ones are left for requests that need no stitch.
+        parts.sort_by_key(|part| part.body);
         let longest = |parts: &[Parts], end: fn(&Parts) -> u64| {
             (0..parts.len()).filter(|&at| end(&parts[at]) > 0).max_by_key(|&at| end(&parts[at]))
         };
@@ -76,24 +61,15 @@ impl Frames {
             .chain(parts.iter().map(|part| body(part, 0)))
             .chain(last.map(|part| body(&part, part.tail)));
 
-        pieces.clear();
+        let mut pieces = Vec::new();
         let mut missing = size;
         for piece in candidates.filter(|piece| piece.size > 0) {
             pieces.push(Hole { size: piece.size.min(missing), ..piece });
             missing = missing.saturating_sub(piece.size);
             if missing == 0 {
-                return Ok(());
+                return Ok(pieces);
             }
         }
         Err(missing)
-    }
-
-    /// The bytes of new frames, in steps of `step`, that would make a plain hole of `size`, if the
-    /// lowest vacant homes have room for them.
-    pub(super) fn plain_growth(&self, size: u64, step: u64, holes: &[Hole]) -> Option<u64> {
-        let (start, end) = self.vacant_homes(step)?;
-        let beside = holes.iter().find(|hole| hole.end() == start).map_or(0, |hole| hole.size);
-        Some(size.saturating_sub(beside).max(1))
-            .filter(|growth| growth.next_multiple_of(step) <= end - start)
     }
 }

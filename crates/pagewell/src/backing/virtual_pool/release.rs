@@ -1,47 +1,55 @@
 //! Frames and stitches leaving the arena.
 
-use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
-use core::ops::Range;
 
-use super::free_map::{Piece, add_point};
+use super::Arena;
+use super::frames::Frame;
 use super::stitches::Run;
-use super::{Arena, pool_mut};
-use crate::backing::{Backing, Device, Idle, keep_oldest};
+use crate::backing::{Device, Idle, keep_oldest};
 use crate::fences::Point;
-use crate::pool::Hole;
+use crate::pool::{Hole, Part};
 use crate::storage::{ComputeStorage, StorageError};
 
 pub(super) enum Leaving {
-    /// With the parts that lanes had of it. They are dropped once unmapping has begun.
+    /// With the holes that it was taken from. It cannot go back to them once unmapping has begun.
     Frame {
         home: u64,
-        parts: Vec<Piece>,
+        parts: Vec<Part>,
+        is_mapped: bool,
     },
     Stitch {
         id: u64,
     },
 }
 
+/// Adds a point to a list that has the latest point of each lane.
+pub(super) fn add_point(points: &mut Vec<Point>, point: Point) {
+    match points.iter_mut().find(|known| known.lane == point.lane) {
+        Some(known) => known.tick = known.tick.max(point.tick),
+        None => points.push(point),
+    }
+}
+
+/// Adds the points after which no work touches some parts of a frame. A part's tick is that of the last free
+/// anywhere in its hole, and the frame's age is the last free in it by any lane, so the earlier one will do.
+fn add_points(points: &mut Vec<Point>, frame: &Frame, parts: impl Iterator<Item = Part>) {
+    for (lane, tick) in parts.filter_map(|part| part.freed()) {
+        add_point(points, Point { lane, tick: tick.min(frame.freed_at) });
+    }
+}
+
 impl<S: ComputeStorage> Arena<S> {
-    /// The indices of the frames whose bytes are all free, in whichever lanes.
-    pub(super) fn idle_frames(&self) -> Vec<Range<usize>> {
-        let mut runs = Vec::new();
-        if self.free.idle() != Default::default() {
-            self.free.runs(|_| true, &mut runs);
-        }
-        let large = runs.iter().filter(|run| Some(run.size) >= self.spec.limits.granularity);
-        large
-            .map(|run| self.frames.within(run.offset, run.end()))
-            .filter(|run| !run.is_empty())
-            .collect()
+    /// The frames whose bytes are all free, in whichever lanes, each with its home as a piece of a run.
+    pub(super) fn idle_frames(&self) -> impl Iterator<Item = (Hole, &Frame)> {
+        let runs = self.range.lock().all_runs();
+        runs.into_iter().flat_map(|run| {
+            let frames = self.frames.slice(self.frames.within(run.offset, run.end()));
+            frames.iter().map(move |it| (Hole { offset: it.home, size: it.size, ..run }, it))
+        })
     }
 
     fn refresh_ages(&mut self) {
-        while let Some(lane) = self.unaged.pop() {
-            let owner = self.lanes[lane].clone();
-            self.read_ages(&mut owner.peek());
-        }
+        self.range.lock().drain_ages(|start, end, tick| self.frames.note_use(start, end, tick));
     }
 
     pub(super) fn oldest_frames(
@@ -49,12 +57,8 @@ impl<S: ComputeStorage> Arena<S> {
         wanted: u64,
         admit: &dyn Fn(&Idle) -> bool,
     ) -> Vec<Idle> {
-        self.refresh();
-        let runs = self.idle_frames();
-        if !runs.is_empty() {
-            self.refresh_ages();
-        }
-        let frames = runs.into_iter().flat_map(|run| self.frames.slice(run)).map(|frame| Idle {
+        self.refresh_ages();
+        let frames = self.idle_frames().map(|(_, frame)| Idle {
             pool: self.spec.number,
             key: frame.home,
             size: frame.size,
@@ -69,52 +73,33 @@ impl<S: ComputeStorage> Arena<S> {
     }
 
     pub(super) fn mark_frames(&mut self) -> Vec<Point> {
-        self.refresh();
         self.refresh_ages();
-        let runs = self.idle_frames();
+        let runs = self.range.lock().all_runs();
         self.frames.mark_only(&runs);
         let mut points = Vec::new();
-        for frame in
-            runs.into_iter().flat_map(|run| self.frames.slice(run)).filter(|it| !it.preallocated)
-        {
-            let parts = self.free.parts(Hole { node: 0, offset: frame.home, size: frame.size });
-            parts
-                .for_each(|part| add_point(&mut points, no_later_than(part.freed, frame.freed_at)));
+        for (home, frame) in self.idle_frames().filter(|(_, frame)| !frame.preallocated) {
+            add_points(&mut points, frame, self.range.lock().parts_of(home));
         }
         points
     }
 
+    /// Another thread may have used some of `frames` since they were listed, and those stay.
     pub(super) fn evict_frames(&mut self, device: &mut Device<S>, frames: &[Idle]) -> u64 {
-        self.ranges.clear();
-        self.ranges.extend(frames.iter().map(|idle| Hole {
-            node: 0,
-            offset: idle.key,
-            size: idle.size,
-        }));
-        self.ranges.sort_unstable_by_key(|frame| frame.offset);
-        let parts = self.ranges.iter().flat_map(|frame| self.free.parts(*frame));
-        let owners: BTreeSet<u32> = parts.map(|part| part.freed.lane).collect();
-        let mut taken = Vec::new();
-        owners.into_iter().for_each(|lane| self.take_from(lane, &mut taken));
-        taken.sort_unstable_by_key(|part| part.hole.offset);
-
-        let mut count = 0;
-        while let Some(last) = taken.last() {
-            let frame = self.frames.at(last.hole.offset);
-            let parts =
-                taken.split_off(taken.partition_point(|part| part.hole.offset < frame.home));
-            // Another thread may have used some of the frame since it was listed.
-            if parts.iter().map(|part| part.hole.size).sum::<u64>() < frame.size {
-                self.give(&parts);
-                continue;
-            }
-            let mut points = Vec::new();
-            parts
-                .iter()
-                .for_each(|part| add_point(&mut points, no_later_than(part.freed, frame.freed_at)));
-            let ticket = self.leaving.insert(Leaving::Frame { home: frame.home, parts });
+        let mut homes: Vec<u64> = frames.iter().map(|idle| idle.key).collect();
+        homes.sort_unstable();
+        let idle = self.idle_frames().map(|(home, _)| home);
+        let listed: Vec<Hole> = idle.filter(|it| homes.binary_search(&it.offset).is_ok()).collect();
+        // Taking a piece keeps the run's node for what lies below it.
+        let taken = listed.into_iter().rev().filter_map(|home| self.range.lock().take(&[home]));
+        let taken: Vec<Vec<Part>> = taken.collect();
+        self.refresh_ages();
+        let count = taken.len() as u64;
+        for parts in taken {
+            let (frame, mut points) = (self.frames.at(parts[0].range.offset), Vec::new());
+            add_points(&mut points, frame, parts.iter().copied());
+            let ticket =
+                self.leaving.insert(Leaving::Frame { home: frame.home, parts, is_mapped: true });
             device.depart(self.spec.number, ticket, frame.size, points);
-            count += 1;
         }
         count
     }
@@ -122,24 +107,19 @@ impl<S: ComputeStorage> Arena<S> {
     /// Evicts the least recently used stitch that holds no allocation, if there is one.
     pub(super) fn evict_stitch(&mut self, device: &mut Device<S>) -> bool {
         let Some(stitch) = self.stitches.evict() else { return false };
-        let last_free = |&lane: &u32| {
-            let tick = pool_mut(self.lanes[lane].peek().instance_mut(self.spec.number)).last_free();
-            Point { lane, tick }
-        };
+        let last_free = |&lane: &u32| Point { lane, tick: self.range.lock().last_free(lane) };
         let ticket = self.leaving.insert(Leaving::Stitch { id: stitch.id });
         device.depart(self.spec.number, ticket, 0, stitch.lanes.iter().map(last_free).collect());
         true
     }
 
     pub(super) fn take_back_frame(&mut self, device: &mut Device<S>, ticket: u32) -> bool {
-        let Leaving::Frame { home, parts } = &mut self.leaving[ticket] else { return false };
-        let (size, parts) = (self.frames.at(*home).size, core::mem::take(parts));
-        if parts.is_empty() {
+        let Leaving::Frame { home, parts, is_mapped: true } = &self.leaving[ticket] else {
             return false;
-        }
+        };
+        device.budget.stop_leaving(self.spec.number, self.frames.at(*home).size);
+        self.range.lock().give_back(parts);
         self.leaving.remove(ticket);
-        device.budget.stop_leaving(self.spec.number, size);
-        self.give(&parts);
         true
     }
 
@@ -149,31 +129,33 @@ impl<S: ComputeStorage> Arena<S> {
         ticket: u32,
     ) -> Result<(), StorageError> {
         match &mut self.leaving[ticket] {
-            Leaving::Frame { home, parts } => {
+            Leaving::Frame { home, is_mapped, .. } => {
                 let home = *home;
-                parts.clear();
+                *is_mapped = false;
                 self.release_frame(device, home)?;
             }
             &mut Leaving::Stitch { id } => self.unmap_stitch(device, id)?,
         }
-        self.leaving.remove(ticket);
+        if let Leaving::Frame { parts, .. } = self.leaving.remove(ticket) {
+            self.range.lock().vacate(&parts);
+            self.close_if_empty(device);
+        }
         Ok(())
     }
 
     /// Unmaps a frame everywhere and releases it.
     fn release_frame(&mut self, device: &mut Device<S>, home: u64) -> Result<(), StorageError> {
-        let Some(range) = self.range else { return Ok(()) };
+        let Some(range) = self.addresses else { return Ok(()) };
         let size = self.frames.at(home).size;
         self.stitches.cut(home, size, |address| device.unmap(range, address))?;
         device.unmap(range, home)?;
         device.budget.stop_leaving(self.spec.number, size);
         device.release_frame(self.frames.remove(home).key);
-        self.close_if_empty(device);
         Ok(())
     }
 
     fn unmap_stitch(&mut self, device: &mut Device<S>, id: u64) -> Result<(), StorageError> {
-        let Some((range, stitch)) = self.range.zip(self.stitches.get(id)) else {
+        let Some((range, stitch)) = self.addresses.zip(self.stitches.get(id)) else {
             return Ok(());
         };
         while let Some(run) = stitch.runs.last_mut() {
@@ -186,10 +168,4 @@ impl<S: ComputeStorage> Arena<S> {
         self.stitches.drop_empty();
         Ok(())
     }
-}
-
-/// A hole's point is that of its lane's last free anywhere, and a frame's age is the last free in
-/// it by any lane. Each bounds the work on the bytes that they share, so the earlier one will do.
-fn no_later_than(point: Point, tick: u64) -> Point {
-    Point { tick: point.tick.min(tick), ..point }
 }

@@ -3,7 +3,6 @@
 use alloc::vec;
 
 use super::frames::Frame;
-use super::serve::first_runs;
 use super::*;
 
 type Span = (u64, u64);
@@ -16,9 +15,9 @@ fn spans(holes: &[Hole]) -> Vec<Span> {
     holes.iter().map(|hole| (hole.offset, hole.size)).collect()
 }
 
-/// Frames that lie side by side from zero on, with homes up to 1,000.
+/// Frames that lie side by side from zero on.
 fn frames(sizes: &[u64]) -> Frames {
-    let (mut frames, mut end) = (Frames::new(1000), 0);
+    let (mut frames, mut end) = (Frames::default(), 0);
     let frame = |&size: &u64| {
         end += size;
         let (home, key) = (end - size, Default::default());
@@ -28,9 +27,8 @@ fn frames(sizes: &[u64]) -> Frames {
     frames
 }
 
-fn plan(frames: &Frames, free: &[Span], size: u64, fewest_maps: bool) -> Result<Vec<Span>, u64> {
-    let mut pieces = Vec::new();
-    frames.plan(size, fewest_maps, &holes(free), &mut pieces).map(|()| spans(&pieces))
+fn plan(frames: &Frames, free: &[Span], size: u64) -> Result<Vec<Span>, u64> {
+    frames.plan(size, &holes(free)).map(|pieces| spans(&pieces))
 }
 
 #[test]
@@ -38,57 +36,36 @@ fn only_the_ends_of_a_stitch_lie_in_frames_that_are_partly_used() {
     let frames = frames(&[10; 14]);
     let free = [(5, 25), (38, 13), (60, 27), (92, 3), (107, 25)];
     let all = vec![(5, 25), (40, 10), (110, 20), (60, 27)];
-    assert_eq!(plan(&frames, &free, 82, false), Ok(all));
-    assert_eq!(plan(&frames, &free, 30, false), Ok(vec![(5, 25), (40, 5)]));
-    assert_eq!(plan(&frames, &free, 85, false), Err(3));
+    assert_eq!(plan(&frames, &free, 82), Ok(all));
+    assert_eq!(plan(&frames, &free, 30), Ok(vec![(5, 25), (40, 5)]));
+    assert_eq!(plan(&frames, &free, 85), Err(3));
 }
 
 #[test]
 fn one_hole_can_be_both_ends_of_a_stitch() {
     let free = [(5, 22), (40, 12)];
-    assert_eq!(plan(&frames(&[10; 6]), &free, 32, false), Ok(vec![(5, 15), (40, 10), (20, 7)]));
+    assert_eq!(plan(&frames(&[10; 6]), &free, 32), Ok(vec![(5, 15), (40, 10), (20, 7)]));
     let free = [(5, 22), (40, 17)];
-    assert_eq!(plan(&frames(&[10; 6]), &free, 32, false), Ok(vec![(5, 15), (40, 17)]));
+    assert_eq!(plan(&frames(&[10; 6]), &free, 32), Ok(vec![(5, 15), (40, 17)]));
 }
 
 #[test]
-fn a_stitch_takes_the_small_holes_or_the_large_frames() {
+fn a_stitch_takes_the_small_holes_first() {
     let (frames, free) = (frames(&[10, 10, 10, 10, 24, 6, 10]), [(0, 30), (40, 24), (70, 10)]);
-    assert_eq!(plan(&frames, &free, 40, false), Ok(vec![(70, 10), (40, 24), (0, 6)]));
-    assert_eq!(plan(&frames, &free, 40, true), Ok(vec![(40, 24), (0, 16)]));
+    assert_eq!(plan(&frames, &free, 40), Ok(vec![(70, 10), (40, 24), (0, 6)]));
 }
 
 #[test]
-fn plain_growth_counts_on_the_hole_beside_the_vacant_homes() {
-    let frames = frames(&[10; 10]);
-    let growth = |size, free| frames.plain_growth(size, 10, &holes(&[free]));
-    assert_eq!([growth(50, (80, 20)), growth(50, (70, 20))], [Some(30), Some(50)]);
-    assert_eq!([growth(920, (80, 20)), growth(921, (80, 20))], [Some(900), None]);
-}
-
-#[test]
-fn frames_are_found_by_home_near_and_far() {
+fn frames_are_found_by_home() {
     let mut frames = frames(&[10; 40]);
-    assert_eq!(
-        [(0, 9), (0, 10), (3, 55), (3, 390)].map(|(from, home)| frames.seek(from, home)),
-        [0, 1, 5, 39]
-    );
     assert_eq!([frames.within(5, 30), frames.within(10, 29)], [1..3, 1..2]);
     assert_eq!([frames.touching(5, 30), frames.touching(10, 31)], [0..3, 1..4]);
-    frames.mark_only(&[1..3, 4..5]);
+    frames.mark_only(&holes(&[(5, 25), (40, 10)]));
     frames.note_use(15, 20, 7);
     frames.note_use(10, 11, 5);
     let ages: Vec<_> = frames.slice(0..3).iter().map(|it| (it.freed_at, it.marked)).collect();
     assert_eq!(ages, [(0, false), (7, false), (0, true)]);
-    assert_eq!((frames.remove(20).home, frames.len()), (20, 39));
-    assert_eq!([10, 11].map(|size| frames.vacant_homes(size)), [Some((20, 30)), Some((400, 1000))]);
-}
-
-#[test]
-fn a_search_covers_enough_runs_and_enough_bytes() {
-    let runs = holes(&[(0, 4); 300]);
-    assert_eq!([1, 24, 50, 100].map(|size| first_runs(&runs, size).len()), [96, 96, 200, 300]);
-    assert_eq!(first_runs(&runs[..50], 1).len(), 50);
+    assert_eq!((frames.remove(20).home, frames.touching(0, 400)), (20, 0..39));
 }
 
 fn stitches(all: &[&[Span]]) -> Stitches {
@@ -186,6 +163,12 @@ fn preallocated_frames_are_counted_apart_from_cached_ones() {
         marked: false,
         preallocated: true,
     }]);
-    assert_eq!(frames.count_within(0, 35), Cached { bytes: 30, pages: 2, preallocated_bytes: 5 });
-    assert_eq!(frames.count_within(1, 34), Cached { bytes: 20, pages: 1, preallocated_bytes: 0 });
+    assert_eq!(
+        frames.count_within(&holes(&[(0, 35)])),
+        Cached { bytes: 30, pages: 2, preallocated_bytes: 5 }
+    );
+    assert_eq!(
+        frames.count_within(&holes(&[(1, 33)])),
+        Cached { bytes: 20, pages: 1, preallocated_bytes: 0 }
+    );
 }

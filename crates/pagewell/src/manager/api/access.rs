@@ -18,7 +18,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     pub fn write(&self, handle: &Handle<S>, offset: u64, data: &[u8]) -> Result<(), Error> {
         let binding = self.access(handle, offset, data.len())?;
         // SAFETY: the bytes lie in the binding, and its stream is fenced before they are released.
-        self.submit(handle, |storage, stream| unsafe {
+        self.submit(&[handle], |storage, stream| unsafe {
             storage.write(stream, binding.resource(), binding.offset() + offset, data)
         })
     }
@@ -31,7 +31,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     pub fn read(&self, handle: &Handle<S>, offset: u64, data: &mut [u8]) -> Result<(), Error> {
         let binding = self.access(handle, offset, data.len())?;
         // SAFETY: the bytes lie in the binding, and its stream is fenced before they are released.
-        self.submit(handle, |storage, stream| unsafe {
+        self.submit(&[handle], |storage, stream| unsafe {
             storage.read(stream, binding.resource(), binding.offset() + offset, data)
         })
     }
@@ -62,23 +62,31 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// Submits work on an allocation to its stream or, if that is retired, to the default stream.
     pub(super) fn submit(
         &self,
-        handle: &Handle<S>,
+        handles: &[&Handle<S>],
         work: impl FnOnce(&S, &S::Stream) -> Result<(), StorageError>,
     ) -> Result<(), Error> {
-        let (own, mut central) = (handle.allocation.lane(), self.shared().lock());
-        central.check_awake()?;
-        let lane = if central.fences.stream(own.index()).is_some() { own.index() } else { 0 };
-        if lane != own.index() {
-            let last = Point { lane: own.index(), tick: own.lock().next_tick() };
+        let mut central = self.shared().lock();
+        central.sleep.check_awake()?;
+        let is_orphan = |it: &&Handle<S>| it.allocation.lane().peek().has_outlived_stream(it.id());
+        let lane =
+            if handles.iter().any(is_orphan) { 0 } else { handles[0].allocation.lane().index() };
+        for Handle { allocation, .. } in
+            handles.iter().filter(|it| it.allocation.lane().index() != lane)
+        {
+            let own = allocation.lane();
             if central.lanes[lane].peek().capture().is_some() {
                 return Err(Error::InvalidState(
                     "this memory's stream is retired, and the default stream cannot take its place during a capture",
                 ));
             }
-            if !central.fences.order(lane, last, None) {
-                central.wait_for(last)?;
+            // A stream that has taken over the lane found the retired one's work finished.
+            if central.fences.stream(own.index()).is_none() {
+                let last = Point { lane: own.index(), tick: own.lock().next_tick() };
+                if !central.fences.order(lane, last, false) {
+                    central.wait_for(last)?;
+                }
             }
-            own.peek().use_on(&handle.allocation, lane);
+            own.peek().use_on(allocation, lane);
         }
         let stream = central.fences.stream(lane).cloned().ok_or(Error::UnknownStream)?;
         drop(central);

@@ -95,7 +95,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     ) -> Result<Capture<S>, Error> {
         let copying = self.shared().copying.lock();
         let mut central = self.shared().lock();
-        central.check_awake()?;
+        central.sleep.check_awake()?;
         central.service_within_caps();
         // The last chance to learn what the device has finished.
         for point in central.lanes.present_points(None) {

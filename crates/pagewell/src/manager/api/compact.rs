@@ -40,7 +40,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         let mut done = Compaction::default();
         let before = {
             let mut central = self.shared().lock();
-            central.check_awake()?;
+            central.sleep.check_awake()?;
             central.progress();
             central.restore_caps();
             central.device.budget.total().reserved
@@ -78,7 +78,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         evict_cached(&mut shared.lock(), pool);
         let copying = shared.copying.lock();
         let mut central = shared.lock();
-        central.check_awake()?;
+        central.sleep.check_awake()?;
         if central.fences.in_capture() {
             return Err(Error::InvalidState("memory cannot be compacted during a graph capture"));
         }
@@ -107,7 +107,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         match central.wait_for(after) {
             // A browser cannot wait, and need not: its one stream keeps all work in order.
             Err(StorageError::Unsupported(_)) => {
-                Ok(central.roster.lanes() == 1 && !central.fences.in_capture())
+                Ok(central.lane_count() == 1 && !central.fences.in_capture())
             }
             waited => waited.map(|()| true),
         }
@@ -127,17 +127,13 @@ fn plan_round<S: ComputeStorage>(
     pool: usize,
     budget: u64,
 ) -> Option<Round<S::Resource>> {
-    central.take_census();
     let largest_page = central.largest_new_page(pool);
     let plan = central.lanes[lane].lock().plan_round(pool, budget, largest_page);
     match plan {
         CompactionPlan::Ready(round) => Some(round),
         CompactionPlan::NeedsPage(pages, size) => {
-            central
-                .pools
-                .backing_mut(pool)
-                .add_free(&mut central.device, lane, size, false)
-                .ok()?;
+            let (backing, device, _) = central.backing(pool);
+            backing.add_free(device, lane, size, false).ok()?;
             central.lanes[lane].lock().plan_to_empty(pool, &pages)
         }
         CompactionPlan::Nothing => None,

@@ -7,6 +7,7 @@ use super::{Binding, Handle, MemoryManagement};
 use crate::backing::{GROWABLE, Refusal};
 use crate::error::Error;
 use crate::manager::central::{Central, limits_of};
+use crate::manager::reclaim::Reclaim;
 use crate::manager::router::check_alignment;
 use crate::manager::wait::Wait;
 use crate::request::{Request, StreamId};
@@ -170,30 +171,40 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
         let mut central = shared.lock();
         central.service();
         let lacks = central.pools.growable.lacks(key, len);
-        if lacks > 0
-            && central.make_room(GROWABLE, lacks, lacks)
-            && central.plans[0].waits_to_save_memory
-        {
-            central.wait(Wait::Room, true)?;
+        if let growth @ 1.. = lacks.saturating_sub(central.pools.growable.spare_bytes()) {
+            central.device.survey(self.request.kind);
+            let at = central.situation(GROWABLE, lacks, growth);
+            let could_fit = lacks <= at.most.saturating_sub(at.live);
+            let has_evicted = could_fit && central.make_room(GROWABLE, &at).is_some();
+            let at = central.situation(GROWABLE, lacks, growth);
+            if has_evicted
+                && central.plans[0].waits_to_save_memory
+                && !central.footprint.is_within_target(&at)
+            {
+                central.wait(Wait::Room, true)?;
+            }
         }
         let resize = |central: &mut Central<S>, exact| {
-            central.check_awake().map_err(Refusal::Fatal)?;
+            central.sleep.check_awake().map_err(Refusal::Fatal)?;
             let users = || {
                 let others = lane.peek().lanes_to_fence(id);
                 shared.lanes.present_points(
                     others.map(|others| [others, alloc::vec![lane.index()]].concat()),
                 )
             };
-            central.pools.growable.resize(&mut central.device, (key, len, exact), users)
+            let resized =
+                central.pools.growable.resize(&mut central.device, (key, len, exact), users);
+            central.send_departures();
+            resized
         };
         let request = Request { size: lacks, ..self.request };
-        let resized =
-            central.reclaim_and_retry(&request, |central, refused| match resize(central, false) {
+        let resized = Reclaim::retry(&mut central, &request, |central, refused| {
+            match resize(central, false) {
                 Err(Refusal::Limit | Refusal::Storage) if refused => resize(central, true),
                 outcome => outcome,
-            });
+            }
+        });
         let resized = resized.map(|size| lane.lock().resize_whole(allocation, len, size));
-        central.send_departures();
         central.restore_caps();
         drop(central);
         #[cfg(feature = "std")]
@@ -207,7 +218,14 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
     fn reallocate(&mut self, len: u64) -> Result<(), Error> {
         self.check_unheld()?;
         let reserve = |size| {
-            self.memory.reserve_with(Request { size, label: self.label.as_deref(), ..self.request })
+            let request = Request { size, label: self.label.as_deref(), ..self.request };
+            match self.memory.reserve_with(request) {
+                // The default stream takes the place of a retired one, as it does for `write`.
+                Err(Error::UnknownStream) => {
+                    self.memory.reserve_with(request.on(StreamId::DEFAULT))
+                }
+                outcome => outcome,
+            }
         };
         // Half as much again, so that growth by small steps copies each byte only a few times.
         let roomy =
@@ -225,15 +243,20 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
                 (to.resource().clone(), to.offset()),
                 kept,
             );
-            self.memory.submit(&handle, |storage, stream| {
+            self.memory.submit(&[&self.handle, &handle], |storage, stream| {
                 // SAFETY: both ends are bound, and their stream is fenced before they are released.
                 unsafe { storage.copy(stream, &[copy]) }
             })?;
         }
         // The streams that used the old memory are taken to use the new.
-        let mut state = handle.allocation.lane().peek();
-        let lanes = state.other_lanes(self.handle.id());
-        lanes.into_iter().for_each(|lane| _ = state.use_on(&handle.allocation, lane));
+        let (own, lanes) = (
+            handle.allocation.lane(),
+            self.handle.allocation.lane().peek().other_lanes(self.handle.id()),
+        );
+        let mut state = own.peek();
+        for lane in lanes.into_iter().filter(|&lane| lane != own.index()) {
+            state.use_on(&handle.allocation, lane);
+        }
         drop(state);
         self.handle = handle;
         Ok(())

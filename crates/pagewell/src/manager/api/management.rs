@@ -253,10 +253,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 
     /// Starts every peak again from its present value.
     pub fn reset_peaks(&self) {
-        let mut central = self.shared().lock();
-        central.take_census();
-        central.census.reset_peaks();
-        central.device.budget.reset_peaks();
+        self.shared().lock().reset_peaks();
     }
 
     /// What is still live, by label, largest first. Where all should have been dropped, these are

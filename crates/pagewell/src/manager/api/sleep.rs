@@ -40,7 +40,7 @@ struct Change<'a, S: ComputeStorage> {
 impl<S: ComputeStorage> Drop for Change<'_, S> {
     fn drop(&mut self) {
         let mut central = self.shared.lock();
-        (central.sleep.changing, central.sleep.has_listed) = (false, false);
+        central.sleep.end_change(self.asleep);
         if !self.asleep {
             central.device.forget_saves();
             central.set_asleep(false);
@@ -90,11 +90,11 @@ impl<S: ComputeStorage> MemoryManagement<S> {
             return Err(StorageError::Unsupported("mapping pages, which a sleep needs").into());
         }
         let mut central = self.shared().lock();
-        central.check_awake()?;
+        central.sleep.check_awake()?;
         if central.fences.in_capture() {
             return Err(Error::InvalidState("the manager cannot sleep during a graph capture"));
         }
-        central.sleep.changing = true;
+        central.sleep.begin_change()?;
         central.set_asleep(true);
         let before = central.device.budget.total().reserved;
         drop(central);
@@ -121,7 +121,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
             .into_iter()
             .try_for_each(|point| central.wait_for(point))?;
         central.trim()?;
-        central.sleep.has_listed = true;
+        central.sleep.note_listing();
         let with_lifetime = |block: Contents| match block.pool {
             GROWABLE => (central.pools.growable.lifetime(block.ticket), block),
             pool => (central.pools.specs()[pool].lifetime, block),
@@ -163,13 +163,10 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// has lost nothing, so the call can be tried again. Dropping handles makes it need less.
     pub fn wake(&self) -> Result<(), Error> {
         let mut central = self.shared().lock();
-        if !central.sleep.asleep {
+        if !central.sleep.is_asleep() {
             return Ok(());
-        } else if core::mem::replace(&mut central.sleep.changing, true) {
-            return Err(Error::InvalidState(
-                "another thread is putting the manager to sleep, or waking it",
-            ));
         }
+        central.sleep.begin_change()?;
         let refilled = central.trim().and_then(|()| central.refill_frames());
         let outcome = refilled.map_err(|error| match error {
             StorageError::OutOfMemory => central.no_room_to_wake(),
@@ -182,13 +179,12 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 
     /// Whether a [`sleep`](Self::sleep) has begun, and no wake has succeeded since.
     pub fn is_asleep(&self) -> bool {
-        self.shared().lock().sleep.asleep
+        self.shared().lock().sleep.is_asleep()
     }
 }
 
 impl<S: ComputeStorage> Locked<'_, S> {
     fn set_asleep(&mut self, asleep: bool) {
-        self.sleep.asleep = asleep;
         self.lanes.iter().for_each(|lane| lane.peek().set_asleep(asleep));
     }
 
@@ -205,14 +201,14 @@ impl<S: ComputeStorage> Locked<'_, S> {
         let copied = self.unlocked(|storage| unsafe { storage.copy(&stream, &copies) });
         let point =
             self.fences.on_stream(Point { lane: 0, tick: self.lanes[0].lock().next_tick() });
-        self.sleep.last_copy = Some(point);
+        self.sleep.note_copy(point);
         // This records a fence now, which then covers no later copy.
         self.fences.passed(point);
         copied.map(|()| point)
     }
 
     fn finish_copies(&mut self) -> Result<(), StorageError> {
-        self.sleep.last_copy.map_or(Ok(()), |point| self.wait_for(point))
+        self.sleep.last_copy().map_or(Ok(()), |point| self.wait_for(point))
     }
 
     fn empty_frames(&mut self) -> Result<(), StorageError> {
@@ -229,7 +225,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
 
     fn refill_frames(&mut self) -> Result<(), StorageError> {
         self.finish_copies()?;
-        self.sleep.has_listed = true;
+        self.sleep.note_listing();
         let (groups, rest) = self.device.sleepers();
         let refilled = groups.iter().try_for_each(|group| {
             group.iter().try_for_each(|&frame| self.device.refill_frame(frame))?;

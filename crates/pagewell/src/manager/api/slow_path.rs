@@ -10,22 +10,11 @@ use crate::manager::shared::Shared;
 use crate::manager::wait::Wait;
 use crate::request::Request;
 use crate::storage::{ComputeStorage, StorageError};
-use crate::stream::{Allocation, Lane, Visit};
-
-/// Counts a thread that is serving a miss on a lane.
-struct Missing<'a, R>(&'a Lane<R>);
-
-impl<R> Drop for Missing<'_, R> {
-    fn drop(&mut self) {
-        self.0.peek().missing -= 1;
-    }
-}
-
-type HitOrMiss<'a, R> = ControlFlow<Allocation<R>, Missing<'a, R>>;
+use crate::stream::{Allocation, Visit};
 
 impl<S: ComputeStorage> Shared<S> {
     /// Does the upkeep that is due, and serves the request if it is a hit after all.
-    fn hit_slowly(&self, request: &Request<'_>) -> Result<HitOrMiss<'_, S::Resource>, Error> {
+    fn hit_slowly(&self, request: &Request<'_>) -> Result<Option<Allocation<S::Resource>>, Error> {
         check_alignment(request)?;
         let lane = self.lanes.get(request.stream.lane).ok_or(Error::UnknownStream)?;
         let mut state = lane.lock();
@@ -34,18 +23,24 @@ impl<S: ComputeStorage> Shared<S> {
             drop(state);
             let now = self.clock.read();
             if !matches!(visit, Visit::At(deadline) if now < deadline) {
-                let mut central = self.lock();
-                central.progress();
-                central.run_passes(false);
-                central.restore_caps();
-                central.schedule_visit(lane.index());
+                // Another thread may be in the driver, and upkeep can wait where a hit should not.
+                match self.try_lock() {
+                    Some(mut central) => {
+                        central.ration_releases();
+                        central.progress();
+                        central.run_passes(false);
+                        central.restore_caps();
+                        central.schedule_visit(lane.index());
+                    }
+                    None => lane.peek().put_visit_off(),
+                }
             }
             state = lane.lock();
         }
         if state.has_ended_scopes() {
             // What they held may fit better than what is free already.
             drop(state);
-            self.lock().service_within_caps();
+            self.try_lock().iter_mut().for_each(|central| central.service_within_caps());
             state = lane.lock();
         }
         if state.serial != Some(request.stream.serial) {
@@ -55,12 +50,11 @@ impl<S: ComputeStorage> Shared<S> {
         }
         let ask = self.router.route(request).and_then(|route| route.ask(request));
         if let Some(allocation) = ask.and_then(|ask| state.place(&ask, false)) {
-            return Ok(ControlFlow::Break(allocation));
+            return Ok(Some(allocation));
         }
-        state.missing += 1;
         drop(state);
         self.clock.read();
-        Ok(ControlFlow::Continue(Missing(lane)))
+        Ok(None)
     }
 
     fn serve(
@@ -68,14 +62,13 @@ impl<S: ComputeStorage> Shared<S> {
         request: &Request<'_>,
         may_wait: bool,
     ) -> Result<Allocation<S::Resource>, Error> {
-        let _missing = match self.hit_slowly(request)? {
-            ControlFlow::Break(allocation) => return Ok(allocation),
-            ControlFlow::Continue(missing) => missing,
-        };
+        if let Some(allocation) = self.hit_slowly(request)? {
+            return Ok(allocation);
+        }
         let mut central = self.lock();
-        let served = central.begin_miss(request, may_wait).and_then(|mut miss| {
+        let served = Miss::begin(&mut central, request, may_wait).and_then(|mut miss| {
             loop {
-                match central.advance(&mut miss)? {
+                match miss.advance(&mut central)? {
                     Progress::Served(allocation) => return Ok(allocation),
                     Progress::Waits(wait) => central.wait(wait, may_wait)?,
                 }
@@ -124,11 +117,10 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 
     async fn serve_async(&self, request: &Request<'_>) -> Result<Handle<S>, Error> {
         let shared = self.shared();
-        let _missing = match shared.hit_slowly(request)? {
-            ControlFlow::Break(allocation) => return Ok(self.issue(allocation)),
-            ControlFlow::Continue(missing) => missing,
-        };
-        let mut miss = shared.lock().begin_miss(request, true)?;
+        if let Some(allocation) = shared.hit_slowly(request)? {
+            return Ok(self.issue(allocation));
+        }
+        let mut miss = Miss::begin(&mut shared.lock(), request, true)?;
         loop {
             match self.advance_and_confirm(&mut miss).await? {
                 ControlFlow::Break(handle) => return Ok(handle),
@@ -147,7 +139,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
             Err(Error::InvalidState("the storage's `confirm_pages` did not run its calls"));
         let confirmation = self.storage().confirm_pages(&mut || {
             let mut central = self.shared().lock();
-            progress = central.advance(miss).map(|progress| match progress {
+            progress = miss.advance(&mut central).map(|progress| match progress {
                 Progress::Served(allocation) => ControlFlow::Break(Handle::new(allocation)),
                 Progress::Waits(wait) => ControlFlow::Continue(wait),
             });
@@ -159,7 +151,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         };
         #[cfg(feature = "std")]
         self.shared().record_alloc(&handle.allocation);
-        if !miss.grown {
+        if !miss.has_grown() {
             return Ok(ControlFlow::Break(handle));
         }
         let mut lock = self.lock();
@@ -169,7 +161,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
             Err(error) => {
                 drop(lock);
                 miss.reclaim.disregard_traffic();
-                self.shared().lock().refuse(miss, error.into()).map(ControlFlow::Continue)
+                miss.refuse(&mut self.shared().lock(), error.into()).map(ControlFlow::Continue)
             }
         }
     }

@@ -80,8 +80,8 @@ fn preallocate<S: ComputeStorage>(
     }
     let pool = spec.number;
     central.add_instance(0, pool).map_err(Refusal::Fatal)?;
-    let central = &mut **central;
-    central.pools.backing_mut(pool).add_free(&mut central.device, 0, bytes, true)
+    let (backing, device, _) = central.backing(pool);
+    backing.add_free(device, 0, bytes, true)
 }
 
 /// The clock, if any pool's cleanup is timed.

@@ -3,7 +3,6 @@
 use super::MemoryManagement;
 use crate::error::Error;
 use crate::manager::shared::Locked;
-use crate::policy::Counts;
 use crate::storage::ComputeStorage;
 
 impl<S: ComputeStorage> MemoryManagement<S> {
@@ -44,11 +43,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         #[cfg(feature = "std")]
         self.shared().record(|recorder| recorder.mark("trim"));
         let mut central = Some(self.shared().lock()).filter(|it| !it.fences.in_capture())?;
-        central.take_census();
-        let allocations = central.census.tally(None).reserves;
-        let pages_created = central.device.activity.pages_created;
-        central.footprint.note_trim(Counts { allocations, pages_created });
-        if !central.sleep.asleep {
+        central.forget_demand();
+        if !central.sleep.is_asleep() {
             central.release_host_pages();
         }
         Some(central)
@@ -75,14 +71,14 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         central.progress();
         while central.device.budget.overdraft() > 0 {
             central.drain_within_caps()?;
-            let lent = central.lent();
+            let lent = central.tally(None).lent;
             let budget = &central.device.budget;
             let (pools, excess) =
                 (central.all_pools(), budget.overdraft().saturating_sub(budget.total().leaving));
             let pages = central.oldest_idle(pools, excess, |_| true);
             central.evict(pages);
             central.drain_within_caps()?;
-            if central.lent() >= lent {
+            if central.tally(None).lent >= lent {
                 break;
             }
         }

@@ -54,7 +54,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         make_page: impl FnOnce(&mut Central<S>) -> Result<PageEntry<S::Resource>, Error>,
     ) -> Result<Handle<S>, Error> {
         let mut central = self.shared().lock();
-        central.check_awake()?;
+        central.sleep.check_awake()?;
         let ask = Ask { request, lane: central.check_stream(request.stream)?, pool, size: 0 };
         central.add_instance(ask.lane, pool)?;
         let page = make_page(&mut central)?;

@@ -1,45 +1,30 @@
 //! The rule for the footprint.
 //!
-//! The *target* is the recent live peak times the pool's headroom, or the footprint that the workload
-//! has *earned* if that is more. It is earned by a [`Cost`] that more memory would have saved. The
-//! *ceiling* bounds it, and a sweep that finds idle memory takes it back.
+//! The *target* is the recent peak of what is needed, times the pool's headroom, plus the *slack*. The slack is
+//! one number for the device. It rises with each cost that more memory would have saved, whatever the reason for
+//! that cost, once such costs pass what any allocator takes. What is not used of it is lost at the next cleanup
+//! pass. The ceiling bounds it, and so does the room that is left.
 
-mod creep;
-mod regrowth;
-
-use hashbrown::HashMap;
-
-use self::creep::Creep;
-pub(crate) use self::regrowth::Counts;
-use self::regrowth::Regrowth;
-
+/// Each allocation may cost this many nanoseconds before the slack rises. The CUDA driver's own pool takes as long.
+const TOLERATED: u64 = 1_000;
+/// Renting or buying: the slack gains room for some memory once the costs that it would have saved add up to this
+/// many times the cost of adding it.
+const PATIENCE: u64 = 16;
+/// Stitches stay mapped, and a new shape of step maps every frame several times before its stitches repeat. So they
+/// get that patience for the whole pool first, but for no more than this many nanoseconds.
+const LONGEST_GRACE: u64 = 200_000_000;
+/// What a stream is taken to lose, in nanoseconds, when it is seen to sit idle behind a wait for memory.
+const STALL: u64 = 2_000_000;
 /// A footprint this small is never worth a wait.
 const FLOOR: u64 = 8 << 20;
-/// The ceiling is this much above its multiple of the live peak, since a small program minds
-/// driver calls more than memory.
+/// The ceiling is this much above its multiple of the peak, since a small program minds driver calls more than
+/// memory.
 const CEILING_MARGIN: u64 = 64 << 20;
 /// Evicting less than one part in this many of the footprint is not worth the calls and the wait.
 const PARTS_WORTH_EVICTING: u64 = 128;
 /// Freed memory may need a wait for each of its stages: a block in flight, the loan that it lay in, and
 /// the release of the page. More would only chase what other threads go on freeing.
 const WAITS_PAST_CEILING: u32 = 3;
-/// The budget for stitches is one map for this many allocations. With its later unmap, that adds
-/// about a microsecond to each on CUDA, which is what the driver's own pool takes.
-const ALLOCATIONS_PER_MAP: u64 = 50;
-/// The budget starts with, and saves up to, this many maps for each frame: a new shape of step maps
-/// every frame several times before its stitches repeat.
-const MAPS_SAVED_PER_FRAME: u64 = 16;
-/// It takes this many stitches to earn room for one of them, since the need for new stitches often
-/// ends by itself. A request that needs one as many times, in the same state, has shown that it will not.
-const STITCHES_PER_GROWTH: u32 = 4;
-/// A miss counts as a repeat only after this many allocations. The layers of one step repeat too, but
-/// are soon over, and it is cheaper to pay for them than to grow for good.
-const REPEAT_DISTANCE: u64 = 256;
-/// A size that creeps may have room for two more of itself above the peak: one for the copy, and one for
-/// the holes to merge in. That is small beside the peak only for one of at least this many parts.
-const CREEPING_PARTS: u64 = 16;
-/// Misses that are remembered before all are forgotten.
-const REMEMBERED_MISSES: usize = 1 << 14;
 
 /// The figures at a miss.
 #[derive(Clone, Copy, Debug)]
@@ -49,61 +34,86 @@ pub(crate) struct Situation {
     pub(crate) growth: u64,
     pub(crate) live: u64,
     pub(crate) reserved: u64,
-    pub(crate) limit: u64,
-    /// Allocations so far.
-    pub(crate) allocations: u64,
+    /// The most that the limit and the device let be reserved.
+    pub(crate) most: u64,
     /// Of the pool that would grow. `ceiling` is infinite if there is none.
     pub(crate) headroom: f64,
     pub(crate) ceiling: f64,
 }
 
-/// What a workload pays for holding less memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What the manager has paid for holding less memory, in nanoseconds.
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Cost {
-    /// A fence, to take memory from another stream.
-    Fence,
-    /// Pages are evicted and created for a miss that has cost that before.
-    Refault,
-    /// A stitch that is over the budget, or that is made again and again.
-    Stitch,
-    /// The host waited for memory in flight, or a thread took memory that another is using.
-    Wait,
-    /// A stream sat idle behind a wait for memory.
+    /// The maps of a new stitch.
+    Stitch(u64),
+    /// Fences to take memory from another stream, or pages that were released and are needed again.
+    Calls(u64),
     Stall,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Footprint {
-    /// The peak of live bytes since the sweep before last, and since the last.
+    /// The peak of needed bytes since the sweep before last, and since the last.
     peak: u64,
     recent_peak: u64,
-    earned: u64,
-    /// The misses that have cost storage calls, by their size and the live bytes: the count of
-    /// allocations at the last repeat, and the number of repeats.
-    misses: HashMap<(u64, u64), (u64, u32)>,
-    /// The count of allocations at which all maps so far are paid for.
-    maps_paid_at: u64,
-    creep: Creep,
-    regrowth: Regrowth,
+    slack: u64,
+    /// The recent costs that are past what is tolerated, and still within their grace: of stitches, and of the rest.
+    debts: [u64; 2],
+    /// The count of allocations that the debts have been paid down for.
+    allocations: u64,
 }
 
 impl Footprint {
-    /// Notes bytes that were live at one moment.
-    pub(crate) fn observe(&mut self, live: u64) {
-        self.peak = self.peak.max(live);
-        self.recent_peak = self.recent_peak.max(live);
+    /// Notes bytes that were needed at one moment: they were live, or in flight.
+    pub(crate) fn observe(&mut self, needed: u64) {
+        self.peak = self.peak.max(needed);
+        self.recent_peak = self.recent_peak.max(needed);
     }
 
-    /// A sweep found idle memory and left `reserved` bytes, so demand has fallen.
-    pub(crate) fn relax(&mut self, reserved: u64) {
-        self.peak = core::mem::take(&mut self.recent_peak);
-        self.earned = self.earned.min(reserved);
+    /// Notes the count of allocations so far.
+    pub(crate) fn count_allocations(&mut self, allocations: u64) {
+        let passed = allocations - core::mem::replace(&mut self.allocations, allocations);
+        self.debts = self.debts.map(|debt| debt.saturating_sub(passed.saturating_mul(TOLERATED)));
     }
 
-    /// A trim forgets all, but a workload that keeps growing back has earned the peak that it grows to.
-    pub(crate) fn note_trim(&mut self, now: Counts) {
-        let regrowth = self.regrowth.after(now, self.peak);
-        *self = Self { earned: regrowth.peak, regrowth, ..Self::default() };
+    /// Notes a cost that growing for the request would have saved. `price` gives the nanoseconds that it takes to
+    /// add so many bytes to the request's pool.
+    pub(crate) fn pay(&mut self, cost: Cost, price: impl Fn(u64) -> u64, at: &Situation) {
+        // At a new peak the memory was needed anyway, and no slack would have been left.
+        if at.live + at.size > self.peak {
+            return;
+        }
+        let rent = PATIENCE.saturating_mul(price(at.size)).max(1);
+        let [stitches, others] = &mut self.debts;
+        let (debt, cost, grace) = match cost {
+            Cost::Stitch(cost) => (stitches, cost, PATIENCE.saturating_mul(price(self.peak))),
+            Cost::Calls(cost) => (others, cost, rent),
+            Cost::Stall => (others, STALL, rent),
+        };
+        let excused = cost.min(grace.min(LONGEST_GRACE).saturating_sub(*debt));
+        *debt += excused;
+        let earned = at.size as f64 * (cost - excused).min(rent) as f64 / rent as f64;
+        if earned > 0.0 {
+            // What is held past the target already, as in pages that are partly used, need not be earned.
+            let [held, useful] =
+                [at.reserved, self.ceiling(at)].map(|it| it.saturating_sub(self.base(at)));
+            self.slack =
+                self.slack.max(useful.min(self.slack.max(held).saturating_add(earned as u64)));
+        }
+    }
+
+    /// A cleanup pass has left `reserved` bytes. The slack that is not in use is lost and, if the pass
+    /// `has_swept` anything, demand has fallen.
+    pub(crate) fn relax(&mut self, reserved: u64, has_swept: bool) {
+        if has_swept {
+            self.peak = core::mem::take(&mut self.recent_peak);
+        }
+        self.slack = self.slack.min(reserved.saturating_sub(self.peak));
+    }
+
+    /// A trim says that the past is no guide.
+    pub(crate) fn forget(&mut self) {
+        *self = Self { allocations: self.allocations, ..Self::default() };
     }
 
     fn times_peak(&self, at: &Situation, factor: f64) -> u64 {
@@ -111,40 +121,31 @@ impl Footprint {
     }
 
     fn ceiling(&self, at: &Situation) -> u64 {
-        self.times_peak(at, at.ceiling).saturating_add(CEILING_MARGIN).min(at.limit)
+        self.times_peak(at, at.ceiling).saturating_add(CEILING_MARGIN).min(at.most)
+    }
+
+    /// The target with no slack.
+    fn base(&self, at: &Situation) -> u64 {
+        self.times_peak(at, at.headroom).max(FLOOR)
     }
 
     fn target(&self, at: &Situation) -> u64 {
-        self.times_peak(at, at.headroom).max(FLOOR).max(self.earned).min(self.ceiling(at))
+        // The slack leaves as much room for others, and for a higher peak, as it takes.
+        let slack = self.slack.min(at.most.saturating_sub(self.base(at)) / 2);
+        self.base(at).saturating_add(slack).min(self.ceiling(at))
     }
 
     /// The bytes by which growing would pass the target.
     pub(crate) fn excess(&self, at: &Situation) -> u64 {
-        (at.reserved + at.growth).saturating_sub(self.target(at))
+        at.reserved.saturating_add(at.growth).saturating_sub(self.target(at))
     }
 
     pub(crate) fn is_within_target(&self, at: &Situation) -> bool {
         self.excess(at) == 0
     }
 
-    /// Notes a miss, and says whether its size creeps upwards and is small enough to be given room.
-    pub(crate) fn creeps(&mut self, at: &Situation) -> bool {
-        self.creep.note(at.size) && at.size <= at.live / CREEPING_PARTS
-    }
-
-    pub(crate) fn has_room_to_creep(&self, at: &Situation) -> bool {
-        let room = self.times_peak(at, 1.0).saturating_add(2 * at.size + FLOOR);
-        at.reserved + at.growth <= room.min(self.ceiling(at))
-    }
-
-    /// Whether growing stays within what has been earned, and not just within the headroom.
-    pub(crate) fn has_earned(&self, at: &Situation) -> bool {
-        at.reserved + at.growth <= self.earned.min(self.ceiling(at))
-    }
-
-    /// Whether the footprint is past the ceiling even before it grows.
-    pub(crate) fn is_past_ceiling(&self, at: &Situation) -> bool {
-        at.reserved > self.ceiling(at)
+    pub(crate) fn would_pass_ceiling(&self, at: &Situation) -> bool {
+        at.reserved.saturating_add(at.growth) > self.ceiling(at)
     }
 
     /// Whether to evict, and wait, in order to gain `gain` bytes of the excess. Past the ceiling any
@@ -158,71 +159,6 @@ impl Footprint {
     /// Whether a miss that has waited for room `waits` times should wait, and not grow.
     pub(crate) fn is_worth_waiting(&self, at: &Situation, waits: u32) -> bool {
         waits == 0 || waits < WAITS_PAST_CEILING && self.would_pass_ceiling(at)
-    }
-
-    fn would_pass_ceiling(&self, at: &Situation) -> bool {
-        at.reserved + at.growth > self.ceiling(at)
-    }
-
-    /// Raises the target, since growing would have saved a cost.
-    pub(crate) fn earn(&mut self, cost: Cost, at: &Situation) {
-        let wanted = match cost {
-            // A fence costs a hundredth of what a page does, so it earns little.
-            Cost::Fence => (at.reserved + at.growth).min(self.times_peak(at, 1.0) + FLOOR),
-            Cost::Stitch => {
-                self.earned.max(at.reserved) + at.growth / u64::from(STITCHES_PER_GROWTH)
-            }
-            // Few stalls are seen, so each earns half as much again as all before it.
-            Cost::Stall => {
-                let level = self.earned.max(at.reserved);
-                level.saturating_add(
-                    at.growth.max(level.saturating_sub(self.times_peak(at, 1.0)) / 2),
-                )
-            }
-            Cost::Refault | Cost::Wait => at.reserved + at.growth,
-        };
-        self.earned = self.earned.max(wanted.min(self.ceiling(at)));
-    }
-
-    /// Notes a miss that is about to evict, and says whether it has before: for the same size, at the
-    /// same live bytes to within half a percent.
-    pub(crate) fn is_refault(&mut self, at: &Situation) -> bool {
-        let coarse = at.live.max(1).ilog2().saturating_sub(8);
-        self.repeats((at.size, at.live >> coarse << coarse), at.allocations) > 0
-    }
-
-    /// Notes a miss, and returns how often it has now been repeated.
-    fn repeats(&mut self, miss: (u64, u64), now: u64) -> u32 {
-        if self.misses.len() >= REMEMBERED_MISSES {
-            self.misses.clear();
-        }
-        let (last, repeats) = self.misses.entry(miss).or_insert((now, 0));
-        if now - *last >= REPEAT_DISTANCE {
-            (*last, *repeats) = (now, repeats.saturating_add(1));
-        }
-        *repeats
-    }
-
-    /// The maps that are spent and not yet paid for.
-    fn maps_owed(&self, allocations: u64) -> u64 {
-        self.maps_paid_at.saturating_sub(allocations).div_ceil(ALLOCATIONS_PER_MAP)
-    }
-
-    /// Whether a pool of so many frames has spent over half of its budget for stitches.
-    pub(crate) fn is_short_of_maps(&self, at: &Situation, frames: u64) -> bool {
-        self.maps_owed(at.allocations) > frames * MAPS_SAVED_PER_FRAME / 2
-    }
-
-    /// Notes a new stitch of `maps` frames, in a pool that has `frames`.
-    pub(crate) fn note_stitch(&mut self, at: &Situation, maps: u64, frames: u64) {
-        let affordable = self.maps_owed(at.allocations) + maps <= frames * MAPS_SAVED_PER_FRAME;
-        if affordable {
-            self.maps_paid_at = self.maps_paid_at.max(at.allocations) + maps * ALLOCATIONS_PER_MAP;
-        }
-        let times = self.repeats((at.size, at.live), at.allocations).saturating_add(1);
-        if !affordable || times >= STITCHES_PER_GROWTH {
-            self.earn(Cost::Stitch, at);
-        }
     }
 }
 

@@ -1,27 +1,20 @@
 //! The changes to an index that a hit or a free makes.
 
-use super::{LOG_FLAGS, Lists, Node, USED};
+use super::{Lists, Node, Shelves, USED};
 use crate::pool::Block;
 use crate::pool::bins::bin_of;
 
 /// Changes the links of an index. It holds the tables' addresses, which would otherwise be read
 /// again after each write.
-pub(super) struct Editor<'a, const LOGGED: bool> {
+pub(super) struct Editor<'a, B> {
     pub(super) nodes: &'a mut [Node],
-    pub(super) lists: &'a mut Lists,
+    pub(super) lists: &'a mut Lists<B>,
 }
 
-impl<const LOGGED: bool> Editor<'_, LOGGED> {
+impl<B: Shelves> Editor<'_, B> {
     #[inline(always)]
     fn node(&mut self, node: u32) -> &mut Node {
         &mut self.nodes[node as usize]
-    }
-
-    #[inline(always)]
-    fn log(&mut self, node: u32) {
-        if LOGGED {
-            self.lists.changed[node as usize % LOG_FLAGS] = 1;
-        }
     }
 
     #[inline(always)]
@@ -40,9 +33,8 @@ impl<const LOGGED: bool> Editor<'_, LOGGED> {
 
     #[inline(always)]
     pub(super) fn link(&mut self, node: u32, size: u64) {
-        self.log(node);
-        let bin = bin_of(size);
-        let older = self.lists.bins.push(bin, node);
+        let (bin, shelf) = (bin_of(size), self.node(node).page);
+        let older = self.lists.shelves.bins_mut(shelf).push(bin, node);
         let entry = self.node(node);
         (entry.size, entry.bin, entry.older) = (size, bin as u32, older);
         self.node(older).newer = node;
@@ -50,9 +42,9 @@ impl<const LOGGED: bool> Editor<'_, LOGGED> {
 
     #[inline(always)]
     pub(super) fn unlink(&mut self, node: u32, hole: &Node) {
-        self.log(node);
-        if self.lists.bins.head(hole.bin as usize) == node {
-            self.lists.bins.pop(hole.bin as usize, hole.older);
+        let bins = self.lists.shelves.bins_mut(hole.page);
+        if bins.head(hole.bin as usize) == node {
+            bins.pop(hole.bin as usize, hole.older);
         } else {
             self.node(hole.older).newer = hole.newer;
             self.node(hole.newer).older = hole.older;
@@ -71,6 +63,18 @@ impl<const LOGGED: bool> Editor<'_, LOGGED> {
         Block { page: hole.page, token: node, offset: hole.offset, size }
     }
 
+    #[inline(always)]
+    pub(super) fn take_top(&mut self, node: u32, size: u64) -> Block {
+        let hole = *self.node(node);
+        if hole.size == size {
+            return self.take(node, size);
+        }
+        self.unlink(node, &hole);
+        let token = self.split(node, &hole, hole.size - size);
+        self.link(node, hole.size - size);
+        Block { page: hole.page, token, offset: hole.offset + hole.size - size, size }
+    }
+
     /// Cuts `node`, which was `whole`, after `size` bytes. Returns the upper part, marked used as
     /// every spare node is.
     #[inline(always)]
@@ -80,6 +84,7 @@ impl<const LOGGED: bool> Editor<'_, LOGGED> {
         (lower.size, lower.after) = (size, rest);
         self.node(whole.after).before = rest;
         self.lists.splits += 1;
+        self.lists.shelves.note_split(node, rest);
         let upper = self.node(rest);
         (upper.offset, upper.size, upper.page) =
             (whole.offset + size, whole.size - size, whole.page);
@@ -87,25 +92,30 @@ impl<const LOGGED: bool> Editor<'_, LOGGED> {
         rest
     }
 
+    /// Returns the hole that the node is now part of.
     #[inline(always)]
-    pub(super) fn free(&mut self, mut node: u32) {
-        let Node { mut size, before, mut after, .. } = *self.node(node);
+    pub(super) fn free(&mut self, mut node: u32) -> u32 {
+        let Node { mut size, before, mut after, page, .. } = *self.node(node);
+        let merges = |other: &Node| other.bin != USED && (!B::ARE_MANY || other.page == page);
         // Both are read before either is acted on, so that their cache misses overlap.
-        let (bin_before, bin_after) = (self.node(before).bin, self.node(after).bin);
-        if bin_after != USED {
+        let (merges_before, merges_after) = (merges(self.node(before)), merges(self.node(after)));
+        if merges_after {
             let upper = *self.node(after);
             self.unlink(after, &upper);
             self.recycle(after);
+            self.lists.shelves.note_merge(node, after);
             (size, after) = (size + upper.size, upper.after);
         }
-        if bin_before != USED {
+        if merges_before {
             let lower = *self.node(before);
             self.unlink(before, &lower);
             self.recycle(node);
+            self.lists.shelves.note_merge(before, node);
             (size, node) = (size + lower.size, before);
         }
         self.node(node).after = after;
         self.node(after).before = node;
         self.link(node, size);
+        node
     }
 }

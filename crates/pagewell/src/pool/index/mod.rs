@@ -11,12 +11,14 @@
 //! ```
 
 mod editor;
+mod shelves;
 
 use alloc::boxed::Box;
 use alloc::string::String;
 use alloc::vec::Vec;
 
 use self::editor::Editor;
+pub(super) use self::shelves::{Shelves, Stamped};
 use super::bins::{Bins, NONE, bin_of};
 use super::{Block, ensure};
 
@@ -26,7 +28,8 @@ const PROBES: usize = 4;
 const LAST_PROBES: usize = 64;
 /// The `bin` of a node that is not a hole.
 const USED: u32 = u32::MAX;
-const LOG_FLAGS: usize = 2048;
+/// The most nodes that one request or one free of any pool adds.
+const MOST_SPLITS: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 struct Node {
@@ -67,54 +70,44 @@ impl Hole {
     }
 }
 
-/// No two holes are neighbours. A split or merge keeps the lower node, so a page's first node
+/// No two holes of one shelf are neighbours. A split or merge keeps the lower node, so a page's first node
 /// stays its first.
-///
-/// If `LOGGED`, it notes each node that becomes a hole or stops being one.
 #[derive(Debug)]
-pub(super) struct RangeIndex<const LOGGED: bool> {
+pub(super) struct RangeIndex<B = Bins> {
     nodes: Vec<Node>,
-    lists: Box<Lists>,
+    lists: Box<Lists<B>>,
 }
 
 /// All of an index but its nodes.
 #[derive(Debug)]
-struct Lists {
-    bins: Bins,
+struct Lists<B> {
+    shelves: B,
     spare: u32,
     /// Nodes that were made and removed with pages, for counting merges.
     pages: u64,
     splits: u64,
-    /// The log: nodes share a flag if they are a multiple of `LOG_FLAGS` apart.
-    changed: [u8; LOG_FLAGS],
 }
 
-impl<const LOGGED: bool> RangeIndex<LOGGED> {
-    pub(super) fn new() -> Self {
-        let (bins, changed) = (Bins::new(), [0; LOG_FLAGS]);
-        let lists = Lists { bins, spare: NONE, pages: 0, splits: 0, changed };
+impl<B: Shelves> RangeIndex<B> {
+    pub(super) fn new(mut shelves: B) -> Self {
+        shelves.resize(1);
+        let lists = Lists { shelves, spare: NONE, pages: 0, splits: 0 };
         Self { nodes: alloc::vec![BLANK], lists: Box::new(lists) }
     }
 
     #[inline(always)]
-    fn edit(&mut self) -> Editor<'_, LOGGED> {
+    fn edit(&mut self) -> Editor<'_, B> {
         Editor { nodes: &mut self.nodes, lists: &mut self.lists }
     }
 
-    /// Empties the log. Gives every node that may have changed, with its range if it is a hole.
-    pub(super) fn drain_log(&mut self, mut visit: impl FnMut(&Self, u32, Option<Hole>)) {
-        for start in (0..self.nodes.len().min(LOG_FLAGS)).step_by(8) {
-            let flags = self.lists.changed[start..].first_chunk_mut().map(core::mem::take);
-            let mut bits = flags.map_or(0, u64::from_le_bytes);
-            while bits != 0 {
-                let first = start + bits.trailing_zeros() as usize / 8;
-                bits &= bits - 1;
-                for node in (first..self.nodes.len()).step_by(LOG_FLAGS) {
-                    let hole = (self.nodes[node].bin != USED).then(|| self.range(node as u32));
-                    visit(self, node as u32, hole);
-                }
-            }
-        }
+    #[inline(always)]
+    pub(super) fn shelves(&self) -> &B {
+        &self.lists.shelves
+    }
+
+    #[inline(always)]
+    pub(super) fn shelves_mut(&mut self) -> &mut B {
+        &mut self.lists.shelves
     }
 
     #[inline(always)]
@@ -123,13 +116,25 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
     }
 
     /// Makes sure of a spare node, which `find` needs.
+    #[inline]
     pub(super) fn prepare(&mut self) {
         if self.lists.spare == NONE {
-            let (old, more) = (self.nodes.len(), self.nodes.len() / 4 + 64);
-            self.nodes.reserve_exact(more);
-            self.nodes.resize(old + more, BLANK);
-            (old..old + more).rev().for_each(|node| self.edit().recycle(node as u32));
+            self.add_spares();
         }
+    }
+
+    /// Whether any one request or free could be served with no heap allocation.
+    pub(super) fn has_spares(&self) -> bool {
+        self.chain(self.lists.spare, |node| node.older).nth(MOST_SPLITS - 1).is_some()
+    }
+
+    #[cold]
+    pub(super) fn add_spares(&mut self) {
+        let (old, more) = (self.nodes.len(), self.nodes.len() / 4 + 64);
+        self.nodes.reserve_exact(more);
+        self.nodes.resize(old + more, BLANK);
+        self.lists.shelves.resize(old + more);
+        (old..old + more).rev().for_each(|node| self.edit().recycle(node as u32));
     }
 
     /// Adds a page as one used node, and returns it.
@@ -152,31 +157,32 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
     /// A hole of at least `size` bytes, from the lowest bin that has one. It fails if there is no
     /// such hole or no spare node, or if the hole is behind `LAST_PROBES` smaller ones: see `promote`.
     #[inline(always)]
-    pub(super) fn find(&self, size: u64) -> Option<u32> {
+    pub(super) fn find(&self, shelf: u32, size: u64) -> Option<u32> {
         if self.lists.spare == NONE {
             return None;
         }
-        let own = bin_of(size);
-        let head = self.lists.bins.head(self.lists.bins.first_from(own)?);
+        let (bins, own) = (self.shelves().bins(shelf), bin_of(size));
+        let head = bins.head(bins.first_from(own)?);
         if self.nodes[head as usize].size >= size {
             Some(head)
         } else {
-            self.find_past_head(own, size)
+            self.find_past_head(bins, own, size)
         }
     }
 
     /// The request's own bin holds sizes on both sides of it, and its head was too small.
-    fn find_past_head(&self, own: usize, size: u64) -> Option<u32> {
-        let mut holes = self.list(own);
+    fn find_past_head(&self, bins: &Bins, own: usize, size: u64) -> Option<u32> {
+        let mut holes = self.list(bins, own);
         let fits = |hole: Hole| (hole.size >= size).then_some(hole.node);
         let near = holes.by_ref().take(PROBES).find_map(fits);
-        near.or_else(|| self.lists.bins.first_from(own + 1).map(|bin| self.lists.bins.head(bin)))
+        near.or_else(|| bins.first_from(own + 1).map(|bin| bins.head(bin)))
             .or_else(|| holes.take(LAST_PROBES).find_map(fits))
     }
 
     /// Searches all of the bin of `size`, and moves the holes that fit to its head.
-    pub(super) fn promote(&mut self, size: u64) {
-        let fitting: Vec<Hole> = self.list(bin_of(size)).filter(|hole| hole.size >= size).collect();
+    pub(super) fn promote(&mut self, shelf: u32, size: u64) {
+        let holes = self.list(self.shelves().bins(shelf), bin_of(size));
+        let fitting: Vec<Hole> = holes.filter(|hole| hole.size >= size).collect();
         for hole in fitting {
             let node = *self.node(hole.node);
             self.edit().unlink(hole.node, &node);
@@ -197,6 +203,12 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
         self.edit().take(node, size)
     }
 
+    /// Uses the last `size` bytes of a hole. There must be a spare node.
+    #[inline(always)]
+    pub(super) fn take_top(&mut self, node: u32, size: u64) -> Block {
+        self.edit().take_top(node, size)
+    }
+
     /// Cuts a used node in two at `offset`, and returns the upper part.
     pub(super) fn split_used(&mut self, node: u32, offset: u64) -> u32 {
         self.prepare();
@@ -215,6 +227,7 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
     }
 
     /// The nodes before and after a node, or `NONE`.
+    #[inline(always)]
     pub(super) fn neighbours(&self, node: u32) -> [u32; 2] {
         let Node { before, after, .. } = self.nodes[node as usize];
         [before, after]
@@ -237,7 +250,7 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
 
     /// The holes before and after a used node.
     fn holes_beside(&self, node: u32) -> [Option<Hole>; 2] {
-        let hole = |node: u32| (self.nodes[node as usize].bin != USED).then(|| self.range(node));
+        let hole = |node: u32| self.is_hole(node).then(|| self.range(node));
         self.neighbours(node).map(hole)
     }
 
@@ -278,48 +291,78 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
         self.take(node, size)
     }
 
-    /// Frees a used node, and merges it with the holes beside it.
+    /// Frees a used node, and merges it with the holes beside it. Returns the hole.
     #[inline(always)]
-    pub(super) fn free(&mut self, node: u32) {
-        self.edit().free(node);
+    pub(super) fn free(&mut self, node: u32) -> u32 {
+        self.edit().free(node)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_hole(&self, node: u32) -> bool {
+        self.nodes[node as usize].bin != USED
+    }
+
+    #[inline(always)]
+    pub(super) fn shelf(&self, node: u32) -> u32 {
+        self.nodes[node as usize].page
+    }
+
+    /// Says which shelf a used node goes on when it is freed.
+    #[inline(always)]
+    pub(super) fn set_shelf(&mut self, node: u32, shelf: u32) {
+        self.node(node).page = shelf;
     }
 
     /// The range of any node, hole or not.
+    #[inline(always)]
     pub(super) fn range(&self, node: u32) -> Hole {
         let Node { offset, size, .. } = self.nodes[node as usize];
         Hole { node, offset, size }
     }
 
-    fn chain(&self, first: u32, next: impl Fn(&Node) -> u32) -> impl Iterator<Item = u32> {
+    fn chain<F: Fn(&Node) -> u32>(
+        &self,
+        first: u32,
+        next: F,
+    ) -> impl Iterator<Item = u32> + use<'_, B, F> {
         let present = |node: u32| (node != NONE).then_some(node);
         core::iter::successors(present(first), move |&node| {
             present(next(&self.nodes[node as usize]))
         })
     }
 
-    fn list(&self, bin: usize) -> impl Iterator<Item = Hole> {
-        self.chain(self.lists.bins.head(bin), |node| node.older).map(|node| self.range(node))
+    fn list(&self, bins: &Bins, bin: usize) -> impl Iterator<Item = Hole> + use<'_, B> {
+        self.chain(bins.head(bin), |node| node.older).map(|node| self.range(node))
     }
 
-    /// The holes of at least `size` bytes.
-    pub(super) fn holes(&self, size: u64) -> impl Iterator<Item = Hole> {
-        self.lists
-            .bins
-            .occupied(bin_of(size))
-            .flat_map(|bin| self.list(bin))
-            .filter(move |hole| hole.size >= size)
+    /// The holes of at least `size` bytes, smallest first to within a bin.
+    pub(super) fn holes(&self, shelf: u32, size: u64) -> impl Iterator<Item = Hole> {
+        let bins = self.shelves().bins(shelf);
+        let listed = bins.occupied(bin_of(size)).flat_map(|bin| self.list(bins, bin));
+        listed.filter(move |hole| hole.size >= size)
+    }
+
+    /// All holes, largest first to within a bin.
+    pub(super) fn holes_from_largest(&self, shelf: u32) -> impl Iterator<Item = Hole> {
+        let bins = self.shelves().bins(shelf);
+        bins.occupied_downwards().flat_map(|bin| self.list(bins, bin))
+    }
+
+    /// The nodes from `first` to the end of its page.
+    pub(super) fn nodes_from(&self, first: u32) -> impl Iterator<Item = Hole> {
+        self.chain(first, |node| node.after).map(|node| self.range(node))
     }
 
     /// The holes of the page that starts with `first`.
     pub(super) fn holes_of_page(&self, first: u32) -> impl Iterator<Item = Hole> {
-        let nodes = self.chain(first, |node| node.after);
-        nodes.filter(|&node| self.nodes[node as usize].bin != USED).map(|node| self.range(node))
+        self.nodes_from(first).filter(|range| self.is_hole(range.node))
     }
 
     /// The size of the largest hole. If many are within 1/32 of it, it may be one of those.
-    pub(super) fn largest(&self) -> u64 {
-        let sizes = |bin| self.list(bin).take(LAST_PROBES).map(|hole| hole.size).max();
-        self.lists.bins.last().and_then(sizes).unwrap_or(0)
+    pub(super) fn largest(&self, shelf: u32) -> u64 {
+        let bins = self.shelves().bins(shelf);
+        let sizes = |bin| self.list(bins, bin).take(LAST_PROBES).map(|hole| hole.size).max();
+        bins.occupied_downwards().next().and_then(sizes).unwrap_or(0)
     }
 
     /// The splits and merges so far. Takes time in proportion to the nodes.
@@ -340,7 +383,8 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
                     node.offset == end && node.size > 0 && node.before == previous,
                     "node {id} does not follow its neighbour"
                 );
-                ensure!(!(is_hole && was_hole), "hole {id} is not merged");
+                let is_alike = node.page == self.shelf(previous);
+                ensure!(!(is_hole && was_hole && is_alike), "hole {id} is not merged");
                 ensure!(
                     !is_hole || node.bin as usize == bin_of(node.size),
                     "hole {id} is in the wrong bin"
@@ -353,8 +397,12 @@ impl<const LOGGED: bool> RangeIndex<LOGGED> {
         }
         let spare = self.chain(self.lists.spare, |node| node.older).count();
         ensure!(seen + spare + 1 == self.nodes.len(), "a node is lost");
+        let shelves = self.shelves().all();
+        let is_on = |shelf, hole: &Hole| !B::ARE_MANY || self.shelf(hole.node) == shelf;
+        let listed = |shelf| self.holes(shelf, 1).filter(|hole| is_on(shelf, hole)).count();
         ensure!(
-            self.lists.bins.is_consistent() && self.holes(1).count() == holes,
+            shelves.iter().all(Bins::is_consistent)
+                && (0..shelves.len() as u32).map(listed).sum::<usize>() == holes,
             "the bins do not list the holes"
         );
         Ok(())

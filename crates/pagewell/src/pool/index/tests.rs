@@ -1,8 +1,8 @@
 use super::*;
 
 /// One page for each size, all free. The last is the newest hole of its bin.
-fn with_holes(sizes: impl IntoIterator<Item = u64>) -> RangeIndex<false> {
-    let mut index = RangeIndex::new();
+fn with_holes(sizes: impl IntoIterator<Item = u64>) -> RangeIndex {
+    let mut index = RangeIndex::new(Bins::new());
     for (page, size) in (0..).zip(sizes) {
         let node = index.add_used(page, size);
         index.free(node);
@@ -12,8 +12,8 @@ fn with_holes(sizes: impl IntoIterator<Item = u64>) -> RangeIndex<false> {
 }
 
 /// One page that is cut into blocks.
-fn cut<const LOGGED: bool>(sizes: &[u64]) -> (RangeIndex<LOGGED>, Vec<Block>) {
-    let mut index = RangeIndex::new();
+fn cut(sizes: &[u64]) -> (RangeIndex, Vec<Block>) {
+    let mut index = RangeIndex::new(Bins::new());
     let mut node = index.add_used(0, sizes.iter().sum());
     index.free(node);
     let take = |&size: &u64| {
@@ -26,16 +26,16 @@ fn cut<const LOGGED: bool>(sizes: &[u64]) -> (RangeIndex<LOGGED>, Vec<Block>) {
     (index, blocks)
 }
 
-fn found(index: &RangeIndex<false>, size: u64) -> Option<u64> {
-    index.find(size).map(|node| index.range(node).size)
+fn found(index: &RangeIndex, size: u64) -> Option<u64> {
+    index.find(0, size).map(|node| index.range(node).size)
 }
 
-fn holes(index: &RangeIndex<false>, first: Block) -> Vec<(u64, u64)> {
+fn holes(index: &RangeIndex, first: Block) -> Vec<(u64, u64)> {
     index.holes_of_page(first.token).map(|hole| (hole.offset, hole.size)).collect()
 }
 
 /// 4,096 and 4,200 share a bin.
-fn behind_smaller(count: usize, larger: Option<u64>) -> RangeIndex<false> {
+fn behind_smaller(count: usize, larger: Option<u64>) -> RangeIndex {
     with_holes(core::iter::once(4200).chain(core::iter::repeat_n(4096, count)).chain(larger))
 }
 
@@ -50,7 +50,7 @@ fn a_hole_that_is_too_deep_in_its_bin_is_found_once_promoted() {
     assert_eq!(found(&behind_smaller(PROBES + LAST_PROBES - 1, None), 4200), Some(4200));
     let mut index = behind_smaller(PROBES + LAST_PROBES, None);
     assert_eq!(found(&index, 4200), None);
-    index.promote(4200);
+    index.promote(0, 4200);
     assert_eq!((found(&index, 4200), found(&index, 4201)), (Some(4200), None));
 }
 
@@ -59,21 +59,21 @@ fn the_table_grows_by_a_quarter_and_only_when_it_has_no_spare_node() {
     let mut index = with_holes([1 << 20]);
     let rooms = [(); 2].map(|()| {
         (0..2).for_each(|_| index.prepare());
-        core::iter::from_fn(|| index.find(1).map(|hole| index.take(hole, 1))).count()
+        core::iter::from_fn(|| index.find(0, 1).map(|hole| index.take(hole, 1))).count()
     });
     assert_eq!(rooms, [63, 65 / 4 + 64]);
 }
 
 #[test]
 fn the_largest_hole_need_not_be_the_newest_of_its_bin() {
-    assert_eq!([with_holes([]), with_holes([4200, 4096, 100])].map(|it| it.largest()), [0, 4200]);
+    assert_eq!([with_holes([]), with_holes([4200, 4096, 100])].map(|it| it.largest(0)), [0, 4200]);
 }
 
 #[test]
 fn a_block_widens_into_the_hole_before_it_and_only_as_far_as_it_must_after() {
     for (size, wider, left) in [(25, 30, [(35, 40)]), (45, 45, [(50, 25)])] {
         let (mut index, blocks) = cut(&[5, 10, 20, 40, 5]);
-        [1, 3].into_iter().for_each(|at| index.free(blocks[at].token));
+        [1, 3].into_iter().for_each(|at| _ = index.free(blocks[at].token));
         assert_eq!(index.with_holes(blocks[2]), Block { offset: 5, size: 70, ..blocks[2] });
         let block = index.widen(blocks[2], size);
         assert_eq!((block.offset, block.size, holes(&index, blocks[0])), (5, wider, left.into()));
@@ -95,22 +95,8 @@ fn bytes_can_be_taken_from_the_middle_of_a_hole() {
 }
 
 #[test]
-fn the_log_gives_each_changed_node_and_those_that_share_its_flag() {
-    let (mut index, blocks) = cut::<true>(&[1; LOG_FLAGS + 20]);
-    let drain = |index: &mut RangeIndex<true>| {
-        let mut seen = Vec::new();
-        index.drain_log(|_, node, hole| seen.push((node as usize, hole.is_some())));
-        seen
-    };
-    drain(&mut index);
-    [10, 12].into_iter().for_each(|at| index.free(blocks[at].token));
-    let expected = [(11, true), (11 + LOG_FLAGS, false), (13, true), (13 + LOG_FLAGS, false)];
-    assert_eq!((drain(&mut index), drain(&mut index)), (expected.into(), Vec::new()));
-}
-
-#[test]
 fn validation_names_each_broken_rule() {
-    type Damage = fn(&mut RangeIndex<false>);
+    type Damage = fn(&mut RangeIndex);
     let damages: [(&str, Damage); 9] = [
         ("does not follow", |index| index.node(3).offset += 1),
         ("does not follow", |index| index.node(3).before = 1),
@@ -119,8 +105,8 @@ fn validation_names_each_broken_rule() {
         ("wrong bin", |index| index.node(2).bin += 1),
         ("cover 61 bytes", |index| index.node(3).size += 1),
         ("is lost", |index| _ = index.edit().take_spare()),
-        ("do not list", |index| index.lists.bins.pop(bin_of(20), NONE)),
-        ("do not list", |index| index.lists.bins.occupy(bin_of(99))),
+        ("do not list", |index| index.lists.shelves.pop(bin_of(20), NONE)),
+        ("do not list", |index| index.lists.shelves.occupy(bin_of(99))),
     ];
     for (complaint, damage) in damages {
         let (mut index, _) = cut(&[10, 20, 30]);

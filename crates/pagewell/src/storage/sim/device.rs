@@ -75,6 +75,8 @@ pub(super) struct Device {
     imports: HashMap<u64, u64>,
     /// The peers that have been added, as bits.
     pub(super) peers: u64,
+    /// The bytes that another program holds.
+    pub(super) neighbour: u64,
     last_id: u64,
     pub(super) streams: Streams,
     /// How often the host has waited for a fence that cannot be polled.
@@ -101,6 +103,15 @@ impl Device {
         Ok(self.last_id)
     }
 
+    pub(super) fn free_memory(&self, limits: &Limits) -> Option<u64> {
+        Some(
+            limits
+                .capacity?
+                .saturating_sub(self.neighbour)
+                .saturating_sub(self.stats.bytes_reserved),
+        )
+    }
+
     pub(super) fn create(
         &mut self,
         limits: &Limits,
@@ -113,7 +124,7 @@ impl Device {
             self.stats.bytes_on_host += size;
         } else if size > limits.max_page_size {
             return Err(self.violate(format!("a page of {size} bytes is over the largest")));
-        } else if size > limits.capacity.unwrap_or(u64::MAX) - self.stats.bytes_reserved {
+        } else if size > self.free_memory(limits).unwrap_or(u64::MAX - self.stats.bytes_reserved) {
             return Err(StorageError::OutOfMemory);
         } else {
             self.stats.bytes_reserved += size;

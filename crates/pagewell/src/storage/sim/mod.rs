@@ -42,6 +42,7 @@ pub struct SimStorage {
     addresses: Option<u64>,
     peers: u32,
     has_device_events: bool,
+    tells_free_memory: bool,
     device: Arc<LongLock<Device>>,
 }
 
@@ -109,7 +110,11 @@ pub struct SimStats {
 impl SimStorage {
     /// The default device.
     pub fn new() -> Self {
-        let size = 80 << 30;
+        Self::with_size(80 << 30)
+    }
+
+    /// The default device, with another size.
+    pub fn with_size(size: u64) -> Self {
         Self::with_limits(
             Limits::new(256, size)
                 .with_capacity(size)
@@ -127,6 +132,7 @@ impl SimStorage {
             addresses: None,
             peers: 0,
             has_device_events: true,
+            tells_free_memory: true,
             device: Arc::new(LongLock::new(Device::default())),
         }
     }
@@ -142,6 +148,18 @@ impl SimStorage {
     #[must_use]
     pub fn without_device_events(self) -> Self {
         Self { has_device_events: false, ..self }
+    }
+
+    /// Makes the device keep quiet about how much of it is free, so that only its refusals tell.
+    #[must_use]
+    pub fn without_free_memory(self) -> Self {
+        Self { tells_free_memory: false, ..self }
+    }
+
+    /// Has another program hold this many bytes of the device from now on, in place of what it held before.
+    /// They are not in [`stats`](Self::stats).
+    pub fn set_neighbour(&self, bytes: u64) {
+        self.device.lock().neighbour = bytes;
     }
 
     /// Makes this device number 0 of a machine in which the devices from 1 to `count`, at most 63, can
@@ -281,6 +299,10 @@ impl ComputeStorage for SimStorage {
 
     fn record_fence(&self, stream: &SimStream) -> Result<SimFence, StorageError> {
         self.fence_call(|device| SimFence::after(device.streams.fence(stream.0)))
+    }
+
+    fn free_memory(&self, _: MemoryKind) -> Option<u64> {
+        self.device.lock().free_memory(&self.limits).filter(|_| self.tells_free_memory)
     }
 
     fn record_device_fence(&self) -> Result<SimFence, StorageError> {

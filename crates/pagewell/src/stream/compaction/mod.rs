@@ -67,9 +67,7 @@ impl<R: Clone> LaneState<R> {
             let pages = self.fit_in_new_page(pool, &sparse, largest_page);
             return pages.iter().map(|page| page.size - page.live).sum();
         };
-        moves
-            .into_iter()
-            .for_each(|(_, target)| self.instance_mut(pool).pool.get_mut().free(target));
+        moves.into_iter().for_each(|(_, target)| self.instance_mut(pool).pool.free(&target, 0));
         emptied
     }
 
@@ -168,13 +166,16 @@ impl<R: Clone> LaneState<R> {
         let holes: Vec<Block> =
             pages.iter().flat_map(|page| instance.pool.take_holes(page.key)).collect();
         let place = |listed: &&Listed| {
-            instance.pool.get_mut().prepare();
-            instance.find_unlocked(listed.record.block.size)
+            instance.pool.prepare();
+            let align = 1u64 << listed.record.align_bits;
+            let padded = (listed.len.max(1) + align.saturating_sub(instance.alignment))
+                .next_multiple_of(instance.alignment);
+            instance.find_aligned((listed.len, align), padded, 0)
         };
         let mut targets: Vec<Block> = movers.iter().map_while(place).collect();
         let complete = targets.len() == movers.len();
         let unused = if complete { Vec::new() } else { core::mem::take(&mut targets) };
-        unused.into_iter().chain(holes).for_each(|block| instance.pool.get_mut().free(block));
+        unused.into_iter().chain(holes).for_each(|block| instance.pool.free(&block, 0));
         complete.then(|| movers.into_iter().copied().zip(targets).collect())
     }
 

@@ -132,6 +132,8 @@ pub(super) struct Holds<R> {
     users: HashMap<u64, Users>,
     pending: Slab<Pending>,
     scopes: Vec<ScopeBlocks>,
+    /// The count of all ends of scopes, when each of those was last seen to be open.
+    all_open_at: Option<usize>,
     /// Emptied values, kept so that the next ones do not allocate.
     spare_users: Vec<Users>,
     spare_pools: Vec<(usize, ScopePool)>,
@@ -147,6 +149,7 @@ impl<R> Default for Holds<R> {
             users: HashMap::new(),
             pending: Slab::default(),
             scopes: Vec::new(),
+            all_open_at: None,
             spare_users: Vec::new(),
             spare_pools: Vec::new(),
             outbox: Vec::new(),
@@ -166,7 +169,7 @@ impl<R> Holds<R> {
     }
 
     fn position_of(&self, scope: &Arc<ScopeState>) -> Option<usize> {
-        self.scopes.iter().position(|blocks| Arc::ptr_eq(&blocks.scope, scope))
+        self.scopes.iter().rposition(|blocks| Arc::ptr_eq(&blocks.scope, scope))
     }
 
     fn remove_pending(&mut self, key: u32) -> Record {
@@ -326,8 +329,15 @@ impl<R> LaneState<R> {
     }
 
     /// Whether anything waits for a scope that has ended.
-    pub(crate) fn has_ended_scopes(&self) -> bool {
-        self.holds.scopes.iter().any(|blocks| !blocks.scope.is_open())
+    pub(crate) fn has_ended_scopes(&mut self) -> bool {
+        if self.holds.scopes.is_empty() {
+            return false;
+        }
+        let ends = Some(crate::scope::ends());
+        let any = ends != self.holds.all_open_at
+            && self.holds.scopes.iter().any(|it| !it.scope.is_open());
+        self.holds.all_open_at = ends.filter(|_| !any);
+        any
     }
 
     /// The scopes that dropped allocations wait for, or that live ones may come to wait for.

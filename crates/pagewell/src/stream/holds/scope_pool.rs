@@ -25,13 +25,13 @@ impl ScopePool {
     pub(super) fn add(&mut self, key: u32, block: Block) {
         self.starts.insert((block.page, block.offset), key);
         self.ends.insert((block.page, block.offset + block.size), key);
-        self.pool.get_mut().add_page(Page::new(key, block.size));
+        self.pool.add_page(Page::new(key, block.size));
     }
 
     pub(super) fn remove(&mut self, key: u32, block: Block) {
         self.starts.remove(&(block.page, block.offset));
         self.ends.remove(&(block.page, block.offset + block.size));
-        self.pool.get_mut().remove_page(Page::new(key, block.size));
+        self.pool.remove_page(Page::new(key, block.size));
     }
 
     /// The keys of the blocks that end where `block` starts, and that start where it ends.
@@ -42,9 +42,9 @@ impl ScopePool {
 
     /// The key of the block that should serve `size`, and how many of its bytes.
     pub(super) fn choose(&mut self, size: u64) -> Option<(u32, u64)> {
-        self.pool.get_mut().prepare();
+        self.pool.prepare();
         let chosen = self.pool.reserve(size)?;
-        self.pool.get_mut().free(chosen);
+        self.pool.free(&chosen, 0);
         Some((chosen.page, chosen.size))
     }
 

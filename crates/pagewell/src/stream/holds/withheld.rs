@@ -23,6 +23,10 @@ impl<R> LaneState<R> {
         let withheld = &mut self.holds.withheld;
         for (pool, instance) in self.pools.iter_mut().enumerate() {
             let Some(instance) = instance else { continue };
+            if let Some(range) = instance.pool.range_mut() {
+                range.withhold(true);
+                continue;
+            }
             let mut free = instance.free_bytes();
             while let Some(block) = instance.take_largest_hole() {
                 free = free.saturating_sub(block.size);
@@ -39,6 +43,8 @@ impl<R> LaneState<R> {
     /// The capture has ended.
     pub(super) fn return_withheld_memory(&mut self) {
         let Withheld { blocks, pages } = core::mem::take(&mut self.holds.withheld);
+        let ranges = self.pools.iter_mut().flatten().filter_map(|it| it.pool.range_mut());
+        ranges.for_each(|range| range.withhold(false));
         blocks.into_iter().for_each(|(pool, block)| self.free_block(pool, block));
         pages.into_iter().rev().for_each(|(pool, key)| self.unlock_page(pool, key));
     }

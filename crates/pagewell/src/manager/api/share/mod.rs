@@ -88,7 +88,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         }
         let binding = handle.bind();
         let mut central = self.shared().lock();
-        central.check_awake()?;
+        central.sleep.check_awake()?;
         let (frames, offset) = central
             .device
             .share_frames(binding.page_id(), binding.offset(), binding.size())

@@ -1,0 +1,111 @@
+//! Shares out the room under `max_cached` and `max_parked`, so that a free need not take the central lock just
+//! to learn that all is well.
+
+use alloc::collections::BTreeSet;
+use alloc::vec::Vec;
+
+use crate::backing::Pools;
+use crate::budget::{Cap, Caps, UNCAPPED};
+use crate::storage::ComputeStorage;
+use crate::stream::{Census, Lanes};
+
+/// The room is split among at most this many lanes, which bounds the cost of that.
+const MAX_SHAREHOLDERS: usize = 64;
+
+pub(super) struct Allowances {
+    caps: Caps,
+    /// The lanes that have a share of the room. The others may cache nothing.
+    shareholders: BTreeSet<u32>,
+    /// The lanes that have passed their allowances, or have yet to get any.
+    askers: BTreeSet<u32>,
+}
+
+/// What the allowances are worked out from.
+pub(super) struct Holdings<'a, S: ComputeStorage> {
+    pub(super) pools: &'a Pools<S>,
+    pub(super) lanes: &'a Lanes<S::Resource>,
+    pub(super) census: &'a Census,
+}
+
+impl Allowances {
+    pub(super) fn new(caps: Caps) -> Self {
+        Self { caps, shareholders: BTreeSet::new(), askers: BTreeSet::new() }
+    }
+
+    /// Puts a pool under the caps of the configuration with the index `plan`.
+    pub(super) fn add_pool(&mut self, pool: usize, plan: usize) {
+        self.caps.add_account(pool, plan);
+    }
+
+    /// The caps that are set, the narrow ones first.
+    pub(super) fn caps(&self) -> Vec<Cap> {
+        self.caps.active().cloned().collect()
+    }
+
+    pub(super) fn are_capped(&self) -> bool {
+        self.caps.active().next().is_some()
+    }
+
+    /// Notes that a lane wants a new share.
+    pub(super) fn ask(&mut self, lane: u32) {
+        self.askers.extend(self.are_capped().then_some(lane));
+    }
+
+    pub(super) fn have_askers(&self) -> bool {
+        !self.askers.is_empty()
+    }
+
+    /// Changes `max_cached`, and takes every share back.
+    pub(super) fn set_overall<S: ComputeStorage>(
+        &mut self,
+        cap: Option<u64>,
+        now: &Holdings<'_, S>,
+    ) {
+        self.caps.set_overall(cap);
+        self.shareholders.clear();
+        now.lanes.iter().for_each(|lane| self.grant(lane.index(), None, now));
+    }
+
+    /// Splits the room that is left among the shareholders, and the lanes that have asked.
+    pub(super) fn share_out<S: ComputeStorage>(&mut self, now: &Holdings<'_, S>) {
+        if self.shareholders.len() + self.askers.len() > MAX_SHAREHOLDERS {
+            core::mem::take(&mut self.shareholders)
+                .iter()
+                .for_each(|&it| self.grant(it, None, now));
+        }
+        self.shareholders.append(&mut self.askers);
+        let shares = self.shareholders.len() as u64;
+        self.shareholders.iter().for_each(|&lane| self.grant(lane, Some(shares), now));
+    }
+
+    /// Lets a lane cache what it has now and one of `shares` of the room left or, with `None`, nothing.
+    pub(super) fn grant<S: ComputeStorage>(
+        &self,
+        lane: u32,
+        shares: Option<u64>,
+        now: &Holdings<'_, S>,
+    ) {
+        let allowance = |cap: &Cap, own: u64| {
+            let bound =
+                |&pool: &usize| now.pools.backing(pool).cached_bound(now.census.tally(Some(pool)));
+            match shares.filter(|_| cap.bytes.is_some()) {
+                Some(shares) => {
+                    let total = cap.accounts.iter().map(bound).sum();
+                    cap.allowance(total, own, shares * cap.accounts.len() as u64)
+                }
+                None => cap.bytes.map_or(UNCAPPED, |_| 0),
+            }
+        };
+        let of_pool = |pool: usize, own: u64, is_shared: bool| {
+            now.pools.specs()[pool].plan.map_or((UNCAPPED, UNCAPPED), |plan| {
+                // What all lanes share is left out of each one's total, and has a share of `max_cached` by itself.
+                let overall =
+                    if is_shared { allowance(self.caps.overall(), own) } else { UNCAPPED };
+                (allowance(self.caps.group(plan), own).min(overall), self.caps.largest_cached(plan))
+            })
+        };
+        let mut state = now.lanes[lane].peek();
+        let own = allowance(self.caps.overall(), state.cached());
+        state.set_allowances(own, of_pool);
+    }
+}

@@ -1,0 +1,111 @@
+//! Serves a request from another pool than its own.
+//!
+//! Where the storage says that it can map and then refuses, `auto` goes on with a sliced pool, and tries to map
+//! again whenever that pool would have to grow. And a request that is about to fail takes a hole in any pool.
+
+use super::{Miss, Reclaim, Step, Stepped, Urgency};
+use crate::backing::Refusal;
+use crate::error::Error;
+use crate::manager::shared::Locked;
+use crate::storage::{ComputeStorage, StorageError};
+use crate::stream::{Allocation, Ask};
+
+impl Miss<'_> {
+    /// Serves the request from what `pool` has free or, if `may_grow`, from new memory of that pool. It makes
+    /// the host wait for nothing.
+    fn serve_from<S: ComputeStorage>(
+        &mut self,
+        central: &mut Locked<'_, S>,
+        pool: usize,
+        may_grow: bool,
+    ) -> Result<Option<Allocation<S::Resource>>, Refusal> {
+        let largest = central.pools.specs()[pool].largest(central.device.budget.limit());
+        if self.ask.size > largest || central.add_instance(self.ask.lane, pool).is_err() {
+            return Ok(None);
+        }
+        let mut other =
+            Miss::new(Ask { pool, ..self.ask }, self.urgency, false, Reclaim::default());
+        let steps =
+            [Miss::use_free_memory, Miss::use_busy_memory, Miss::rearrange, Miss::add_memory];
+        // A growth may be followed by a stitch.
+        for steps in [&steps[..3 + usize::from(may_grow)], &steps[..3]] {
+            for step in steps {
+                match step(&mut other, central)? {
+                    Step::Served(allocation) => {
+                        self.has_grown |= other.has_grown;
+                        return Ok(Some(allocation));
+                    }
+                    Step::Changed => break,
+                    Step::Waits(_) | Step::Passed => {}
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Serves a request without mapping, if its pool may and that helps. A lack of memory calls for that only
+    /// once it is repeated.
+    pub(super) fn try_plain_pages<S: ComputeStorage>(
+        &mut self,
+        central: &mut Locked<'_, S>,
+        refusal: Refusal,
+    ) -> Result<Allocation<S::Resource>, Refusal> {
+        let cause = match &refusal {
+            _ if !central.pools.specs()[self.ask.pool].may_fall_back => return Err(refusal),
+            Refusal::Fatal(Error::Storage(
+                cause @ (StorageError::Failed(_) | StorageError::Unsupported(_)),
+            )) => cause.clone(),
+            Refusal::Storage if self.is_refused() => {
+                StorageError::Failed("it had room for plain pages, and none for mapped ones".into())
+            }
+            _ => return Err(refusal),
+        };
+        let Some(route) = central.shared.router.route(self.ask.request) else {
+            return Err(refusal);
+        };
+        let pool = *route.fallback.call_once(|| {
+            let spec = central.pools.specs()[self.ask.pool].fallback(central.pools.specs().len());
+            central.add_pool(spec);
+            central.pools.specs().len() - 1
+        });
+        let allocation = self.serve_from(central, pool, true)?.ok_or(refusal)?;
+        event!(central.device, "auto goes on without mapping: {cause}");
+        route.divert(pool);
+        central.mapping_refusal.get_or_insert(cause);
+        Ok(allocation)
+    }
+
+    /// If the request's pool stands in for one that maps, tries that one, and goes back to it if that works.
+    pub(super) fn try_mapping_again<S: ComputeStorage>(
+        &mut self,
+        central: &mut Locked<'_, S>,
+    ) -> Stepped<S> {
+        let mapping = central.pools.specs()[self.ask.pool].stands_in_for;
+        let Some((pool, route)) = mapping.zip(central.shared.router.route(self.ask.request)) else {
+            return Ok(Step::Passed);
+        };
+        let served = self.serve_from(central, pool, true).unwrap_or(None);
+        if served.is_some() {
+            route.divert(pool);
+            if !central.shared.router.is_any_diverted() {
+                central.mapping_refusal = None;
+            }
+        }
+        Ok(served.map_or(Step::Passed, Step::Served))
+    }
+
+    /// Once the cache has gone, what is left free lies in pages that live allocations keep, in any pool.
+    pub(super) fn try_other_pools<S: ComputeStorage>(
+        &mut self,
+        central: &mut Locked<'_, S>,
+        refusal: Refusal,
+    ) -> Result<Allocation<S::Resource>, Refusal> {
+        let route = central.shared.router.route(self.ask.request);
+        let is_due = self.urgency == Urgency::Refused && self.reclaim.has_trimmed();
+        let route = route.filter(|_| is_due && !matches!(refusal, Refusal::Fatal(_)));
+        let own = self.ask.pool;
+        let mut others =
+            route.into_iter().flat_map(|route| route.all_pools()).filter(|&it| it != own);
+        others.find_map(|pool| self.serve_from(central, pool, false).ok()?).ok_or(refusal)
+    }
+}
