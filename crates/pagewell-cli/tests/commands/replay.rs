@@ -129,9 +129,11 @@ fn case_59_each_preset_says_whether_it_serves_the_request_that_failed() {
 
 #[test]
 fn the_least_limit_is_reported_when_it_is_asked_for() {
-    let arguments = ["replay", "pieces", "--preset", "exclusive", "--passes", "0", "--least-limit"];
-    let output =
-        std::process::Command::new(env!("CARGO_BIN_EXE_pagewell")).args(arguments).output();
-    let text = String::from_utf8(output.unwrap().stdout).unwrap();
-    assert!(text.contains("pieces: exclusive runs under a limit of 3"), "{text}");
+    let command = "replay small.csv --preset exclusive --least-limit";
+    let text = Folder::new().ok(command).stdout;
+    assert!(text.contains("small: exclusive runs under a limit of 4 MiB"), "{text}");
+    assert_eq!(
+        Folder::new().ok(&format!("{command} --json")).json()[0]["least_limit_bytes"],
+        4 << 20
+    );
 }

@@ -68,7 +68,7 @@ impl<S: ComputeStorage> Central<S> {
 
     /// After a miss: has the caps looked at, and the lane come back for releases that were put off.
     pub(super) fn note_miss(&mut self, lane: u32) {
-        if self.is_capped() {
+        if self.is_capped() && self.lanes[lane].peek().is_over_allowance() {
             self.allowances().0.ask(lane);
         }
         if self.has_spent_ration() {

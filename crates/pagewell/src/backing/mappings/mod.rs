@@ -155,7 +155,9 @@ impl<S: ComputeStorage> Device<S> {
     ) -> Result<Vec<(u64, FrameKey)>, Refusal> {
         if end - start > self.budget.room() {
             return Err(Refusal::Limit);
-        } else if end - start > largest && self.lacks(spec.kind, &spec.limits, end - start) {
+        } else if end - start > largest.max(self.room())
+            && self.lacks(spec.kind, &spec.limits, end - start)
+        {
             return Err(Refusal::Storage);
         }
         let mut frames = Vec::new();

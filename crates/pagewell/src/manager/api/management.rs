@@ -210,7 +210,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     }
 
     /// Adds something to call when a request is about to fail for lack of memory, with no lock held. The
-    /// runtime can drop handles there, and the request is then tried once more.
+    /// runtime can drop handles there, and the request is then tried again. That goes on for as long as any are dropped.
     ///
     /// The manager keeps the callback, so one that owns a handle or the manager keeps both alive.
     pub fn on_pressure(&self, callback: impl Fn(&OutOfMemory) + Send + Sync + 'static) {
@@ -241,7 +241,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     }
 
     /// The counters of all pools together, but for `cached_by_size`, which is left empty. Unlike
-    /// [`usage`](Self::usage), it takes no longer with more pages, allocations or streams.
+    /// [`usage`](Self::usage), it reads no page and no allocation: only the holes of virtual pools.
     pub fn totals(&self) -> Usage {
         self.shared().lock().view().counters(None)
     }

@@ -1,0 +1,1 @@
+"""The scenes of `pressure.py`. Each returns its figures by name."""
