@@ -84,6 +84,7 @@ int cuDeviceGet(int *out) { return *out = 0, OK; }
 int cuCtxGetDevice(int *out) { return *out = 0, context ? OK : INVALID_CONTEXT; }
 int cuDeviceGetAttribute(int *out, int which) { return *out = which == MEMORY_POOLS_SUPPORTED, OK; }
 int cuDeviceTotalMem_v2(size_t *out) { return *out = (size_t)1 << 32, OK; }
+int cuMemGetInfo_v2(size_t *left, size_t *total) { return *left = *total = (size_t)1 << 32, OK; }
 int cuDevicePrimaryCtxRetain(void **out) { return mock_opened++, *out = &lock, OK; }
 int cuCtxGetCurrent(void **out) { return *out = context, OK; }
 int cuCtxSetCurrent(void *new) { return context = new, OK; }

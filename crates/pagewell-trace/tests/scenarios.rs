@@ -59,7 +59,7 @@ fn every_allocation_keeps_its_bytes() {
 #[test]
 fn storage_calls_become_rare() {
     for name in ["two_streams", "random_sizes", "sharded", "offload", "padded_batches"] {
-        let outcome = replay(Scenario::named(name).unwrap().shortened(2), Preset::Auto, false);
+        let outcome = replay(Scenario::named(name).unwrap(), Preset::Auto, false);
         let steps = &outcome.storage_calls_by_step;
         let calls: u64 = steps[steps.len() / 2..].iter().sum();
         assert!(

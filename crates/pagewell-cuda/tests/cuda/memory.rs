@@ -82,16 +82,16 @@ fn whole_card_with_every_other_buffer_freed_has_room_for_45_percent() {
 fn a_stitch_is_not_unmapped_under_a_running_kernel() {
     let gpu = gpu!();
     let (memory, stream) = (gpu.memory(Preset::Virtual), gpu.context.default_stream());
-    let mut kept: Vec<_> = (0..8).map(|_| memory.reserve(8 * MIB).unwrap()).collect();
+    let mut kept: Vec<_> = (0..8).map(|_| memory.reserve(32 * MIB).unwrap()).collect();
     kept.retain(|handle| handle.id() % 2 == 0);
-    let stitched = memory.reserve(32 * MIB).unwrap();
+    let stitched = memory.reserve(128 * MIB).unwrap();
     assert_eq!(memory.usage().activity.stitches, 1);
-    gpu.fill(&stream, address(&stitched), 32 * MIB, 7, 0);
-    gpu.copy(&stream, address(&kept[0]), address(&stitched) + 20 * MIB, 8 * MIB, 60);
+    gpu.fill(&stream, address(&stitched), 128 * MIB, 7, 0);
+    gpu.copy(&stream, address(&kept[0]), address(&stitched) + 80 * MIB, 32 * MIB, 60);
     drop(stitched);
     memory.trim().unwrap();
     assert!(gpu.holds(&memory, &kept[0], 7));
-    assert_eq!(memory.usage().total.bytes_reserved, 32 * MIB);
+    assert_eq!(memory.usage().total.bytes_reserved, 128 * MIB);
 }
 
 #[test]

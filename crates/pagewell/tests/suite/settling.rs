@@ -5,14 +5,14 @@ use pagewell::{Preset, Request};
 
 use crate::support::*;
 
-/// Repeats one random step a hundred times, and returns the storage calls and host waits of the last ten.
+/// Repeats one random step two hundred times, and returns the storage calls and host waits of the last ten.
 fn cost_once_settled<const STREAMS: usize>(preset: Preset, seed: u64) -> (u64, u64) {
     // On several streams, size classes can need more than the ceiling in order to settle.
     let lifted = STREAMS > 1 && preset == Preset::SizeClass;
     let (device, memory) = sim(if lifted { config(preset).no_ceiling() } else { config(preset) });
     let streams = streams::<STREAMS>(&memory);
     let mut settled = device.stats();
-    for step in 0..100 {
+    for step in 0..200 {
         let (mut random, mut live) = (Random(seed), Vec::new());
         for _ in 0..120 {
             let (own, queue) = streams[random.below(STREAMS as u64) as usize];
@@ -31,7 +31,7 @@ fn cost_once_settled<const STREAMS: usize>(preset: Preset, seed: u64) -> (u64, u
         }
         drop(live);
         device.step();
-        if step == 89 {
+        if step == 189 {
             settled = device.stats();
         }
     }
