@@ -95,7 +95,7 @@ impl<S: ComputeStorage> Pages<S> {
     }
 
     fn peek<T>(&self, lane: u32, read: impl FnOnce(&Instance<S::Resource>) -> T) -> T {
-        read(self.lanes[lane].peek().instance_mut(self.spec.number))
+        read(self.lanes[lane].peek().stock.instance_mut(self.spec.number))
     }
 
     /// The bytes that a request needs of a new page. That is without room to align, while every page so far has
@@ -162,8 +162,9 @@ impl<S: ComputeStorage> Pages<S> {
         holes.take(SEARCH_LANES).find_map(|&(hole, lender)| {
             let mut state = self.lanes[lender].peek();
             let (point, retired) =
-                (Point { lane: lender, tick: state.tick() }, state.serial.is_none());
-            let willing = any_page || retired || state.instance_mut(ask.pool).has_preallocated();
+                (Point { lane: lender, tick: state.stock.tick() }, state.ledger.serial().is_none());
+            let willing =
+                any_page || retired || state.stock.instance_mut(ask.pool).has_preallocated();
             (willing && usable(point))
                 .then(|| (Plan::Loan { lender, size: need.size.min(hole) }, point))
         })
@@ -198,7 +199,7 @@ impl<S: ComputeStorage> Pages<S> {
     /// Takes a page from its lane, if it is still idle.
     fn take_idle(&self, lane: u32, key: u32, size: u64) -> Option<PageEntry<S::Resource>> {
         let mut state = self.lanes[lane].lock();
-        let instance = state.instance_mut(self.spec.number);
+        let instance = state.stock.instance_mut(self.spec.number);
         let idle =
             instance.pages().get(key).is_some_and(|page| page.is_idle() && page.size == size);
         idle.then(|| instance.remove_page(key))
@@ -207,8 +208,8 @@ impl<S: ComputeStorage> Pages<S> {
     /// Makes a page of a hole of `lender`. Returns it with the tick after which it is safe.
     fn borrow(&mut self, lender: u32, size: u64) -> Option<(PageEntry<S::Resource>, u64)> {
         let mut state = self.lanes[lender].lock();
-        let tick = state.tick();
-        let instance = state.instance_mut(self.spec.number);
+        let tick = state.stock.tick();
+        let instance = state.stock.instance_mut(self.spec.number);
         let block = instance.lend(size)?;
         let whole = &instance.pages()[block.page];
         let ticket = self.origins.insert(Origin::Loan(Box::new((lender, block))));
@@ -228,11 +229,11 @@ impl<S: ComputeStorage> Pages<S> {
         waited: bool,
     ) -> Option<Allocation<S::Resource>> {
         let mut state = self.lanes[ask.lane].lock_for(ask);
-        let tick = if waited { state.next_tick() } else { 0 };
-        let key = state.instance_mut(ask.pool).add_page(page, tick);
-        state.instance_mut(ask.pool).pool.prepare();
+        let tick = if waited { state.stock.next_tick() } else { 0 };
+        let key = state.stock.instance_mut(ask.pool).add_page(page, tick);
+        state.stock.instance_mut(ask.pool).pool.prepare();
         let allocation = state.place(ask, true);
-        let instance = state.instance_mut(ask.pool);
+        let instance = state.stock.instance_mut(ask.pool);
         let page = &instance.pages()[key];
         let unused = (page.is_idle() && !page.preallocated).then(|| instance.remove_page(key));
         drop(state);
@@ -337,7 +338,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         };
         let Some((tick, page)) = taken else { return Ok(Outcome::Gone) };
         if !order(Point { lane, tick }) {
-            self.lanes[lane].lock().instance_mut(ask.pool).add_page(page, tick);
+            self.lanes[lane].lock().stock.instance_mut(ask.pool).add_page(page, tick);
             return Ok(Outcome::Unordered(Point { lane, tick }));
         }
         device.activity.transfers += 1;
@@ -369,7 +370,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         for _ in 0..bytes.div_ceil(size) {
             let mut page = self.create(device, size, None)?;
             page.preallocated = preallocated;
-            self.lanes[lane].lock().instance_mut(self.spec.number).add_page(page, 0);
+            self.lanes[lane].lock().stock.instance_mut(self.spec.number).add_page(page, 0);
         }
         Ok(())
     }
@@ -409,8 +410,8 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         self.refresh();
         let mark = |&(_, lane): &(u64, u32)| {
             let mut state = self.lanes[lane].peek();
-            let tick = state.tick();
-            let instance = state.instance_mut(self.spec.number);
+            let tick = state.stock.tick();
+            let instance = state.stock.instance_mut(self.spec.number);
             instance.mark = tick;
             let cached = instance.idle().filter(|(_, page)| !page.preallocated);
             Some(Point { lane, tick: cached.map(|(_, page)| page.freed_at()).max()? })
@@ -444,7 +445,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         };
         device.budget.stop_leaving(self.spec.number, page.size);
         let tick = page.freed_at();
-        self.lanes[lane].lock().instance_mut(self.spec.number).add_page(page, tick);
+        self.lanes[lane].lock().stock.instance_mut(self.spec.number).add_page(page, tick);
         true
     }
 
@@ -470,7 +471,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
             Origin::Mapped(_) => {}
             Origin::Loan(loan) => {
                 let (lender, block) = *loan;
-                self.lanes[lender].lock().end_loan(self.spec.number, block);
+                self.lanes[lender].lock().stock.end_loan(self.spec.number, block);
             }
         }
         Ok(())

@@ -46,6 +46,7 @@ impl Rig {
             rig.lanes.add(lane, HostRef::new(Weak::<NoHost>::new()));
             rig.lanes[lane]
                 .lock()
+                .stock
                 .add_instance(POOL, shared.unwrap_or_else(|| spec.new_instance().unwrap()));
         }
         (0..=POOL).for_each(|_| rig.device.budget.open_account());
@@ -265,7 +266,7 @@ fn the_oldest_idle_pages_of_all_lanes_are_listed_until_they_are_enough() {
         let live = [(0, 10), (1, 20), (0, 30), (2, 40)]
             .map(|(lane, tick)| (rig.fill(lane, 8 * MIB), tick));
         for (allocation, tick) in live {
-            while allocation.lane().lock().next_tick() < tick - 1 {}
+            while allocation.lane().lock().stock.next_tick() < tick - 1 {}
             drop(allocation);
         }
         let mut ticks = |wanted| {

@@ -105,7 +105,7 @@ impl Allowances {
             })
         };
         let mut state = now.lanes[lane].peek();
-        let own = allowance(self.caps.overall(), state.cached());
+        let own = allowance(self.caps.overall(), state.stock.cached());
         state.set_allowances(own, of_pool);
     }
 }

@@ -146,7 +146,7 @@ impl<S: ComputeStorage> Central<S> {
         let can_move =
             |lane| self.fences.stream(lane).is_some() && !self.fences.allows_undeclared_uses(lane);
         for lane in self.lanes.iter().filter(|lane| can_move(lane.index())) {
-            for (pool, instance) in lane.peek().instances() {
+            for (pool, instance) in lane.peek().stock.instances() {
                 if instance.pool.can_compact() && self.pools.specs()[pool].limits.can_copy {
                     found.push((lane.index(), pool));
                 }
@@ -160,8 +160,10 @@ impl<S: ComputeStorage> Central<S> {
     }
 
     pub(super) fn check_stream(&self, stream: StreamId) -> Result<u32, Error> {
-        let known =
-            self.lanes.get(stream.lane).filter(|lane| lane.peek().serial == Some(stream.serial));
+        let known = self
+            .lanes
+            .get(stream.lane)
+            .filter(|lane| lane.peek().ledger.serial() == Some(stream.serial));
         known.map(|_| stream.lane).ok_or(Error::UnknownStream)
     }
 }
@@ -179,16 +181,19 @@ impl<S: ComputeStorage> Central<S> {
 
     fn read_changed_lanes(&mut self) {
         let live = self.census.take(&self.lanes, |lane, state| {
-            self.fences.observe(Point { lane, tick: state.tick() });
-            state.instances().for_each(|(pool, _)| self.pools.backing_mut(pool).note_change(lane));
-            if state.has_outgoing() {
+            self.fences.observe(Point { lane, tick: state.stock.tick() });
+            state
+                .stock
+                .instances()
+                .for_each(|(pool, _)| self.pools.backing_mut(pool).note_change(lane));
+            if state.stock.has_outgoing() {
                 self.outgoing.push(lane);
             }
             if state.is_over_allowance() {
                 self.allowances.ask(lane);
             }
-            if state.serial.is_none() {
-                self.roster.note_retired(lane, state.live().count == 0);
+            if state.ledger.serial().is_none() {
+                self.roster.note_retired(lane, state.ledger.live().count == 0);
             }
         });
         self.footprint.observe(live);
@@ -270,7 +275,9 @@ impl<S: ComputeStorage> Central<S> {
     /// The lanes on which memory waits for an encoder, whose end polling the device may reveal.
     pub(super) fn lanes_with_encoders(&mut self) -> impl Iterator<Item = u32> {
         self.take_census();
-        self.census.lanes_with_scopes().filter(|&lane| self.lanes[lane].peek().awaits_encoders())
+        self.census
+            .lanes_with_scopes()
+            .filter(|&lane| self.lanes[lane].peek().holds.awaits_encoders())
     }
 }
 
@@ -333,14 +340,14 @@ impl<S: ComputeStorage> Central<S> {
     pub(super) fn collect(&mut self) {
         self.take_census();
         for lane in self.census.lanes_with_scopes().map(|lane| &self.lanes[lane]) {
-            if lane.peek().has_ended_scopes() {
+            if lane.peek().holds.has_ended_scopes() {
                 lane.lock().reap_scopes();
             }
         }
         loop {
             self.take_census();
             let Some(lane) = self.outgoing.pop() else { return };
-            let outbox = self.lanes[lane].peek().take_outbox();
+            let outbox = self.lanes[lane].peek().stock.take_outbox();
             outbox.into_iter().for_each(|outgoing| self.receive(lane, outgoing));
         }
     }

@@ -200,13 +200,17 @@ fn out_of_memory<S: ComputeStorage>(
     }
     if report.is_in_pieces() {
         let gain = |(lane, pool): (u32, usize)| {
-            central.lanes[lane].lock().compactable_bytes(pool, central.largest_new_page(pool))
+            central.lanes[lane]
+                .lock()
+                .compactor()
+                .compactable_bytes(pool, central.largest_new_page(pool))
         };
         let gain = central.compactable().into_iter().map(gain).sum();
         let ask = central.shared.router.route(request).and_then(|route| route.ask(request));
         let can_compact = ask.is_some_and(|ask| {
             central.lanes[ask.lane]
                 .peek()
+                .stock
                 .instance(ask.pool)
                 .is_some_and(|it| it.pool.can_compact())
         });

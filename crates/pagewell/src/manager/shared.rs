@@ -75,13 +75,14 @@ impl<S: ComputeStorage> Shared<S> {
         let central = &mut *self.lock();
         let (roster, fences) = central.roster();
         let (lane, serial) = roster.admit(|lane| fences.is_finished(lane))?;
-        let recording = self.lanes.get(0).is_some_and(|first| first.peek().is_recording());
+        let recording = self.lanes.get(0).is_some_and(|first| first.peek().gates.is_recording());
         if self.lanes.get(lane).is_none() {
             self.lanes.add(lane, HostRef::new(Arc::<Self>::downgrade(self)));
         }
         let mut state = self.lanes[lane].peek();
-        state.open(serial, recording);
-        let (tick, has_allocations) = (state.tick(), state.live().count > 0);
+        state.ledger.open(serial);
+        state.gates.set_recording(recording);
+        let (tick, has_allocations) = (state.stock.tick(), state.ledger.live().count > 0);
         drop(state);
         // Allocations that an earlier stream has left keep the protection that they had.
         let is_undeclared = has_allocations && central.fences.allows_undeclared_uses(lane);
@@ -101,7 +102,7 @@ impl<S: ComputeStorage> Shared<S> {
             ));
         }
         central.fences.retire(lane)?;
-        self.lanes[lane].lock().serial = None;
+        self.lanes[lane].lock().ledger.retire();
         Ok(())
     }
 
@@ -129,7 +130,7 @@ impl<S: ComputeStorage> Shared<S> {
         central.release_host_pages();
         drop(central);
         for lane in self.lanes.iter() {
-            let scopes: Vec<_> = lane.peek().scopes_in_use().cloned().collect();
+            let scopes: Vec<_> = lane.peek().holds.scopes_in_use().cloned().collect();
             scopes.iter().for_each(|scope| self.clone().outlive(scope));
         }
     }
@@ -166,8 +167,8 @@ impl<S: ComputeStorage> Host for Shared<S> {
 
     fn capture_of(&self, stream: StreamId) -> Result<Option<Arc<ScopeState>>, Error> {
         let state = self.lanes.get(stream.lane).map(|lane| lane.peek());
-        let state = state.filter(|state| state.serial == Some(stream.serial));
-        state.map(|state| state.capture().cloned()).ok_or(Error::UnknownStream)
+        let state = state.filter(|state| state.ledger.serial() == Some(stream.serial));
+        state.map(|state| state.holds.capture().cloned()).ok_or(Error::UnknownStream)
     }
 
     #[cfg(feature = "std")]
@@ -236,7 +237,7 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
 
     /// Gives a lane its instance of a pool, unless it has one. It drops the lock to make a custom pool.
     pub(super) fn add_instance(&mut self, lane: u32, pool: usize) -> Result<(), Error> {
-        let has_one = |central: &Self| central.lanes[lane].peek().instance(pool).is_some();
+        let has_one = |central: &Self| central.lanes[lane].peek().stock.instance(pool).is_some();
         if has_one(self) {
             return Ok(());
         }
@@ -250,7 +251,7 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
             self.unlocked(|_| drop(instance));
             return Ok(());
         }
-        self.lanes[lane].lock().add_instance(pool, instance);
+        self.lanes[lane].lock().stock.add_instance(pool, instance);
         // The lane may cache nothing until the caps are next restored, when it gets its share.
         let (allowances, holdings) = self.allowances();
         allowances.grant(lane, None, &holdings);

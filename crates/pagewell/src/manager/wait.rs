@@ -32,7 +32,9 @@ impl<S: ComputeStorage> Central<S> {
         let mut ticks = self.backlog.latest_ticks();
         // An encoder that has been submitted is seen to be done only after a wait.
         let lanes: Vec<u32> = self.lanes_with_encoders().collect();
-        ticks.extend(lanes.into_iter().map(|lane| (lane, self.lanes[lane].lock().next_tick())));
+        ticks.extend(
+            lanes.into_iter().map(|lane| (lane, self.lanes[lane].lock().stock.next_tick())),
+        );
         let points = ticks.into_iter().map(|(lane, tick)| Point { lane, tick });
         let mut points: Vec<Point> = points.chain(self.sleep.last_copy()).collect();
         // Every fence is recorded before the first wait, so that none covers more work than it must.

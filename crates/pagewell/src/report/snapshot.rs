@@ -34,7 +34,7 @@ impl<S: ComputeStorage> View<'_, S> {
         }
         for lane in self.lanes.iter() {
             let state = lane.peek();
-            for (pool, instance) in state.instances() {
+            for (pool, instance) in state.stock.instances() {
                 let own = instance.pages().iter().map(|(_, page)| page);
                 for page in own.filter(|page| self.pools.backing(pool).lists(page)) {
                     let (id, size, lane) = (page.id, page.size, lane.index());
@@ -43,7 +43,7 @@ impl<S: ComputeStorage> View<'_, S> {
                 }
             }
             for entry in state.entries() {
-                let Some(instance) = state.instance(entry.pool) else { continue };
+                let Some(instance) = state.stock.instance(entry.pool) else { continue };
                 for (offset, size) in self.pools.backing(entry.pool).homes(instance, &entry.block) {
                     let block = BlockSnapshot {
                         id: entry.id,

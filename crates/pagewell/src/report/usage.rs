@@ -83,7 +83,7 @@ impl<S: ComputeStorage> View<'_, S> {
         };
         self.numbers(None).for_each(|pool| add(self.pools.backing(pool).splits_and_merges()));
         for lane in self.lanes.iter() {
-            lane.peek().instances().for_each(|(_, it)| add(it.pool.splits_and_merges()));
+            lane.peek().stock.instances().for_each(|(_, it)| add(it.pool.splits_and_merges()));
         }
         MemoryUsage {
             total: self.usage_of(None),
@@ -104,8 +104,8 @@ impl<S: ComputeStorage> View<'_, S> {
         };
         for lane in self.lanes.iter() {
             let state = lane.peek();
-            let mut rest = state.live();
-            for (text, count, bytes) in state.labels() {
+            let mut rest = state.ledger.live();
+            for (text, count, bytes) in state.ledger.labels() {
                 add(Some(text), count, bytes);
                 (rest.count, rest.bytes) = (rest.count - count, rest.bytes - bytes);
             }
@@ -132,7 +132,8 @@ impl<S: ComputeStorage> View<'_, S> {
         let mut largest_free_range = usage.cached_by_size.last().map_or(0, |cached| cached.size);
         for lane in self.lanes.iter() {
             let state = lane.peek();
-            let holes = state.instances().map(|(_, instance)| instance.pool.largest_free_range());
+            let holes =
+                state.stock.instances().map(|(_, instance)| instance.pool.largest_free_range());
             largest_free_range = holes.fold(largest_free_range, u64::max);
         }
         OutOfMemory {

@@ -17,14 +17,14 @@ impl<S: ComputeStorage> View<'_, S> {
         for lane in self.lanes.iter() {
             let state = lane.peek();
             let entries = state.entries();
-            for (pool, instance) in state.instances() {
+            for (pool, instance) in state.stock.instances() {
                 let blocks = entries.iter().filter(|entry| entry.pool == pool);
                 instance.validate(blocks.map(|entry| entry.block.size).sum()).map_err(|why| {
                     format!("{} pool on stream {}: {why}", specs[pool].name(), lane.index())
                 })?;
                 held[pool] += instance.held();
             }
-            state.outgoing_pages().for_each(|(pool, size)| held[pool] += size);
+            state.stock.outgoing_pages().for_each(|(pool, size)| held[pool] += size);
         }
         for (spec, held) in specs.iter().zip(&mut held) {
             let (name, backing, mut cached) = (spec.name(), self.pools.backing(spec.number), 0);

@@ -4,8 +4,8 @@ use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 
 use super::gauge::{Level, Tally};
-use super::lane::LaneState;
 use super::lanes::Lanes;
+use super::state::LaneState;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Totals {
@@ -42,9 +42,8 @@ impl Census {
         lanes.drain_changed(|index, state| {
             visit(index, state);
             let mut before = 0;
-            for (totals, instance) in self.pools.iter_mut().zip(&mut state.pools) {
-                let Some(instance) = instance else { continue };
-                let now = instance.tally();
+            for (pool, instance) in state.stock.instances_mut() {
+                let (totals, now) = (&mut self.pools[pool], instance.tally());
                 let old = core::mem::replace(&mut instance.counted, now);
                 before += old.live.bytes;
                 if now == old {
@@ -55,8 +54,7 @@ impl Census {
                 self.all.now = self.all.now.zip(change, u64::wrapping_add);
                 totals.bound = totals.bound.zip(instance.gauge.take_rise(), add);
             }
-            let rise = state.gauge.take_rise();
-            let low = core::mem::replace(&mut state.low, state.gauge.now().bytes);
+            let (rise, low) = state.ledger.take_rise_and_low();
             self.all.bound = self.all.bound.zip(rise, add);
             lows -= before - low;
             highest_rise = highest_rise.max(before + rise.bytes - low);

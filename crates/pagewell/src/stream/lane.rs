@@ -1,17 +1,10 @@
-//! One stream's memory behind one short lock: the hit, and the plain free.
+//! The lock around one stream's memory, and the list of the lanes that have changed.
 
-use alloc::vec::Vec;
-
-use super::gates::Gates;
-use super::gauge::{Gauge, Level};
-use super::holds::{Holds, Outgoing};
-use super::host::{AfterDrop, Host, HostRef};
-use super::instance::{Instance, PageEntry};
-use super::labels::Labels;
-use super::slot::{Allocation, HAS_USERS, PINNED, Record, Slots, WHOLE};
+use super::ask::Ask;
+use super::host::HostRef;
+use super::slot::Allocation;
+use super::state::LaneState;
 use crate::error::Error;
-use crate::pool::Block;
-use crate::request::Request;
 use crate::sync::{Arc, AtomicU32, AtomicUsize, Ordering, ShortGuard, ShortLock};
 
 /// The lanes that have changed since the last census: a stack that is linked through them. A lane
@@ -44,60 +37,9 @@ pub(crate) struct Lane<R> {
     changes: Arc<ChangeList>,
 }
 
-/// A request that has been routed.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Ask<'a> {
-    pub(crate) request: &'a Request<'a>,
-    pub(crate) lane: u32,
-    pub(crate) pool: usize,
-    /// The bytes to ask the pool for: aligned, and with room to align further.
-    pub(crate) size: u64,
-}
-
-pub(crate) struct LaneState<R> {
-    pub(super) slots: Slots<R>,
-    /// By pool. An instance is made at the stream's first request to its pool.
-    pub(super) pools: Vec<Option<Instance<R>>>,
-    pub(super) gauge: Gauge,
-    /// The fewest live bytes since the last census.
-    pub(super) low: u64,
-    pub(super) labels: Labels,
-    pub(super) holds: Holds<R>,
-    /// The serial of the stream that has the lane; `None` once it is retired.
-    pub(crate) serial: Option<u32>,
-    /// Rises with every free. A fence recorded at tick `t` covers the frees up to `t`.
-    tick: u64,
-    /// A tick before which all work is known to be done. It keeps up with `tick` until the next free.
-    settled_at: u64,
-    pub(super) reserves: u64,
-    first_id: u64,
-    /// Allocations up to this id were made on an earlier stream that had the lane.
-    inherited_up_to: u64,
-    pub(super) gates: Gates,
-    /// While the lane is in the change list: the link to the lane before it.
-    changed: Option<u32>,
-    pub(super) host: HostRef,
-}
-
 impl<R> Lane<R> {
     pub(super) fn new(index: u32, host: HostRef, changes: Arc<ChangeList>) -> Arc<Self> {
-        let state = LaneState {
-            slots: Slots::new(),
-            pools: Vec::new(),
-            gauge: Gauge::default(),
-            low: 0,
-            labels: Labels::default(),
-            holds: Holds::default(),
-            serial: None,
-            tick: 0,
-            settled_at: 0,
-            reserves: 0,
-            first_id: u64::from(index) << 52,
-            inherited_up_to: 0,
-            gates: Gates::default(),
-            changed: None,
-            host,
-        };
+        let state = LaneState::new(index, host);
         Arc::new(Self { state: ShortLock::new(state), index, changes })
     }
 
@@ -118,7 +60,9 @@ impl<R> Lane<R> {
     #[cold]
     fn join_change_list(&self, state: &mut LaneState<R>) {
         state.changed = Some(self.changes.head.swap(self.index + 1, Ordering::AcqRel));
-        state.skip_to(state.tick.max(self.changes.tick.load(Ordering::Relaxed) as u64));
+        state
+            .stock
+            .skip_to(state.stock.tick().max(self.changes.tick.load(Ordering::Relaxed) as u64));
     }
 
     /// Locks the lane for something that changes no counter and no hole.
@@ -150,7 +94,7 @@ impl<R> Lane<R> {
     fn make_room_for(&self, state: &mut LaneState<R>, ask: &Ask<'_>) {
         // SAFETY: both callers pass this lane's state, and a lane is only ever made in an `Arc`.
         unsafe { state.slots.prepare(self) };
-        state.instance_mut(ask.pool).pool.prepare();
+        state.stock.instance_mut(ask.pool).pool.prepare();
     }
 
     /// Serves a request that has missed from what the lane has now, or gives the reason why its pool is
@@ -164,13 +108,11 @@ impl<R> Lane<R> {
     ) -> Result<Option<Allocation<R>>, Error> {
         let mut state = self.peek();
         self.make_room_for(&mut state, ask);
-        let allocation = state.place(ask, true).or_else(|| {
-            state.take_run(ask, oversized).map(|block| state.commit_entered(ask, block, true))
-        });
+        let allocation = state.place(ask, true).or_else(|| state.place_in_run(ask, oversized));
         if allocation.is_some() && state.changed.is_none() {
             self.join_change_list(&mut state);
         }
-        match state.instance_mut(ask.pool).pool.failure().filter(|_| allocation.is_none()) {
+        match state.stock.instance_mut(ask.pool).pool.failure().filter(|_| allocation.is_none()) {
             Some(why) => Err(Error::PoolFailed { cause: why.into() }),
             None => Ok(allocation),
         }
@@ -181,240 +123,8 @@ impl<R> Lane<R> {
         let mut state = self.state.lock();
         visit(&mut state);
         // Where this truncates, only the order of ages across lanes suffers.
-        let tick = (state.tick as usize).max(self.changes.tick.load(Ordering::Relaxed));
+        let tick = (state.stock.tick() as usize).max(self.changes.tick.load(Ordering::Relaxed));
         self.changes.tick.store(tick, Ordering::Relaxed);
         state.changed.take()?.checked_sub(1)
-    }
-}
-
-impl<R> LaneState<R> {
-    #[inline(always)]
-    fn hit(&mut self, serial: u32, pool: usize, size: u64, len: u64) -> Option<Allocation<R>> {
-        if self.reserves >= self.gates.slow_from || self.serial != Some(serial) {
-            return None;
-        }
-        let (instance, record) = (self.pools.get_mut(pool)?.as_mut()?, self.slots.next_record()?);
-        instance.pool.reserve_into(size, &mut record.block)?;
-        (record.label, record.pool, record.flags, record.align_bits) = (0, pool as u16, 0, 0);
-        let level = Level { count: 1, bytes: len, padding: record.block.size - len };
-        instance.enter(record.block.page);
-        instance.reserves += 1;
-        instance.gauge.add(level);
-        self.gauge.add(level);
-        self.reserves += 1;
-        Some(self.slots.take(self.latest_id(), len))
-    }
-
-    #[inline(always)]
-    pub(super) fn latest_id(&self) -> u64 {
-        self.first_id + self.reserves
-    }
-
-    /// Called when the last claim on an allocation has ended.
-    #[inline(always)]
-    pub(super) fn unclaimed(&mut self, id: u64, len: u64, record: &Record) -> Option<AfterDrop> {
-        if record.flags & (HAS_USERS | WHOLE) != 0 || record.label != 0 || self.gates.watched {
-            return self.unclaimed_slowly(id, len, record);
-        }
-        let (pool, block, tick) = (usize::from(record.pool), &record.block, self.next_tick());
-        let level = Level { count: 1, bytes: len, padding: block.size - len };
-        self.gauge.remove(level);
-        self.low = self.low.min(self.gauge.now().bytes);
-        let instance = self.instance_mut(pool);
-        instance.gauge.remove(level);
-        instance.pool.free(block, tick);
-        if !instance.leave(block.page, tick) {
-            return None;
-        }
-        self.expel(pool, block.page);
-        self.after_drop(id)
-    }
-
-    #[inline(never)]
-    fn unclaimed_slowly(&mut self, id: u64, len: u64, record: &Record) -> Option<AfterDrop> {
-        self.count_out(len, record);
-        self.free_when_unused(id, len, *record);
-        self.after_drop(id)
-    }
-
-    #[inline(never)]
-    fn after_drop(&mut self, id: u64) -> Option<AfterDrop> {
-        let (record, service) = (self.gates.recording.then_some(id), self.needs_service());
-        let host = (record.is_some() || service).then(|| self.host()).flatten();
-        if self.gauge.now().count == 0 {
-            self.host.strong = None;
-        }
-        host.map(|host| AfterDrop { host, record, service })
-    }
-
-    fn count_in(&mut self, len: u64, record: &Record) {
-        let level = Level::one(len, record.block.size);
-        self.instance_mut(record.pool.into()).gauge.add(level);
-        self.gauge.add(level);
-        if let Some(label) = self.labels.get_mut(record.label) {
-            (label.count, label.bytes) = (label.count + 1, label.bytes + level.bytes);
-        }
-    }
-
-    fn count_out(&mut self, len: u64, record: &Record) {
-        let level = Level::one(len, record.block.size);
-        self.instance_mut(record.pool.into()).gauge.remove(level);
-        self.gauge.remove(level);
-        self.low = self.low.min(self.gauge.now().bytes);
-        if let Some(label) = self.labels.get_mut(record.label) {
-            (label.count, label.bytes) = (label.count - 1, label.bytes - level.bytes);
-        }
-    }
-
-    /// Gives a block back to its pool, for this stream to reuse at once or after its capture.
-    pub(super) fn free_block(&mut self, pool: usize, block: Block) {
-        if self.holds.capture.is_some() {
-            return self.holds.withheld.blocks.push((pool, block));
-        }
-        let tick = self.next_tick();
-        let instance = self.instance_mut(pool);
-        instance.pool.free(&block, tick);
-        if instance.leave(block.page, tick) {
-            self.expel(pool, block.page);
-        }
-    }
-
-    #[cold]
-    pub(super) fn expel(&mut self, pool: usize, key: u32) {
-        let page = self.instance_mut(pool).remove_page(key);
-        self.holds.outbox.push(Outgoing::Page { pool, page });
-    }
-
-    /// Serves a routed request from what the lane has, by the slow path. Unless it has `missed`, no
-    /// table grows.
-    pub(crate) fn place(&mut self, ask: &Ask<'_>, missed: bool) -> Option<Allocation<R>> {
-        self.instance(ask.pool)?;
-        if !self.slots.has_spare() || !missed && self.labels.find(ask.request.label).is_none() {
-            return None;
-        }
-        if let Some(block) = self.take_from_scope(ask) {
-            return Some(self.commit_entered(ask, block, missed));
-        }
-        let (wanted, tick) = ((ask.request.size, ask.request.align), self.tick);
-        let block = self.instance_mut(ask.pool).find_aligned(wanted, ask.size, tick)?;
-        self.instance_mut(ask.pool).enter(block.page);
-        Some(self.commit_entered(ask, block, missed))
-    }
-
-    /// Serves a request that missed with a block that the backing found.
-    pub(crate) fn place_at(&mut self, ask: &Ask<'_>, block: Block) -> Allocation<R> {
-        self.instance_mut(ask.pool).enter(block.page);
-        self.commit_entered(ask, block, true)
-    }
-
-    /// Makes an allocation that is the whole of a page of no bytes, and that never moves.
-    pub(crate) fn place_whole(&mut self, ask: &Ask<'_>, mut page: PageEntry<R>) -> Allocation<R> {
-        (page.single_use, self.instance_mut(ask.pool).lockable) = (true, false);
-        let key = self.instance_mut(ask.pool).add_page(page, 0);
-        let allocation = self.place_at(ask, Block::new(key, 0, 0));
-        self.slots.record(&allocation).flags |= PINNED | WHOLE;
-        allocation
-    }
-
-    /// Gives an allocation from `place_whole` a new length, and its page a new size.
-    pub(crate) fn resize_whole(&mut self, allocation: &mut Allocation<R>, len: u64, size: u64) {
-        let mut record = *self.slots.record(allocation);
-        self.count_out(allocation.len(), &record);
-        record.block.size = size;
-        *self.slots.record(allocation) = record;
-        self.slots.set_len(allocation, len);
-        self.count_in(len, &record);
-        self.instance_mut(record.pool.into()).resize_page(record.block.page, size);
-    }
-
-    fn commit_entered(&mut self, ask: &Ask<'_>, block: Block, missed: bool) -> Allocation<R> {
-        let request = ask.request;
-        let (label, align_bits) = (self.labels.intern(request.label), request.align.ilog2() as u8);
-        let record = Record { block, label, pool: ask.pool as u16, flags: 0, align_bits };
-        let instance = self.instance_mut(ask.pool);
-        instance.reserves += 1;
-        instance.misses += u64::from(missed);
-        self.reserves += 1;
-        self.count_in(request.size, &record);
-        *self.slots.next_record().expect("a slot is spare") = record;
-        let allocation = self.slots.take(self.latest_id(), request.size);
-        self.join_scope_at_birth(&allocation, request);
-        allocation
-    }
-
-    pub(crate) fn instance(&self, pool: usize) -> Option<&Instance<R>> {
-        self.pools.get(pool)?.as_ref()
-    }
-
-    #[inline(always)]
-    pub(crate) fn instance_mut(&mut self, pool: usize) -> &mut Instance<R> {
-        self.pools[pool].as_mut().expect("the lane has used the pool")
-    }
-
-    pub(crate) fn instances(&self) -> impl Iterator<Item = (usize, &Instance<R>)> {
-        self.pools
-            .iter()
-            .enumerate()
-            .filter_map(|(pool, instance)| Some((pool, instance.as_ref()?)))
-    }
-
-    pub(crate) fn add_instance(&mut self, pool: usize, instance: Instance<R>) {
-        self.pools.resize_with(self.pools.len().max(pool + 1), || None);
-        self.pools[pool] = Some(instance);
-    }
-
-    /// Takes back a block that was lent.
-    pub(crate) fn end_loan(&mut self, pool: usize, block: Block) {
-        self.instance_mut(pool).end_loan(block);
-        self.free_block(pool, block);
-    }
-
-    /// Gives the lane to a stream.
-    pub(crate) fn open(&mut self, serial: u32, is_recording: bool) {
-        self.serial = Some(serial);
-        self.inherited_up_to = self.latest_id();
-        self.set_recording(is_recording);
-    }
-
-    /// Whether the stream that an allocation was made on is retired.
-    pub(crate) fn has_outlived_stream(&self, id: u64) -> bool {
-        self.serial.is_none() || id <= self.inherited_up_to
-    }
-
-    pub(crate) fn tick(&self) -> u64 {
-        self.tick
-    }
-
-    /// A tick that no fence covers yet.
-    #[inline(always)]
-    pub(crate) fn next_tick(&mut self) -> u64 {
-        self.tick += 1;
-        self.tick
-    }
-
-    /// Raises the tick, although nothing is freed.
-    pub(crate) fn skip_to(&mut self, tick: u64) {
-        if self.is_settled() {
-            self.settled_at = tick;
-        }
-        self.tick = tick;
-    }
-
-    /// Notes that all the work before `tick` is done.
-    pub(crate) fn settle(&mut self, tick: u64) {
-        self.settled_at = self.settled_at.max(tick);
-    }
-
-    /// Whether it is known that no work touches the lane's free memory.
-    pub(super) fn is_settled(&self) -> bool {
-        self.settled_at == self.tick
-    }
-
-    pub(crate) fn live(&self) -> Level {
-        self.gauge.now()
-    }
-
-    pub(crate) fn host(&self) -> Option<Arc<dyn Host>> {
-        self.host.weak.upgrade()
     }
 }

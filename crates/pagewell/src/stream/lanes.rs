@@ -7,7 +7,8 @@ use core::ops::Index;
 use spin::Once;
 
 use super::host::HostRef;
-use super::lane::{ChangeList, Lane, LaneState};
+use super::lane::{ChangeList, Lane};
+use super::state::LaneState;
 use crate::fences::Point;
 use crate::sync::Arc;
 
@@ -47,8 +48,8 @@ impl<R> Lanes<R> {
     pub(crate) fn present_points(&self, lanes: Option<Vec<u32>>) -> Vec<Point> {
         let point = |lane: &Lane<R>| {
             let mut state = lane.peek();
-            let tick = state.tick() + 1;
-            state.skip_to(tick);
+            let tick = state.stock.tick() + 1;
+            state.stock.skip_to(tick);
             Point { lane: lane.index(), tick }
         };
         match lanes {

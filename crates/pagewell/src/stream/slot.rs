@@ -11,7 +11,8 @@ use core::ops::Deref;
 use core::ptr::NonNull;
 
 use super::host::AfterDrop;
-use super::lane::{Lane, LaneState};
+use super::lane::Lane;
+use super::state::LaneState;
 use crate::pool::Block;
 use crate::sync::{AtomicU32, Ordering};
 

@@ -31,7 +31,7 @@ pub(super) fn two_lanes() -> (Lanes<()>, Arc<Services>) {
         lanes.add(index, HostRef::new(Arc::<Services>::downgrade(&host)));
         let mut instance = Instance::new(AnyPool::Sliced(SlicedPool::new(4096, true)), 16);
         instance.add_page(PageEntry::new(PageId(index.into()), 4096, (), 0, 0), 0);
-        lanes[index].lock().add_instance(0, instance);
+        lanes[index].lock().stock.add_instance(0, instance);
     }
     (lanes, host)
 }
@@ -72,10 +72,10 @@ fn a_block_waits_for_its_scope_and_then_for_other_streams() {
     lanes[0].peek().use_on(&allocation, 1);
     drop(allocation);
     assert!(reserve(&lanes, 0, Request::new(16).within(&scope)).is_none());
-    assert!(!lanes[0].peek().has_outgoing());
+    assert!(!lanes[0].peek().stock.has_outgoing());
     scope.end();
     lanes[0].lock().reap_scopes();
-    let Some(Outgoing::Block { key, lanes: users, .. }) = lanes[0].peek().take_outbox().pop()
+    let Some(Outgoing::Block { key, lanes: users, .. }) = lanes[0].peek().stock.take_outbox().pop()
     else {
         panic!("the block was not handed over");
     };
@@ -113,7 +113,7 @@ fn a_lane_that_changes_catches_up_with_the_ticks_of_the_others() {
     census.add_pool();
     (0..5).for_each(|_| drop(reserve(&lanes, 0, 16.into())));
     census.take(&lanes, |_, _| {});
-    assert_eq!(lanes[1].lock().tick(), 5);
+    assert_eq!(lanes[1].lock().stock.tick(), 5);
 }
 
 #[test]
@@ -154,7 +154,7 @@ fn a_locked_page_is_used_up_in_few_steps_and_is_whole_again_after_its_last_lock(
         lanes[0].lock().unlock_page(0, 0);
     }
     assert!(reserve(&lanes, 0, 4096.into()).is_some());
-    let (splits, _) = lanes[0].peek().instance_mut(0).pool.splits_and_merges();
+    let (splits, _) = lanes[0].peek().stock.instance_mut(0).pool.splits_and_merges();
     assert!(splits < 16, "{splits}");
 }
 
@@ -162,7 +162,8 @@ fn a_locked_page_is_used_up_in_few_steps_and_is_whole_again_after_its_last_lock(
 fn an_instance_checks_its_counters_against_its_blocks() {
     let (lanes, _host) = two_lanes();
     let _live = reserve(&lanes, 0, 64.into());
-    let checks = [64, 80].map(|blocks| lanes[0].peek().instance_mut(0).validate(blocks).is_ok());
+    let checks =
+        [64, 80].map(|blocks| lanes[0].peek().stock.instance_mut(0).validate(blocks).is_ok());
     assert_eq!(checks, [true, false]);
 }
 

@@ -176,7 +176,7 @@ impl<S: ComputeStorage> Arena<S> {
     pub(super) fn close_if_empty(&mut self, device: &mut Device<S>) {
         if let Some(id) = self.addresses.take_if(|_| self.frames.is_empty()) {
             while let Some(lane) = self.members.pop() {
-                self.lanes[lane].lock().instance_mut(self.spec.number).set_range(None);
+                self.lanes[lane].lock().stock.instance_mut(self.spec.number).set_range(None);
             }
             self.range.lock().close();
             device.release_range(id);

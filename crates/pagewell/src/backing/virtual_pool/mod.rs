@@ -76,7 +76,7 @@ impl<S: ComputeStorage> Arena<S> {
     fn admit(&mut self, device: &Device<S>, lane: u32) {
         if let Some(id) = self.addresses.filter(|_| !self.members.contains(lane)) {
             let page = device.entry(id, 0, device.resolve_range(id), 0);
-            self.lanes[lane].lock().instance_mut(self.spec.number).set_range(Some(page));
+            self.lanes[lane].lock().stock.instance_mut(self.spec.number).set_range(Some(page));
             self.members.insert(lane);
         }
     }

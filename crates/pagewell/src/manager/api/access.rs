@@ -42,12 +42,13 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         }
         Error::check_bounds(start..start.saturating_add(len as u64), handle.len())?;
         let binding = handle.bind();
-        let in_encoder =
-            || handle.allocation.lane().peek().open_scopes(handle.id()).any(|scope| !scope.graph);
+        let in_encoder = || {
+            handle.allocation.lane().peek().holds.open_scopes(handle.id()).any(|scope| !scope.graph)
+        };
         if in_encoder() {
             // An encoder that has been submitted may be seen to be so only once its work is done.
             let lane = handle.allocation.lane();
-            let now = Point { lane: lane.index(), tick: lane.lock().next_tick() };
+            let now = Point { lane: lane.index(), tick: lane.lock().stock.next_tick() };
             let _ = self.shared().lock().wait_for(now);
             self.storage().progress();
         }
@@ -67,21 +68,22 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     ) -> Result<(), Error> {
         let mut central = self.shared().lock();
         central.sleep.check_awake()?;
-        let is_orphan = |it: &&Handle<S>| it.allocation.lane().peek().has_outlived_stream(it.id());
+        let is_orphan =
+            |it: &&Handle<S>| it.allocation.lane().peek().ledger.has_outlived_stream(it.id());
         let lane =
             if handles.iter().any(is_orphan) { 0 } else { handles[0].allocation.lane().index() };
         for Handle { allocation, .. } in
             handles.iter().filter(|it| it.allocation.lane().index() != lane)
         {
             let own = allocation.lane();
-            if central.lanes[lane].peek().capture().is_some() {
+            if central.lanes[lane].peek().holds.capture().is_some() {
                 return Err(Error::InvalidState(
                     "this memory's stream is retired, and the default stream cannot take its place during a capture",
                 ));
             }
             // A stream that has taken over the lane found the retired one's work finished.
             if central.fences.stream(own.index()).is_none() {
-                let last = Point { lane: own.index(), tick: own.lock().next_tick() };
+                let last = Point { lane: own.index(), tick: own.lock().stock.next_tick() };
                 if !central.fences.order(lane, last, false) {
                     central.wait_for(last)?;
                 }

@@ -100,7 +100,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         // The last chance to learn what the device has finished.
         for point in central.lanes.present_points(None) {
             if central.fences.passed(point) {
-                central.lanes[point.lane].peek().settle(point.tick);
+                central.lanes[point.lane].peek().stock.settle(point.tick);
             }
         }
         central.fences.begin_capture();
@@ -115,7 +115,7 @@ impl<S: ComputeStorage> Capture<S> {
     pub fn include(&self, stream: StreamId) -> Result<(), Error> {
         let (central, graph) = (self.shared.lock(), self.scope.state());
         let mut state = central.lanes[central.check_stream(stream)?].lock();
-        if state.capture().is_some_and(|other| !Arc::ptr_eq(other, graph)) {
+        if state.holds.capture().is_some_and(|other| !Arc::ptr_eq(other, graph)) {
             return Err(Error::InvalidState("the stream is already in another capture"));
         }
         state.join_capture(graph);
@@ -137,7 +137,12 @@ impl<S: ComputeStorage> Drop for Capture<S> {
     fn drop(&mut self) {
         let mut central = self.shared.lock();
         for lane in central.lanes.iter() {
-            if lane.peek().capture().is_some_and(|graph| Arc::ptr_eq(graph, self.scope.state())) {
+            if lane
+                .peek()
+                .holds
+                .capture()
+                .is_some_and(|graph| Arc::ptr_eq(graph, self.scope.state()))
+            {
                 lane.lock().leave_capture();
             }
         }

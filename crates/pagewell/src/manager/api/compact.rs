@@ -93,7 +93,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         done.bytes_copied += round.bytes;
         let copied = copied.and_then(|()| self.finish_copies(lane));
         done.allocations_moved +=
-            shared.lanes[lane].lock().commit_round(&round, copied == Ok(true));
+            shared.lanes[lane].lock().compactor().commit_round(&round, copied == Ok(true));
         drop(round);
         shared.lock().service_within_caps();
         Ok(copied?)
@@ -103,7 +103,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// place. Returns false if the moves must be given up, as when a capture has begun meanwhile.
     fn finish_copies(&self, lane: u32) -> Result<bool, StorageError> {
         let mut central = self.shared().lock();
-        let after = Point { lane, tick: central.lanes[lane].lock().next_tick() };
+        let after = Point { lane, tick: central.lanes[lane].lock().stock.next_tick() };
         match central.wait_for(after) {
             // A browser cannot wait, and need not: its one stream keeps all work in order.
             Err(StorageError::Unsupported(_)) => {
@@ -128,13 +128,13 @@ fn plan_round<S: ComputeStorage>(
     budget: u64,
 ) -> Option<Round<S::Resource>> {
     let largest_page = central.largest_new_page(pool);
-    let plan = central.lanes[lane].lock().plan_round(pool, budget, largest_page);
+    let plan = central.lanes[lane].lock().compactor().plan_round(pool, budget, largest_page);
     match plan {
         CompactionPlan::Ready(round) => Some(round),
         CompactionPlan::NeedsPage(pages, size) => {
             let (backing, device, _) = central.backing(pool);
             backing.add_free(device, lane, size, false).ok()?;
-            central.lanes[lane].lock().plan_to_empty(pool, &pages)
+            central.lanes[lane].lock().compactor().plan_to_empty(pool, &pages)
         }
         CompactionPlan::Nothing => None,
     }

@@ -187,7 +187,7 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
         let resize = |central: &mut Central<S>, exact| {
             central.sleep.check_awake().map_err(Refusal::Fatal)?;
             let users = || {
-                let others = lane.peek().lanes_to_fence(id);
+                let others = lane.peek().holds.lanes_to_fence(id);
                 shared.lanes.present_points(
                     others.map(|others| [others, alloc::vec![lane.index()]].concat()),
                 )
@@ -251,7 +251,7 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
         // The streams that used the old memory are taken to use the new.
         let (own, lanes) = (
             handle.allocation.lane(),
-            self.handle.allocation.lane().peek().other_lanes(self.handle.id()),
+            self.handle.allocation.lane().peek().holds.other_lanes(self.handle.id()),
         );
         let mut state = own.peek();
         for lane in lanes.into_iter().filter(|&lane| lane != own.index()) {

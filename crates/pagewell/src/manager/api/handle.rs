@@ -102,13 +102,15 @@ impl<S: ComputeStorage> Handle<S> {
         if stream.lane == lane.index() {
             let mut state = lane.peek();
             state.touch(slot);
-            return (state.serial == Some(stream.serial)).then_some(()).ok_or(Error::UnknownStream);
+            return (state.ledger.serial() == Some(stream.serial))
+                .then_some(())
+                .ok_or(Error::UnknownStream);
         }
         let host = lane.peek().host().ok_or(Error::UnknownStream)?;
         let graph = host.capture_of(stream)?;
         let mut state = lane.peek();
         graph.map_or(Ok(()), |graph| state.use_in(slot, &graph))?;
-        if state.use_on(slot, stream.lane) && state.is_recording() {
+        if state.use_on(slot, stream.lane) && state.gates.is_recording() {
             drop(state);
             host.record_use(self.id(), stream.lane);
         }
@@ -139,7 +141,7 @@ impl<S: ComputeStorage> Handle<S> {
     /// Whether a scope that is still open uses the memory. If so, a write that goes straight to the
     /// stream would overtake that scope's commands.
     pub fn is_in_open_scope(&self) -> bool {
-        self.allocation.lane().peek().open_scopes(self.id()).next().is_some()
+        self.allocation.lane().peek().holds.open_scopes(self.id()).next().is_some()
     }
 }
 

@@ -73,7 +73,7 @@ impl<S: ComputeStorage> MemoryLock<S> {
         for lane in self.shared.lanes.iter() {
             let mut state = lane.lock();
             let pages =
-                state.instance(pool).into_iter().flat_map(|instance| instance.pages().iter());
+                state.stock.instance(pool).into_iter().flat_map(|instance| instance.pages().iter());
             let keys: Vec<u32> =
                 pages.filter(|(_, page)| page.id == id).map(|(key, _)| key).collect();
             keys.iter().for_each(|&key| state.lock_page(pool, key));

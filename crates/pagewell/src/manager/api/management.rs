@@ -193,7 +193,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         if let Some(mut central) = self.shared().try_lock()
             && let Ok(lane) = central.check_stream(stream)
         {
-            let tick = central.lanes[lane].peek().tick();
+            let tick = central.lanes[lane].peek().stock.tick();
             central.fences.passed(Point { lane, tick });
         }
     }

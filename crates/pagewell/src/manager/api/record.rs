@@ -19,7 +19,7 @@ impl<S: ComputeStorage> Shared<S> {
 
     pub(super) fn record_alloc(&self, slot: &Slot<S::Resource>) {
         let mut state = slot.lane().peek();
-        if state.is_recording() {
+        if state.gates.is_recording() {
             let row = self.alloc_row(slot.lane().index(), &state.entry_of(slot));
             drop(state);
             self.record(|recorder| recorder.alloc(&row));
@@ -32,7 +32,7 @@ impl<S: ComputeStorage> Shared<S> {
         let replaced = current.replace(recorder.clone());
         for lane in self.lanes.iter() {
             let mut state = lane.peek();
-            state.set_recording(true);
+            state.gates.set_recording(true);
             let entries = state.entries();
             drop(state);
             for entry in entries.iter().filter(|entry| !entry.pending) {
@@ -61,7 +61,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 
     /// Ends the recording, if there is one, and returns the error that cut it short.
     pub fn stop_recording(&self) -> io::Result<()> {
-        self.shared().lock().lanes.iter().for_each(|lane| lane.peek().set_recording(false));
+        self.shared().lock().lanes.iter().for_each(|lane| lane.peek().gates.set_recording(false));
         let recorder = self.shared().recorder.lock().take();
         recorder.map_or(Ok(()), |recorder| recorder.finish())
     }

@@ -185,7 +185,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 
 impl<S: ComputeStorage> Locked<'_, S> {
     fn set_asleep(&mut self, asleep: bool) {
-        self.lanes.iter().for_each(|lane| lane.peek().set_asleep(asleep));
+        self.lanes.iter().for_each(|lane| lane.peek().gates.set_asleep(asleep));
     }
 
     /// Submits the copies of some frames to the default stream. Returns the point after them.
@@ -200,7 +200,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
         // SAFETY: no frame and no page on the host is released until `last_copy` has passed.
         let copied = self.unlocked(|storage| unsafe { storage.copy(&stream, &copies) });
         let point =
-            self.fences.on_stream(Point { lane: 0, tick: self.lanes[0].lock().next_tick() });
+            self.fences.on_stream(Point { lane: 0, tick: self.lanes[0].lock().stock.next_tick() });
         self.sleep.note_copy(point);
         // This records a fence now, which then covers no later copy.
         self.fences.passed(point);

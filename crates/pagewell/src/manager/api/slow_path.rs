@@ -37,15 +37,15 @@ impl<S: ComputeStorage> Shared<S> {
             }
             state = lane.lock();
         }
-        if state.has_ended_scopes() {
+        if state.holds.has_ended_scopes() {
             // What they held may fit better than what is free already.
             drop(state);
             self.try_lock().iter_mut().for_each(|central| central.service_within_caps());
             state = lane.lock();
         }
-        if state.serial != Some(request.stream.serial) {
+        if state.ledger.serial() != Some(request.stream.serial) {
             return Err(Error::UnknownStream);
-        } else if state.is_asleep() {
+        } else if state.gates.is_asleep() {
             return Err(Error::Asleep);
         }
         let ask = self.router.route(request).and_then(|route| route.ask(request));

@@ -6,8 +6,10 @@
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use super::lane::LaneState;
-use super::slot::{Hold, Listed, MOVING, Record};
+use super::holds::Holds;
+use super::slot::{Hold, Listed, MOVING, Record, Slots};
+use super::state::LaneState;
+use super::stock::Stock;
 use crate::pool::Block;
 use crate::storage::CopyRange;
 
@@ -42,7 +44,20 @@ pub(crate) enum Plan<R> {
     Nothing,
 }
 
-impl<R: Clone> LaneState<R> {
+/// The parts of a lane that moves concern.
+pub(crate) struct Compactor<'a, R> {
+    slots: &'a mut Slots<R>,
+    stock: &'a mut Stock<R>,
+    holds: &'a mut Holds,
+}
+
+impl<R> LaneState<R> {
+    pub(crate) fn compactor(&mut self) -> Compactor<'_, R> {
+        Compactor { slots: &mut self.slots, stock: &mut self.stock, holds: &mut self.holds }
+    }
+}
+
+impl<R: Clone> Compactor<'_, R> {
     /// Plans moves of at most `max_copied` bytes that empty some pages. A new page may have at most
     /// `largest_page` bytes.
     pub(crate) fn plan_round(
@@ -67,7 +82,9 @@ impl<R: Clone> LaneState<R> {
             let pages = self.fit_in_new_page(pool, &sparse, largest_page);
             return pages.iter().map(|page| page.size - page.live).sum();
         };
-        moves.into_iter().for_each(|(_, target)| self.instance_mut(pool).pool.free(&target, 0));
+        moves
+            .into_iter()
+            .for_each(|(_, target)| self.stock.instance_mut(pool).pool.free(&target, 0));
         emptied
     }
 
@@ -78,7 +95,7 @@ impl<R: Clone> LaneState<R> {
         sparse: &[Sparse],
         max_copied: u64,
     ) -> Option<(u64, Moves)> {
-        let (mut room, mut left) = (self.instance_mut(pool).free_bytes(), max_copied);
+        let (mut room, mut left) = (self.stock.instance_mut(pool).free_bytes(), max_copied);
         // Emptying a page takes its holes away, and fills as many bytes elsewhere as it has live.
         let fits = |page: &&Sparse| {
             let fits = page.size <= room && page.live <= left;
@@ -102,7 +119,7 @@ impl<R: Clone> LaneState<R> {
         sparse: &'a [Sparse],
         largest: u64,
     ) -> Vec<&'a Sparse> {
-        let (possible, mut live) = (self.instance_mut(pool).pool.takes_any_page_size(), 0);
+        let (possible, mut live) = (self.stock.instance_mut(pool).pool.takes_any_page_size(), 0);
         let worthwhile = |page: &&Sparse| {
             let take = page.live <= page.size / 4 * 3
                 && live + page.live <= largest.min(page.size.max(live));
@@ -128,7 +145,7 @@ impl<R: Clone> LaneState<R> {
             let (kept, freed) =
                 if moves { (*target, record.block) } else { (record.block, *target) };
             (record.block, record.flags) = (kept, record.flags & !MOVING);
-            self.free_block(round.pool, freed);
+            self.stock.free_block(round.pool, freed);
             u64::from(moves)
         };
         round.moves.iter().map(commit).sum()
@@ -138,16 +155,16 @@ impl<R: Clone> LaneState<R> {
     fn sparse_pages(&mut self, pool: usize) -> Vec<Sparse> {
         let mut pages: BTreeMap<u32, Sparse> = BTreeMap::new();
         for listed in self.slots.list() {
-            if usize::from(listed.record.pool) == pool && self.is_movable(&listed) {
+            if usize::from(listed.record.pool) == pool && self.holds.is_movable(&listed) {
                 let key = listed.record.block.page;
-                let size = self.instance_mut(pool).pages()[key].size;
+                let size = self.stock.instance_mut(pool).pages()[key].size;
                 let empty = Sparse { key, size, live: 0, allocations: Vec::new() };
                 let page = pages.entry(key).or_insert(empty);
                 page.live += listed.record.block.size;
                 page.allocations.push(listed);
             }
         }
-        let entries = self.instance_mut(pool).pages();
+        let entries = self.stock.instance_mut(pool).pages();
         let can_empty = |page: &Sparse| {
             entries[page.key].users() as usize == page.allocations.len()
                 && !entries[page.key].preallocated
@@ -162,7 +179,7 @@ impl<R: Clone> LaneState<R> {
     fn find_targets(&mut self, pool: usize, pages: &[&Sparse]) -> Option<Moves> {
         let mut movers: Vec<&Listed> = pages.iter().flat_map(|page| &page.allocations).collect();
         movers.sort_by_key(|listed| core::cmp::Reverse(listed.record.block.size));
-        let instance = self.instance_mut(pool);
+        let instance = self.stock.instance_mut(pool);
         let holes: Vec<Block> =
             pages.iter().flat_map(|page| instance.pool.take_holes(page.key)).collect();
         let place = |listed: &&Listed| {
@@ -180,14 +197,14 @@ impl<R: Clone> LaneState<R> {
     }
 
     fn begin_round(&mut self, pool: usize, moves: Moves) -> Round<R> {
-        let alignment = self.instance_mut(pool).alignment;
+        let alignment = self.stock.instance_mut(pool).alignment;
         let mut round = Round { pool, moves: Vec::new(), copies: Vec::new(), bytes: 0 };
         for (listed, target) in moves {
             let hold = self.slots.hold_listed(&listed).expect("the lane has been locked since");
-            self.instance_mut(pool).enter(target.page);
+            self.stock.instance_mut(pool).enter(target.page);
             self.slots.record(&hold).flags |= MOVING;
             let [from, to] = [listed.record, Record { block: target, ..listed.record }]
-                .map(|record| self.place_of(&record))
+                .map(|record| self.stock.place_of(&record))
                 .map(|place| (place.resource, place.offset));
             let size = listed.len.max(1).next_multiple_of(alignment);
             round.copies.push(CopyRange::new(from, to, size));

@@ -8,9 +8,13 @@ use crate::stream::{Allocation, Instance, Lanes, PageEntry};
 fn lane_with(pages: &[(u64, u64)]) -> (Lanes<()>, Vec<Allocation<()>>) {
     let (lanes, _) = two_lanes();
     let pool = AnyPool::Sliced(SlicedPool::new(1 << 20, false));
-    lanes[0].lock().add_instance(0, Instance::new(pool, 16));
+    lanes[0].lock().stock.add_instance(0, Instance::new(pool, 16));
     let fill = |&(size, live): &(u64, u64)| {
-        lanes[0].lock().instance_mut(0).add_page(PageEntry::new(PageId(size), size, (), 0, 0), 0);
+        lanes[0]
+            .lock()
+            .stock
+            .instance_mut(0)
+            .add_page(PageEntry::new(PageId(size), size, (), 0, 0), 0);
         [live, size - live].map(|size| reserve(&lanes, 0, size.into()).unwrap()).into()
     };
     let (live, _fillers): (Vec<_>, Vec<_>) = pages.iter().map(fill).unzip();
@@ -19,7 +23,7 @@ fn lane_with(pages: &[(u64, u64)]) -> (Lanes<()>, Vec<Allocation<()>>) {
 
 fn sparse(pages: &[(u64, u64)]) -> Vec<u32> {
     let (lanes, live) = lane_with(pages);
-    let keys = lanes[0].lock().sparse_pages(0).iter().map(|page| page.key).collect();
+    let keys = lanes[0].lock().compactor().sparse_pages(0).iter().map(|page| page.key).collect();
     drop(live);
     keys
 }
@@ -27,7 +31,7 @@ fn sparse(pages: &[(u64, u64)]) -> Vec<u32> {
 /// The bytes that a round would copy into holes, or the size of the page that it needs.
 fn planned(pages: &[(u64, u64)], max_copied: u64, largest_page: u64) -> Option<Result<u64, u64>> {
     let (lanes, _live) = lane_with(pages);
-    let plan = lanes[0].lock().plan_round(0, max_copied, largest_page);
+    let plan = lanes[0].lock().compactor().plan_round(0, max_copied, largest_page);
     match plan {
         Plan::Ready(round) => Some(Ok(round.bytes)),
         Plan::NeedsPage(_, size) => Some(Err(size)),
@@ -69,7 +73,10 @@ fn a_new_page_is_asked_for_where_it_would_be_a_quarter_smaller() {
 fn the_gain_of_a_round_is_known_without_changing_anything() {
     for (pages, gain) in [(&[(1024, 64), (2048, 1920)][..], 1024), (&[(1024, 64)], 960)] {
         let (lanes, _live) = lane_with(pages);
-        assert_eq!([(); 2].map(|()| lanes[0].lock().compactable_bytes(0, 9999)), [gain; 2]);
+        assert_eq!(
+            [(); 2].map(|()| lanes[0].lock().compactor().compactable_bytes(0, 9999)),
+            [gain; 2]
+        );
     }
 }
 
@@ -77,14 +84,14 @@ fn the_gain_of_a_round_is_known_without_changing_anything() {
 fn an_allocation_moves_only_if_it_was_copied_and_not_used_and_can_then_move_again() {
     for (copied, used) in [(true, false), (false, false), (true, true)] {
         let (lanes, live) = lane_with(&[(1024, 64), (2048, 1024)]);
-        let plan = lanes[0].lock().plan_round(0, u64::MAX, 0);
+        let plan = lanes[0].lock().compactor().plan_round(0, u64::MAX, 0);
         let Plan::Ready(round) = plan else { panic!("the small page can be emptied") };
         if used {
             lanes[0].peek().touch(&live[0]);
         }
-        let moved = lanes[0].lock().commit_round(&round, copied);
+        let moved = lanes[0].lock().compactor().commit_round(&round, copied);
         drop(round);
         assert_eq!(moved, u64::from(copied && !used));
-        assert_eq!(lanes[0].lock().sparse_pages(0).len() as u64, 2 - moved);
+        assert_eq!(lanes[0].lock().compactor().sparse_pages(0).len() as u64, 2 - moved);
     }
 }

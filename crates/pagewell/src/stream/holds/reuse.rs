@@ -3,95 +3,115 @@
 //! To a request within the scope, those blocks and the pool's holes are all free memory. It gets the
 //! tighter fit of the two or, at a miss, a *run*: blocks and holes that lie side by side.
 
+use super::Holds;
 use super::scope_pool::ScopePool;
 use crate::pool::Block;
 use crate::scope::ScopeState;
-use crate::stream::lane::{Ask, LaneState};
+use crate::stream::ask::Ask;
+use crate::stream::stock::Stock;
 use crate::sync::Arc;
 
 /// Where a [`ScopePool`] is: the position of its scope, and its own among that scope's pools.
 type Position = (usize, usize);
 
-impl<R> LaneState<R> {
+impl Holds {
     /// Adds a pending block to a scope's pool, joined with its neighbours there.
-    pub(super) fn give_to_scope(&mut self, scope: usize, pool: usize, mut key: u32) {
-        let (holds, instance) = (&mut self.holds, self.pools[pool].as_mut());
-        let Some(instance) = instance else { return };
-        let reusable = &mut holds.scopes[scope].reusable;
+    pub(super) fn give_to_scope<R>(
+        &mut self,
+        stock: &mut Stock<R>,
+        scope: usize,
+        pool: usize,
+        mut key: u32,
+    ) {
+        let instance = stock.instance_mut(pool);
+        let reusable = &mut self.scopes[scope].reusable;
         let at = reusable.iter().position(|(number, _)| *number == pool).unwrap_or_else(|| {
-            let spare = holds.spare_pools.iter().position(|(number, _)| *number == pool);
+            let spare = self.spare_pools.iter().position(|(number, _)| *number == pool);
             let new = || (pool, ScopePool::new(instance.pool.nested()));
-            reusable.push(spare.map_or_else(new, |at| holds.spare_pools.swap_remove(at)));
+            reusable.push(spare.map_or_else(new, |at| self.spare_pools.swap_remove(at)));
             reusable.len() - 1
         });
-        let [below, above] = reusable[at].1.neighbours(holds.pending[key].record.block);
+        let [below, above] = reusable[at].1.neighbours(self.pending[key].record.block);
         for neighbour in [below, above].into_iter().flatten() {
             let [lower, upper] =
                 if Some(neighbour) == below { [neighbour, key] } else { [key, neighbour] };
-            let block = |key: u32| holds.pending[key].record.block;
+            let block = |key: u32| self.pending[key].record.block;
             let Some(joined) = instance.pool.join(block(lower), block(upper)) else { continue };
-            holds.scopes[scope].reusable[at]
+            self.scopes[scope].reusable[at]
                 .1
-                .remove(neighbour, holds.pending[neighbour].record.block);
-            holds.remove_pending(upper);
-            holds.pending[lower].record.block = joined;
+                .remove(neighbour, self.pending[neighbour].record.block);
+            self.remove_pending(upper);
+            self.pending[lower].record.block = joined;
             // The joined block still uses the page.
             instance.leave(joined.page, 0);
             key = lower;
         }
-        holds.scopes[scope].reusable[at].1.add(key, holds.pending[key].record.block);
+        self.scopes[scope].reusable[at].1.add(key, self.pending[key].record.block);
     }
 
     /// Lets a new graph of a pool reuse the temporaries that the earlier ones could not, such as those
     /// that several of their streams used. It never runs beside them.
-    pub(super) fn offer_to_next_graph(&mut self, graphs: &Arc<ScopeState>) {
-        let Some(scope) = self.holds.position_of(graphs) else { return };
-        for key in core::mem::take(&mut self.holds.scopes[scope].others) {
-            let pending = &self.holds.pending[key];
+    pub(super) fn offer_to_next_graph<R>(
+        &mut self,
+        stock: &mut Stock<R>,
+        graphs: &Arc<ScopeState>,
+    ) {
+        let Some(scope) = self.position_of(graphs) else { return };
+        for key in core::mem::take(&mut self.scopes[scope].others) {
+            let pending = &self.pending[key];
             let (pool, page) = (usize::from(pending.record.pool), pending.record.block.page);
             if pending.users.is_graph_temporary()
-                && !self.instance_mut(pool).pages()[page].single_use
+                && !stock.instance_mut(pool).pages()[page].single_use
             {
-                self.give_to_scope(scope, pool, key);
+                self.give_to_scope(stock, scope, pool, key);
             } else {
-                self.holds.scopes[scope].others.push(key);
+                self.scopes[scope].others.push(key);
             }
         }
     }
 
     /// Where the request's scope keeps the blocks of its pool, if it is open and has any.
     fn scope_pool_of(&self, ask: &Ask<'_>) -> Option<Position> {
-        let open = self.holds.scope_of(ask.request).filter(|scope| scope.is_open())?;
-        let scope = self.holds.position_of(open.owner())?;
-        let pools = &self.holds.scopes[scope].reusable;
+        let open = self.scope_of(ask.request).filter(|scope| scope.is_open())?;
+        let scope = self.position_of(open.owner())?;
+        let pools = &self.scopes[scope].reusable;
         Some((scope, pools.iter().position(|(pool, _)| *pool == ask.pool)?))
     }
 
     fn scope_pool(&mut self, (scope, pool): Position) -> &mut ScopePool {
-        &mut self.holds.scopes[scope].reusable[pool].1
+        &mut self.scopes[scope].reusable[pool].1
     }
 
     /// The block of the request's scope that fits it best, unless the pool has a hole that fits
     /// better. It counts as a user of its page.
-    pub(in crate::stream) fn take_from_scope(&mut self, ask: &Ask<'_>) -> Option<Block> {
+    pub(in crate::stream) fn take_from_scope<R>(
+        &mut self,
+        stock: &mut Stock<R>,
+        ask: &Ask<'_>,
+    ) -> Option<Block> {
         let at = self.scope_pool_of(ask)?;
         let (key, size) = self.scope_pool(at).choose(ask.size)?;
-        let (block, instance) = (self.holds.pending[key].record.block, self.instance(ask.pool)?);
+        let (block, instance) = (self.pending[key].record.block, stock.instance(ask.pool)?);
         let room = instance.pool.with_holes(block).size;
         let suits = !instance.pages()[block.page].is_locked()
             && !instance.pool.is_oversized(block.page, room, ask.size)
             && !instance.pool.has_tighter_hole(block, ask.size);
-        suits.then(|| self.cut(at, ask.pool, key, size))
+        suits.then(|| self.cut(stock, at, ask.pool, key, size))
     }
 
     /// Like `take_from_scope`, from the shortest run that is long enough. It takes time in
     /// proportion to the scope's blocks. Only if `oversized` may the run be a whole page that the pool
     /// would keep from so small a request.
-    pub(in crate::stream) fn take_run(&mut self, ask: &Ask<'_>, oversized: bool) -> Option<Block> {
+    pub(in crate::stream) fn take_run<R>(
+        &mut self,
+        stock: &mut Stock<R>,
+        ask: &Ask<'_>,
+        oversized: bool,
+    ) -> Option<Block> {
         let at @ (scope, pool) = self.scope_pool_of(ask)?;
-        let instance = self.instance(ask.pool).filter(|instance| instance.pool.can_widen())?;
-        let blocks = &self.holds.scopes[scope].reusable[pool].1;
-        let span = |key: u32| instance.pool.with_holes(self.holds.pending[key].record.block);
+        let instance = stock.instance(ask.pool).filter(|instance| instance.pool.can_widen())?;
+        let blocks = &self.scopes[scope].reusable[pool].1;
+        let span = |key: u32| instance.pool.with_holes(self.pending[key].record.block);
         let runs = blocks.keys().filter_map(|first| {
             let start = span(first);
             let is_first = blocks.neighbours(start)[0].is_none();
@@ -105,34 +125,41 @@ impl<R> LaneState<R> {
             suits.then_some((size, first))
         });
         let (_, key) = runs.min()?;
-        while let block = self.holds.pending[key].record.block
+        while let block = self.pending[key].record.block
             && block.size < ask.size
         {
             self.scope_pool(at).remove(key, block);
-            let instance = self.instance_mut(ask.pool);
+            let instance = stock.instance_mut(ask.pool);
             let wider = instance.pool.widen(block, ask.size);
             instance.pending += wider.size - block.size;
-            self.holds.pending[key].record.block = wider;
+            self.pending[key].record.block = wider;
             // The first block of a run keeps its key when the next is joined to it.
-            self.give_to_scope(scope, ask.pool, key);
+            self.give_to_scope(stock, scope, ask.pool, key);
         }
-        Some(self.cut(at, ask.pool, key, ask.size))
+        Some(self.cut(stock, at, ask.pool, key, ask.size))
     }
 
     /// Takes the first `size` bytes of a scope's block, or all of it if the pool cannot split it.
-    fn cut(&mut self, at: Position, pool: usize, key: u32, size: u64) -> Block {
-        let mut block = self.holds.pending[key].record.block;
+    fn cut<R>(
+        &mut self,
+        stock: &mut Stock<R>,
+        at: Position,
+        pool: usize,
+        key: u32,
+        size: u64,
+    ) -> Block {
+        let mut block = self.pending[key].record.block;
         self.scope_pool(at).remove(key, block);
-        let instance = self.instance_mut(pool);
+        let instance = stock.instance_mut(pool);
         match (size < block.size).then(|| instance.pool.split(block, size)).flatten() {
             Some((lower, rest)) => {
                 instance.enter(block.page);
                 self.scope_pool(at).add(key, rest);
-                (block, self.holds.pending[key].record.block) = (lower, rest);
+                (block, self.pending[key].record.block) = (lower, rest);
             }
-            None => _ = self.holds.remove_pending(key),
+            None => _ = self.remove_pending(key),
         }
-        self.instance_mut(pool).pending -= block.size;
+        stock.instance_mut(pool).pending -= block.size;
         block
     }
 }

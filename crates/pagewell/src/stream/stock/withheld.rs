@@ -7,22 +7,31 @@
 
 use alloc::vec::Vec;
 
+use super::Stock;
 use crate::pool::Block;
-use crate::stream::lane::LaneState;
 
 #[derive(Default)]
-pub(in crate::stream) struct Withheld {
+pub(super) struct Withheld {
     /// Each with its pool. They count as users of their pages.
-    pub(in crate::stream) blocks: Vec<(usize, Block)>,
+    blocks: Vec<(usize, Block)>,
     /// The pool and key of each page that was locked, since its pool would not hand over every hole.
     pages: Vec<(usize, u32)>,
 }
 
-impl<R> LaneState<R> {
-    pub(super) fn withhold_free_memory(&mut self) {
-        let withheld = &mut self.holds.withheld;
-        for (pool, instance) in self.pools.iter_mut().enumerate() {
-            let Some(instance) = instance else { continue };
+impl Withheld {
+    pub(super) fn add(&mut self, pool: usize, block: Block) {
+        self.blocks.push((pool, block));
+    }
+}
+
+impl<R> Stock<R> {
+    pub(in crate::stream) fn is_capturing(&self) -> bool {
+        self.withheld.is_some()
+    }
+
+    pub(in crate::stream) fn begin_capture(&mut self) {
+        let (mut withheld, is_settled) = (Withheld::default(), self.is_settled());
+        for (pool, instance) in self.instances_mut().filter(|_| !is_settled) {
             if let Some(range) = instance.pool.range_mut() {
                 range.withhold(true);
                 continue;
@@ -38,11 +47,11 @@ impl<R> LaneState<R> {
                 withheld.pages.extend(keys.into_iter().map(|key| (pool, key)));
             }
         }
+        self.withheld = Some(withheld);
     }
 
-    /// The capture has ended.
-    pub(super) fn return_withheld_memory(&mut self) {
-        let Withheld { blocks, pages } = core::mem::take(&mut self.holds.withheld);
+    pub(in crate::stream) fn end_capture(&mut self) {
+        let Withheld { blocks, pages } = self.withheld.take().unwrap_or_default();
         let ranges = self.pools.iter_mut().flatten().filter_map(|it| it.pool.range_mut());
         ranges.for_each(|range| range.withhold(false));
         blocks.into_iter().for_each(|(pool, block)| self.free_block(pool, block));

@@ -1,0 +1,182 @@
+//! The steps of a miss, in the order in which they are tried.
+
+use alloc::vec::Vec;
+
+use super::{Miss, Step, Stepped, Urgency};
+use crate::backing::{Means, Offer, Refusal};
+use crate::manager::reclaim::Reclaim;
+use crate::manager::shared::Locked;
+use crate::manager::wait::Wait;
+use crate::policy::{Cost, Situation};
+use crate::storage::ComputeStorage;
+use crate::stream::Ask;
+
+/// A miss polls the fences of at most this many other lanes, which bounds its cost.
+const POLLED_LANES: usize = 8;
+
+impl Miss<'_> {
+    /// Finishes what no longer waits for the device, and uses what is known to need no wait.
+    pub(super) fn use_free_memory<S: ComputeStorage>(
+        &mut self,
+        central: &mut Locked<'_, S>,
+    ) -> Stepped<S> {
+        central.service();
+        if central.awaits_device() {
+            unless_passed!(self.place(central));
+            central.progress();
+        }
+        self.reuse(central, false)
+    }
+
+    /// Spends the slack on new memory, which saves the calls and the fences of the steps below.
+    pub(super) fn grow_within_target<S: ComputeStorage>(
+        &mut self,
+        central: &mut Locked<'_, S>,
+    ) -> Stepped<S> {
+        if central.fences.take_stall() {
+            self.pay(central, Cost::Stall);
+        }
+        let unbounded = Situation { most: u64::MAX, ..self.situation(central, 1) };
+        if self.has_grown || self.is_refused() || !central.footprint.is_within_target(&unbounded) {
+            return Ok(Step::Passed);
+        }
+        central.device.survey(self.ask.request.kind);
+        let Some(offer) = self.offer(central, Means::GrowWhole, false) else {
+            return Ok(Step::Passed);
+        };
+        let at = self.situation(central, offer.growth);
+        if !central.footprint.is_within_target(&at) {
+            return Ok(Step::Passed);
+        }
+        unless_passed!(self.try_mapping_again(central));
+        match self.accept(central, Some(offer)) {
+            // The device is fuller than the policy knew, but a later step may still do.
+            Err(Refusal::Limit | Refusal::Storage) => Ok(Step::Passed),
+            outcome => outcome,
+        }
+    }
+
+    /// Polls the fences of the lanes that have free memory, and uses what they have finished with.
+    pub(super) fn use_finished_memory<S: ComputeStorage>(
+        &mut self,
+        central: &mut Locked<'_, S>,
+    ) -> Stepped<S> {
+        let mut polled = Vec::new();
+        while polled.len() < POLLED_LANES {
+            let (backing, device, fences) = central.backing(self.ask.pool);
+            let Some(point) = backing.next_donor(device, &self.ask, &polled) else { break };
+            polled.push(point.lane);
+            self.has_seen_busy |= !fences.passed(point);
+            if backing.settle(device, point, fences.last_done(point.lane)) {
+                self.pay(central, Cost::Calls(self.costs(central).fence));
+                unless_passed!(self.reuse(central, false));
+            }
+        }
+        Ok(Step::Passed)
+    }
+
+    /// Makes the stream wait on the device: for those that use its own dropped blocks, then for those that have
+    /// free memory, and then for those that use any dropped block.
+    pub(super) fn use_busy_memory<S: ComputeStorage>(
+        &mut self,
+        central: &mut Locked<'_, S>,
+    ) -> Stepped<S> {
+        if !self.takes_busy(central) {
+            return Ok(Step::Passed);
+        }
+        while self.free_oldest_block(central, Some(self.ask.lane)) {
+            unless_passed!(self.reuse(central, false));
+        }
+        loop {
+            unless_passed!(self.reuse(central, true));
+            if !self.free_oldest_block(central, None) {
+                return Ok(Step::Passed);
+            }
+        }
+    }
+
+    /// Stitches free frames together, or borrows a hole in another lane's page.
+    pub(super) fn rearrange<S: ComputeStorage>(
+        &mut self,
+        central: &mut Locked<'_, S>,
+    ) -> Stepped<S> {
+        let offer = self.offer(central, Means::Rearrange, self.takes_busy(central));
+        if let Some(Offer { maps: maps @ 1.., .. }) = offer {
+            self.pay(central, Cost::Stitch(maps.saturating_mul(self.costs(central).map)));
+        }
+        match self.accept(central, offer) {
+            // It is out of addresses for stitches until old ones are unmapped, which would take a wait.
+            Err(Refusal::Storage) if self.urgency == Urgency::Calm => {
+                self.grow_by(central, Means::GrowWhole)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Evicts old pages, and waits for them if it may, so that growing stays within the target.
+    pub(super) fn make_room<S: ComputeStorage>(
+        &mut self,
+        central: &mut Locked<'_, S>,
+    ) -> Stepped<S> {
+        let Ask { lane, pool, request, .. } = self.ask;
+        // What was evicted is better used than left waiting, if this miss cannot wait for its release.
+        if (self.urgency == Urgency::Calm || central.fences.in_capture()) && central.take_back(pool)
+        {
+            return Ok(Step::Changed);
+        }
+        central.device.survey(request.kind);
+        let offer = self.offer(central, Means::GrowLeast, self.takes_busy(central));
+        let Some(Offer { growth, is_regrowth, .. }) = offer.filter(|_| !self.is_refused()) else {
+            return Ok(Step::Passed);
+        };
+        if growth > central.device.room()
+            && let Some(refusal) = Reclaim::foresee(central, request)
+        {
+            return Err(refusal);
+        }
+        let at = self.situation(central, growth);
+        // At the ceiling no slack can end the round of releasing a large page and creating a smaller one.
+        if is_regrowth
+            && central.footprint.would_pass_ceiling(&at)
+            && central.lanes[lane]
+                .lock()
+                .stock
+                .instance_mut(pool)
+                .pool
+                .open_oversized(self.ask.size)
+        {
+            unless_passed!(self.place(central));
+        }
+        if let Some(cost) = central.make_room(pool, &at) {
+            let at = self.situation(central, growth);
+            let waits = self.may_wait
+                && self.urgency > Urgency::Calm
+                && !central.footprint.is_within_target(&at)
+                && central.footprint.is_worth_waiting(&at, self.waits)
+                && central.awaits_device();
+            if is_regrowth {
+                self.pay(central, Cost::Calls(cost));
+            }
+            if waits {
+                return Ok(Step::Waits(Wait::Room));
+            }
+        }
+        // A large page that the request's own scope holds cannot be evicted, so pinning it is better than
+        // growing past the target.
+        let at = self.situation(central, growth);
+        let pins = !central.footprint.is_within_target(&at);
+        let placed = central.lanes[lane].place_miss(&self.ask, pins).map_err(Refusal::Fatal)?;
+        Ok(placed.map_or(Step::Passed, Step::Served))
+    }
+
+    pub(super) fn grow<S: ComputeStorage>(&mut self, central: &mut Locked<'_, S>) -> Stepped<S> {
+        unless_passed!(self.try_mapping_again(central));
+        let step = self.add_memory(central)?;
+        // Memory that is in flight is as much the workload's need as memory that is live.
+        if self.urgency == Urgency::Calm && (self.has_seen_busy || !central.backlog.is_empty()) {
+            let total = central.device.budget.total();
+            central.footprint.observe(total.reserved - total.leaving);
+        }
+        Ok(step)
+    }
+}

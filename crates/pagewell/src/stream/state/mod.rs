@@ -1,0 +1,250 @@
+//! The parts of a lane, and what takes several of them at once: a reserve, and a free.
+
+mod uses;
+mod views;
+
+use core::time::Duration;
+
+pub(crate) use self::views::Contents;
+#[cfg(feature = "std")]
+pub(crate) use self::views::Entry;
+use super::ask::Ask;
+use super::gates::{Gates, Visit};
+use super::gauge::Level;
+use super::holds::Holds;
+use super::host::{AfterDrop, Host, HostRef};
+use super::instance::PageEntry;
+use super::ledger::Ledger;
+use super::slot::{Allocation, HAS_USERS, PINNED, Record, Slots, WHOLE};
+use super::stock::Stock;
+use crate::pool::Block;
+use crate::sync::Arc;
+
+pub(crate) struct LaneState<R> {
+    pub(super) slots: Slots<R>,
+    pub(crate) stock: Stock<R>,
+    pub(crate) ledger: Ledger,
+    pub(crate) holds: Holds,
+    pub(crate) gates: Gates,
+    /// While the lane is in the change list: the link to the lane before it.
+    pub(super) changed: Option<u32>,
+    pub(super) host: HostRef,
+}
+
+/// A reserve.
+impl<R> LaneState<R> {
+    pub(super) fn new(index: u32, host: HostRef) -> Self {
+        Self {
+            slots: Slots::new(),
+            stock: Stock::new(),
+            ledger: Ledger::new(index),
+            holds: Holds::default(),
+            gates: Gates::default(),
+            changed: None,
+            host,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn hit(
+        &mut self,
+        serial: u32,
+        pool: usize,
+        size: u64,
+        len: u64,
+    ) -> Option<Allocation<R>> {
+        if !self.gates.admits(self.ledger.reserves()) || self.ledger.serial() != Some(serial) {
+            return None;
+        }
+        let (instance, record) = (self.stock.find_instance(pool)?, self.slots.next_record()?);
+        instance.pool.reserve_into(size, &mut record.block)?;
+        (record.label, record.pool, record.flags, record.align_bits) = (0, pool as u16, 0, 0);
+        let level = Level { count: 1, bytes: len, padding: record.block.size - len };
+        instance.enter(record.block.page);
+        instance.reserves += 1;
+        instance.gauge.add(level);
+        self.ledger.add(level, 0);
+        Some(self.slots.take(self.ledger.next_id(), len))
+    }
+
+    /// Serves a routed request from what the lane has, by the slow path. Unless it has `missed`, no
+    /// table grows.
+    pub(crate) fn place(&mut self, ask: &Ask<'_>, missed: bool) -> Option<Allocation<R>> {
+        self.stock.instance(ask.pool)?;
+        if !self.slots.has_spare()
+            || !missed && self.ledger.labels.find(ask.request.label).is_none()
+        {
+            return None;
+        }
+        if let Some(block) = self.holds.take_from_scope(&mut self.stock, ask) {
+            return Some(self.commit_entered(ask, block, missed));
+        }
+        let (wanted, tick) = ((ask.request.size, ask.request.align), self.stock.tick());
+        let block = self.stock.instance_mut(ask.pool).find_aligned(wanted, ask.size, tick)?;
+        self.stock.instance_mut(ask.pool).enter(block.page);
+        Some(self.commit_entered(ask, block, missed))
+    }
+
+    /// Serves a request that missed from its scope's blocks and the holes between them.
+    pub(super) fn place_in_run(&mut self, ask: &Ask<'_>, oversized: bool) -> Option<Allocation<R>> {
+        let block = self.holds.take_run(&mut self.stock, ask, oversized)?;
+        Some(self.commit_entered(ask, block, true))
+    }
+
+    /// Serves a request that missed with a block that the backing found.
+    pub(crate) fn place_at(&mut self, ask: &Ask<'_>, block: Block) -> Allocation<R> {
+        self.stock.instance_mut(ask.pool).enter(block.page);
+        self.commit_entered(ask, block, true)
+    }
+
+    /// Makes an allocation that is the whole of a page of no bytes, and that never moves.
+    pub(crate) fn place_whole(&mut self, ask: &Ask<'_>, mut page: PageEntry<R>) -> Allocation<R> {
+        (page.single_use, self.stock.instance_mut(ask.pool).lockable) = (true, false);
+        let key = self.stock.instance_mut(ask.pool).add_page(page, 0);
+        let allocation = self.place_at(ask, Block::new(key, 0, 0));
+        self.slots.record(&allocation).flags |= PINNED | WHOLE;
+        allocation
+    }
+
+    /// Gives an allocation from `place_whole` a new length, and its page a new size.
+    pub(crate) fn resize_whole(&mut self, allocation: &mut Allocation<R>, len: u64, size: u64) {
+        let mut record = *self.slots.record(allocation);
+        self.count_out(allocation.len(), &record);
+        record.block.size = size;
+        *self.slots.record(allocation) = record;
+        self.slots.set_len(allocation, len);
+        self.count_in(len, &record);
+        self.stock.instance_mut(record.pool.into()).resize_page(record.block.page, size);
+    }
+
+    fn commit_entered(&mut self, ask: &Ask<'_>, block: Block, missed: bool) -> Allocation<R> {
+        let request = ask.request;
+        let (label, align_bits) =
+            (self.ledger.labels.intern(request.label), request.align.ilog2() as u8);
+        let record = Record { block, label, pool: ask.pool as u16, flags: 0, align_bits };
+        let instance = self.stock.instance_mut(ask.pool);
+        instance.reserves += 1;
+        instance.misses += u64::from(missed);
+        self.count_in(request.size, &record);
+        *self.slots.next_record().expect("a slot is spare") = record;
+        let allocation = self.slots.take(self.ledger.next_id(), request.size);
+        self.holds.join_scope_at_birth(allocation.id(), self.slots.record(&allocation), request);
+        allocation
+    }
+
+    fn count_in(&mut self, len: u64, record: &Record) {
+        let level = Level::one(len, record.block.size);
+        self.stock.instance_mut(record.pool.into()).gauge.add(level);
+        self.ledger.add(level, record.label);
+    }
+}
+
+/// A free.
+impl<R> LaneState<R> {
+    /// Called when the last claim on an allocation has ended.
+    #[inline(always)]
+    pub(super) fn unclaimed(&mut self, id: u64, len: u64, record: &Record) -> Option<AfterDrop> {
+        if record.flags & (HAS_USERS | WHOLE) != 0
+            || record.label != 0
+            || self.gates.watches_frees()
+        {
+            return self.unclaimed_slowly(id, len, record);
+        }
+        let level = Level { count: 1, bytes: len, padding: record.block.size - len };
+        self.ledger.remove(level, 0);
+        if !self.stock.free_live(record.pool.into(), &record.block, level) {
+            return None;
+        }
+        self.after_drop(id)
+    }
+
+    #[inline(never)]
+    fn unclaimed_slowly(&mut self, id: u64, len: u64, record: &Record) -> Option<AfterDrop> {
+        self.count_out(len, record);
+        self.holds.free_when_unused(&mut self.stock, (id, len), *record, self.ledger.latest_id());
+        self.after_drop(id)
+    }
+
+    #[inline(never)]
+    fn after_drop(&mut self, id: u64) -> Option<AfterDrop> {
+        let (record, service) = (self.gates.is_recording().then_some(id), self.needs_service());
+        let host = (record.is_some() || service).then(|| self.host()).flatten();
+        if self.ledger.live().count == 0 {
+            self.host.strong = None;
+        }
+        host.map(|host| AfterDrop { host, record, service })
+    }
+
+    fn count_out(&mut self, len: u64, record: &Record) {
+        let level = Level::one(len, record.block.size);
+        self.stock.instance_mut(record.pool.into()).gauge.remove(level);
+        self.ledger.remove(level, record.label);
+    }
+
+    /// Frees a pending block that waits for nothing more.
+    pub(crate) fn free_pending(&mut self, key: u32) {
+        self.holds.free_pending(&mut self.stock, key);
+    }
+
+    /// Moves on what waited for scopes that have ended.
+    pub(crate) fn reap_scopes(&mut self) {
+        self.holds.reap_scopes(&mut self.stock, self.ledger.latest_id());
+    }
+}
+
+/// When the lane turns to the manager.
+impl<R> LaneState<R> {
+    /// Asks the lane to see whether a cleanup pass is due, after some more reserves or at a time.
+    pub(crate) fn schedule_visit(&mut self, reserves: u64, deadline: Option<Duration>) {
+        self.gates.visit_at(self.ledger.reserves().saturating_add(reserves), deadline);
+    }
+
+    pub(crate) fn put_visit_off(&mut self) {
+        self.gates.put_visit_off(self.ledger.reserves());
+    }
+
+    pub(crate) fn next_visit(&mut self) -> Visit {
+        self.gates.next_visit(self.ledger.reserves())
+    }
+
+    /// Sets the lane's share of `max_cached`, for its pages. `of_pool` is given an instance's pool, the bytes
+    /// that count against it, and whether those are of all lanes. It returns the instance's own allowance, and
+    /// the largest page that it may cache.
+    pub(crate) fn set_allowances(
+        &mut self,
+        own: u64,
+        of_pool: impl Fn(usize, u64, bool) -> (u64, u64),
+    ) {
+        for (pool, instance) in self.stock.instances_mut() {
+            (instance.allowance, instance.largest_cached) =
+                of_pool(pool, instance.cached_bound(), instance.pool.range().is_some());
+        }
+        self.gates.set_allowance(own);
+        self.gates.follow(&self.stock);
+    }
+
+    pub(crate) fn is_over_allowance(&self) -> bool {
+        self.gates.is_over_allowance(&self.stock)
+    }
+
+    /// Whether the manager has work to do for this lane after a free.
+    pub(crate) fn needs_service(&self) -> bool {
+        self.stock.has_outgoing() || self.gates.is_closed() || self.is_over_allowance()
+    }
+
+    pub(crate) fn host(&self) -> Option<Arc<dyn Host>> {
+        self.host.weak.upgrade()
+    }
+
+    /// The host, if the manager is gone.
+    pub(crate) fn orphaned_host(&self) -> Option<Arc<dyn Host>> {
+        self.host.strong.clone()
+    }
+
+    /// The manager is gone. From now on the lane keeps its host, and so itself, until its last
+    /// claim has ended.
+    pub(crate) fn close(&mut self) {
+        self.host.strong = self.host().filter(|_| self.ledger.live().count > 0);
+        self.gates.close();
+    }
+}
