@@ -109,6 +109,22 @@ impl Growable {
         len.saturating_sub(buffer.mapped).next_multiple_of(buffer.spec.granule())
     }
 
+    /// The bytes of those that no spare frame can give.
+    pub(crate) fn growth(&self, key: u32, len: u64) -> u64 {
+        let kind = self.ranges[key].spec.kind.bits();
+        let mut spares =
+            self.spares.range((kind, 0, 0)..=(kind, self.frame_size(key, len), u64::MAX));
+        spares
+            .try_fold(self.lacks(key, len), |lacks, (_, spare)| lacks.checked_sub(spare.size))
+            .unwrap_or(0)
+    }
+
+    /// The size of the frames that a buffer gains on its way to `len`.
+    fn frame_size(&self, key: u32, len: u64) -> u64 {
+        let (granule, most) = (self.ranges[key].spec.granule(), self.ranges[key].spec.frame_size());
+        most.min(granule << (len / granule / FRAMES_PER_BUFFER).max(1).ilog2())
+    }
+
     pub(crate) fn spare_bytes(&self) -> u64 {
         self.spare_bytes
     }
@@ -143,8 +159,7 @@ impl Growable {
         device: &mut Device<S>,
         (key, len, exact): (u32, u64, bool),
     ) -> Result<(), Refusal> {
-        let (granule, most) = (self.ranges[key].spec.granule(), self.ranges[key].spec.frame_size());
-        let frame = most.min(granule << (len / granule / FRAMES_PER_BUFFER).max(1).ilog2());
+        let (granule, frame) = (self.ranges[key].spec.granule(), self.frame_size(key, len));
         self.map_spares(device, (key, len), frame)?;
         let buffer = &mut self.ranges[key];
         if buffer.mapped < len {
@@ -243,10 +258,6 @@ impl<S: ComputeStorage> Backing<S> for Growable {
         }
         self.leaving.remove(ticket);
         Ok(())
-    }
-
-    fn uses_all_idle(&self) -> bool {
-        true
     }
 
     fn oldest_idle(&mut self, wanted: u64, admit: &dyn Fn(&Idle) -> bool) -> Vec<Idle> {

@@ -85,9 +85,12 @@ impl Allowances {
         shares: Option<u64>,
         now: &Holdings<'_, S>,
     ) {
-        let allowance = |cap: &Cap, own: u64| {
-            let bound =
-                |&pool: &usize| now.pools.backing(pool).cached_bound(now.census.tally(Some(pool)));
+        // Other lanes' hits change what a shared pool has free, so the total must use the reading in `own`.
+        let allowance = |cap: &Cap, own: u64, shared_pool: Option<usize>| {
+            let bound = |&pool: &usize| match shared_pool {
+                Some(shared) if shared == pool => own,
+                _ => now.pools.backing(pool).cached_bound(now.census.tally(Some(pool))),
+            };
             match shares.filter(|_| cap.bytes.is_some()) {
                 Some(shares) => {
                     let total = cap.accounts.iter().map(bound).sum();
@@ -99,13 +102,17 @@ impl Allowances {
         let of_pool = |pool: usize, own: u64, is_shared: bool| {
             now.pools.specs()[pool].plan.map_or((UNCAPPED, UNCAPPED), |plan| {
                 // What all lanes share is left out of each one's total, and has a share of `max_cached` by itself.
+                let shared = is_shared.then_some(pool);
                 let overall =
-                    if is_shared { allowance(self.caps.overall(), own) } else { UNCAPPED };
-                (allowance(self.caps.group(plan), own).min(overall), self.caps.largest_cached(plan))
+                    shared.map_or(UNCAPPED, |_| allowance(self.caps.overall(), own, shared));
+                (
+                    allowance(self.caps.group(plan), own, shared).min(overall),
+                    self.caps.largest_cached(plan),
+                )
             })
         };
         let mut state = now.lanes[lane].peek();
-        let own = allowance(self.caps.overall(), state.stock.cached());
+        let own = allowance(self.caps.overall(), state.stock.cached(), None);
         state.set_allowances(own, of_pool);
     }
 }

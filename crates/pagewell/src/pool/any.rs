@@ -58,6 +58,11 @@ impl AnyPool {
         each!(self, pool => pool.free(*block), range => range.free(block, tick))
     }
 
+    /// Gives back all or part of a block that has just been reserved, so that the next reserve can find it again.
+    pub(crate) fn put_back(&mut self, block: &Block, tick: u64) {
+        each!(self, pool => pool.free(*block), range => range.put_back(block, tick))
+    }
+
     pub(crate) fn prepare(&mut self) {
         each!(self, pool => pool.prepare(), range => range.prepare())
     }

@@ -28,10 +28,6 @@ impl<S: ComputeStorage> View<'_, S> {
                 cached,
             }));
         };
-        for &pool in &listed {
-            let spans = self.pools.backing(pool).shared_spans(self.device);
-            spans.into_iter().for_each(|span| list(pool, span));
-        }
         for lane in self.lanes.iter() {
             let state = lane.peek();
             for (pool, instance) in state.stock.instances() {
@@ -57,6 +53,11 @@ impl<S: ComputeStorage> View<'_, S> {
                     blocks.insert((instance.pages()[entry.block.page].id, offset), block);
                 }
             }
+        }
+        // Hits go on meanwhile, and only ever widen their lanes' spans. So spans that are read last hold every block.
+        for &pool in &listed {
+            let spans = self.pools.backing(pool).shared_spans(self.device);
+            spans.into_iter().for_each(|span| list(pool, span));
         }
         pages.sort_by_key(|page| (page.stream, page.pool));
         for page in &mut pages {

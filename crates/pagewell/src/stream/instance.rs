@@ -323,7 +323,7 @@ impl<R> Instance<R> {
             if lead(&self.pages, &block) + size <= block.size {
                 return Some(block);
             }
-            self.pool.free(&block, tick);
+            self.pool.put_back(&block, tick);
         }
         let mut block = self.find_unlocked(padded)?;
         if !self.pool.can_split_freely() {
@@ -333,13 +333,13 @@ impl<R> Instance<R> {
         if lead > 0
             && let Some((before, rest)) = self.pool.split(block, lead)
         {
-            self.pool.free(&before, tick);
+            self.pool.put_back(&before, tick);
             block = rest;
         }
         if size < block.size
             && let Some((rest, after)) = self.pool.split(block, size)
         {
-            self.pool.free(&after, tick);
+            self.pool.put_back(&after, tick);
             block = rest;
         }
         Some(block)

@@ -88,3 +88,14 @@ fn a_growable_buffer_that_copies_can_be_resized_after_its_stream_is_retired() {
     buffer.read(0, &mut bytes).unwrap();
     assert_eq!(&bytes, b"kept");
 }
+
+#[test]
+fn spare_frames_that_a_growable_buffer_cannot_use_make_room_for_those_it_can() {
+    let (device, memory) = sim(Preset::Auto);
+    memory.reserve_growable(8 * GIB).unwrap().resize(4 * GIB).unwrap();
+    device.step();
+    let mut buffers: Vec<_> = (0..32).map(|_| memory.reserve_growable(GIB).unwrap()).collect();
+    buffers.iter_mut().for_each(|buffer| buffer.resize(64 * MIB).unwrap());
+    let peak = memory.usage().total.peak_bytes_reserved;
+    assert!(peak <= 4 * GIB + 512 * MIB, "{} MiB", peak / MIB);
+}

@@ -106,3 +106,23 @@ fn a_capture_gets_no_memory_that_earlier_work_still_uses_and_waits_for_none() {
         }
     }
 }
+
+#[test]
+fn an_aligned_request_in_a_capture_holds_little_more_than_itself() {
+    for preset in PRESETS {
+        for (size, align) in [(32 * MIB, 4 * KIB), (3 * MIB, 2 * MIB), (64 * KIB, 64 * KIB)] {
+            let (device, memory) = sim(config(preset).limit(GIB));
+            let [(id, stream)] = streams(&memory);
+            let kept = memory.reserve(16 * MIB).unwrap();
+            device.launch(stream, &kept.bind());
+            device.launch(stream, &memory.reserve(2 * MIB).unwrap().bind());
+            let capture = memory.begin_capture(&[id]).unwrap();
+            let pair = |_| [Request::new(size / 2 + 512), Request::new(size).align(align)];
+            let reserve = |request| memory.reserve_with(request).unwrap();
+            let handles: Vec<_> = (0..4).flat_map(pair).map(reserve).collect();
+            assert!(handles.iter().all(|handle| !device.is_in_use(&handle.bind())), "{preset}");
+            assert!(device.held() <= 8 * size + 64 * MIB, "{preset}: {}", device.held() / MIB);
+            drop(capture.finish());
+        }
+    }
+}

@@ -171,7 +171,7 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
         let mut central = shared.lock();
         central.service();
         let lacks = central.pools.growable.lacks(key, len);
-        if let growth @ 1.. = lacks.saturating_sub(central.pools.growable.spare_bytes()) {
+        if let growth @ 1.. = central.pools.growable.growth(key, len) {
             central.device.survey(self.request.kind);
             let at = central.situation(GROWABLE, lacks, growth);
             let could_fit = lacks <= at.most.saturating_sub(at.live);

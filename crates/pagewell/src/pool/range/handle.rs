@@ -30,6 +30,10 @@ impl RangeHandle {
         self.range.lock().free(self.lane, block, tick);
     }
 
+    pub(in crate::pool) fn put_back(&mut self, block: &Block, tick: u64) {
+        self.range.lock().put_back(self.lane, block, tick);
+    }
+
     pub(in crate::pool) fn prepare(&mut self) {
         let index = &mut self.range.lock().index;
         if !index.has_spares() {

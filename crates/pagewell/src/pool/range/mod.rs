@@ -151,6 +151,15 @@ impl Range {
         }
     }
 
+    /// Frees what `reserve` has just given. A lane that is kept from its own holes can only have had finished memory.
+    fn put_back(&mut self, lane: u32, block: &Block, tick: u64) {
+        if self.members[lane as usize].source == FINISHED {
+            self.shelve(block.token, FINISHED | self.index.shelf(block.token) & SMALL, 0);
+        } else {
+            self.free(lane, block, tick);
+        }
+    }
+
     #[inline(always)]
     fn join_rota(&mut self, lane: u32) {
         if !core::mem::replace(&mut self.members[lane as usize].is_in_rota, true) {
