@@ -146,3 +146,36 @@ fn a_start_that_fails_after_mapping_leaves_only_what_cannot_be_unmapped() {
     let reach = text.parse::<Sequence>().unwrap().run_with_every_fault().unwrap();
     assert!(reach.faults > 0);
 }
+
+#[test]
+fn a_report_leaves_out_the_cache_that_a_cap_takes_away() {
+    let reach = run("
+        device fine
+        config preset = 'virtual'
+        reserve size=4096
+        reserve size=4096
+        reserve size=4096
+        clone item=216
+        reserve size=1
+        reserve size=4096
+        cap
+        drop
+        reserve size=118783
+        drop item=82
+        drop item=92
+        drop item=74
+        drop item=180
+        reserve size=8176
+        reserve size=13924
+        reserve size=69631 persistent=1 label=1
+        share item=97
+        reserve size=94208 label=1
+        reserve size=229376 persistent=1
+        drop item=233
+        limit size=331775
+        drop item=100
+        drop item=29
+        reserve size=88362
+    ");
+    assert!(reach.allocations >= 10);
+}

@@ -190,6 +190,9 @@ fn out_of_memory<S: ComputeStorage>(
     by_storage: bool,
     is_hopeless: bool,
 ) -> OutOfMemory {
+    // The request may have freed more than a cap allows, and the report says what is held afterwards.
+    central.note_miss(request.stream.lane);
+    central.restore_caps();
     let limits = central.shared.storage.limits(request.kind).ok();
     let capacity = limits.and_then(|limits| limits.capacity);
     let mut report = central.view().out_of_memory(request.size, capacity, by_storage);
