@@ -179,3 +179,16 @@ fn a_report_leaves_out_the_cache_that_a_cap_takes_away() {
     ");
     assert!(reach.allocations >= 10);
 }
+
+#[test]
+fn a_new_page_that_goes_unused_is_kept_where_its_release_would_wait() {
+    let reach = run("
+        device dated
+        config preset = 'auto'
+        config ceiling = 'none'
+        quiet
+        reserve size=1
+        reserve size=1024 align=65536
+    ");
+    assert_eq!(reach.allocations, 2);
+}

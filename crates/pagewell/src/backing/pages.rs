@@ -196,6 +196,13 @@ impl<S: ComputeStorage> Pages<S> {
         Ok(device.entry(id, size, resource, ticket))
     }
 
+    /// Whether releasing a page would add a wait, in a pool that adds none while there is room.
+    fn would_block(&self, page: &PageEntry<S::Resource>) -> bool {
+        self.spec.limits.release_blocks
+            && !self.spec.waits_to_save_memory
+            && matches!(self.origins[page.ticket], Origin::Storage(_))
+    }
+
     /// Takes a page from its lane, if it is still idle.
     fn take_idle(&self, lane: u32, key: u32, size: u64) -> Option<PageEntry<S::Resource>> {
         let mut state = self.lanes[lane].lock();
@@ -235,7 +242,8 @@ impl<S: ComputeStorage> Pages<S> {
         let allocation = state.place(ask, true);
         let instance = state.stock.instance_mut(ask.pool);
         let page = &instance.pages()[key];
-        let unused = (page.is_idle() && !page.preallocated).then(|| instance.remove_page(key));
+        let stays = page.preallocated || !page.single_use && self.would_block(page);
+        let unused = (page.is_idle() && !stays).then(|| instance.remove_page(key));
         drop(state);
         unused.into_iter().for_each(|page| self.depart(device, ask.lane, page));
         allocation
@@ -378,7 +386,6 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
     fn oldest_idle(&mut self, wanted: u64, admit: &dyn Fn(&Idle) -> bool) -> Vec<Idle> {
         self.refresh();
         let (mut found, mut enough) = (Vec::<Idle>::new(), false);
-        let plain_pages_block = self.spec.limits.release_blocks && !self.spec.waits_to_save_memory;
         for &(oldest, lane) in &self.by_age {
             if enough && found.last().is_none_or(|newest| newest.freed_at <= oldest) {
                 break;
@@ -391,8 +398,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
                     freed_at: page.freed_at(),
                     marked: page.freed_at() <= instance.mark,
                     preallocated: page.preallocated,
-                    would_block: plain_pages_block
-                        && matches!(self.origins[page.ticket], Origin::Storage(_)),
+                    would_block: self.would_block(page),
                 });
                 let mut bytes = 0;
                 let short = |idle: &Idle| {
