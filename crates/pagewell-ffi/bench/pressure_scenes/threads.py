@@ -56,7 +56,9 @@ def ask(blocks: Any, client: Client, seed: int, start: threading.Barrier) -> lis
 
 def serve(mix: str, room_gib: int | None) -> dict[str, float]:
     def block() -> Any:
-        return nn.Sequential(nn.LayerNorm(1024), nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024))
+        return nn.Sequential(
+            nn.LayerNorm(1024), nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024)
+        )
 
     blocks, clients = nn.ModuleList(block() for _ in range(4)).cuda().bfloat16(), MIXES[mix]
     for tokens in (*range(512, 16_385, 512), 65_536, 262_144):
