@@ -192,3 +192,70 @@ fn a_new_page_that_goes_unused_is_kept_where_its_release_would_wait() {
     ");
     assert_eq!(reach.allocations, 2);
 }
+
+#[test]
+fn a_growth_that_is_refused_in_its_second_vacancy_leaves_no_cache() {
+    let reach = run("
+        device roomy
+        config preset = 'virtual'
+        reserve size=268435456 stream=1
+        reserve size=268435455 stream=3
+        drop item=84
+        reserve size=3407872
+        reserve size=52441 stream=3 label=1
+        reserve size=8375680 label=2
+        reserve size=4194304 stream=3
+        reserve size=16777215 stream=1 label=2
+        reserve size=786431 label=2
+        drop item=84
+        reserve size=2883583 stream=3 align=65536
+        reserve size=2
+        reserve size=10485760
+        reserve size=19321 stream=2 label=2
+        reserve size=8388352 stream=2
+        drop item=232
+        compact size=5394560
+        reserve size=3923200 stream=2 label=2
+        reserve size=131071 stream=1
+        reserve size=1929088 stream=1
+        reserve size=1156 stream=1
+        cleanup
+        try-reserve size=3310848
+        reserve size=13924 stream=3
+        reserve size=1681 label=2
+        cleanup
+        reserve size=536870912 stream=2
+        reserve size=6029312 stream=1
+        reserve size=14680063 stream=3
+        drop item=22
+        reserve size=1428096 stream=3
+        reserve size=19600 stream=3
+        reserve size=1048575 stream=2
+        reserve size=8388607 align=32
+        reserve size=2623104 stream=1
+        drop item=206
+        drop item=15
+        reserve size=9961473 stream=3 label=1
+        reserve size=9437184
+        reserve size=12582656 stream=2
+        reserve size=8126208 stream=3 label=1
+        reserve size=8650752 stream=1 label=1
+        reserve size=9961471 stream=1
+        reserve size=12320768
+        reserve size=6291455
+        reserve size=12582911 stream=1
+        reserve size=2359040 stream=1
+        reserve size=11534080 stream=1
+        reserve size=2853632 stream=3 label=1
+        reserve size=8912896 stream=2
+        reserve size=4194305 align=1024
+        reserve size=4194048 stream=2 label=1
+        reserve size=11010048 label=2
+        reserve size=268435200 stream=2
+        reserve size=6553599 stream=1 label=1
+        reserve size=5505023 stream=2
+        reserve size=12582913 stream=1
+        reserve size=536870912 stream=3
+    ");
+    assert!(reach.allocations >= 42);
+}

@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use super::frames::Frame;
 use super::{Arena, span};
-use crate::backing::{Device, Means, Refusal};
+use crate::backing::{Device, Idle, Means, Refusal};
 use crate::config::Strategy;
 use crate::pool::{Hole, Reach};
 use crate::storage::{ComputeStorage, StorageError};
@@ -106,25 +106,32 @@ impl<S: ComputeStorage> Arena<S> {
         if growth.bytes > device.budget.room() {
             return Err(Refusal::Limit);
         }
-        let mut outcome = self.open(device).map_err(Refusal::from);
+        let (mut outcome, mut added) = (self.open(device).map_err(Refusal::from), Vec::new());
         while outcome.is_ok() && growth.bytes > 0 {
-            outcome = self.fill_vacancy(device, lane, growth, preallocated).map(|added| {
-                growth.bytes -= added;
+            outcome = self.fill_vacancy(device, lane, growth, preallocated).map(|homes| {
+                growth.bytes -= homes.size;
                 growth.vacancy = growth.bytes;
+                added.push(homes.offset..homes.end());
             });
+        }
+        if outcome.is_err() && !added.is_empty() && !preallocated {
+            // Part of a growth serves nothing, and would leave the device full.
+            let is_added = |idle: &Idle| added.iter().any(|homes| homes.contains(&idle.key));
+            let frames = self.oldest_frames(u64::MAX, &is_added);
+            self.evict_frames(device, &frames);
         }
         self.close_if_empty(device);
         outcome
     }
 
-    /// Adds as much of a growth as one vacancy has room for, and returns those bytes.
+    /// Adds as much of a growth as one vacancy has room for, and returns the homes of that part.
     fn fill_vacancy(
         &mut self,
         device: &mut Device<S>,
         lane: u32,
         growth: Growth,
         preallocated: bool,
-    ) -> Result<u64, Refusal> {
+    ) -> Result<Hole, Refusal> {
         let site = self.range.lock().site(lane, growth.request, growth.vacancy, NO_REACH);
         let (site, id) = site.zip(self.addresses).ok_or(Refusal::Storage)?;
         let homes: Hole = site.addresses(growth.bytes, 1);
@@ -143,7 +150,7 @@ impl<S: ComputeStorage> Arena<S> {
         self.frames.insert(frames.into_iter().map(frame).collect());
         self.admit(device, lane);
         self.range.lock().fill(homes, lane, growth.request);
-        Ok(homes.size)
+        Ok(homes)
     }
 
     /// Reserves the addresses, and makes do with fewer if the storage is short of them. A pool that
