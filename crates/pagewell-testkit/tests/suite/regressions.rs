@@ -259,3 +259,64 @@ fn a_growth_that_is_refused_in_its_second_vacancy_leaves_no_cache() {
     ");
     assert!(reach.allocations >= 42);
 }
+
+#[test]
+fn a_move_to_a_block_of_another_size_is_counted() {
+    let reach = run("
+        device vast
+        config preset = 'sliced'
+        config ceiling = 'none'
+        quiet
+        reserve size=520093696 scope=2
+        reserve size=83886080
+        reserve size=83886080
+        reserve size=83886080
+        reserve size=83886080
+        reserve size=83886080
+        reserve size=83886080
+        reserve size=83886080
+        reserve size=83886080
+        reserve size=83886080
+        reserve size=83886080
+        reserve size=83886080
+        reserve size=83886080 persistent=1
+        reserve size=335544320 scope=1
+        drop item=140
+        reserve size=385875968 align=4096 scope=2
+        submit scope=2
+        compact size=18446744073709551615
+    ");
+    assert!(reach.allocations_moved > 0);
+}
+
+#[test]
+fn a_lower_limit_evicts_the_frames_that_a_growable_buffer_leaves_meanwhile() {
+    let reach = run("
+        device vast
+        config preset = 'virtual'
+        quiet
+        try-reserve size=167772161 stream=1
+        reserve size=169 stream=1
+        reserve size=671088639 stream=3 persistent=1
+        try-reserve size=134217728 stream=2
+        reserve size=469762048 stream=2
+        reserve size=402653183 stream=1 label=2
+        reserve size=536870913 stream=3 persistent=1
+        reserve size=671088384 stream=1 kind=1
+        growable size=3087007744 stream=1
+        drop item=138
+        drop item=124
+        drop item=177
+        drop item=64
+        reserve size=7936 stream=3 label=2
+        reserve size=16 label=1
+        resize item=57 size=10000
+        drop item=99
+        use item=201 stream=3
+        drop item=118
+        drop item=188
+        reserve size=512950272 stream=1
+        limit size=805371904
+    ");
+    assert!(reach.allocations >= 12);
+}

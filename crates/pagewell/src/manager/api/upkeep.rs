@@ -77,8 +77,10 @@ impl<S: ComputeStorage> MemoryManagement<S> {
                 (central.all_pools(), budget.overdraft().saturating_sub(budget.total().leaving));
             let pages = central.oldest_idle(pools, excess, |_| true);
             central.evict(pages);
+            let spare = central.pools.growable.spare_bytes();
             central.drain_within_caps()?;
-            if central.tally(None).lent >= lent {
+            // A loan that has gone back, or a growable buffer that has left its frames, makes more to evict.
+            if central.tally(None).lent >= lent && central.pools.growable.spare_bytes() <= spare {
                 break;
             }
         }

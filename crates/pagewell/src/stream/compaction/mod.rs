@@ -6,7 +6,9 @@
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
+use super::gauge::Level;
 use super::holds::Holds;
+use super::ledger::Ledger;
 use super::slot::{Hold, Listed, MOVING, Record, Slots};
 use super::state::LaneState;
 use super::stock::Stock;
@@ -49,11 +51,13 @@ pub(crate) struct Compactor<'a, R> {
     slots: &'a mut Slots<R>,
     stock: &'a mut Stock<R>,
     holds: &'a mut Holds,
+    ledger: &'a mut Ledger,
 }
 
 impl<R> LaneState<R> {
     pub(crate) fn compactor(&mut self) -> Compactor<'_, R> {
-        Compactor { slots: &mut self.slots, stock: &mut self.stock, holds: &mut self.holds }
+        let Self { slots, stock, holds, ledger, .. } = self;
+        Compactor { slots, stock, holds, ledger }
     }
 }
 
@@ -145,6 +149,15 @@ impl<R: Clone> Compactor<'_, R> {
             let (kept, freed) =
                 if moves { (*target, record.block) } else { (record.block, *target) };
             (record.block, record.flags) = (kept, record.flags & !MOVING);
+            // A block has more or less room to align, by where it lies.
+            if moves && kept.size != freed.size {
+                let [old, new] = [freed, kept].map(|block| Level::one(hold.len(), block.size));
+                let gauge = &mut self.stock.instance_mut(round.pool).gauge;
+                gauge.remove(old);
+                gauge.add(new);
+                self.ledger.remove(old, record.label);
+                self.ledger.add(new, record.label);
+            }
             self.stock.free_block(round.pool, freed);
             u64::from(moves)
         };
