@@ -320,3 +320,109 @@ fn a_lower_limit_evicts_the_frames_that_a_growable_buffer_leaves_meanwhile() {
     ");
     assert!(reach.allocations >= 12);
 }
+
+#[test]
+fn a_request_that_is_about_to_fail_waits_for_a_hole_in_another_pool() {
+    let reach = run("
+        device dated
+        config ceiling = 1.0
+        config [[pool]]
+        config type = 'exclusive'
+        config borrow = 2.0
+        config up_to = '524289B'
+        config [[pool]]
+        config type = 'sliced'
+        quiet
+        reserve size=5257216
+        reserve size=12582912
+        reserve size=10485759 stream=1
+        reserve size=262144
+        reserve size=1
+        reserve size=262144
+        drop item=223
+        clone item=71
+        reserve size=4194305
+        reserve
+        reserve size=2897920 stream=1
+        reserve size=262144
+        drop item=47
+        reserve size=1
+        limit size=51448192
+        drop item=145
+        reserve size=1685504
+        reserve size=1
+        reserve
+        clone item=37
+        drop item=254
+        reserve
+        reserve size=8650753
+        reserve size=262144
+        lock item=199
+        drop item=181
+        drop item=15
+        reserve size=11010047
+        drop item=70
+        slice item=193 size=2580864
+        drop item=68
+        lock item=254
+        reserve size=512 stream=2
+        drop item=127
+        reserve size=2358784 stream=2
+        drop item=164
+        drop item=190
+        slice item=101
+        reserve size=4306944 stream=3 label=1
+        reserve size=10609 label=2
+        lock item=195
+        drop item=129
+        try-reserve size=3 stream=1 label=2
+        reserve size=5505023 stream=2
+        reserve size=1439488 stream=3 align=131072
+        reserve size=2097151 stream=2 label=2
+        drop item=61
+        drop item=16
+        drop item=195
+        reserve size=16384 label=2
+        lock item=158
+        drop item=201
+        drop item=238
+        reserve size=7602175 stream=2
+        drop item=246
+        reserve size=3931648 label=2
+        drop item=235
+        drop item=232
+        drop item=156
+        reserve size=6561
+        drop item=195
+        reserve size=63 stream=1 label=2
+        reserve size=7768832 stream=1
+        drop item=123
+        drop item=197
+        drop item=217
+        drop item=45
+        drop item=85
+        drop item=244
+        drop item=255
+        try-reserve size=11272193 stream=1
+        drop item=29
+        reserve size=65537 stream=2 label=2
+        reserve size=14161 stream=2 label=2
+        drop item=147
+        drop item=235
+        reserve size=12582911 stream=3 align=1
+        reserve size=20449 stream=2
+        reserve size=7602176 stream=1 label=2
+        drop item=248
+        lock item=209
+        drop item=82
+        drop item=3
+        allow-undeclared
+        drop item=168
+        drop item=40
+        reserve size=16777215 stream=1 label=2
+        drop item=119
+        reserve size=6091008
+        reserve size=32041 stream=1 label=1
+    ");
+    assert!(reach.allocations >= 38);
+}

@@ -159,8 +159,8 @@ impl<'a> Miss<'a> {
             outcome = self.run_steps(central);
         }
         let progress = outcome
-            .or_else(|refusal| self.try_plain_pages(central, refusal).map(Progress::Served))
-            .or_else(|refusal| self.try_other_pools(central, refusal).map(Progress::Served))
+            .or_else(|refusal| self.try_plain_pages(central, refusal))
+            .or_else(|refusal| self.try_other_pools(central, refusal))
             .or_else(|refusal| self.refuse(central, refusal).map(Progress::Waits));
         central.note_miss(self.ask.lane);
         progress

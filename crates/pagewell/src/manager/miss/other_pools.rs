@@ -3,28 +3,29 @@
 //! Where the storage says that it can map and then refuses, `auto` goes on with a sliced pool, and tries to map
 //! again whenever that pool would have to grow. And a request that is about to fail takes a hole in any pool.
 
-use super::{Miss, Reclaim, Step, Stepped, Urgency};
+use super::{Miss, Progress, Reclaim, Step, Stepped, Urgency};
 use crate::backing::Refusal;
 use crate::error::Error;
 use crate::manager::shared::Locked;
 use crate::storage::{ComputeStorage, StorageError};
-use crate::stream::{Allocation, Ask};
+use crate::stream::Ask;
 
 impl Miss<'_> {
-    /// Serves the request from what `pool` has free or, if `may_grow`, from new memory of that pool. It makes
-    /// the host wait for nothing.
+    /// Serves the request from what `pool` has free or, if `may_grow`, from new memory of that pool. The
+    /// host waits only for another lane's memory, and only if it may not grow.
     fn serve_from<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
         pool: usize,
         may_grow: bool,
-    ) -> Result<Option<Allocation<S::Resource>>, Refusal> {
+    ) -> Result<Option<Progress<S::Resource>>, Refusal> {
         let largest = central.pools.specs()[pool].largest(central.device.budget.limit());
         if self.ask.size > largest || central.add_instance(self.ask.lane, pool).is_err() {
             return Ok(None);
         }
-        let mut other =
-            Miss::new(Ask { pool, ..self.ask }, self.urgency, false, Reclaim::default());
+        let (ask, may_wait) = (Ask { pool, ..self.ask }, self.may_wait && !may_grow);
+        let mut other = Miss::new(ask, self.urgency, may_wait, Reclaim::default());
+        other.waits = self.waits;
         let steps =
             [Miss::use_free_memory, Miss::use_busy_memory, Miss::rearrange, Miss::add_memory];
         // A growth may be followed by a stitch.
@@ -33,10 +34,14 @@ impl Miss<'_> {
                 match step(&mut other, central)? {
                     Step::Served(allocation) => {
                         self.has_grown |= other.has_grown;
-                        return Ok(Some(allocation));
+                        return Ok(Some(Progress::Served(allocation)));
                     }
                     Step::Changed => break,
-                    Step::Waits(_) | Step::Passed => {}
+                    Step::Waits(wait) => {
+                        self.waits += 1;
+                        return Ok(Some(Progress::Waits(wait)));
+                    }
+                    Step::Passed => {}
                 }
             }
         }
@@ -49,7 +54,7 @@ impl Miss<'_> {
         &mut self,
         central: &mut Locked<'_, S>,
         refusal: Refusal,
-    ) -> Result<Allocation<S::Resource>, Refusal> {
+    ) -> Result<Progress<S::Resource>, Refusal> {
         let cause = match &refusal {
             _ if !central.pools.specs()[self.ask.pool].may_fall_back => return Err(refusal),
             Refusal::Fatal(Error::Storage(
@@ -68,11 +73,11 @@ impl Miss<'_> {
             central.add_pool(spec);
             central.pools.specs().len() - 1
         });
-        let allocation = self.serve_from(central, pool, true)?.ok_or(refusal)?;
+        let served = self.serve_from(central, pool, true)?.ok_or(refusal)?;
         event!(central.device, "auto goes on without mapping: {cause}");
         route.divert(pool);
         central.mapping_refusal.get_or_insert(cause);
-        Ok(allocation)
+        Ok(served)
     }
 
     /// If the request's pool stands in for one that maps, tries that one, and goes back to it if that works.
@@ -84,14 +89,14 @@ impl Miss<'_> {
         let Some((pool, route)) = mapping.zip(central.shared.router.route(self.ask.request)) else {
             return Ok(Step::Passed);
         };
-        let served = self.serve_from(central, pool, true).unwrap_or(None);
-        if served.is_some() {
-            route.divert(pool);
-            if !central.shared.router.is_any_diverted() {
-                central.mapping_refusal = None;
-            }
+        let Ok(Some(Progress::Served(allocation))) = self.serve_from(central, pool, true) else {
+            return Ok(Step::Passed);
+        };
+        route.divert(pool);
+        if !central.shared.router.is_any_diverted() {
+            central.mapping_refusal = None;
         }
-        Ok(served.map_or(Step::Passed, Step::Served))
+        Ok(Step::Served(allocation))
     }
 
     /// Once the cache has gone, what is left free lies in pages that live allocations keep, in any pool.
@@ -99,7 +104,7 @@ impl Miss<'_> {
         &mut self,
         central: &mut Locked<'_, S>,
         refusal: Refusal,
-    ) -> Result<Allocation<S::Resource>, Refusal> {
+    ) -> Result<Progress<S::Resource>, Refusal> {
         let route = central.shared.router.route(self.ask.request);
         let is_due = self.urgency == Urgency::Refused && self.reclaim.has_trimmed();
         let route = route.filter(|_| is_due && !matches!(refusal, Refusal::Fatal(_)));
