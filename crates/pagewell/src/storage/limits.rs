@@ -13,8 +13,8 @@ pub enum Sharing {
     Never,
 }
 
-/// What a storage's calls cost the host, in nanoseconds. The manager weighs them against each other, to decide
-/// how much memory to keep to spare, so only their rough proportions matter.
+/// What a storage's calls cost the host, in nanoseconds. The manager keeps more memory to spare once the calls that
+/// this would save take over a microsecond an allocation, so the figures should be real times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Costs {

@@ -160,6 +160,14 @@ impl Range {
         }
     }
 
+    /// A shelf has gained a hole whose tick may have passed already, so its lane is due to be settled again.
+    fn note_old_hole(&mut self, shelf: u32) {
+        if let Some(lane) = lane_of(shelf) {
+            self.members[lane as usize].settled = None;
+            self.join_rota(lane);
+        }
+    }
+
     #[inline(always)]
     fn join_rota(&mut self, lane: u32) {
         if !core::mem::replace(&mut self.members[lane as usize].is_in_rota, true) {

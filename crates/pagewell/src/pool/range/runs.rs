@@ -219,10 +219,7 @@ impl Range {
     pub(crate) fn give_back(&mut self, parts: &[Part]) {
         for part in parts {
             self.shelve(part.range.node, part.shelf, part.tick);
-            if let Some(lane) = lane_of(part.shelf) {
-                self.members[lane as usize].settled = None;
-                self.join_rota(lane);
-            }
+            self.note_old_hole(part.shelf);
         }
     }
 

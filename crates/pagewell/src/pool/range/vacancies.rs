@@ -5,7 +5,7 @@
 
 use alloc::vec::Vec;
 
-use super::{NONE, Part, Range, Reach, SMALL, VACANT, lane_of};
+use super::{NONE, Part, Range, Reach, SMALL, VACANT};
 use crate::pool::Hole;
 
 /// A pool of this many slots grows by whole slots, since that saves storage calls and wastes little of it.
@@ -94,10 +94,7 @@ impl Range {
         self.mapped += addresses.size;
         self.free += addresses.size;
         self.put(node, shelf, 0);
-        if let Some(lane) = lane_of(shelf) {
-            self.members[lane as usize].settled = None;
-            self.join_rota(lane);
-        }
+        self.note_old_hole(shelf);
     }
 
     /// The frame behind `parts` has been released.
