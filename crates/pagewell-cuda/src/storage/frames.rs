@@ -22,6 +22,7 @@ const EXPORTABLE: u8 = 2;
 #[derive(Debug)]
 pub(super) struct Frames {
     device: CUdevice,
+    shares_host_memory: bool,
     /// Those of `RDMA` and `EXPORTABLE` that the device states, and has not refused.
     abilities: AtomicU8,
     /// The other devices that can reach the mappings. One that has its context here can reach plain pages
@@ -69,13 +70,20 @@ impl Frames {
         let abilities =
             stated.iter().filter(|(_, attribute)| has(device, *attribute)).map(|(bit, _)| bit);
         let (peers, adds_only_mappings) = Default::default();
-        Self { device, abilities: AtomicU8::new(abilities.sum()), peers, adds_only_mappings }
+        let shares_host_memory = has(device, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED);
+        Self {
+            device,
+            shares_host_memory,
+            abilities: AtomicU8::new(abilities.sum()),
+            peers,
+            adds_only_mappings,
+        }
     }
 
     /// The bytes that the device has free. The context must be current. A device that shares the host's memory
     /// does not tell, since it counts the host's page cache as used.
     pub(super) fn free_memory(&self) -> Option<u64> {
-        if has(self.device, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED) {
+        if self.shares_host_memory {
             return None;
         }
         let (mut free, mut total) = (0, 0);

@@ -134,7 +134,7 @@ impl Spec {
         self.limits.granularity.unwrap_or(self.limits.alignment)
     }
 
-    /// The largest frame.
+    /// The usual size of a frame.
     pub(super) fn frame_size(&self) -> u64 {
         let most = (self.limits.max_page_size.min(1 << 40) / self.granule()).max(1);
         let granules = match self.strategy {

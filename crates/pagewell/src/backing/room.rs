@@ -8,6 +8,7 @@ use crate::storage::{ComputeStorage, Limits, MemoryKind, StorageError};
 pub(super) struct Room {
     /// As of the last survey.
     most: Option<u64>,
+    is_told: bool,
     /// For a storage that does not tell: the kind that it last refused, and the least that would have been reserved at
     /// a refusal.
     refused: Option<(MemoryKind, u64)>,
@@ -31,7 +32,13 @@ impl<S: ComputeStorage> Device<S> {
         let told = self.storage.free_memory(kind).map(|free| free.saturating_add(reserved));
         let refused = self.room.refused.filter(|(refused, _)| *refused == kind);
         let capacity = || self.storage.limits(kind).ok()?.capacity;
+        self.room.is_told = told.is_some();
         self.room.most = told.or(refused.map(|(_, at)| at)).or_else(capacity);
+    }
+
+    /// Whether the storage said what it has free, at the last survey.
+    pub(super) fn tells_room(&self) -> bool {
+        self.room.is_told
     }
 
     /// The most that the limit and the device are thought to let be reserved.

@@ -182,6 +182,7 @@ impl<S: ComputeStorage> Central<S> {
     fn read_changed_lanes(&mut self) {
         let live = self.census.take(&self.lanes, |lane, state| {
             self.fences.observe(Point { lane, tick: state.stock.tick() });
+            self.footprint.observe_lane(lane, state.ledger.peak_bytes(), state.ledger.live().bytes);
             state
                 .stock
                 .instances()
@@ -255,6 +256,7 @@ impl<S: ComputeStorage> Central<S> {
             most: self.device.most(),
             headroom: spec.plan.and(plan.headroom).unwrap_or_else(|| spec.strategy.headroom()),
             ceiling: plan.ceiling,
+            lets_streams_overlap: !plan.waits_to_save_memory,
         }
     }
 

@@ -2,6 +2,7 @@
 //! cleanup runs. It has no lock, pool or storage.
 
 mod footprint;
+mod peaks;
 mod schedule;
 
 pub(crate) use self::footprint::{Cost, Footprint, Situation};

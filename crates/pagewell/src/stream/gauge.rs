@@ -48,6 +48,10 @@ impl Gauge {
         self.peak.zip(self.below_peak, |a, b| a - b)
     }
 
+    pub(super) fn peak(&self) -> Level {
+        self.peak
+    }
+
     #[inline(always)]
     pub(super) fn add(&mut self, level: Level) {
         let below = self.below_peak.zip(level, u64::wrapping_sub);

@@ -87,6 +87,11 @@ impl Ledger {
         self.gauge.now()
     }
 
+    /// The most live bytes since the last census.
+    pub(crate) fn peak_bytes(&self) -> u64 {
+        self.gauge.peak().bytes
+    }
+
     /// The text, live allocations and live bytes of each label that has any.
     pub(crate) fn labels(&self) -> impl Iterator<Item = (&str, u64, u64)> {
         let used = self.labels.entries.iter().filter(|label| label.count > 0);

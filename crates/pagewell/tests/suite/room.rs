@@ -45,7 +45,7 @@ fn a_pressure_callback_can_make_room_for_a_request_that_could_not_fit() {
 
 #[test]
 fn small_results_that_are_made_in_a_warm_pool_pin_at_most_twice_themselves() {
-    for kept in [3 * MIB / 2, 3 * MIB, 5 * MIB, 8 * MIB, 20 * MIB] {
+    for kept in [3, 6, 10, 16, 20, 32, 66, 130].map(|halves| halves * MIB / 2) {
         let (device, memory) = sim(Preset::Auto);
         drop(memory.reserve(20 * GIB));
         let pair = |_| (memory.reserve(190 * MIB).unwrap(), memory.reserve(kept).unwrap());
@@ -53,7 +53,7 @@ fn small_results_that_are_made_in_a_warm_pool_pin_at_most_twice_themselves() {
         drop(temporaries);
         memory.trim().unwrap();
         assert!(device.held() <= 2 * 120 * kept + 64 * MIB, "{kept}: {} MiB", device.held() / MIB);
-        assert!(memory.reserve(75 * GIB).is_ok());
+        assert!(memory.reserve(79 * GIB - 2 * 120 * kept).is_ok());
     }
 }
 

@@ -15,8 +15,12 @@ use crate::stream::Ask;
 const HOMES: u64 = 2;
 const WHOLE: u64 = 16;
 
-/// Where memory is short, what partly used frames waste can fail a request. So a new frame is at most this fraction
-/// of the room that is left, or else this fraction of the request.
+/// A storage call costs the same for a frame of any size, so large frames save time. But a frame that is partly used
+/// wastes the rest. So a pool has frames of twice the usual size only once it could hold this many of them. Larger
+/// ones would save more, but a block that lives long would then pin much more than it does on PyTorch's allocator.
+const FRAMES_IN_POOL: u64 = 64;
+/// Where memory is short, that waste can fail a request. So a new frame is at most this fraction of the room that
+/// is left, or else this fraction of the request.
 const FRAMES_IN_ROOM: u64 = 1024;
 const FRAMES_IN_REQUEST: u64 = 128;
 
@@ -43,11 +47,19 @@ impl<S: ComputeStorage> Arena<S> {
         Growth { bytes, request: u64::MAX, vacancy: bytes, largest_frame: self.spec.frame_size() }
     }
 
-    /// The largest frame whose unused part could be afforded.
-    fn fitting_frame(&self, device: &Device<S>, size: u64) -> u64 {
-        let bytes = (device.room() / FRAMES_IN_ROOM).max(size / FRAMES_IN_REQUEST);
-        let granule = self.spec.granule();
-        granule << (bytes / granule).max(1).ilog2()
+    /// The largest frame to add for a request of `size`: one whose unused part could be afforded.
+    fn largest_frame(&self, device: &Device<S>, size: u64) -> u64 {
+        let (granule, usual) = (self.spec.granule(), self.spec.frame_size());
+        let pool = device.budget.account(self.spec.number).reserved + size;
+        // A device that does not tell its room may be nearly full.
+        let most = if device.tells_room() { 2 * usual } else { usual };
+        // The hole that the request will leave can then give a whole frame to small requests.
+        let wanted = (size / 2)
+            .min(pool / FRAMES_IN_POOL)
+            .min(self.spec.limits.max_page_size)
+            .clamp(usual, most);
+        let affordable = (device.room() / FRAMES_IN_ROOM).max(size / FRAMES_IN_REQUEST);
+        granule << (wanted.min(affordable) / granule).max(1).ilog2()
     }
 
     /// How to grow for a request. Unless that is by the whole, it is `None` if a stitch would do.
@@ -58,10 +70,9 @@ impl<S: ComputeStorage> Arena<S> {
         means: Means,
         reach: Reach,
     ) -> Option<Growth> {
-        let (granule, slot) = (self.spec.granule(), self.spec.frame_size());
+        let (granule, usual) = (self.spec.granule(), self.spec.frame_size());
         let is_fixed = matches!(self.spec.strategy, Strategy::Virtual { page_size: Some(_) });
-        let largest_frame =
-            if is_fixed { slot } else { self.fitting_frame(device, ask.size).min(slot) };
+        let largest_frame = if is_fixed { usual } else { self.largest_frame(device, ask.size) };
         let missing = match means {
             Means::GrowWhole => None,
             _ => {
@@ -71,8 +82,8 @@ impl<S: ComputeStorage> Arena<S> {
         };
 
         let mut range = self.range.lock();
-        let rounds = means != Means::GrowExact && (is_fixed || range.grows_by_slots());
-        let unit = if rounds { largest_frame } else { granule };
+        let rounds = means != Means::GrowExact && (is_fixed || range.grows_by_frames());
+        let unit = if rounds { largest_frame.min(usual) } else { granule };
         let mut growth = |vacancy: u64, extends: bool| {
             let site = range.site(ask.lane, ask.size, vacancy, reach);
             let site = site.filter(|site| site.room() >= vacancy);
@@ -149,7 +160,9 @@ impl<S: ComputeStorage> Arena<S> {
         };
         self.frames.insert(frames.into_iter().map(frame).collect());
         self.admit(device, lane);
-        self.range.lock().fill(homes, lane, growth.request);
+        let mut range = self.range.lock();
+        range.note_frame_size(growth.largest_frame);
+        range.fill(homes, lane, growth.request);
         Ok(homes)
     }
 

@@ -94,6 +94,25 @@ impl Miss<'_> {
         backing.offer(device, &self.ask, means, &Search { reach, is_ordered })
     }
 
+    /// An offer of new memory for the whole request, if the target allows it. `most` stands in for the room that the
+    /// device was last known to have.
+    pub(super) fn offer_within_target<S: ComputeStorage>(
+        &self,
+        central: &mut Locked<'_, S>,
+        most: Option<u64>,
+    ) -> Option<Offer> {
+        let at = self.situation(central, 1);
+        let at = Situation { most: most.unwrap_or(at.most), ..at };
+        if !central.footprint.is_within_target(&at) {
+            return None;
+        }
+        let offer = self.offer(central, Means::GrowWhole, false)?;
+        central
+            .footprint
+            .is_within_target(&Situation { growth: offer.growth, ..at })
+            .then_some(offer)
+    }
+
     pub(super) fn accept<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,

@@ -19,6 +19,7 @@ use crate::error::Error;
 use crate::manager::reclaim::Reclaim;
 use crate::manager::shared::Locked;
 use crate::manager::wait::Wait;
+use crate::policy::Cost;
 use crate::request::Request;
 use crate::storage::ComputeStorage;
 use crate::stream::{Allocation, Ask};
@@ -136,7 +137,12 @@ impl<'a> Miss<'a> {
         if central.lane_count() > 1 {
             central.run_passes(false);
         }
-        Ok(Self::new(ask, urgency, may_wait, Reclaim::default()))
+        let miss = Self::new(ask, urgency, may_wait, Reclaim::default());
+        // A pool that waits in order to hold less has chosen to bear its misses.
+        if urgency == Urgency::Calm {
+            miss.pay(central, Cost::Miss);
+        }
+        Ok(miss)
     }
 
     pub(super) fn has_grown(&self) -> bool {

@@ -7,7 +7,7 @@ use crate::backing::{Means, Offer, Refusal};
 use crate::manager::reclaim::Reclaim;
 use crate::manager::shared::Locked;
 use crate::manager::wait::Wait;
-use crate::policy::{Cost, Situation};
+use crate::policy::Cost;
 use crate::storage::ComputeStorage;
 use crate::stream::Ask;
 
@@ -36,18 +36,15 @@ impl Miss<'_> {
         if central.fences.take_stall() {
             self.pay(central, Cost::Stall);
         }
-        let unbounded = Situation { most: u64::MAX, ..self.situation(central, 1) };
-        if self.has_grown || self.is_refused() || !central.footprint.is_within_target(&unbounded) {
+        // Asking the device what it has free takes a call, so that comes only if the target allows the growth.
+        if self.has_grown
+            || self.is_refused()
+            || self.offer_within_target(central, Some(u64::MAX)).is_none()
+        {
             return Ok(Step::Passed);
         }
         central.device.survey(self.ask.request.kind);
-        let Some(offer) = self.offer(central, Means::GrowWhole, false) else {
-            return Ok(Step::Passed);
-        };
-        let at = self.situation(central, offer.growth);
-        if !central.footprint.is_within_target(&at) {
-            return Ok(Step::Passed);
-        }
+        let Some(offer) = self.offer_within_target(central, None) else { return Ok(Step::Passed) };
         unless_passed!(self.try_mapping_again(central));
         match self.accept(central, Some(offer)) {
             // The device is fuller than the policy knew, but a later step may still do.
@@ -66,9 +63,16 @@ impl Miss<'_> {
             let (backing, device, fences) = central.backing(self.ask.pool);
             let Some(point) = backing.next_donor(device, &self.ask, &polled) else { break };
             polled.push(point.lane);
+            let is_known = fences.is_done(point);
             self.has_seen_busy |= !fences.passed(point);
-            if backing.settle(device, point, fences.last_done(point.lane)) {
-                self.pay(central, Cost::Calls(self.costs(central).fence));
+            let has_gained = backing.settle(device, point, fences.last_done(point.lane));
+            let fence = self.costs(central).fence;
+            match self.urgency {
+                Urgency::Calm if !is_known => self.pay(central, Cost::Fence(fence)),
+                Urgency::Frugal if has_gained => self.pay(central, Cost::Calls(fence)),
+                _ => {}
+            }
+            if has_gained {
                 unless_passed!(self.reuse(central, false));
             }
         }

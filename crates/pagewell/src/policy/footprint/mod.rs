@@ -1,17 +1,28 @@
-//! The rule for the footprint.
+//! Decides how much memory the manager holds.
 //!
-//! The *target* is the recent peak of what is needed, times the pool's headroom, plus the *slack*. The slack is
-//! one number for the device. It rises with each cost that more memory would have saved, whatever the reason for
-//! that cost, once such costs pass what any allocator takes. What is not used of it is lost at the next cleanup
-//! pass. The ceiling bounds it, and so does the room that is left.
+//! The *target* is the recent peak of needed bytes, times the pool's headroom, plus the *slack*. Below the target, a
+//! miss simply grows the pool. Above it, a miss first tries to make do with the memory that the manager has.
+//!
+//! Making do takes time, and the manager reports that time here as a [`Cost`]. A little of it is tolerated. The rest
+//! raises the slack, by the rule for renting or buying: once the manager has paid enough for doing without some
+//! memory, it gets that memory. The slack is one number for the device. A cleanup pass takes back the part that is
+//! not in use, and the ceiling and the room on the device both bound it.
 
-/// Each allocation may cost this many nanoseconds before the slack rises. The CUDA driver's own pool takes as long.
-const TOLERATED: u64 = 1_000;
-/// Renting or buying: the slack gains room for some memory once the costs that it would have saved add up to this
-/// many times the cost of adding it.
+use super::peaks::Peaks;
+
+/// The nanoseconds of mapping and creating pages that are tolerated for each allocation. The CUDA driver's own pool
+/// takes as long.
+const TOLERATED_CALLS: u64 = 1_000;
+/// The same for misses and their fences. They strike even the smallest requests, so this is set against a kernel
+/// launch, of which it is a twentieth.
+const TOLERATED_MISSES: u64 = 200;
+/// What a miss takes the host, in nanoseconds, apart from its calls.
+const MISS: u64 = 4_000;
+/// Storage calls tend to end by themselves, as stitches and page sizes begin to repeat. So they earn some memory only
+/// once they have cost this many times its price. Misses earn it at its price.
 const PATIENCE: u64 = 16;
-/// Stitches stay mapped, and a new shape of step maps every frame several times before its stitches repeat. So they
-/// get that patience for the whole pool first, but for no more than this many nanoseconds.
+/// A new shape of step maps every frame several times before its stitches repeat. So stitches earn nothing until they
+/// have cost `PATIENCE` times the price of the whole pool, or this many nanoseconds if that is less.
 const LONGEST_GRACE: u64 = 200_000_000;
 /// What a stream is taken to lose, in nanoseconds, when it is seen to sit idle behind a wait for memory.
 const STALL: u64 = 2_000_000;
@@ -39,94 +50,127 @@ pub(crate) struct Situation {
     /// Of the pool that would grow. `ceiling` is infinite if there is none.
     pub(crate) headroom: f64,
     pub(crate) ceiling: f64,
+    /// The pool never makes streams take turns, so its ceiling allows for each stream's own peak.
+    pub(crate) lets_streams_overlap: bool,
 }
 
-/// What the manager has paid for holding less memory, in nanoseconds.
+/// Time that more memory would have saved. The numbers are nanoseconds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Cost {
-    /// The maps of a new stitch.
+    /// A request has found no memory that it could use at once.
+    Miss,
+    /// A fence was polled, to learn whether another stream had finished with its memory.
+    Fence(u64),
+    /// A new stitch was mapped.
     Stitch(u64),
-    /// Fences to take memory from another stream, or pages that were released and are needed again.
+    /// Other calls, such as those that create pages again after they were released.
     Calls(u64),
+    /// A stream sat idle behind a wait for memory.
     Stall,
+}
+
+/// Recent costs that have not raised the slack, because they fell within a period of grace. Each allocation lowers
+/// them by what is tolerated.
+#[derive(Debug, Default)]
+struct Excused {
+    misses: u64,
+    stitches: u64,
+    other_calls: u64,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Footprint {
-    /// The peak of needed bytes since the sweep before last, and since the last.
-    peak: u64,
-    recent_peak: u64,
+    peaks: Peaks,
     slack: u64,
-    /// The recent costs that are past what is tolerated, and still within their grace: of stitches, and of the rest.
-    debts: [u64; 2],
-    /// The count of allocations that the debts have been paid down for.
+    excused: Excused,
+    /// The count of allocations by which `excused` has been lowered.
     allocations: u64,
 }
 
 impl Footprint {
     /// Notes bytes that were needed at one moment: they were live, or in flight.
     pub(crate) fn observe(&mut self, needed: u64) {
-        self.peak = self.peak.max(needed);
-        self.recent_peak = self.recent_peak.max(needed);
+        self.peaks.observe(needed);
+    }
+
+    /// See [`Peaks::observe_lane`].
+    pub(crate) fn observe_lane(&mut self, lane: u32, most: u64, now: u64) {
+        self.peaks.observe_lane(lane, most, now);
     }
 
     /// Notes the count of allocations so far.
     pub(crate) fn count_allocations(&mut self, allocations: u64) {
-        let passed = allocations - core::mem::replace(&mut self.allocations, allocations);
-        self.debts = self.debts.map(|debt| debt.saturating_sub(passed.saturating_mul(TOLERATED)));
+        let new = allocations - core::mem::replace(&mut self.allocations, allocations);
+        let lower = |cost: &mut u64, rate| *cost = cost.saturating_sub(new.saturating_mul(rate));
+        lower(&mut self.excused.misses, TOLERATED_MISSES);
+        lower(&mut self.excused.stitches, TOLERATED_CALLS);
+        lower(&mut self.excused.other_calls, TOLERATED_CALLS);
     }
 
     /// Notes a cost that growing for the request would have saved. `price` gives the nanoseconds that it takes to
     /// add so many bytes to the request's pool.
     pub(crate) fn pay(&mut self, cost: Cost, price: impl Fn(u64) -> u64, at: &Situation) {
         // At a new peak the memory was needed anyway, and no slack would have been left.
-        if at.live + at.size > self.peak {
+        if at.live + at.size > self.peaks.together() {
             return;
         }
-        let rent = PATIENCE.saturating_mul(price(at.size)).max(1);
-        let [stitches, others] = &mut self.debts;
-        let (debt, cost, grace) = match cost {
-            Cost::Stitch(cost) => (stitches, cost, PATIENCE.saturating_mul(price(self.peak))),
-            Cost::Calls(cost) => (others, cost, rent),
-            Cost::Stall => (others, STALL, rent),
+        // `rent` is the cost that earns room for the request, and `grace` the most that may be excused.
+        let (plain, patient) =
+            (price(at.size).max(1), |bytes| PATIENCE.saturating_mul(price(bytes)).max(1));
+        let Excused { misses, stitches, other_calls } = &mut self.excused;
+        let (cost, excused, rent, grace) = match cost {
+            Cost::Miss => (MISS, misses, plain, plain),
+            Cost::Fence(cost) => (cost, misses, plain, plain),
+            Cost::Stitch(cost) => {
+                (cost, stitches, patient(at.size), patient(self.peaks.together()))
+            }
+            Cost::Calls(cost) => (cost, other_calls, patient(at.size), patient(at.size)),
+            Cost::Stall => (STALL, other_calls, patient(at.size), patient(at.size)),
         };
-        let excused = cost.min(grace.min(LONGEST_GRACE).saturating_sub(*debt));
-        *debt += excused;
-        let earned = at.size as f64 * (cost - excused).min(rent) as f64 / rent as f64;
-        if earned > 0.0 {
-            // What is held past the target already, as in pages that are partly used, need not be earned.
-            let [held, useful] =
-                [at.reserved, self.ceiling(at)].map(|it| it.saturating_sub(self.base(at)));
-            self.slack =
-                self.slack.max(useful.min(self.slack.max(held).saturating_add(earned as u64)));
+        let within_grace = cost.min(grace.min(LONGEST_GRACE).saturating_sub(*excused));
+        *excused += within_grace;
+        if cost > within_grace {
+            let share = (cost - within_grace).min(rent) as f64 / rent as f64;
+            self.raise_slack((at.size as f64 * share) as u64, at);
         }
     }
 
-    /// A cleanup pass has left `reserved` bytes. The slack that is not in use is lost and, if the pass
-    /// `has_swept` anything, demand has fallen.
+    fn raise_slack(&mut self, bytes: u64, at: &Situation) {
+        // What is held past the target already, as in pages that are partly used, need not be earned.
+        let held = at.reserved.saturating_sub(self.base(at));
+        let most = self.ceiling(at).saturating_sub(self.base(at));
+        self.slack = self.slack.max(most.min(self.slack.max(held).saturating_add(bytes)));
+    }
+
+    /// A cleanup pass has left `reserved` bytes, and the slack that they do not use is lost. If the pass `has_swept`
+    /// anything then demand has fallen, and the older peaks are forgotten.
     pub(crate) fn relax(&mut self, reserved: u64, has_swept: bool) {
         if has_swept {
-            self.peak = core::mem::take(&mut self.recent_peak);
+            self.peaks.end_period();
         }
-        self.slack = self.slack.min(reserved.saturating_sub(self.peak));
+        self.slack = self.slack.min(reserved.saturating_sub(self.peaks.together()));
     }
 
     /// A trim says that the past is no guide.
     pub(crate) fn forget(&mut self) {
-        *self = Self { allocations: self.allocations, ..Self::default() };
+        self.peaks.forget();
+        self.slack = 0;
+        self.excused = Excused::default();
     }
 
-    fn times_peak(&self, at: &Situation, factor: f64) -> u64 {
-        (self.peak.max(at.live + at.size) as f64 * factor) as u64
+    fn peak(&self, at: &Situation) -> u64 {
+        self.peaks.together().max(at.live + at.size)
     }
 
     fn ceiling(&self, at: &Situation) -> u64 {
-        self.times_peak(at, at.ceiling).saturating_add(CEILING_MARGIN).min(at.most)
+        let overlapping = if at.lets_streams_overlap { self.peaks.side_by_side() } else { 0 };
+        let bytes = (self.peak(at).max(overlapping) as f64 * at.ceiling) as u64;
+        bytes.saturating_add(CEILING_MARGIN).min(at.most)
     }
 
     /// The target with no slack.
     fn base(&self, at: &Situation) -> u64 {
-        self.times_peak(at, at.headroom).max(FLOOR)
+        ((self.peak(at) as f64 * at.headroom) as u64).max(FLOOR)
     }
 
     fn target(&self, at: &Situation) -> u64 {

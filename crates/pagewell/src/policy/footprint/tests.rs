@@ -11,6 +11,7 @@ const AT: Situation = Situation {
     most: u64::MAX,
     headroom: 1.0,
     ceiling: 1.5,
+    lets_streams_overlap: false,
 };
 /// What earns room for one request of `AT`.
 const RENT: u64 = PATIENCE * 1_000_000;
@@ -56,7 +57,7 @@ fn one_cost_earns_room_for_one_request_at_most_and_none_at_a_new_peak() {
 
 #[test]
 fn a_cost_that_any_allocator_has_earns_nothing_however_long_it_goes_on() {
-    for (cost, earns) in [(TOLERATED * 1000, false), (TOLERATED * 2000, true)] {
+    for (cost, earns) in [(TOLERATED_CALLS * 1000, false), (TOLERATED_CALLS * 2000, true)] {
         let mut footprint = after(&[]);
         for step in 1..100 {
             footprint.pay(Cost::Calls(cost), price, &AT);
@@ -95,4 +96,25 @@ fn a_small_gain_or_a_second_wait_is_worth_it_only_past_the_ceiling() {
     let waits = [(AT, 0), (AT, 1), (past, 2), (past, 3)]
         .map(|(at, waits)| footprint.is_worth_waiting(&at, waits));
     assert_eq!(waits, [true, false, true, false]);
+}
+
+#[test]
+fn misses_earn_memory_at_its_price_unless_they_are_rare() {
+    let for_one_request = (price(AT.size) / MISS) as usize;
+    assert_eq!(target(&after(&alloc::vec![Cost::Miss; 3 * for_one_request]), AT), 1199);
+    let mut footprint = after(&[]);
+    for miss in 1..10_000 {
+        footprint.pay(Cost::Miss, price, &AT);
+        footprint.count_allocations(miss * MISS / TOLERATED_MISSES);
+    }
+    assert_eq!(target(&footprint, AT), 1000);
+}
+
+#[test]
+fn streams_that_overlap_may_have_the_sum_of_their_peaks_until_those_are_forgotten() {
+    let (mut footprint, at) = (after(&[]), Situation { lets_streams_overlap: true, ..AT });
+    (0..4).for_each(|lane| footprint.observe_lane(lane, 1000 * MIB, 300 * MIB));
+    assert_eq!([at, AT].map(|at| footprint.ceiling(&at) / MIB), [6064, 1564]);
+    footprint.forget();
+    assert_eq!(footprint.ceiling(&at) / MIB, 1864);
 }

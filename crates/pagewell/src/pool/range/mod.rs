@@ -65,7 +65,9 @@ pub(crate) struct Range {
     /// The lowest node, and the size of the range. They are zero while the range is closed.
     first_node: u32,
     size: u64,
-    /// No frame crosses a multiple of this size.
+    /// The size of frame that the pool starts with, and by which it grows.
+    usual_frame: u64,
+    /// No frame crosses a multiple of this size. It is the usual frame, or twice that once there are such frames.
     slot: u64,
     /// The bytes that have frames behind them, and those of them that are in holes.
     mapped: u64,
@@ -82,14 +84,15 @@ pub(crate) struct Range {
 }
 
 impl Range {
-    /// A closed range, whose frames will be multiples of `granule` and at most `slot` bytes.
-    pub(crate) fn new(granule: u64, slot: u64) -> Self {
+    /// A closed range, whose frames will be multiples of `granule`.
+    pub(crate) fn new(granule: u64, usual_frame: u64) -> Self {
         let shelves = (0..shelf_of(0)).map(|_| Bins::new()).collect();
         Self {
             index: RangeIndex::new(Stamped { shelves, ticks: Vec::new() }),
             first_node: NONE,
             size: 0,
-            slot,
+            usual_frame,
+            slot: usual_frame,
             mapped: 0,
             free: 0,
             members: Vec::new(),

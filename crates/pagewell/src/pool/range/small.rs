@@ -43,21 +43,22 @@ impl Range {
     /// small block there would end up between large ones.
     pub(crate) fn is_kept_for_large(&self, hole: Hole) -> bool {
         let [_, above] = self.index.neighbours(hole.node);
-        self.grows_by_slots()
-            && hole.size < self.slot
+        self.grows_by_frames()
+            && hole.size < self.usual_frame
             && self.index.is_hole(above)
             && !self.is_free(above)
     }
 
     /// Moves the top of a large hole to the small half of its shelf, and returns the hole there.
     fn claim_slots(&mut self, shelf: u32, size: u64) -> Option<u32> {
-        // A hole of two slots always has a whole one in it.
-        let hole = self.index.range(self.index.find(shelf, 2 * self.slot)?);
+        // A hole of two slots always has a whole one in it. Where no hole is that large, part of a slot must do.
+        let find = |unit: u64| Some((unit, self.index.range(self.index.find(shelf, 2 * unit)?)));
+        let (unit, hole) = find(self.slot).or_else(|| find(self.usual_frame))?;
         let [_, above] = self.index.neighbours(hole.node);
-        let end = if self.is_claimed(above) { hole.end() } else { self.slot_start(hole.end()) };
+        let end = if self.is_claimed(above) { hole.end() } else { hole.end() / unit * unit };
         let merges = self.index.is_hole(above) && self.index.shelf(above) == shelf | SMALL;
         let had = if merges { self.index.range(above).size.min(size - 1) } else { 0 };
-        let offset = self.slot_start(end + had - size);
+        let offset = (end + had - size) / unit * unit;
         Some(self.reshelve(Hole { offset, size: end - offset, ..hole }, shelf | SMALL))
     }
 

@@ -8,8 +8,8 @@ use alloc::vec::Vec;
 use super::{NONE, Part, Range, Reach, SMALL, VACANT};
 use crate::pool::Hole;
 
-/// A pool of this many slots grows by whole slots, since that saves storage calls and wastes little of it.
-const SLOTS_OF_LARGE_POOL: u64 = 16;
+/// A pool of this many usual frames grows by whole ones, since that saves storage calls and wastes little of it.
+const FRAMES_OF_LARGE_POOL: u64 = 16;
 
 /// Vacant addresses, and the end of them at which frames are added.
 #[derive(Clone, Copy, Debug)]
@@ -53,15 +53,16 @@ impl Range {
         sides.iter().for_each(|side| _ = self.put(side.node, VACANT, 0));
         self.index.remove_page(first);
         self.size = 0;
+        self.slot = self.usual_frame;
     }
 
     fn middle(&self) -> u64 {
-        self.slot_start(self.size / 2)
+        self.size / 2 / self.usual_frame * self.usual_frame
     }
 
-    /// Whether the pool is large enough to grow by whole slots.
-    pub(crate) fn grows_by_slots(&self) -> bool {
-        self.mapped / SLOTS_OF_LARGE_POOL >= self.slot
+    /// Whether the pool is large enough to grow by whole frames of the usual size.
+    pub(crate) fn grows_by_frames(&self) -> bool {
+        self.mapped / FRAMES_OF_LARGE_POOL >= self.usual_frame
     }
 
     /// Where to add `bytes` of frames for a request of `size`: in the vacancy on the request's side that fits
@@ -95,6 +96,11 @@ impl Range {
         self.free += addresses.size;
         self.put(node, shelf, 0);
         self.note_old_hole(shelf);
+    }
+
+    /// Notes that frames of up to `size` bytes are being added.
+    pub(crate) fn note_frame_size(&mut self, size: u64) {
+        self.slot = self.slot.max(size);
     }
 
     /// The frame behind `parts` has been released.
