@@ -20,6 +20,7 @@ mod work;
 
 use std::collections::{HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use pagewell::storage::{Limits, SimFence, SimResource, SimStorage, SimStream};
@@ -88,6 +89,7 @@ pub(crate) struct Model {
     ceiling: f64,
     /// The configuration promises that a request adds no wait while there is room.
     never_waits: bool,
+    own_waits: Arc<AtomicU64>,
     max_cached: Option<u64>,
     peak_live: u64,
     peak_held: u64,
@@ -158,6 +160,7 @@ impl Model {
             limit: None,
             ceiling: f64::INFINITY,
             never_waits: false,
+            own_waits: Arc::default(),
             max_cached: None,
             peak_live: 0,
             peak_held: 0,

@@ -1,5 +1,8 @@
 //! The operations that give an allocation a place: making, resizing and moving.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use pagewell::storage::{SimPage, SimStorage, SimStream, StorageError};
 use pagewell::{Binding, ComputeStorage, Error, Lifetime, MemoryKind, OutOfMemory, Request};
 
@@ -14,11 +17,18 @@ use crate::sequence::{Op, Verb};
 pub(super) const INSPECTOR: SimStream = SimStream::new(1);
 
 /// Memory of the runtime's own. The device notices if it is dropped too early.
-struct Foreign(SimStorage, Option<SimPage>);
+struct Foreign {
+    device: SimStorage,
+    page: Option<SimPage>,
+    /// Counts the waits that freeing such pages takes. They are the runtime's, and not the manager's.
+    waits: Arc<AtomicU64>,
+}
 
 impl Drop for Foreign {
     fn drop(&mut self) {
-        self.1.take().into_iter().for_each(|page| self.0.release(page));
+        let before = self.device.stats().host_waits;
+        self.page.take().into_iter().for_each(|page| self.device.release(page));
+        self.waits.fetch_add(self.device.stats().host_waits - before, Ordering::Relaxed);
     }
 }
 
@@ -76,7 +86,11 @@ impl Model {
         let size = op.size % 4096;
         let Ok(page) = self.device.create(MemoryKind::DEFAULT, 4096) else { return Ok(()) };
         let resource = self.device.resolve(&page);
-        let owner = Foreign(self.device.clone(), Some(page));
+        let owner = Foreign {
+            device: self.device.clone(),
+            page: Some(page),
+            waits: self.own_waits.clone(),
+        };
         // SAFETY: `owner` has the page.
         let handle = unsafe { memory.adopt(resource, Request::new(size).on(stream.id), owner) }?;
         self.admit(Keeper::Handle(handle), &Op { size, align: 0, ..*op }, stream, (0, 0), None)

@@ -1,5 +1,7 @@
 //! While there is room, `auto` on a device like CUDA makes no stream wait, and does not wait itself.
 
+use std::sync::atomic::Ordering;
+
 use pagewell::MemoryConfiguration;
 use pagewell::storage::Limits;
 
@@ -38,7 +40,7 @@ impl Model {
         let waits = |model: &Self| {
             let of_streams =
                 model.memory.as_ref().map(|memory| memory.usage().activity.device_waits);
-            (model.device.stats().host_waits, of_streams)
+            (model.device.stats().host_waits - model.own_waits.load(Ordering::Relaxed), of_streams)
         };
         let most = self.limit.into_iter().chain(self.limits.capacity).min().unwrap_or(u64::MAX);
         // A pool may round a request up to a page, and grow a second time for it.

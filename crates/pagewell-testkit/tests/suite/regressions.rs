@@ -426,3 +426,15 @@ fn a_request_that_is_about_to_fail_waits_for_a_hole_in_another_pool() {
     ");
     assert!(reach.allocations >= 38);
 }
+
+#[test]
+fn the_wait_in_which_a_runtime_frees_adopted_memory_is_its_own() {
+    let reach = run("
+        device dated
+        adopt size=262144
+        drop
+        step
+        reserve size=262144
+    ");
+    assert!(reach.allocations >= 1);
+}

@@ -151,6 +151,9 @@ impl Range {
         self.searches += 1;
         runs.clear();
         let mut bytes = 0;
+        // What is left of a slot that small blocks have claimed is for more of them, until memory is refused.
+        let spares_slots = !self.is_small(size) && !reach.is_thorough;
+        let is_spared = |node| spares_slots && self.is_rest_of_slot(node);
         for shelf in [source, FINISHED].into_iter().chain(others).flat_map(|it| [it, it | SMALL]) {
             for (count, seed) in self.index.holes_from_largest(shelf).enumerate() {
                 let has_enough =
@@ -158,8 +161,8 @@ impl Range {
                 if count >= SEEDS && has_enough && !reach.is_thorough {
                     break;
                 }
-                if visits[seed.node as usize] != self.searches {
-                    let belongs = |node| self.is_within(node, lane, reach);
+                if visits[seed.node as usize] != self.searches && !is_spared(seed.node) {
+                    let belongs = |node| self.is_within(node, lane, reach) && !is_spared(node);
                     let visit = |node: u32| visits[node as usize] = self.searches;
                     runs.push(self.run_around(seed.node, belongs, visit));
                     bytes += seed.size;

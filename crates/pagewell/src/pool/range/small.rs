@@ -49,6 +49,17 @@ impl Range {
             && !self.is_free(above)
     }
 
+    /// Whether a hole is what small blocks have left of their slot. They fill a slot from its top.
+    pub(super) fn is_rest_of_slot(&self, hole: u32) -> bool {
+        let [_, above] = self.index.neighbours(hole);
+        let Hole { offset, size, .. } = self.index.range(hole);
+        self.is_claimed(hole)
+            && size < self.slot
+            && offset % self.slot == 0
+            && self.is_claimed(above)
+            && !self.index.is_hole(above)
+    }
+
     /// Moves the top of a large hole to the small half of its shelf, and returns the hole there.
     fn claim_slots(&mut self, shelf: u32, size: u64) -> Option<u32> {
         // A hole of two slots always has a whole one in it. Where no hole is that large, part of a slot must do.
