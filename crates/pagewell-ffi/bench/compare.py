@@ -1,8 +1,8 @@
 """Runs whole workloads from cold on pagewell, beside PyTorch's two allocators and CuPy's pool.
 
-Each allocator has a process of its own. The processes take turns, and every run starts with an
-empty cache. A first run of each workload loads the kernels, and is not counted. Arguments name the
-workloads to run, in place of all.
+Each allocator has a process of its own, and a second one on the default allocator shows the noise.
+The processes take turns, and every run starts with an empty cache. A first run of each workload
+loads the kernels, and is not counted. Arguments name the workloads to run, in place of all.
 """
 
 import gc
@@ -81,17 +81,17 @@ def difference(a: dict[str, Any], b: dict[str, Any]) -> float:
 def compare(workers: list[Worker], module: str, name: str) -> list[float]:
     """Prints a workload's row, and returns each allocator's time over the default's."""
     call_at_once(workers, "run_torch", module, name)
-    default, _, ours = by_allocator = call_in_turn(workers, RUNS, "run_torch", module, name)
+    default, _, ours, _ = by_allocator = call_in_turn(workers, RUNS, "run_torch", module, name)
     reserved = [max(run["reserved"] for run in runs) // MIB for runs in by_allocator]
     seconds = [statistics.median(run["seconds"] for run in runs) for runs in by_allocator]
     ratios = [each / seconds[0] for each in seconds]
     own = max(difference(a, b) for a in default for b in default)
     between = max(difference(default[0], run) for run in ours)
     live = ours[-1]["live"]
-    cells = [name, live // MIB, *reserved, *(f"{each:.3f}" for each in seconds)]
+    cells = [name, live // MIB, *reserved[:3], *(f"{each:.3f}" for each in seconds)]
     print(*cells, f"{ratios[2]:.3f}", f"{own:.1e}", f"{between:.1e}", sep=" | ", flush=True)
     if name == "llama_varlen_train":
-        runs = call_at_once(workers, "run_torch", module, name, 1.05 * live)
+        runs = call_at_once(workers[:3], "run_torch", module, name, 1.05 * live)
         for allocator, run in zip(ALLOCATORS, runs, strict=True):
             outcome = (
                 f"runs out of memory in step {run['failed']}" if "failed" in run else "finishes"
@@ -101,16 +101,18 @@ def compare(workers: list[Worker], module: str, name: str) -> list[float]:
 
 
 def main(chosen: list[str]) -> None:
-    workers = [Worker(allocator, "compare") for allocator in ALLOCATORS]
-    print("workload | live MiB | reserved MiB: default, expandable, pagewell | seconds, the same |")
+    workers = [Worker(allocator, "compare") for allocator in [*ALLOCATORS, "default"]]
+    print("workload | live MiB | reserved MiB: default, expandable, pagewell |")
+    print("seconds: the same, and the default again |")
     print("time over the default's | largest difference: default from itself, pagewell from it")
     for module in MODULES:
         names = [
             it for it in call_at_once(workers, "names_in", module)[0] if it in (chosen or [it])
         ]
         if ratios := [compare(workers, module, name) for name in names]:
-            _, expandable, ours = map(statistics.geometric_mean, zip(*ratios, strict=True))
-            print(f"time, geometric mean: expandable {expandable:.3f}, pagewell {ours:.3f}")
+            _, *means = map(statistics.geometric_mean, zip(*ratios, strict=True))
+            named = zip(["expandable", "pagewell", "default again"], means, strict=True)
+            print("time, geometric mean:", ", ".join(f"{name} {mean:.3f}" for name, mean in named))
     if not chosen:
         plain, pooled = workers[0].call("run_cupy", False), workers[2].call("run_cupy", True)
         sizes = f"its pool {plain['reserved'] // MIB} MiB, pagewell {pooled['reserved'] // MIB} MiB"

@@ -67,5 +67,8 @@ def offload(room_mib: int) -> dict[str, float]:
     clear()
     draw = random.Random(0)
     with leaving(room_mib * MIB - torch.cuda.memory_reserved()):
-        times = [milliseconds(partial(step, 128 * draw.randint(80, 128))) for _ in range(20)]
+        try:
+            times = [milliseconds(partial(step, 128 * draw.randint(80, 128))) for _ in range(20)]
+        except torch.OutOfMemoryError:
+            return {"a warm step, ms": float("inf")}
     return {"a warm step, ms": statistics.mean(times[8:])}
