@@ -244,14 +244,15 @@ impl<S: ComputeStorage> Central<S> {
     /// What the policy needs to know of a request of `size`, for which `pool` would grow. It goes by what the
     /// device had free at the last survey.
     pub(super) fn situation(&mut self, pool: usize, size: u64, growth: u64) -> Situation {
-        let live = self.tally(None).live.bytes;
+        let Tally { live, pending, .. } = *self.tally(None);
         let (spec, budget) = (&self.pools.specs()[pool], &self.device.budget);
         // Growable buffers have no configuration of their own.
         let plan = &self.plans[spec.plan.unwrap_or(0)];
         Situation {
             size,
             growth,
-            live,
+            live: live.bytes,
+            pending,
             reserved: budget.total().reserved,
             most: self.device.most(),
             headroom: spec.plan.and(plan.headroom).unwrap_or_else(|| spec.strategy.headroom()),

@@ -44,6 +44,8 @@ pub(crate) struct Situation {
     pub(crate) size: u64,
     pub(crate) growth: u64,
     pub(crate) live: u64,
+    /// Bytes that are dropped, but that other streams or scopes still use.
+    pub(crate) pending: u64,
     pub(crate) reserved: u64,
     /// The most that the limit and the device let be reserved.
     pub(crate) most: u64,
@@ -174,8 +176,10 @@ impl Footprint {
     }
 
     fn target(&self, at: &Situation) -> u64 {
+        // Pending bytes are not in the peak, and a pool that does not wait for them must do without them.
+        let wanted = self.slack.max(if at.lets_streams_overlap { at.pending } else { 0 });
         // The slack leaves as much room for others, and for a higher peak, as it takes.
-        let slack = self.slack.min(at.most.saturating_sub(self.base(at)) / 2);
+        let slack = wanted.min(at.most.saturating_sub(self.base(at)) / 2);
         self.base(at).saturating_add(slack).min(self.ceiling(at))
     }
 

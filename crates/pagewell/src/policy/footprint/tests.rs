@@ -7,6 +7,7 @@ const AT: Situation = Situation {
     size: 100 * MIB,
     growth: 100 * MIB,
     live: 500 * MIB,
+    pending: 0,
     reserved: 1000 * MIB,
     most: u64::MAX,
     headroom: 1.0,
@@ -117,4 +118,11 @@ fn streams_that_overlap_may_have_the_sum_of_their_peaks_until_those_are_forgotte
     assert_eq!([at, AT].map(|at| footprint.ceiling(&at) / MIB), [6064, 1564]);
     footprint.forget();
     assert_eq!(footprint.ceiling(&at) / MIB, 1864);
+}
+
+#[test]
+fn a_pool_that_does_not_wait_has_room_for_what_is_pending() {
+    let at = Situation { pending: 200 * MIB, ..AT };
+    let situations = [at, Situation { lets_streams_overlap: true, ..at }];
+    assert_eq!(situations.map(|at| target(&after(&[]), at)), [1000, 1200]);
 }
