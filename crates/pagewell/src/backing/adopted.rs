@@ -1,26 +1,34 @@
 //! Memory of the caller's, or of another process. Its pages have no bytes, as far as the accounts go.
 
 use alloc::boxed::Box;
+#[cfg(all(feature = "share", unix))]
+use alloc::vec::Vec;
 use core::mem::ManuallyDrop;
 
-use super::{ADOPTED, Backing, Device};
+use super::device::Device;
+#[cfg(all(feature = "share", unix))]
+use super::imported::Imported;
+use super::interface::Backing;
+use super::spec::ADOPTED;
 use crate::fences::Point;
 use crate::slab::Slab;
+#[cfg(all(feature = "share", unix))]
+use crate::storage::MemoryKind;
 use crate::storage::{ComputeStorage, PageId, StorageError};
 use crate::stream::PageEntry;
 
-pub(super) enum Owner<S: ComputeStorage> {
+enum Owner<S: ComputeStorage> {
     /// Dropping it frees its memory. Like a page that is never released, it is leaked if work may
     /// still touch the memory at the manager's end.
     Caller(PageId, ManuallyDrop<Box<dyn Send>>),
     #[cfg(all(feature = "share", unix))]
-    Process(super::imported::Imported<S>),
+    Process(Imported<S>),
     #[cfg(not(all(feature = "share", unix)))]
     #[expect(dead_code, reason = "it only uses `S`")]
     Process(core::convert::Infallible, core::marker::PhantomData<S::Page>),
 }
 
-pub(crate) struct Adopted<S: ComputeStorage>(pub(super) Slab<Owner<S>>);
+pub(crate) struct Adopted<S: ComputeStorage>(Slab<Owner<S>>);
 
 impl<S: ComputeStorage> Default for Adopted<S> {
     fn default() -> Self {
@@ -64,5 +72,37 @@ impl<S: ComputeStorage> Backing<S> for Adopted<S> {
             Owner::Process(_) => {}
         }
         Ok(())
+    }
+}
+
+#[cfg(all(feature = "share", unix))]
+impl<S: ComputeStorage> Adopted<S> {
+    pub(crate) fn add_page(
+        &mut self,
+        device: &mut Device<S>,
+        page: S::Page,
+    ) -> PageEntry<S::Resource> {
+        let (id, resource) = (device.next_page_id(), device.storage.resolve(&page));
+        device.entry(id, 0, resource, self.0.insert(Owner::Process(Imported::Page(id, Some(page)))))
+    }
+
+    /// Takes frames, each with its size, out of `pages`, and maps them side by side. After a failure,
+    /// those that were mapped are a departure.
+    pub(crate) fn add_frames(
+        &mut self,
+        device: &mut Device<S>,
+        pages: &mut Vec<(u64, S::Page)>,
+    ) -> Result<PageEntry<S::Resource>, StorageError> {
+        let mut offset = pages.iter().map(|(size, _)| size).sum();
+        let (range, mut frames) = (device.reserve_range(MemoryKind::DEFAULT, offset)?, Vec::new());
+        let mapped = core::iter::from_fn(|| pages.pop()).try_for_each(|(size, page)| {
+            offset -= size;
+            device
+                .map_imported((range, offset), size, page)
+                .map(|frame| frames.push((offset, frame)))
+        });
+        let ticket = self.0.insert(Owner::Process(Imported::Frames(range, frames)));
+        mapped.inspect_err(|_| device.depart(ADOPTED, ticket, 0, Vec::new()))?;
+        Ok(device.entry(range, 0, device.resolve_range(range), ticket))
     }
 }

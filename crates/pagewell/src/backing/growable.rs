@@ -3,8 +3,11 @@
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 
-use super::mappings::FrameKey;
-use super::{Backing, Cached, Device, GROWABLE, Idle, Refusal, Spec, keep_oldest};
+use super::device::{Device, Refusal};
+use super::idle::{Cached, Idle, keep_oldest};
+use super::interface::Backing;
+use super::mapping_table::FrameKey;
+use super::spec::{GROWABLE, Spec};
 use crate::config::Strategy;
 use crate::error::Error;
 use crate::fences::Point;

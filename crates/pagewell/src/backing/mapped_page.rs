@@ -1,8 +1,9 @@
 //! A page that is one frame in an address range of its own. Unlike a plain page it can sleep, and
 //! releasing it never waits for the device.
 
-use super::mappings::FrameKey;
-use super::{Device, Refusal, Spec};
+use super::device::{Device, Refusal};
+use super::mapping_table::FrameKey;
+use super::spec::Spec;
 use crate::request::Placement;
 use crate::storage::{ComputeStorage, PageId, StorageError};
 

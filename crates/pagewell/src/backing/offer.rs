@@ -1,8 +1,9 @@
 //! The ways to serve a request that has missed, as values.
 
-use super::{pages, virtual_pool};
+use alloc::vec::Vec;
+
 use crate::fences::Point;
-use crate::pool::Reach;
+use crate::pool::{Hole, Reach};
 use crate::stream::Allocation;
 
 /// A way to serve a request, from the cheapest to the dearest.
@@ -43,13 +44,47 @@ pub(crate) struct Offer {
     pub(crate) is_regrowth: bool,
     /// Frames to map for a stitch.
     pub(crate) maps: u64,
-    pub(super) plan: Plan,
+    pub(super) action: Action,
 }
 
+/// What the backing will do if its offer is accepted.
 #[derive(Debug)]
-pub(super) enum Plan {
-    Pages(pages::Plan),
-    Frames(virtual_pool::Plan),
+pub(super) enum Action {
+    Pages(PageAction),
+    Frames(FrameAction),
+}
+
+/// How a pool of pages gets a page: from another lane, as a loan, or from the storage.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum PageAction {
+    Move { donor: u32, key: u32, size: u64 },
+    Loan { lender: u32, size: u64 },
+    Create { size: u64, single_use: bool },
+}
+
+/// Pieces are ranges at home, in the order in which they are mapped.
+#[derive(Debug)]
+pub(super) enum FrameAction {
+    Plain(Hole),
+    /// Pieces that a stitch, given by its position, already maps side by side at `address`.
+    Mapped {
+        pieces: Vec<Hole>,
+        stitch: usize,
+        address: u64,
+    },
+    NewStitch(Vec<Hole>),
+    Grow(Growth),
+}
+
+/// Frames to add.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Growth {
+    pub(super) bytes: u64,
+    /// The size of the request, which says on which side of the range they go.
+    pub(super) request: u64,
+    /// They go in the vacancy that fits this many bytes best.
+    pub(super) vacancy: u64,
+    pub(super) largest_frame: u64,
 }
 
 /// What came of accepting an offer.

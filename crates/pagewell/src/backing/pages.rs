@@ -9,11 +9,13 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::format;
 use alloc::vec::Vec;
 
+use super::device::{Device, Refusal};
+use super::idle::{Idle, keep_oldest};
+use super::interface::Backing;
+use super::lane_set::LaneSet;
 use super::mapped_page::MappedPage;
-use super::{
-    Backing, Device, Idle, LaneSet, Means, Offer, Outcome, Refusal, Search, Spec, keep_oldest,
-    offer,
-};
+use super::offer::{Action, Means, Offer, Outcome, PageAction, Search};
+use super::spec::Spec;
 use crate::error::Error;
 use crate::fences::Point;
 use crate::pool::{Block, Need};
@@ -47,13 +49,6 @@ struct Spare {
     /// When its oldest idle page was freed.
     oldest: Option<u64>,
     largest_hole: u64,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Plan {
-    Move { donor: u32, key: u32, size: u64 },
-    Loan { lender: u32, size: u64 },
-    Create { size: u64, single_use: bool },
 }
 
 pub(super) struct Pages<S: ComputeStorage> {
@@ -124,7 +119,7 @@ impl<S: ComputeStorage> Pages<S> {
         ask: &Ask<'_>,
         need: Need,
         usable: &dyn Fn(Point) -> bool,
-    ) -> Option<(Plan, Point)> {
+    ) -> Option<(PageAction, Point)> {
         let mut best: Option<(u64, u32, Point)> = None;
         let lanes = self.by_age.iter().take(SEARCH_LANES).map(|&(tick, lane)| Point { lane, tick });
         for Point { lane, .. } in lanes.filter(|&oldest| oldest.lane != ask.lane && usable(oldest))
@@ -143,7 +138,7 @@ impl<S: ComputeStorage> Pages<S> {
                 break;
             }
         }
-        best.map(|(size, key, point)| (Plan::Move { donor: point.lane, key, size }, point))
+        best.map(|(size, key, point)| (PageAction::Move { donor: point.lane, key, size }, point))
     }
 
     /// The lane whose largest hole fits a request best. Unless `any_page`, it must be retired or have
@@ -154,7 +149,7 @@ impl<S: ComputeStorage> Pages<S> {
         need: Need,
         any_page: bool,
         usable: &dyn Fn(Point) -> bool,
-    ) -> Option<(Plan, Point)> {
+    ) -> Option<(PageAction, Point)> {
         if self.spec.limits.sharing == Sharing::Never {
             return None;
         }
@@ -166,7 +161,7 @@ impl<S: ComputeStorage> Pages<S> {
             let willing =
                 any_page || retired || state.stock.instance_mut(ask.pool).has_preallocated();
             (willing && usable(point))
-                .then(|| (Plan::Loan { lender, size: need.size.min(hole) }, point))
+                .then(|| (PageAction::Loan { lender, size: need.size.min(hole) }, point))
         })
     }
 
@@ -294,7 +289,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         search: &Search<'_>,
     ) -> Option<Offer> {
         let usable = |point| search.admits(point);
-        let (plan, growth) = match means {
+        let (action, growth) = match means {
             Means::Reuse { .. } | Means::Rearrange if self.lanes.get(1).is_none() => return None,
             Means::Reuse { snug } => {
                 self.refresh();
@@ -318,11 +313,11 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
                     _ if means == Means::GrowExact => ask.size,
                     _ => size,
                 };
-                (Plan::Create { size, single_use }, size)
+                (PageAction::Create { size, single_use }, size)
             }
         };
         let is_regrowth = self.released.contains(&ask.size);
-        Some(Offer { growth, is_regrowth, maps: 0, plan: offer::Plan::Pages(plan) })
+        Some(Offer { growth, is_regrowth, maps: 0, action: Action::Pages(action) })
     }
 
     fn accept(
@@ -332,15 +327,15 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         offer: Offer,
         order: &mut dyn FnMut(Point) -> bool,
     ) -> Result<Outcome<S::Resource>, Refusal> {
-        let offer::Plan::Pages(plan) = offer.plan else { return Ok(Outcome::Gone) };
-        let (lane, taken) = match plan {
-            Plan::Create { size, single_use } => {
+        let Action::Pages(action) = offer.action else { return Ok(Outcome::Gone) };
+        let (lane, taken) = match action {
+            PageAction::Create { size, single_use } => {
                 return self.serve_from_new(device, ask, size, single_use);
             }
-            Plan::Move { donor, key, size } => {
+            PageAction::Move { donor, key, size } => {
                 (donor, self.take_idle(donor, key, size).map(|page| (page.freed_at(), page)))
             }
-            Plan::Loan { lender, size } => {
+            PageAction::Loan { lender, size } => {
                 (lender, self.borrow(lender, size).map(|(page, tick)| (tick, page)))
             }
         };

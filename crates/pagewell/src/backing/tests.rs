@@ -1,12 +1,17 @@
 //! The backings on their own, over three lanes and the simulated device.
 
+use alloc::vec::Vec;
+
 use super::*;
 use crate::config::Strategy;
 use crate::error::Error;
+use crate::fences::Point;
 use crate::pool::Reach;
 use crate::request::{Request, StreamId};
 use crate::scope::ScopeState;
+use crate::storage::ComputeStorage;
 use crate::storage::{MemoryKind, SimResource, SimStorage};
+use crate::stream::Ask;
 use crate::stream::{Allocation, Contents, Host, HostRef, Lanes};
 use crate::sync::{Arc, Weak};
 

@@ -2,8 +2,9 @@
 
 use alloc::vec::Vec;
 
-use super::FrameKey;
-use crate::backing::{ADOPTED, Device};
+use crate::backing::device::Device;
+use crate::backing::mapping_table::FrameKey;
+use crate::backing::spec::ADOPTED;
 use crate::storage::{ComputeStorage, MemoryKind, PageId, PageToken, StorageError};
 use crate::sync::Arc;
 

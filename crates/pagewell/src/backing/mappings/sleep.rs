@@ -2,22 +2,15 @@
 
 use alloc::vec::Vec;
 
-use super::{FrameKey, create_frame};
-use crate::backing::Device;
+use super::map::create_frame;
+use crate::backing::device::Device;
+use crate::backing::mapping_table::{FrameKey, Saved};
 use crate::storage::{ComputeStorage, CopyRange, PageId, StorageError};
 use crate::sync::Arc;
 
 /// Frames are copied in groups of about this many bytes, so that the driver's calls for one group
 /// overlap with the copies of the next.
 const GROUP_BYTES: u64 = 256 << 20;
-
-/// Part of a frame, and where it lies in the host's pages.
-#[derive(Clone, Copy)]
-pub(super) struct Saved {
-    start: u64,
-    size: u64,
-    position: u64,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -87,7 +80,7 @@ impl<S: ComputeStorage> Device<S> {
             let range = self.resolve_range(mapping.range);
             for saved in &frame.saved {
                 let mut base = 0;
-                for (size, page) in &table.host {
+                for (size, page) in &table.host_pages {
                     let first = saved.position.max(base);
                     let len = (saved.position + saved.size).min(base + size).saturating_sub(first);
                     if len > 0 {
@@ -169,15 +162,15 @@ impl<S: ComputeStorage> Device<S> {
     }
 
     pub(crate) fn bytes_on_host(&self) -> u64 {
-        self.mappings.host.iter().map(|(size, _)| size).sum()
+        self.mappings.host_pages.iter().map(|(size, _)| size).sum()
     }
 
     pub(crate) fn add_host_page(&mut self, size: u64, page: S::Page) {
-        self.mappings.host.push((size, page));
+        self.mappings.host_pages.push((size, page));
     }
 
     /// For the caller to release, once they hold nothing that is needed and no copy touches them.
     pub(crate) fn take_host_pages(&mut self) -> Vec<(u64, S::Page)> {
-        core::mem::take(&mut self.mappings.host)
+        core::mem::take(&mut self.mappings.host_pages)
     }
 }

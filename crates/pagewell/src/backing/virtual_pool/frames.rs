@@ -3,8 +3,8 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use crate::backing::Cached;
-use crate::backing::mappings::FrameKey;
+use crate::backing::idle::Cached;
+use crate::backing::mapping_table::FrameKey;
 use crate::pool::Hole;
 
 pub(super) struct Frame {

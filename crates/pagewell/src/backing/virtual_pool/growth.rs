@@ -2,9 +2,12 @@
 
 use alloc::vec::Vec;
 
+use super::arena::Arena;
 use super::frames::Frame;
-use super::{Arena, span};
-use crate::backing::{Device, Idle, Means, Refusal};
+use crate::backing::device::{Device, Refusal};
+use crate::backing::idle::Idle;
+use crate::backing::offer::{Growth, Means};
+use crate::backing::spec::span;
 use crate::config::Strategy;
 use crate::pool::{Hole, Reach};
 use crate::storage::{ComputeStorage, StorageError};
@@ -26,17 +29,6 @@ const FRAMES_IN_REQUEST: u64 = 128;
 
 const NO_ADDRESSES: StorageError =
     StorageError::Unsupported("an address range as large as a virtual pool needs");
-
-/// Frames to add.
-#[derive(Clone, Copy, Debug)]
-pub(in crate::backing) struct Growth {
-    pub(super) bytes: u64,
-    /// The size of the request, which says on which side of the range they go.
-    request: u64,
-    /// They go in the vacancy that fits this many bytes best.
-    vacancy: u64,
-    largest_frame: u64,
-}
 
 const NO_REACH: Reach = Reach { takes_busy: false, is_thorough: false };
 
@@ -191,15 +183,5 @@ impl<S: ComputeStorage> Arena<S> {
         self.range.lock().open(homes);
         self.stitches.move_to(homes, size);
         Ok(())
-    }
-
-    pub(super) fn close_if_empty(&mut self, device: &mut Device<S>) {
-        if let Some(id) = self.addresses.take_if(|_| self.frames.is_empty()) {
-            while let Some(lane) = self.members.pop() {
-                self.lanes[lane].lock().stock.instance_mut(self.spec.number).set_range(None);
-            }
-            self.range.lock().close();
-            device.release_range(id);
-        }
     }
 }

@@ -2,25 +2,14 @@
 
 use alloc::vec::Vec;
 
-use super::Arena;
+use super::arena::{Arena, Leaving};
 use super::frames::Frame;
 use super::stitches::Run;
-use crate::backing::{Device, Idle, keep_oldest};
+use crate::backing::device::Device;
+use crate::backing::idle::{Idle, keep_oldest};
 use crate::fences::Point;
 use crate::pool::{Hole, Part};
 use crate::storage::{ComputeStorage, StorageError};
-
-pub(super) enum Leaving {
-    /// With the holes that it was taken from. It cannot go back to them once unmapping has begun.
-    Frame {
-        home: u64,
-        parts: Vec<Part>,
-        is_mapped: bool,
-    },
-    Stitch {
-        id: u64,
-    },
-}
 
 /// Adds a point to a list that has the latest point of each lane.
 pub(super) fn add_point(points: &mut Vec<Point>, point: Point) {

@@ -2,10 +2,10 @@
 
 use alloc::vec::Vec;
 
-use super::Arena;
-use super::growth::Growth;
+use super::arena::Arena;
 use super::release::add_point;
-use crate::backing::{Device, Outcome, Refusal};
+use crate::backing::device::{Device, Refusal};
+use crate::backing::offer::{FrameAction, Outcome};
 use crate::fences::Point;
 use crate::pool::{Hole, Reach};
 use crate::storage::ComputeStorage;
@@ -14,43 +14,20 @@ use crate::stream::Ask;
 /// The most stitches that are kept for reuse, and the most that may wait to be unmapped.
 const MAX_STITCHES: usize = 1024;
 
-/// Pieces are ranges at home, in the order in which they are mapped.
-#[derive(Debug)]
-pub(in crate::backing) enum Plan {
-    Plain(Hole),
-    /// Pieces that a stitch, given by its position, already maps side by side at `address`.
-    Mapped {
-        pieces: Vec<Hole>,
-        stitch: usize,
-        address: u64,
-    },
-    NewStitch(Vec<Hole>),
-    Grow(Growth),
-}
-
 impl<S: ComputeStorage> Arena<S> {
-    /// Leaves in `runs` the free memory that a request may use.
-    pub(super) fn find_runs(&mut self, ask: &Ask<'_>, reach: Reach) {
-        let mut range = self.range.lock();
-        range.find_runs(ask.lane, ask.size, reach, &mut self.runs);
-        if range.is_small(ask.size) && !reach.is_thorough {
-            self.runs.retain(|&run| !range.is_kept_for_large(run));
-        }
-    }
-
     /// Takes from the run that fits best or, if none fits, from a stitch that is still mapped.
-    pub(super) fn plan_reuse(&mut self, ask: &Ask<'_>, reach: Reach) -> Option<Plan> {
+    pub(super) fn plan_reuse(&mut self, ask: &Ask<'_>, reach: Reach) -> Option<FrameAction> {
         if self.range.lock().free_bytes() < ask.size {
             return None;
         }
         self.find_runs(ask, reach);
         let fitting = self.runs.iter().filter(|run| run.size >= ask.size);
         if let Some(&run) = fitting.min_by_key(|run| run.size) {
-            return Some(Plan::Plain(self.better_end(ask, run)));
+            return Some(FrameAction::Plain(self.better_end(ask, run)));
         }
         let mut pieces = Vec::new();
         let (stitch, address) = self.stitches.find(ask.size, &self.runs, &mut pieces)?;
-        Some(Plan::Mapped { pieces, stitch, address })
+        Some(FrameAction::Mapped { pieces, stitch, address })
     }
 
     /// The end of a run that has more of the lane's own memory. Failing that, it is the usual one for the size.
@@ -69,27 +46,27 @@ impl<S: ComputeStorage> Arena<S> {
         if foreign(ends[1]) < foreign(ends[0]) { ends[1] } else { ends[0] }
     }
 
-    pub(super) fn plan_stitch(&mut self, ask: &Ask<'_>, reach: Reach) -> Option<Plan> {
+    pub(super) fn plan_stitch(&mut self, ask: &Ask<'_>, reach: Reach) -> Option<FrameAction> {
         if self.range.lock().free_bytes() < ask.size {
             return None;
         }
         self.find_runs(ask, reach);
-        self.frames.plan(ask.size, &self.runs).ok().map(Plan::NewStitch)
+        self.frames.plan(ask.size, &self.runs).ok().map(FrameAction::NewStitch)
     }
 
     pub(super) fn carry_out(
         &mut self,
         device: &mut Device<S>,
         ask: &Ask<'_>,
-        plan: Plan,
+        action: FrameAction,
         order: &mut dyn FnMut(Point) -> bool,
     ) -> Result<Outcome<S::Resource>, Refusal> {
-        let pieces = match &plan {
-            &Plan::Grow(growth) => {
+        let pieces = match &action {
+            &FrameAction::Grow(growth) => {
                 return self.add_frames(device, ask.lane, growth, false).map(|()| Outcome::Grew);
             }
-            Plan::Plain(piece) => core::slice::from_ref(piece),
-            Plan::Mapped { pieces, .. } | Plan::NewStitch(pieces) => pieces,
+            FrameAction::Plain(piece) => core::slice::from_ref(piece),
+            FrameAction::Mapped { pieces, .. } | FrameAction::NewStitch(pieces) => pieces,
         };
         self.admit(device, ask.lane);
         let Some(parts) = self.range.lock().take(pieces) else { return Ok(Outcome::Gone) };
@@ -101,16 +78,16 @@ impl<S: ComputeStorage> Arena<S> {
             self.range.lock().give_back(&parts);
             return Ok(Outcome::Unordered(unordered));
         }
-        let place = match plan {
-            Plan::Mapped { stitch, address, .. } => {
+        let place = match action {
+            FrameAction::Mapped { stitch, address, .. } => {
                 device.activity.stitches_reused += 1;
                 Some((stitch, address))
             }
-            Plan::NewStitch(_) => {
+            FrameAction::NewStitch(_) => {
                 let mapped = self.map_stitch(device, pieces);
                 Some(mapped.inspect_err(|_| self.range.lock().give_back(&parts))?)
             }
-            Plan::Plain(_) | Plan::Grow(_) => None,
+            FrameAction::Plain(_) | FrameAction::Grow(_) => None,
         };
         device.activity.transfers += donors.len() as u64;
         let block = {

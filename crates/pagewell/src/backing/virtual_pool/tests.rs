@@ -1,9 +1,12 @@
 //! The arena's tables on their own, in bytes that are easy to count.
 
 use alloc::vec;
+use alloc::vec::Vec;
 
-use super::frames::Frame;
-use super::*;
+use super::frames::{Frame, Frames};
+use super::stitches::Stitches;
+use crate::backing::idle::Cached;
+use crate::pool::Hole;
 
 type Span = (u64, u64);
 

@@ -1,0 +1,157 @@
+//! The settings of one pool, and the sizes and prices that follow from them.
+
+use crate::config::{PoolPlan, Strategy};
+use crate::error::Error;
+use crate::request::{Lifetime, Placement, Request};
+use crate::storage::{Limits, MemoryKind, Sharing};
+use crate::stream::Instance;
+
+/// The pool that holds memory of the caller's, or of another process.
+pub(crate) const ADOPTED: usize = 0;
+
+/// The pool that holds mapped growable buffers.
+pub(crate) const GROWABLE: usize = 1;
+
+/// No size above this is ever computed with, so sums and roundings cannot overflow.
+const MAX_SIZE: u64 = 1 << 56;
+
+/// A storage call costs the same for a frame of any size, and a frame that is partly used wastes the rest. Eight
+/// granules, 16 MiB on CUDA, keep each of those to about a percent in a pool of some gibibytes.
+const GRANULES_PER_FRAME: u64 = 8;
+
+/// The settings of one pool, for one kind and lifetime.
+#[derive(Clone, Debug)]
+pub(crate) struct Spec {
+    pub(crate) number: usize,
+    /// The index of its configuration; `None` for `ADOPTED` and `GROWABLE`.
+    pub(crate) plan: Option<usize>,
+    pub(crate) strategy: Strategy,
+    pub(crate) kind: MemoryKind,
+    pub(crate) lifetime: Lifetime,
+    pub(crate) placement: Placement,
+    pub(crate) limits: Limits,
+    pub(crate) up_to: u64,
+    /// It is virtual only because `auto` chose that, so a sliced pool may take its place.
+    pub(crate) may_fall_back: bool,
+    /// It is such a sliced pool, and stands in for the pool with this number.
+    pub(crate) stands_in_for: Option<usize>,
+    /// These two are as in its [`PoolPlan`](crate::config::PoolPlan).
+    pub(crate) waits_to_save_memory: bool,
+    pub(crate) maps_pages: bool,
+}
+
+impl Spec {
+    /// A pool of the default kind and lifetime, with no configuration and no `up_to`.
+    pub(crate) fn new(number: usize, strategy: Strategy, limits: Limits) -> Self {
+        Self {
+            number,
+            plan: None,
+            strategy,
+            kind: MemoryKind::DEFAULT,
+            lifetime: Lifetime::Transient,
+            placement: Placement::Pooled,
+            limits,
+            up_to: u64::MAX,
+            may_fall_back: false,
+            stands_in_for: None,
+            waits_to_save_memory: true,
+            maps_pages: false,
+        }
+    }
+
+    /// The pool for requests like `request` that the configuration with the index `at` describes.
+    pub(crate) fn planned(
+        number: usize,
+        (at, plan): (usize, &PoolPlan),
+        request: &Request<'_>,
+        mut limits: Limits,
+    ) -> Self {
+        let Request { kind, lifetime, placement, .. } = *request;
+        let strategy = match placement {
+            Placement::Pooled => plan.strategy.adapt(&limits),
+            _ => {
+                limits.sharing = Sharing::Never;
+                Strategy::Direct
+            }
+        };
+        Self {
+            plan: Some(at),
+            kind,
+            lifetime,
+            placement,
+            up_to: plan.up_to,
+            may_fall_back: plan.is_auto && matches!(strategy, Strategy::Virtual { .. }),
+            waits_to_save_memory: plan.waits_to_save_memory,
+            maps_pages: plan.maps_pages || placement == Placement::Shareable,
+            ..Self::new(number, strategy, limits)
+        }
+    }
+
+    /// The sliced pool, with the number `number`, that can stand in for this one.
+    pub(crate) fn fallback(&self, number: usize) -> Self {
+        Self {
+            number,
+            strategy: Strategy::Sliced { page_size: None },
+            may_fall_back: false,
+            stands_in_for: Some(self.number),
+            maps_pages: false,
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        match self.number {
+            ADOPTED => "adopted",
+            GROWABLE => "growable",
+            _ => self.strategy.name(),
+        }
+    }
+
+    /// The largest page, or run of frames, that could exist under `limit`.
+    pub(crate) fn largest(&self, limit: Option<u64>) -> u64 {
+        let (page, unit) = match (&self.strategy, self.limits.granularity) {
+            (Strategy::Virtual { .. }, Some(unit)) => (span(&self.limits), unit),
+            _ => (self.limits.max_page_size, self.limits.alignment),
+        };
+        let (limit, capacity) =
+            (limit.unwrap_or(MAX_SIZE), self.limits.capacity.unwrap_or(MAX_SIZE));
+        page.min(limit).min(capacity).min(MAX_SIZE) & !(unit - 1)
+    }
+
+    /// The unit in which frames are made.
+    pub(super) fn granule(&self) -> u64 {
+        self.limits.granularity.unwrap_or(self.limits.alignment)
+    }
+
+    /// The usual size of a frame.
+    pub(super) fn frame_size(&self) -> u64 {
+        let most = (self.limits.max_page_size.min(1 << 40) / self.granule()).max(1);
+        let granules = match self.strategy {
+            Strategy::Virtual { page_size: Some(size) } => (size / self.granule()).clamp(1, most),
+            _ => 1 << GRANULES_PER_FRAME.min(most).ilog2(),
+        };
+        granules * self.granule()
+    }
+
+    /// What the storage takes to add `bytes` to the pool and to release them later, in nanoseconds.
+    pub(crate) fn price(&self, bytes: u64) -> u64 {
+        let costs = self.limits.costs;
+        let frames = (bytes as f64 / self.frame_size() as f64).max(1.0);
+        match self.strategy {
+            Strategy::Virtual { .. } => {
+                (costs.frame.saturating_add(costs.map) as f64 * frames) as u64
+            }
+            _ => costs.page,
+        }
+    }
+
+    /// An instance of a pool of pages. For a custom pool this calls its factory, so no lock may be held.
+    pub(crate) fn new_instance<R>(&self) -> Result<Instance<R>, Error> {
+        Ok(Instance::new(self.strategy.build(&self.limits, self.up_to)?, self.limits.alignment))
+    }
+}
+
+/// The most that a pool can hold.
+pub(super) fn span(limits: &Limits) -> u64 {
+    limits.capacity.unwrap_or(1 << 38).min(1 << 44)
+}
