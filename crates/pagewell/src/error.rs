@@ -204,7 +204,7 @@ pub struct OutOfMemory {
     pub largest_free_range: u64,
     /// The labels with the most live bytes, largest first.
     pub labels: Vec<LabelUsage>,
-    pub(crate) compaction: Compaction,
+    pub(crate) compaction: CompactionOutlook,
     pub(crate) occasion: Occasion,
 }
 
@@ -221,7 +221,7 @@ pub(crate) enum Occasion {
 
 /// What `compact` would do for a request that found the free memory in pieces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Compaction {
+pub(crate) enum CompactionOutlook {
     MakesRoom,
     FallsShort,
     /// The request's pool cannot move its allocations.
@@ -245,9 +245,9 @@ impl OutOfMemory {
     pub(crate) fn set_compaction(&mut self, gain: u64, pool_can_compact: bool, rounding: u64) {
         let gain = if pool_can_compact { gain } else { gain.saturating_sub(rounding) };
         self.compaction = match (gain > 0 && self.fits_without(gain), pool_can_compact) {
-            (true, _) => Compaction::MakesRoom,
-            (false, true) => Compaction::FallsShort,
-            (false, false) => Compaction::DoesNotApply,
+            (true, _) => CompactionOutlook::MakesRoom,
+            (false, true) => CompactionOutlook::FallsShort,
+            (false, false) => CompactionOutlook::DoesNotApply,
         };
     }
 
@@ -286,17 +286,19 @@ impl OutOfMemory {
             "the live allocations take more than they asked for: lower the pool's `borrow`, or use finer classes or a `sliced` pool"
         } else {
             match (self.compaction, self.refused_by_storage) {
-                (Compaction::MakesRoom, _) => "the free memory is in pieces: call `compact()`",
-                (Compaction::FallsShort, false) => {
+                (CompactionOutlook::MakesRoom, _) => {
+                    "the free memory is in pieces: call `compact()`"
+                }
+                (CompactionOutlook::FallsShort, false) => {
                     "the free memory is in pieces, and compaction is unlikely to be enough: free some allocations, or raise `limit`"
                 }
-                (Compaction::FallsShort, true) => {
+                (CompactionOutlook::FallsShort, true) => {
                     "the free memory is in pieces, and compaction is unlikely to be enough: free some allocations"
                 }
-                (Compaction::DoesNotApply, false) => {
+                (CompactionOutlook::DoesNotApply, false) => {
                     "the free memory is in pieces, in pages that live allocations keep: free some, or raise `limit`"
                 }
-                (Compaction::DoesNotApply, true) => {
+                (CompactionOutlook::DoesNotApply, true) => {
                     "the free memory is in pieces, in pages that live allocations keep: free some"
                 }
             }

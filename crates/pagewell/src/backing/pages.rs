@@ -89,8 +89,8 @@ impl<S: ComputeStorage> Pages<S> {
         }
     }
 
-    fn peek<T>(&self, lane: u32, read: impl FnOnce(&Instance<S::Resource>) -> T) -> T {
-        read(self.lanes[lane].peek().stock.instance_mut(self.spec.number))
+    fn read_instance<T>(&self, lane: u32, read: impl FnOnce(&Instance<S::Resource>) -> T) -> T {
+        read(self.lanes[lane].lock_untracked().stock.instance_mut(self.spec.number))
     }
 
     /// The bytes that a request needs of a new page. That is without room to align, while every page so far has
@@ -106,7 +106,7 @@ impl<S: ComputeStorage> Pages<S> {
 
     /// What the pool wants for a request, within what the storage and the limit could ever give.
     fn need(&self, device: &Device<S>, ask: &Ask<'_>) -> Need {
-        let need = self.peek(ask.lane, |instance| instance.pool.need(ask.size));
+        let need = self.read_instance(ask.lane, |instance| instance.pool.need(ask.size));
         let size = need.size.min(self.spec.largest(device.budget.limit())).max(ask.size);
         let size = align_up(size, self.spec.limits.alignment);
         Need { size, largest: need.largest.max(size), ..need }
@@ -124,7 +124,7 @@ impl<S: ComputeStorage> Pages<S> {
         let lanes = self.by_age.iter().take(SEARCH_LANES).map(|&(tick, lane)| Point { lane, tick });
         for Point { lane, .. } in lanes.filter(|&oldest| oldest.lane != ask.lane && usable(oldest))
         {
-            self.peek(lane, |instance| {
+            self.read_instance(lane, |instance| {
                 for (key, page) in instance.idle().take(SEARCH_PAGES) {
                     let point = Point { lane, tick: page.freed_at() };
                     let fits =
@@ -155,7 +155,7 @@ impl<S: ComputeStorage> Pages<S> {
         }
         let holes = self.by_hole.range((ask.size, 0)..).filter(|(_, lane)| *lane != ask.lane);
         holes.take(SEARCH_LANES).find_map(|&(hole, lender)| {
-            let mut state = self.lanes[lender].peek();
+            let mut state = self.lanes[lender].lock_untracked();
             let (point, retired) =
                 (Point { lane: lender, tick: state.stock.tick() }, state.ledger.serial().is_none());
             let willing =
@@ -266,7 +266,7 @@ impl<S: ComputeStorage> Pages<S> {
             return Ok(Outcome::Grew);
         }
         served.map(Outcome::Served).ok_or_else(|| {
-            let failure = self.peek(ask.lane, |instance| instance.pool.failure().map(Into::into));
+            let failure = self.read_instance(ask.lane, |instance| instance.pool.failure().map(Into::into));
             let cause = failure.unwrap_or_else(|| {
                 let asked = ask.size;
                 format!("it did not use the page of {size} bytes that it was given for a request of {asked}")
@@ -385,7 +385,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
             if enough && found.last().is_none_or(|newest| newest.freed_at <= oldest) {
                 break;
             }
-            self.peek(lane, |instance| {
+            self.read_instance(lane, |instance| {
                 let idle = instance.idle().map(|(key, page)| Idle {
                     pool: self.spec.number,
                     key: u64::from(lane) << 32 | u64::from(key),
@@ -410,7 +410,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
     fn mark(&mut self) -> Vec<Point> {
         self.refresh();
         let mark = |&(_, lane): &(u64, u32)| {
-            let mut state = self.lanes[lane].peek();
+            let mut state = self.lanes[lane].lock_untracked();
             let tick = state.stock.tick();
             let instance = state.stock.instance_mut(self.spec.number);
             instance.mark = tick;
@@ -481,7 +481,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
     fn refresh(&mut self) {
         let shares = self.lanes.get(1).is_some();
         while let Some(lane) = self.stale.pop() {
-            let new = self.peek(lane, |instance| Spare {
+            let new = self.read_instance(lane, |instance| Spare {
                 oldest: instance.idle().next().map(|(_, page)| page.freed_at()),
                 largest_hole: if shares { instance.pool.largest_free_range() } else { 0 },
             });
@@ -502,7 +502,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
 
     fn visit_cached(&self, visit: &mut dyn FnMut(u64)) {
         for &(_, lane) in &self.by_age {
-            self.peek(lane, |instance| {
+            self.read_instance(lane, |instance| {
                 let cached = instance.idle().filter(|(_, page)| !page.preallocated);
                 cached.for_each(|(_, page)| visit(page.size));
             });

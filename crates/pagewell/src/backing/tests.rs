@@ -12,7 +12,7 @@ use crate::scope::ScopeState;
 use crate::storage::ComputeStorage;
 use crate::storage::{MemoryKind, SimResource, SimStorage};
 use crate::stream::Ask;
-use crate::stream::{Allocation, Contents, Host, HostRef, Lanes};
+use crate::stream::{Allocation, Contents, Lanes, ManagerHooks, ManagerRef};
 use crate::sync::{Arc, Weak};
 
 const MIB: u64 = 1 << 20;
@@ -22,9 +22,9 @@ const REUSE: Means = Means::Reuse { snug: false };
 const VIRTUAL: Strategy = Strategy::Virtual { page_size: Some(8 * MIB) };
 const SLICED: Strategy = Strategy::Sliced { page_size: Some(8 * MIB) };
 
-struct NoHost;
+struct NoManager;
 
-impl Host for NoHost {
+impl ManagerHooks for NoManager {
     fn service(&self) {}
 
     fn capture_of(&self, _: StreamId) -> Result<Option<Arc<ScopeState>>, Error> {
@@ -48,7 +48,7 @@ impl Rig {
         rig.pools.add(spec.clone());
         for lane in 0..LANES {
             let shared = rig.pools.backing_mut(POOL).shared_instance(lane);
-            rig.lanes.add(lane, HostRef::new(Weak::<NoHost>::new()));
+            rig.lanes.add(lane, ManagerRef::new(Weak::<NoManager>::new()));
             rig.lanes[lane]
                 .lock()
                 .stock
@@ -291,7 +291,7 @@ fn the_oldest_idle_pages_of_all_lanes_are_listed_until_they_are_enough() {
 fn a_sleep_copies_frames_in_groups_and_cuts_only_at_the_edges_of_frames_and_host_pages() {
     let mut rig = Rig::new(VIRTUAL);
     let _live = rig.fill(0, 640 * MIB);
-    let Contents { page, offset, .. } = rig.lanes[0].peek().contents()[0];
+    let Contents { page, offset, .. } = rig.lanes[0].lock_untracked().contents()[0];
     let stretches =
         [(0, 3), (3, 597), (609, 1)].map(|(start, size)| (page, offset + start * MIB, size * MIB));
     assert_eq!(rig.device.plan_saves(stretches.into_iter()), 601 * MIB);

@@ -111,7 +111,7 @@ impl Allowances {
                 )
             })
         };
-        let mut state = now.lanes[lane].peek();
+        let mut state = now.lanes[lane].lock_untracked();
         let own = allowance(self.caps.overall(), state.stock.cached(), None);
         state.set_allowances(own, of_pool);
     }

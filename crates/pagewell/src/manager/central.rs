@@ -146,7 +146,7 @@ impl<S: ComputeStorage> Central<S> {
         let can_move =
             |lane| self.fences.stream(lane).is_some() && !self.fences.allows_undeclared_uses(lane);
         for lane in self.lanes.iter().filter(|lane| can_move(lane.index())) {
-            for (pool, instance) in lane.peek().stock.instances() {
+            for (pool, instance) in lane.lock_untracked().stock.instances() {
                 if instance.pool.can_compact() && self.pools.specs()[pool].limits.can_copy {
                     found.push((lane.index(), pool));
                 }
@@ -163,7 +163,7 @@ impl<S: ComputeStorage> Central<S> {
         let known = self
             .lanes
             .get(stream.lane)
-            .filter(|lane| lane.peek().ledger.serial() == Some(stream.serial));
+            .filter(|lane| lane.lock_untracked().ledger.serial() == Some(stream.serial));
         known.map(|_| stream.lane).ok_or(Error::UnknownStream)
     }
 }
@@ -280,7 +280,7 @@ impl<S: ComputeStorage> Central<S> {
         self.take_census();
         self.census
             .lanes_with_scopes()
-            .filter(|&lane| self.lanes[lane].peek().holds.awaits_encoders())
+            .filter(|&lane| self.lanes[lane].lock_untracked().holds.awaits_encoders())
     }
 }
 
@@ -343,14 +343,14 @@ impl<S: ComputeStorage> Central<S> {
     pub(super) fn collect(&mut self) {
         self.take_census();
         for lane in self.census.lanes_with_scopes().map(|lane| &self.lanes[lane]) {
-            if lane.peek().holds.has_ended_scopes() {
+            if lane.lock_untracked().holds.has_ended_scopes() {
                 lane.lock().reap_scopes();
             }
         }
         loop {
             self.take_census();
             let Some(lane) = self.outgoing.pop() else { return };
-            let outbox = self.lanes[lane].peek().stock.take_outbox();
+            let outbox = self.lanes[lane].lock_untracked().stock.take_outbox();
             outbox.into_iter().for_each(|outgoing| self.receive(lane, outgoing));
         }
     }

@@ -68,7 +68,7 @@ impl<S: ComputeStorage> Central<S> {
 
     /// After a miss: has the caps looked at, and the lane come back for releases that were put off.
     pub(super) fn note_miss(&mut self, lane: u32) {
-        if self.is_capped() && self.lanes[lane].peek().is_over_allowance() {
+        if self.is_capped() && self.lanes[lane].lock_untracked().is_over_allowance() {
             self.allowances().0.ask(lane);
         }
         if self.has_spent_ration() {
@@ -161,7 +161,7 @@ impl<S: ComputeStorage> Central<S> {
         let reserves = self.tally(None).reserves;
         let left = self.sweeps.next_count().map(|due| due.saturating_sub(reserves).min(most));
         let left = if self.has_spent_ration() { 1 } else { left.unwrap_or(u64::MAX) };
-        self.lanes[lane].peek().schedule_visit(left, self.sweeps.next_time());
+        self.lanes[lane].lock_untracked().schedule_visit(left, self.sweeps.next_time());
     }
 }
 

@@ -212,7 +212,7 @@ fn out_of_memory<S: ComputeStorage>(
         let ask = central.shared.router.route(request).and_then(|route| route.ask(request));
         let can_compact = ask.is_some_and(|ask| {
             central.lanes[ask.lane]
-                .peek()
+                .lock_untracked()
                 .stock
                 .instance(ask.pool)
                 .is_some_and(|it| it.pool.can_compact())

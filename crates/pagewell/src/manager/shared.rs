@@ -14,7 +14,7 @@ use crate::fences::Point;
 use crate::request::{Request, StreamId};
 use crate::scope::ScopeState;
 use crate::storage::{ComputeStorage, Limits, MemoryKind, PageId, StorageError};
-use crate::stream::{Host, HostRef, Lanes};
+use crate::stream::{Lanes, ManagerHooks, ManagerRef};
 use crate::sync::{Arc, LongGuard, LongLock, ShortLock, contain};
 
 pub(super) type PressureCallback = Arc<dyn Fn(&OutOfMemory) + Send + Sync>;
@@ -75,11 +75,12 @@ impl<S: ComputeStorage> Shared<S> {
         let central = &mut *self.lock();
         let (roster, fences) = central.roster();
         let (lane, serial) = roster.admit(|lane| fences.is_finished(lane))?;
-        let recording = self.lanes.get(0).is_some_and(|first| first.peek().gates.is_recording());
+        let recording =
+            self.lanes.get(0).is_some_and(|first| first.lock_untracked().gates.is_recording());
         if self.lanes.get(lane).is_none() {
-            self.lanes.add(lane, HostRef::new(Arc::<Self>::downgrade(self)));
+            self.lanes.add(lane, ManagerRef::new(Arc::<Self>::downgrade(self)));
         }
-        let mut state = self.lanes[lane].peek();
+        let mut state = self.lanes[lane].lock_untracked();
         state.ledger.open(serial);
         state.gates.set_recording(recording);
         let (tick, has_allocations) = (state.stock.tick(), state.ledger.live().count > 0);
@@ -125,12 +126,12 @@ impl<S: ComputeStorage> Shared<S> {
     pub(super) fn close(self: &Arc<Self>) {
         let mut central = self.lock();
         central.closed = true;
-        self.lanes.iter().for_each(|lane| lane.peek().close());
+        self.lanes.iter().for_each(|lane| lane.lock_untracked().close());
         let _ = central.trim();
         central.release_host_pages();
         drop(central);
         for lane in self.lanes.iter() {
-            let scopes: Vec<_> = lane.peek().holds.scopes_in_use().cloned().collect();
+            let scopes: Vec<_> = lane.lock_untracked().holds.scopes_in_use().cloned().collect();
             scopes.iter().for_each(|scope| self.clone().outlive(scope));
         }
     }
@@ -145,7 +146,7 @@ impl<S: ComputeStorage> Shared<S> {
     }
 }
 
-impl<S: ComputeStorage> Host for Shared<S> {
+impl<S: ComputeStorage> ManagerHooks for Shared<S> {
     fn service(&self) {
         let mut central = self.lock();
         // A drop adds one item, so polling two lanes keeps up with any number of them.
@@ -166,7 +167,7 @@ impl<S: ComputeStorage> Host for Shared<S> {
     }
 
     fn capture_of(&self, stream: StreamId) -> Result<Option<Arc<ScopeState>>, Error> {
-        let state = self.lanes.get(stream.lane).map(|lane| lane.peek());
+        let state = self.lanes.get(stream.lane).map(|lane| lane.lock_untracked());
         let state = state.filter(|state| state.ledger.serial() == Some(stream.serial));
         state.map(|state| state.holds.capture().cloned()).ok_or(Error::UnknownStream)
     }
@@ -237,7 +238,8 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
 
     /// Gives a lane its instance of a pool, unless it has one. It drops the lock to make a custom pool.
     pub(super) fn add_instance(&mut self, lane: u32, pool: usize) -> Result<(), Error> {
-        let has_one = |central: &Self| central.lanes[lane].peek().stock.instance(pool).is_some();
+        let has_one =
+            |central: &Self| central.lanes[lane].lock_untracked().stock.instance(pool).is_some();
         if has_one(self) {
             return Ok(());
         }

@@ -3,13 +3,13 @@
 use core::mem::ManuallyDrop;
 
 use crate::storage::ComputeStorage;
-use crate::stream::Host;
+use crate::stream::ManagerHooks;
 use crate::sync::Arc;
 
 /// A scope can end on any thread, but a storage need not be thread-safe. Where the host cannot be used on
 /// the thread that drops this, it is leaked.
 pub(super) struct Survivor {
-    host: ManuallyDrop<Arc<dyn Host>>,
+    manager: ManuallyDrop<Arc<dyn ManagerHooks>>,
     any_thread: bool,
     #[cfg(feature = "std")]
     thread: std::thread::ThreadId,
@@ -20,9 +20,9 @@ unsafe impl Send for Survivor {}
 
 impl Survivor {
     /// `host` is the manager of an `S`.
-    pub(super) fn new<S: ComputeStorage>(host: Arc<dyn Host>) -> Self {
+    pub(super) fn new<S: ComputeStorage>(manager: Arc<dyn ManagerHooks>) -> Self {
         Self {
-            host: ManuallyDrop::new(host),
+            manager: ManuallyDrop::new(manager),
             any_thread: S::thread_safe().is_some(),
             #[cfg(feature = "std")]
             thread: std::thread::current().id(),
@@ -38,7 +38,7 @@ impl Drop for Survivor {
         let same_thread = false;
         if self.any_thread || same_thread {
             // SAFETY: the field is not used again.
-            unsafe { ManuallyDrop::take(&mut self.host) }.service();
+            unsafe { ManuallyDrop::take(&mut self.manager) }.service();
         }
     }
 }

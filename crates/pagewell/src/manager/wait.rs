@@ -66,7 +66,9 @@ impl<S: ComputeStorage> Central<S> {
         let releases = self.backlog.releases(ADOPTED..ADOPTED + 1);
         let is_import = |item: Deferred| {
             self.pools.adopted.is_import(match item {
-                Deferred::Block { lane, key, .. } => self.lanes[lane].peek().ticket_of_pending(key),
+                Deferred::Block { lane, key, .. } => {
+                    self.lanes[lane].lock_untracked().ticket_of_pending(key)
+                }
                 Deferred::Release { ticket, .. } => ticket,
             })
         };

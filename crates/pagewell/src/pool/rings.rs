@@ -227,7 +227,7 @@ impl Rings {
 pub(super) struct Factor(u64);
 
 impl Factor {
-    pub(super) fn new(factor: f64) -> Self {
+    pub(super) const fn new(factor: f64) -> Self {
         Self((factor * 16.0) as u64)
     }
 

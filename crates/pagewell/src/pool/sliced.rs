@@ -5,11 +5,12 @@ use alloc::vec::Vec;
 
 use super::bins::{Bins, NONE, round_to_step};
 use super::index::RangeIndex;
+use super::rings::Factor;
 use super::{Block, MemoryPool, Need, Page};
 
 /// A request does not open an empty page of more than this many halves of the page that it would
 /// be given: it would pin the large page, which could otherwise go back.
-const MAX_OVERSIZE_HALVES: u64 = 5;
+const MAX_OVERSIZE: Factor = Factor::new(2.5);
 /// How many holes are tried after one that a request may not open.
 const PROBES: usize = 32;
 /// Pages sized to demand come in this many sizes to a doubling, so a slightly larger request fits.
@@ -86,7 +87,7 @@ impl SlicedPool {
 
     #[inline(always)]
     fn largest_page_for(&self, size: u64) -> u64 {
-        size.max(self.shared_page).saturating_mul(MAX_OVERSIZE_HALVES) / 2
+        MAX_OVERSIZE.times(size.max(self.shared_page))
     }
 
     /// Takes every hole of a page, so that nothing is placed there until the blocks are freed.

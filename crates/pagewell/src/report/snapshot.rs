@@ -29,7 +29,7 @@ impl<S: ComputeStorage> View<'_, S> {
             }));
         };
         for lane in self.lanes.iter() {
-            let state = lane.peek();
+            let state = lane.lock_untracked();
             for (pool, instance) in state.stock.instances() {
                 let own = instance.pages().iter().map(|(_, page)| page);
                 for page in own.filter(|page| self.pools.backing(pool).lists(page)) {

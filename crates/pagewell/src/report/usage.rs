@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use super::View;
 use crate::backing::Spec;
 use crate::counters::{CachedSize, LabelUsage, MemoryUsage, PoolUsage, Usage};
-use crate::error::{Compaction, Occasion, OutOfMemory};
+use crate::error::{CompactionOutlook, Occasion, OutOfMemory};
 use crate::storage::ComputeStorage;
 
 /// How many labels the report on running out lists.
@@ -83,7 +83,10 @@ impl<S: ComputeStorage> View<'_, S> {
         };
         self.numbers(None).for_each(|pool| add(self.pools.backing(pool).splits_and_merges()));
         for lane in self.lanes.iter() {
-            lane.peek().stock.instances().for_each(|(_, it)| add(it.pool.splits_and_merges()));
+            lane.lock_untracked()
+                .stock
+                .instances()
+                .for_each(|(_, it)| add(it.pool.splits_and_merges()));
         }
         MemoryUsage {
             total: self.usage_of(None),
@@ -103,7 +106,7 @@ impl<S: ComputeStorage> View<'_, S> {
             *sum = (sum.0 + count, sum.1 + bytes);
         };
         for lane in self.lanes.iter() {
-            let state = lane.peek();
+            let state = lane.lock_untracked();
             let mut rest = state.ledger.live();
             for (text, count, bytes) in state.ledger.labels() {
                 add(Some(text), count, bytes);
@@ -131,7 +134,7 @@ impl<S: ComputeStorage> View<'_, S> {
         let usage = self.usage_of(None);
         let mut largest_free_range = usage.cached_by_size.last().map_or(0, |cached| cached.size);
         for lane in self.lanes.iter() {
-            let state = lane.peek();
+            let state = lane.lock_untracked();
             let holes =
                 state.stock.instances().map(|(_, instance)| instance.pool.largest_free_range());
             largest_free_range = holes.fold(largest_free_range, u64::max);
@@ -149,7 +152,7 @@ impl<S: ComputeStorage> View<'_, S> {
             bytes_pending: usage.bytes_pending,
             largest_free_range,
             labels: self.labels().into_iter().take(TOP_LABELS).collect(),
-            compaction: Compaction::DoesNotApply,
+            compaction: CompactionOutlook::DoesNotApply,
             occasion: Occasion::Request,
         }
     }

@@ -15,7 +15,7 @@ impl<S: ComputeStorage> View<'_, S> {
         let mut held: Vec<u64> =
             specs.iter().map(|spec| self.device.budget.account(spec.number).leaving).collect();
         for lane in self.lanes.iter() {
-            let state = lane.peek();
+            let state = lane.lock_untracked();
             let entries = state.entries();
             for (pool, instance) in state.stock.instances() {
                 let blocks = entries.iter().filter(|entry| entry.pool == pool);

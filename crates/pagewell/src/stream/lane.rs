@@ -1,7 +1,7 @@
 //! The lock around one stream's memory, and the list of the lanes that have changed.
 
 use super::ask::Ask;
-use super::host::HostRef;
+use super::hooks::ManagerRef;
 use super::slot::Allocation;
 use super::state::LaneState;
 use crate::error::Error;
@@ -38,8 +38,8 @@ pub(crate) struct Lane<R> {
 }
 
 impl<R> Lane<R> {
-    pub(super) fn new(index: u32, host: HostRef, changes: Arc<ChangeList>) -> Arc<Self> {
-        let state = LaneState::new(index, host);
+    pub(super) fn new(index: u32, manager: ManagerRef, changes: Arc<ChangeList>) -> Arc<Self> {
+        let state = LaneState::new(index, manager);
         Arc::new(Self { state: ShortLock::new(state), index, changes })
     }
 
@@ -67,7 +67,7 @@ impl<R> Lane<R> {
 
     /// Locks the lane for something that changes no counter and no hole.
     #[inline]
-    pub(crate) fn peek(&self) -> ShortGuard<'_, LaneState<R>> {
+    pub(crate) fn lock_untracked(&self) -> ShortGuard<'_, LaneState<R>> {
         self.state.lock()
     }
 
@@ -106,7 +106,7 @@ impl<R> Lane<R> {
         ask: &Ask<'_>,
         oversized: bool,
     ) -> Result<Option<Allocation<R>>, Error> {
-        let mut state = self.peek();
+        let mut state = self.lock_untracked();
         self.make_room_for(&mut state, ask);
         let allocation = state.place(ask, true).or_else(|| state.place_in_run(ask, oversized));
         if allocation.is_some() && state.changed.is_none() {

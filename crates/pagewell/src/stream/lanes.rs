@@ -6,7 +6,7 @@ use core::ops::Index;
 
 use spin::Once;
 
-use super::host::HostRef;
+use super::hooks::ManagerRef;
 use super::lane::{ChangeList, Lane};
 use super::state::LaneState;
 use crate::fences::Point;
@@ -34,10 +34,10 @@ impl<R> Lanes<R> {
     }
 
     /// Makes the lane with the next number, which is below `MAX_LANES`.
-    pub(crate) fn add(&self, index: u32, host: HostRef) {
+    pub(crate) fn add(&self, index: u32, manager: ManagerRef) {
         let new_chunk = || Box::new([const { Once::new() }; CHUNK]);
         self.chunks[index as usize / CHUNK].call_once(new_chunk)[index as usize % CHUNK]
-            .call_once(|| Lane::new(index, host, self.changes.clone()));
+            .call_once(|| Lane::new(index, manager, self.changes.clone()));
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Lane<R>> {
@@ -47,7 +47,7 @@ impl<R> Lanes<R> {
     /// For each of `lanes`, or with `None` for every lane, the point after all its present work.
     pub(crate) fn present_points(&self, lanes: Option<Vec<u32>>) -> Vec<Point> {
         let point = |lane: &Lane<R>| {
-            let mut state = lane.peek();
+            let mut state = lane.lock_untracked();
             let tick = state.stock.tick() + 1;
             state.stock.skip_to(tick);
             Point { lane: lane.index(), tick }

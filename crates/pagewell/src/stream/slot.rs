@@ -10,7 +10,7 @@ use core::cell::{Cell, UnsafeCell};
 use core::ops::Deref;
 use core::ptr::NonNull;
 
-use super::host::AfterDrop;
+use super::hooks::AfterDrop;
 use super::lane::Lane;
 use super::state::LaneState;
 use crate::pool::Block;

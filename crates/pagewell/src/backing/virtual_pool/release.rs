@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use super::arena::{Arena, Leaving};
 use super::frames::Frame;
-use super::stitches::Run;
+use super::stitches::Segment;
 use crate::backing::device::Device;
 use crate::backing::idle::{Idle, keep_oldest};
 use crate::fences::Point;
@@ -147,12 +147,15 @@ impl<S: ComputeStorage> Arena<S> {
         let Some((range, stitch)) = self.addresses.zip(self.stitches.get(id)) else {
             return Ok(());
         };
-        while let Some(run) = stitch.runs.last_mut() {
-            let size = self.frames.at(run.home).size;
-            device.unmap(range, run.address)?;
-            *run =
-                Run { address: run.address + size, home: run.home + size, size: run.size - size };
-            stitch.runs.pop_if(|run| run.size == 0);
+        while let Some(segment) = stitch.segments.last_mut() {
+            let size = self.frames.at(segment.home).size;
+            device.unmap(range, segment.address)?;
+            *segment = Segment {
+                address: segment.address + size,
+                home: segment.home + size,
+                size: segment.size - size,
+            };
+            stitch.segments.pop_if(|segment| segment.size == 0);
         }
         self.stitches.drop_empty();
         Ok(())

@@ -129,7 +129,7 @@ impl<S: ComputeStorage> Arena<S> {
             let start = self.frames.at(piece.offset).home;
             (start, self.frames.at(piece.end() - 1).end() - start)
         };
-        self.stitches.set_runs(at, pieces.iter().map(homes));
+        self.stitches.set_segments(at, pieces.iter().map(homes));
         device.activity.stitches += 1;
         Ok((at, address))
     }

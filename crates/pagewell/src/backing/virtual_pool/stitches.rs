@@ -10,7 +10,7 @@ use crate::sync::Arc;
 
 /// Frames that lie side by side both at home and in a stitch.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Run {
+pub(super) struct Segment {
     pub(super) address: u64,
     pub(super) home: u64,
     pub(super) size: u64,
@@ -22,7 +22,7 @@ pub(super) struct Stitch {
     pub(super) address: u64,
     size: u64,
     /// What is mapped, in address order. A released frame leaves a gap.
-    pub(super) runs: Vec<Run>,
+    pub(super) segments: Vec<Segment>,
     /// Each allocation in the stitch has a clone.
     pub(super) users: Arc<()>,
     /// The lanes that have had an allocation in it.
@@ -41,11 +41,14 @@ impl Stitch {
     /// address and leaves their home ranges in `pieces`.
     fn find(&self, size: u64, holes: &[Hole], pieces: &mut Vec<Hole>) -> Option<u64> {
         let (mut start, mut end) = (0, 0);
-        for run in &self.runs {
-            let first = holes.partition_point(|hole| hole.end() <= run.home);
-            for hole in holes[first..].iter().take_while(|hole| hole.offset < run.home + run.size) {
-                let (from, to) = (hole.offset.max(run.home), hole.end().min(run.home + run.size));
-                let address = run.address + (from - run.home);
+        for segment in &self.segments {
+            let first = holes.partition_point(|hole| hole.end() <= segment.home);
+            for hole in
+                holes[first..].iter().take_while(|hole| hole.offset < segment.home + segment.size)
+            {
+                let (from, to) =
+                    (hole.offset.max(segment.home), hole.end().min(segment.home + segment.size));
+                let address = segment.address + (from - segment.home);
                 if address != end {
                     pieces.clear();
                     start = address;
@@ -60,7 +63,11 @@ impl Stitch {
                 }
             }
             if self.address + self.size
-                - (if end == run.address + run.size { start } else { run.address + run.size })
+                - (if end == segment.address + segment.size {
+                    start
+                } else {
+                    segment.address + segment.size
+                })
                 < size
             {
                 break;
@@ -85,7 +92,7 @@ struct Seam {
 impl Seam {
     /// No more than this can be free around the seam, given the free bytes at home on either side.
     fn most_free(&self, below: u64, above: u64) -> u64 {
-        let side = |free: u64, (run, all): (u64, u64)| if free < run { free } else { all };
+        let side = |free: u64, (segment, all): (u64, u64)| if free < segment { free } else { all };
         side(below, self.below) + side(above, self.above)
     }
 }
@@ -151,11 +158,11 @@ impl Stitches {
     }
 
     /// Notes what the stitch at a position maps, as the start and size of each run of homes.
-    pub(super) fn set_runs(&mut self, at: usize, homes: impl Iterator<Item = (u64, u64)>) {
+    pub(super) fn set_segments(&mut self, at: usize, homes: impl Iterator<Item = (u64, u64)>) {
         let stitch = &mut self.all[at];
         let mut address = stitch.address;
         for (home, size) in homes {
-            if let Some(last) = stitch.runs.last() {
+            if let Some(last) = stitch.segments.last() {
                 let (before, offset) = (last.home + last.size - 1, address - stitch.address);
                 let (below, above) = ((last.size, offset), (size, stitch.size - offset));
                 let at =
@@ -163,7 +170,7 @@ impl Stitches {
                 self.seams
                     .insert(at, Seam { before, after: home, below, above, stitch: stitch.key() });
             }
-            stitch.runs.push(Run { address, home, size });
+            stitch.segments.push(Segment { address, home, size });
             address += size;
         }
     }
@@ -188,7 +195,7 @@ impl Stitches {
             id: self.clock,
             address,
             size,
-            runs: Vec::new(),
+            segments: Vec::new(),
             users: Arc::new(()),
             lanes: Vec::new(),
             last_used: self.clock,
@@ -215,7 +222,7 @@ impl Stitches {
 
     /// Forgets the stitches that map nothing.
     pub(super) fn drop_empty(&mut self) {
-        for stitch in self.all.extract_if(.., |stitch| stitch.runs.is_empty()) {
+        for stitch in self.all.extract_if(.., |stitch| stitch.segments.is_empty()) {
             self.addresses.give_back(stitch.address, stitch.size);
         }
     }
@@ -230,20 +237,24 @@ impl Stitches {
         let frame = home..home + size;
         self.seams.retain(|seam| !frame.contains(&seam.before) && !frame.contains(&seam.after));
         let outcome = self.all.iter_mut().try_for_each(|stitch| {
-            while let Some(at) =
-                stitch.runs.iter().position(|run| (run.home..run.home + run.size).contains(&home))
+            while let Some(at) = stitch
+                .segments
+                .iter()
+                .position(|segment| (segment.home..segment.home + segment.size).contains(&home))
             {
-                let run = stitch.runs[at];
-                let skip = home - run.home;
-                unmap(run.address + skip)?;
-                let upper = Run {
-                    address: run.address + skip + size,
+                let segment = stitch.segments[at];
+                let skip = home - segment.home;
+                unmap(segment.address + skip)?;
+                let upper = Segment {
+                    address: segment.address + skip + size,
                     home: home + size,
-                    size: run.size - skip - size,
+                    size: segment.size - skip - size,
                 };
-                stitch.runs.splice(
+                stitch.segments.splice(
                     at..=at,
-                    [Run { size: skip, ..run }, upper].into_iter().filter(|run| run.size > 0),
+                    [Segment { size: skip, ..segment }, upper]
+                        .into_iter()
+                        .filter(|segment| segment.size > 0),
                 );
             }
             Ok(())

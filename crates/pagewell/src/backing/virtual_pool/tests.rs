@@ -76,7 +76,7 @@ fn stitches(all: &[&[Span]]) -> Stitches {
     stitches.move_to(1000, 100_000);
     for homes in all {
         let (at, _) = stitches.add(homes.iter().map(|(_, size)| size).sum()).unwrap();
-        stitches.set_runs(at, homes.iter().copied());
+        stitches.set_segments(at, homes.iter().copied());
     }
     stitches
 }

@@ -43,7 +43,13 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         Error::check_bounds(start..start.saturating_add(len as u64), handle.len())?;
         let binding = handle.bind();
         let in_encoder = || {
-            handle.allocation.lane().peek().holds.open_scopes(handle.id()).any(|scope| !scope.graph)
+            handle
+                .allocation
+                .lane()
+                .lock_untracked()
+                .holds
+                .open_scopes(handle.id())
+                .any(|scope| !scope.graph)
         };
         if in_encoder() {
             // An encoder that has been submitted may be seen to be so only once its work is done.
@@ -68,15 +74,16 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     ) -> Result<(), Error> {
         let mut central = self.shared().lock();
         central.sleep.check_awake()?;
-        let is_orphan =
-            |it: &&Handle<S>| it.allocation.lane().peek().ledger.has_outlived_stream(it.id());
+        let is_orphan = |it: &&Handle<S>| {
+            it.allocation.lane().lock_untracked().ledger.has_outlived_stream(it.id())
+        };
         let lane =
             if handles.iter().any(is_orphan) { 0 } else { handles[0].allocation.lane().index() };
         for Handle { allocation, .. } in
             handles.iter().filter(|it| it.allocation.lane().index() != lane)
         {
             let own = allocation.lane();
-            if central.lanes[lane].peek().holds.capture().is_some() {
+            if central.lanes[lane].lock_untracked().holds.capture().is_some() {
                 return Err(Error::InvalidState(
                     "this memory's stream is retired, and the default stream cannot take its place during a capture",
                 ));
@@ -88,7 +95,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
                     central.wait_for(last)?;
                 }
             }
-            own.peek().use_on(allocation, lane);
+            own.lock_untracked().use_on(allocation, lane);
         }
         let stream = central.fences.stream(lane).cloned().ok_or(Error::UnknownStream)?;
         drop(central);

@@ -23,7 +23,7 @@ pub struct Binding<S: ComputeStorage> {
 
 impl<S: ComputeStorage> Binding<S> {
     pub(super) fn new(slot: &Slot<S::Resource>, start: u64, size: u64) -> Self {
-        let (Place { resource, page, offset }, hold) = slot.lane().peek().bind(slot);
+        let (Place { resource, page, offset }, hold) = slot.lane().lock_untracked().bind(slot);
         Self { resource, hold, page, offset: offset + start, size, marker: PhantomData }
     }
 

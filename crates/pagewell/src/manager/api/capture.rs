@@ -100,7 +100,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         // The last chance to learn what the device has finished.
         for point in central.lanes.present_points(None) {
             if central.fences.passed(point) {
-                central.lanes[point.lane].peek().stock.settle(point.tick);
+                central.lanes[point.lane].lock_untracked().stock.settle(point.tick);
             }
         }
         central.fences.begin_capture();
@@ -138,7 +138,7 @@ impl<S: ComputeStorage> Drop for Capture<S> {
         let mut central = self.shared.lock();
         for lane in central.lanes.iter() {
             if lane
-                .peek()
+                .lock_untracked()
                 .holds
                 .capture()
                 .is_some_and(|graph| Arc::ptr_eq(graph, self.scope.state()))

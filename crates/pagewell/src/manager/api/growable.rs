@@ -153,7 +153,7 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
 
     fn check_unheld(&self) -> Result<(), Error> {
         let slot = &self.handle.allocation;
-        let held = slot.lane().peek().is_held(slot);
+        let held = slot.lane().lock_untracked().is_held(slot);
         if held || self.handle.is_in_open_scope() {
             return Err(Error::InvalidState(
                 "the buffer cannot shrink or move while a binding, an unsubmitted encoder or a graph holds it",
@@ -187,7 +187,7 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
         let resize = |central: &mut Central<S>, exact| {
             central.sleep.check_awake().map_err(Refusal::Fatal)?;
             let users = || {
-                let others = lane.peek().holds.lanes_to_fence(id);
+                let others = lane.lock_untracked().holds.lanes_to_fence(id);
                 shared.lanes.present_points(
                     others.map(|others| [others, alloc::vec![lane.index()]].concat()),
                 )
@@ -251,9 +251,9 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
         // The streams that used the old memory are taken to use the new.
         let (own, lanes) = (
             handle.allocation.lane(),
-            self.handle.allocation.lane().peek().holds.other_lanes(self.handle.id()),
+            self.handle.allocation.lane().lock_untracked().holds.other_lanes(self.handle.id()),
         );
-        let mut state = own.peek();
+        let mut state = own.lock_untracked();
         for lane in lanes.into_iter().filter(|&lane| lane != own.index()) {
             state.use_on(&handle.allocation, lane);
         }

@@ -56,7 +56,12 @@ impl<S: ComputeStorage> Handle<S> {
 
     /// The bytes that the allocation takes, padding included.
     pub fn alloc_len(&self) -> u64 {
-        self.allocation.lane().peek().block_size_and_alignment(&self.allocation).0.max(self.len())
+        self.allocation
+            .lane()
+            .lock_untracked()
+            .block_size_and_alignment(&self.allocation)
+            .0
+            .max(self.len())
     }
 
     /// Whether this is the only handle or slice, so that a runtime may write in place. Bindings do
@@ -74,7 +79,7 @@ impl<S: ComputeStorage> Handle<S> {
     /// Keeps the memory in place for life, so that its raw address can be handed out, and returns
     /// its resource and offset. The handle must outlive all use of them.
     pub fn export(&self) -> (S::Resource, u64) {
-        let place = self.allocation.lane().peek().pin(&self.allocation);
+        let place = self.allocation.lane().lock_untracked().pin(&self.allocation);
         (place.resource, place.offset)
     }
 
@@ -100,19 +105,19 @@ impl<S: ComputeStorage> Handle<S> {
     pub fn use_on(&self, stream: StreamId) -> Result<(), Error> {
         let (slot, lane) = (&self.allocation, self.allocation.lane());
         if stream.lane == lane.index() {
-            let mut state = lane.peek();
+            let mut state = lane.lock_untracked();
             state.touch(slot);
             return (state.ledger.serial() == Some(stream.serial))
                 .then_some(())
                 .ok_or(Error::UnknownStream);
         }
-        let host = lane.peek().host().ok_or(Error::UnknownStream)?;
-        let graph = host.capture_of(stream)?;
-        let mut state = lane.peek();
+        let manager = lane.lock_untracked().manager().ok_or(Error::UnknownStream)?;
+        let graph = manager.capture_of(stream)?;
+        let mut state = lane.lock_untracked();
         graph.map_or(Ok(()), |graph| state.use_in(slot, &graph))?;
         if state.use_on(slot, stream.lane) && state.gates.is_recording() {
             drop(state);
-            host.record_use(self.id(), stream.lane);
+            manager.record_use(self.id(), stream.lane);
         }
         Ok(())
     }
@@ -129,11 +134,11 @@ impl<S: ComputeStorage> Handle<S> {
                 "the scope has ended: its commands were submitted or dropped",
             ));
         }
-        let mut state = self.allocation.lane().peek();
+        let mut state = self.allocation.lane().lock_untracked();
         state.use_in(&self.allocation, scope.state())?;
-        if let Some(host) = state.orphaned_host() {
+        if let Some(manager) = state.closed_manager() {
             drop(state);
-            host.outlive(scope.state());
+            manager.outlive(scope.state());
         }
         Ok(())
     }
@@ -141,7 +146,7 @@ impl<S: ComputeStorage> Handle<S> {
     /// Whether a scope that is still open uses the memory. If so, a write that goes straight to the
     /// stream would overtake that scope's commands.
     pub fn is_in_open_scope(&self) -> bool {
-        self.allocation.lane().peek().holds.open_scopes(self.id()).next().is_some()
+        self.allocation.lane().lock_untracked().holds.open_scopes(self.id()).next().is_some()
     }
 }
 
@@ -205,7 +210,7 @@ impl<S: ComputeStorage> Slice<S> {
     /// [`Error::Misaligned`] if it does not.
     pub fn bind(&self) -> Result<Binding<S>, Error> {
         let slot = &self.handle.allocation;
-        let (_, alignment) = slot.lane().peek().block_size_and_alignment(slot);
+        let (_, alignment) = slot.lane().lock_untracked().block_size_and_alignment(slot);
         Error::check_aligned(self.start, alignment)?;
         Ok(Binding::new(slot, self.start, self.len))
     }

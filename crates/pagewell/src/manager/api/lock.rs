@@ -7,7 +7,7 @@ use super::{Binding, Handle, MemoryManagement};
 use crate::error::Error;
 use crate::manager::shared::Shared;
 use crate::storage::{ComputeStorage, PageId};
-use crate::stream::Host;
+use crate::stream::ManagerHooks;
 use crate::sync::Arc;
 
 /// A set of pages, none of whose bytes are handed out or released until the lock is dropped.

@@ -193,7 +193,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         if let Some(mut central) = self.shared().try_lock()
             && let Ok(lane) = central.check_stream(stream)
         {
-            let tick = central.lanes[lane].peek().stock.tick();
+            let tick = central.lanes[lane].lock_untracked().stock.tick();
             central.fences.passed(Point { lane, tick });
         }
     }

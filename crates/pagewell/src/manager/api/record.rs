@@ -18,7 +18,7 @@ impl<S: ComputeStorage> Shared<S> {
     }
 
     pub(super) fn record_alloc(&self, slot: &Slot<S::Resource>) {
-        let mut state = slot.lane().peek();
+        let mut state = slot.lane().lock_untracked();
         if state.gates.is_recording() {
             let row = self.alloc_row(slot.lane().index(), &state.entry_of(slot));
             drop(state);
@@ -31,7 +31,7 @@ impl<S: ComputeStorage> Shared<S> {
         let mut current = self.recorder.lock();
         let replaced = current.replace(recorder.clone());
         for lane in self.lanes.iter() {
-            let mut state = lane.peek();
+            let mut state = lane.lock_untracked();
             state.gates.set_recording(true);
             let entries = state.entries();
             drop(state);
@@ -61,7 +61,11 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 
     /// Ends the recording, if there is one, and returns the error that cut it short.
     pub fn stop_recording(&self) -> io::Result<()> {
-        self.shared().lock().lanes.iter().for_each(|lane| lane.peek().gates.set_recording(false));
+        self.shared()
+            .lock()
+            .lanes
+            .iter()
+            .for_each(|lane| lane.lock_untracked().gates.set_recording(false));
         let recorder = self.shared().recorder.lock().take();
         recorder.map_or(Ok(()), |recorder| recorder.finish())
     }

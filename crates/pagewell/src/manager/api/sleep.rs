@@ -126,7 +126,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
             GROWABLE => (central.pools.growable.lifetime(block.ticket), block),
             pool => (central.pools.specs()[pool].lifetime, block),
         };
-        let blocks = central.lanes.iter().flat_map(|lane| lane.peek().contents());
+        let blocks = central.lanes.iter().flat_map(|lane| lane.lock_untracked().contents());
         let mut blocks: Vec<_> = blocks.map(with_lifetime).collect();
         central.unlocked(|_| {
             blocks.retain(|(lifetime, block)| {
@@ -185,7 +185,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 
 impl<S: ComputeStorage> Locked<'_, S> {
     fn set_asleep(&mut self, asleep: bool) {
-        self.lanes.iter().for_each(|lane| lane.peek().gates.set_asleep(asleep));
+        self.lanes.iter().for_each(|lane| lane.lock_untracked().gates.set_asleep(asleep));
     }
 
     /// Submits the copies of some frames to the default stream. Returns the point after them.

@@ -32,7 +32,7 @@ impl<S: ComputeStorage> Shared<S> {
                         central.restore_caps();
                         central.schedule_visit(lane.index());
                     }
-                    None => lane.peek().put_visit_off(),
+                    None => lane.lock_untracked().put_visit_off(),
                 }
             }
             state = lane.lock();

@@ -31,7 +31,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
             };
             let any_page = || {
                 central.lanes.iter().find_map(|lane| {
-                    let state = lane.peek();
+                    let state = lane.lock_untracked();
                     let instances = state.stock.instances().filter(|(pool, _)| suits(*pool));
                     let mut pages = instances.flat_map(|(_, instance)| instance.pages().iter());
                     pages.next().map(|(_, page)| page.resource.clone())

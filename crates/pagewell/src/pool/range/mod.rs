@@ -68,7 +68,7 @@ pub(crate) struct Range {
     /// The size of frame that the pool starts with, and by which it grows.
     usual_frame: u64,
     /// No frame crosses a multiple of this size. It is the usual frame, or twice that once there are such frames.
-    slot: u64,
+    zone: u64,
     /// The bytes that have frames behind them, and those of them that are in holes.
     mapped: u64,
     free: u64,
@@ -92,7 +92,7 @@ impl Range {
             first_node: NONE,
             size: 0,
             usual_frame,
-            slot: usual_frame,
+            zone: usual_frame,
             mapped: 0,
             free: 0,
             members: Vec::new(),
@@ -190,7 +190,7 @@ impl Range {
         self.free += self.index.range(node).size;
         let hole = self.put(node, shelf, tick);
         if shelf & SMALL != 0 {
-            self.give_back_slots(hole);
+            self.give_back_zones(hole);
         }
     }
 

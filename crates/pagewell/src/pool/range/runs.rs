@@ -152,8 +152,8 @@ impl Range {
         runs.clear();
         let mut bytes = 0;
         // What is left of a slot that small blocks have claimed is for more of them, until memory is refused.
-        let spares_slots = !self.is_small(size) && !reach.is_thorough;
-        let is_spared = |node| spares_slots && self.is_rest_of_slot(node);
+        let spares_zones = !self.is_small(size) && !reach.is_thorough;
+        let is_spared = |node| spares_zones && self.is_rest_of_zone(node);
         for shelf in [source, FINISHED].into_iter().chain(others).flat_map(|it| [it, it | SMALL]) {
             for (count, seed) in self.index.holes_from_largest(shelf).enumerate() {
                 let has_enough =

@@ -17,7 +17,7 @@ use crate::pool::Hole;
 impl Range {
     #[inline(always)]
     pub(crate) fn is_small(&self, size: u64) -> bool {
-        size <= self.slot / 2
+        size <= self.zone / 2
     }
 
     /// A hole for a small request that the small half of `source` has none for.
@@ -32,9 +32,9 @@ impl Range {
                 .find(shelf, size)
                 .filter(|&hole| !range.is_kept_for_large(range.index.range(hole)))
         };
-        self.claim_slots(source, size)
+        self.claim_zones(source, size)
             .or_else(|| self.index.find(FINISHED | SMALL, size))
-            .or_else(|| self.claim_slots(FINISHED, size))
+            .or_else(|| self.claim_zones(FINISHED, size))
             .or_else(|| stray(self, source))
             .or_else(|| stray(self, FINISHED))
     }
@@ -50,21 +50,21 @@ impl Range {
     }
 
     /// Whether a hole is what small blocks have left of their slot. They fill a slot from its top.
-    pub(super) fn is_rest_of_slot(&self, hole: u32) -> bool {
+    pub(super) fn is_rest_of_zone(&self, hole: u32) -> bool {
         let [_, above] = self.index.neighbours(hole);
         let Hole { offset, size, .. } = self.index.range(hole);
         self.is_claimed(hole)
-            && size < self.slot
-            && offset % self.slot == 0
+            && size < self.zone
+            && offset % self.zone == 0
             && self.is_claimed(above)
             && !self.index.is_hole(above)
     }
 
     /// Moves the top of a large hole to the small half of its shelf, and returns the hole there.
-    fn claim_slots(&mut self, shelf: u32, size: u64) -> Option<u32> {
+    fn claim_zones(&mut self, shelf: u32, size: u64) -> Option<u32> {
         // A hole of two slots always has a whole one in it. Where no hole is that large, part of a slot must do.
         let find = |unit: u64| Some((unit, self.index.range(self.index.find(shelf, 2 * unit)?)));
-        let (unit, hole) = find(self.slot).or_else(|| find(self.usual_frame))?;
+        let (unit, hole) = find(self.zone).or_else(|| find(self.usual_frame))?;
         let [_, above] = self.index.neighbours(hole.node);
         let end = if self.is_claimed(above) { hole.end() } else { hole.end() / unit * unit };
         let merges = self.index.is_hole(above) && self.index.shelf(above) == shelf | SMALL;
@@ -75,15 +75,15 @@ impl Range {
 
     /// Moves to the large half what a small hole has beyond the slots of its small neighbours.
     #[inline(always)]
-    pub(super) fn give_back_slots(&mut self, node: u32) {
+    pub(super) fn give_back_zones(&mut self, node: u32) {
         let (hole, [below, above]) = (self.index.range(node), self.index.neighbours(node));
         let (keeps_bottom, keeps_top) = (self.is_claimed(below), self.is_claimed(above));
-        if keeps_bottom && keeps_top && hole.size < self.slot {
+        if keeps_bottom && keeps_top && hole.size < self.zone {
             return;
         }
         let offset =
-            if keeps_bottom { hole.offset.next_multiple_of(self.slot) } else { hole.offset };
-        let end = if keeps_top { self.slot_start(hole.end()) } else { hole.end() };
+            if keeps_bottom { hole.offset.next_multiple_of(self.zone) } else { hole.offset };
+        let end = if keeps_top { self.zone_start(hole.end()) } else { hole.end() };
         // A free never allocates, and a miss can still use the hole where it is.
         if offset < end && self.index.has_spares() {
             let shelf = self.index.shelf(node) & !SMALL;
@@ -98,8 +98,8 @@ impl Range {
         shelf & SMALL != 0 && shelf >= FINISHED
     }
 
-    pub(super) fn slot_start(&self, offset: u64) -> u64 {
-        offset - offset % self.slot
+    pub(super) fn zone_start(&self, offset: u64) -> u64 {
+        offset - offset % self.zone
     }
 
     /// Moves `part` of the hole that its node names to another shelf, and returns the hole there.

@@ -1,4 +1,4 @@
-//! The range on its own. Granules have 16 bytes, slots 128, and the pool grows outwards from 64,000.
+//! The range on its own. Granules have 16 bytes, zones 128, and the pool grows outwards from 64,000.
 
 use alloc::vec;
 
@@ -113,12 +113,12 @@ fn a_search_looks_at_few_holes_unless_the_request_needs_more_or_it_is_thorough()
 }
 
 #[test]
-fn small_blocks_fill_whole_slots_from_the_top_and_give_them_back() {
+fn small_blocks_fill_whole_zones_from_the_top_and_give_them_back() {
     let mut range = range_of(1200);
     let mut place = |size| reserve(&mut range, 0, size).unwrap();
     let blocks = [200, 50, 200, 50, 50].map(&mut place);
     assert_eq!(blocks.map(|block| block.offset - MIDDLE), [0, 1102, 200, 1052, 1002]);
-    assert_eq!(range.index.largest(shelf_of(0)), 896 - 400, "the rest of a claimed slot is kept");
+    assert_eq!(range.index.largest(shelf_of(0)), 896 - 400, "the rest of a claimed zone is kept");
     [1, 3, 4].into_iter().for_each(|at| range.free(0, &blocks[at], 1));
     assert_eq!((range.index.largest(shelf_of(0)), range.validate()), (800, Ok(())));
 }

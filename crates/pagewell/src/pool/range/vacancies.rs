@@ -53,7 +53,7 @@ impl Range {
         sides.iter().for_each(|side| _ = self.put(side.node, VACANT, 0));
         self.index.remove_page(first);
         self.size = 0;
-        self.slot = self.usual_frame;
+        self.zone = self.usual_frame;
     }
 
     fn middle(&self) -> u64 {
@@ -100,7 +100,7 @@ impl Range {
 
     /// Notes that frames of up to `size` bytes are being added.
     pub(crate) fn note_frame_size(&mut self, size: u64) {
-        self.slot = self.slot.max(size);
+        self.zone = self.zone.max(size);
     }
 
     /// The frame behind `parts` has been released.

@@ -38,7 +38,7 @@ pub(crate) struct Round<R> {
 }
 
 /// What the next round can be.
-pub(crate) enum Plan<R> {
+pub(crate) enum CompactionPlan<R> {
     /// Moves into the holes of fuller pages.
     Ready(Round<R>),
     /// These pages would fit in a new one of this size, which is much smaller.
@@ -69,14 +69,18 @@ impl<R: Clone> Compactor<'_, R> {
         pool: usize,
         max_copied: u64,
         largest_page: u64,
-    ) -> Plan<R> {
+    ) -> CompactionPlan<R> {
         let sparse = self.sparse_pages(pool);
         if let Some((_, moves)) = self.fit_in_holes(pool, &sparse, max_copied) {
-            return Plan::Ready(self.begin_round(pool, moves));
+            return CompactionPlan::Ready(self.begin_round(pool, moves));
         }
         let pages = self.fit_in_new_page(pool, &sparse, largest_page.min(max_copied));
         let (keys, live) = (pages.iter().map(|page| page.key), pages.iter().map(|page| page.live));
-        if pages.is_empty() { Plan::Nothing } else { Plan::NeedsPage(keys.collect(), live.sum()) }
+        if pages.is_empty() {
+            CompactionPlan::Nothing
+        } else {
+            CompactionPlan::NeedsPage(keys.collect(), live.sum())
+        }
     }
 
     /// The bytes that the next round would release, however much it copied.

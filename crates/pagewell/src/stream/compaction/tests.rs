@@ -33,9 +33,9 @@ fn planned(pages: &[(u64, u64)], max_copied: u64, largest_page: u64) -> Option<R
     let (lanes, _live) = lane_with(pages);
     let plan = lanes[0].lock().compactor().plan_round(0, max_copied, largest_page);
     match plan {
-        Plan::Ready(round) => Some(Ok(round.bytes)),
-        Plan::NeedsPage(_, size) => Some(Err(size)),
-        Plan::Nothing => None,
+        CompactionPlan::Ready(round) => Some(Ok(round.bytes)),
+        CompactionPlan::NeedsPage(_, size) => Some(Err(size)),
+        CompactionPlan::Nothing => None,
     }
 }
 
@@ -85,9 +85,9 @@ fn an_allocation_moves_only_if_it_was_copied_and_not_used_and_can_then_move_agai
     for (copied, used) in [(true, false), (false, false), (true, true)] {
         let (lanes, live) = lane_with(&[(1024, 64), (2048, 1024)]);
         let plan = lanes[0].lock().compactor().plan_round(0, u64::MAX, 0);
-        let Plan::Ready(round) = plan else { panic!("the small page can be emptied") };
+        let CompactionPlan::Ready(round) = plan else { panic!("the small page can be emptied") };
         if used {
-            lanes[0].peek().touch(&live[0]);
+            lanes[0].lock_untracked().touch(&live[0]);
         }
         let moved = lanes[0].lock().compactor().commit_round(&round, copied);
         drop(round);

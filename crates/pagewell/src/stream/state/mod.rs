@@ -12,7 +12,7 @@ use super::ask::Ask;
 use super::gates::{Gates, Visit};
 use super::gauge::Level;
 use super::holds::Holds;
-use super::host::{AfterDrop, Host, HostRef};
+use super::hooks::{AfterDrop, ManagerHooks, ManagerRef};
 use super::instance::PageEntry;
 use super::ledger::Ledger;
 use super::slot::{Allocation, HAS_USERS, PINNED, Record, Slots, WHOLE};
@@ -28,12 +28,12 @@ pub(crate) struct LaneState<R> {
     pub(crate) gates: Gates,
     /// While the lane is in the change list: the link to the lane before it.
     pub(super) changed: Option<u32>,
-    pub(super) host: HostRef,
+    pub(super) manager: ManagerRef,
 }
 
 /// A reserve.
 impl<R> LaneState<R> {
-    pub(super) fn new(index: u32, host: HostRef) -> Self {
+    pub(super) fn new(index: u32, manager: ManagerRef) -> Self {
         Self {
             slots: Slots::new(),
             stock: Stock::new(),
@@ -41,7 +41,7 @@ impl<R> LaneState<R> {
             holds: Holds::default(),
             gates: Gates::default(),
             changed: None,
-            host,
+            manager,
         }
     }
 
@@ -168,11 +168,11 @@ impl<R> LaneState<R> {
     #[inline(never)]
     fn after_drop(&mut self, id: u64) -> Option<AfterDrop> {
         let (record, service) = (self.gates.is_recording().then_some(id), self.needs_service());
-        let host = (record.is_some() || service).then(|| self.host()).flatten();
+        let manager = (record.is_some() || service).then(|| self.manager()).flatten();
         if self.ledger.live().count == 0 {
-            self.host.strong = None;
+            self.manager.strong = None;
         }
-        host.map(|host| AfterDrop { host, record, service })
+        manager.map(|manager| AfterDrop { manager, record, service })
     }
 
     fn count_out(&mut self, len: u64, record: &Record) {
@@ -232,19 +232,19 @@ impl<R> LaneState<R> {
         self.stock.has_outgoing() || self.gates.is_closed() || self.is_over_allowance()
     }
 
-    pub(crate) fn host(&self) -> Option<Arc<dyn Host>> {
-        self.host.weak.upgrade()
+    pub(crate) fn manager(&self) -> Option<Arc<dyn ManagerHooks>> {
+        self.manager.weak.upgrade()
     }
 
     /// The host, if the manager is gone.
-    pub(crate) fn orphaned_host(&self) -> Option<Arc<dyn Host>> {
-        self.host.strong.clone()
+    pub(crate) fn closed_manager(&self) -> Option<Arc<dyn ManagerHooks>> {
+        self.manager.strong.clone()
     }
 
     /// The manager is gone. From now on the lane keeps its host, and so itself, until its last
     /// claim has ended.
     pub(crate) fn close(&mut self) {
-        self.host.strong = self.host().filter(|_| self.ledger.live().count > 0);
+        self.manager.strong = self.manager().filter(|_| self.ledger.live().count > 0);
         self.gates.close();
     }
 }

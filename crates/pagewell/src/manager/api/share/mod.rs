@@ -97,7 +97,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     }
 
     fn pool_of(&self, handle: &Handle<S>) -> Result<usize, Error> {
-        let pool = || handle.allocation.lane().peek().pool_of(&handle.allocation);
+        let pool = || handle.allocation.lane().lock_untracked().pool_of(&handle.allocation);
         self.owns(handle).then(pool).ok_or(Error::ForeignHandle)
     }
 

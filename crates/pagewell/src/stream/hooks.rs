@@ -6,7 +6,7 @@ use crate::scope::ScopeState;
 use crate::sync::{Arc, Weak};
 
 /// What a lane's handles need of the manager. It is called with no lock held.
-pub(crate) trait Host {
+pub(crate) trait ManagerHooks {
     /// Collects what lanes have handed over, and restores the caps.
     fn service(&self);
     /// The manager is gone, and `scope` uses its memory. Has the scope keep the host until it ends.
@@ -17,18 +17,18 @@ pub(crate) trait Host {
     fn record_use(&self, _id: u64, _lane: u32) {}
 }
 
-pub(crate) struct HostRef {
-    pub(super) weak: Weak<dyn Host>,
+pub(crate) struct ManagerRef {
+    pub(super) weak: Weak<dyn ManagerHooks>,
     /// Once the manager is gone, this keeps the host for the claims that are left.
-    pub(super) strong: Option<Arc<dyn Host>>,
+    pub(super) strong: Option<Arc<dyn ManagerHooks>>,
 }
 
 // SAFETY: a lane is reached only through its host, and through public types that are `Send` and
 // `Sync` exactly where the host is.
-unsafe impl Send for HostRef {}
+unsafe impl Send for ManagerRef {}
 
-impl HostRef {
-    pub(crate) fn new(weak: Weak<dyn Host>) -> Self {
+impl ManagerRef {
+    pub(crate) fn new(weak: Weak<dyn ManagerHooks>) -> Self {
         Self { weak, strong: None }
     }
 }
@@ -36,7 +36,7 @@ impl HostRef {
 /// What a drop leaves to do once the lane's lock is released.
 pub(super) struct AfterDrop {
     /// Taken under the lock, so the lane outlives this work even if the manager is dropped.
-    pub(super) host: Arc<dyn Host>,
+    pub(super) manager: Arc<dyn ManagerHooks>,
     pub(super) record: Option<u64>,
     pub(super) service: bool,
 }
@@ -45,10 +45,10 @@ impl AfterDrop {
     #[cold]
     pub(super) fn run(self) {
         if let Some(id) = self.record {
-            self.host.record_free(id);
+            self.manager.record_free(id);
         }
         if self.service {
-            self.host.service();
+            self.manager.service();
         }
     }
 }
