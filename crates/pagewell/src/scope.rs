@@ -143,7 +143,8 @@ impl GraphPool {
     pub(crate) fn add_graph(&self) -> (Scope, Scope) {
         let (shared, graphs) = &mut *self.0.lock();
         let pool = shared.upgrade().map_or_else(|| Scope::open(true), Scope);
-        (*shared, *graphs) = (Arc::downgrade(&pool.0), *graphs + 1);
+        *shared = Arc::downgrade(&pool.0);
+        *graphs += 1;
         (Scope::with_pool(true, Some(pool.state().clone()), *graphs), pool)
     }
 }

@@ -34,7 +34,10 @@ impl<T> Slab<T> {
             self.entries.push(Entry::Vacant(key + 1));
         }
         match core::mem::replace(&mut self.entries[key as usize], Entry::Used(value)) {
-            Entry::Vacant(next) => (self.next, self.len) = (next, self.len + 1),
+            Entry::Vacant(next) => {
+                self.next = next;
+                self.len += 1;
+            }
             Entry::Used(_) => unreachable!("the next key is vacant"),
         }
         key
@@ -46,7 +49,8 @@ impl<T> Slab<T> {
         let Entry::Used(value) = core::mem::replace(&mut self.entries[key as usize], vacant) else {
             not_in_use()
         };
-        (self.next, self.len) = (key, self.len - 1);
+        self.next = key;
+        self.len -= 1;
         value
     }
 

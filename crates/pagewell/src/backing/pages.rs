@@ -217,7 +217,8 @@ impl<S: ComputeStorage> Pages<S> {
         let ticket = self.origins.insert(Origin::Loan(Box::new((lender, block))));
         let resource = whole.resource.clone();
         let mut page = PageEntry::new(whole.id, block.size, resource, whole.address.into(), ticket);
-        (page.start, page.shared) = (whole.start + block.offset, true);
+        page.start = whole.start + block.offset;
+        page.shared = true;
         Some((page, tick))
     }
 

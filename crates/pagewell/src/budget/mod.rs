@@ -74,14 +74,16 @@ impl Budget {
     /// Counts one page.
     pub(crate) fn add(&mut self, account: usize, bytes: u64) {
         self.change(account, |account| {
-            (account.reserved, account.pages) = (account.reserved + bytes, account.pages + 1);
+            account.reserved += bytes;
+            account.pages += 1;
             account.peak = account.peak.max(account.reserved);
         });
     }
 
     pub(crate) fn remove(&mut self, account: usize, bytes: u64) {
         self.change(account, |account| {
-            (account.reserved, account.pages) = (account.reserved - bytes, account.pages - 1)
+            account.reserved -= bytes;
+            account.pages -= 1;
         });
     }
 

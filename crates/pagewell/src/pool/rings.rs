@@ -92,7 +92,9 @@ impl Rings {
         });
         let (ring, bin) =
             (&mut self.rings[id as usize], (size < self.exact_from).then(|| bin_of(size)));
-        (ring.smallest, ring.largest, ring.bin) = (size, size, bin.map(|bin| bin as u16));
+        ring.smallest = size;
+        ring.largest = size;
+        ring.bin = bin.map(|bin| bin as u16);
         match bin {
             Some(bin) => self.bins.set_head(bin, id),
             None => _ = self.exact.insert(size, id),
@@ -110,7 +112,8 @@ impl Rings {
             ring.free.reserve_exact(ring.pages - ring.free.len() + room_to_add(ring.pages));
         }
         ring.pages += 1;
-        (ring.smallest, ring.largest) = (ring.smallest.min(page.size), ring.largest.max(page.size));
+        ring.smallest = ring.smallest.min(page.size);
+        ring.largest = ring.largest.max(page.size);
         if page.preallocated {
             self.preallocated = (self.preallocated.0.max(page.size), self.preallocated.1 + 1);
         }

@@ -110,7 +110,8 @@ impl<S: ComputeStorage> View<'_, S> {
             let mut rest = state.ledger.live();
             for (text, count, bytes) in state.ledger.labels() {
                 add(Some(text), count, bytes);
-                (rest.count, rest.bytes) = (rest.count - count, rest.bytes - bytes);
+                rest.count -= count;
+                rest.bytes -= bytes;
             }
             add(None, rest.count, rest.bytes);
         }

@@ -54,7 +54,8 @@ impl Gates {
 
     /// Asks the lane to see whether a cleanup pass is due, at a count of reserves or at a time.
     pub(super) fn visit_at(&mut self, reserves: u64, deadline: Option<Duration>) {
-        (self.visit_at, self.deadline) = (reserves, deadline);
+        self.visit_at = reserves;
+        self.deadline = deadline;
         self.refresh();
     }
 

@@ -174,7 +174,9 @@ impl<R> Instance<R> {
     fn list(&mut self, key: u32, tick: u64) {
         let older = core::mem::replace(&mut self.newest, key);
         let page = &mut self.pages[key];
-        (page.freed_at, page.older, page.newer) = (tick, older, END);
+        page.freed_at = tick;
+        page.older = older;
+        page.newer = END;
         let idle = &mut self.idle[usize::from(page.preallocated)];
         *idle = (idle.0 + page.size, idle.1 + 1);
         *(if older == END { &mut self.oldest } else { &mut self.pages[older].newer }) = key;

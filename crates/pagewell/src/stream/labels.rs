@@ -50,7 +50,10 @@ impl Labels {
             match (unused, self.numbers.get(OVERFLOW)) {
                 (Some(unused), _) => at = unused,
                 (None, Some(&number)) => return number,
-                (None, None) => (text, at) = (OVERFLOW, usize::from(u16::MAX) - 1),
+                (None, None) => {
+                    text = OVERFLOW;
+                    at = usize::from(u16::MAX) - 1;
+                }
             }
         }
         let label = Label { text: text.into(), count: 0, bytes: 0 };

@@ -70,7 +70,8 @@ impl Ledger {
     pub(super) fn add(&mut self, level: Level, label: u16) {
         self.gauge.add(level);
         if let Some(label) = self.labels.get_mut(label) {
-            (label.count, label.bytes) = (label.count + 1, label.bytes + level.bytes);
+            label.count += 1;
+            label.bytes += level.bytes;
         }
     }
 
@@ -79,7 +80,8 @@ impl Ledger {
         self.gauge.remove(level);
         self.low = self.low.min(self.gauge.now().bytes);
         if let Some(label) = self.labels.get_mut(label) {
-            (label.count, label.bytes) = (label.count - 1, label.bytes - level.bytes);
+            label.count -= 1;
+            label.bytes -= level.bytes;
         }
     }
 

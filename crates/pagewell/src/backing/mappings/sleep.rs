@@ -157,7 +157,8 @@ impl<S: ComputeStorage> Device<S> {
     /// Every frame has its bytes again.
     pub(crate) fn forget_saves(&mut self) {
         for frame in self.mappings.frames.values_mut() {
-            (frame.saved, frame.emptied) = (Vec::new(), false);
+            frame.saved = Vec::new();
+            frame.emptied = false;
         }
     }
 

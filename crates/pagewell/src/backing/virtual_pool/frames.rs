@@ -94,7 +94,8 @@ impl Frames {
     pub(super) fn note_use(&mut self, start: u64, end: u64, tick: u64) {
         let touched = self.touching(start, end);
         for frame in &mut self.all[touched] {
-            (frame.freed_at, frame.marked) = (frame.freed_at.max(tick), false);
+            frame.freed_at = frame.freed_at.max(tick);
+            frame.marked = false;
         }
     }
 

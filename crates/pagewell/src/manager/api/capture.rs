@@ -148,7 +148,8 @@ impl<S: ComputeStorage> Drop for Capture<S> {
         }
         central.fences.end_capture();
         // Ends the scopes, unless a `GraphMemory` has them too.
-        (self.scope, self.pool) = (Scope::new(), None);
+        self.scope = Scope::new();
+        self.pool = None;
         central.service_within_caps();
     }
 }

@@ -21,7 +21,8 @@ impl<B: Shelves> Editor<'_, B> {
     pub(super) fn recycle(&mut self, node: u32) {
         let spare = core::mem::replace(&mut self.lists.spare, node);
         let entry = self.node(node);
-        (entry.older, entry.bin) = (spare, USED);
+        entry.older = spare;
+        entry.bin = USED;
     }
 
     #[inline(always)]
@@ -36,7 +37,9 @@ impl<B: Shelves> Editor<'_, B> {
         let (bin, shelf) = (bin_of(size), self.node(node).page);
         let older = self.lists.shelves.bins_mut(shelf).push(bin, node);
         let entry = self.node(node);
-        (entry.size, entry.bin, entry.older) = (size, bin as u32, older);
+        entry.size = size;
+        entry.bin = bin as u32;
+        entry.older = older;
         self.node(older).newer = node;
     }
 
@@ -81,14 +84,17 @@ impl<B: Shelves> Editor<'_, B> {
     pub(super) fn split(&mut self, node: u32, whole: &Node, size: u64) -> u32 {
         let rest = self.take_spare();
         let lower = self.node(node);
-        (lower.size, lower.after) = (size, rest);
+        lower.size = size;
+        lower.after = rest;
         self.node(whole.after).before = rest;
         self.lists.splits += 1;
         self.lists.shelves.note_split(node, rest);
         let upper = self.node(rest);
-        (upper.offset, upper.size, upper.page) =
-            (whole.offset + size, whole.size - size, whole.page);
-        (upper.before, upper.after) = (node, whole.after);
+        upper.offset = whole.offset + size;
+        upper.size = whole.size - size;
+        upper.page = whole.page;
+        upper.before = node;
+        upper.after = whole.after;
         rest
     }
 
@@ -104,14 +110,16 @@ impl<B: Shelves> Editor<'_, B> {
             self.unlink(after, &upper);
             self.recycle(after);
             self.lists.shelves.note_merge(node, after);
-            (size, after) = (size + upper.size, upper.after);
+            size += upper.size;
+            after = upper.after;
         }
         if merges_before {
             let lower = *self.node(before);
             self.unlink(before, &lower);
             self.recycle(node);
             self.lists.shelves.note_merge(before, node);
-            (size, node) = (size + lower.size, before);
+            size += lower.size;
+            node = before;
         }
         self.node(node).after = after;
         self.node(after).before = node;

@@ -389,7 +389,9 @@ impl<B: Shelves> RangeIndex<B> {
                     !is_hole || node.bin as usize == bin_of(node.size),
                     "hole {id} is in the wrong bin"
                 );
-                (end, previous, was_hole) = (end + node.size, id, is_hole);
+                end += node.size;
+                previous = id;
+                was_hole = is_hole;
                 holes += usize::from(is_hole);
                 seen += 1;
             }

@@ -40,7 +40,8 @@ impl Site {
 impl Range {
     /// Gives the range `size` vacant addresses. It must be closed.
     pub(crate) fn open(&mut self, size: u64) {
-        (self.first_node, self.size) = (self.index.add_used(VACANT, size), size);
+        self.first_node = self.index.add_used(VACANT, size);
+        self.size = size;
         self.ages.restart(self.middle());
         self.vacate_node(self.first_node);
     }

@@ -117,7 +117,9 @@ impl Streams {
     pub(super) fn finish_all(&mut self) {
         for stream in self.active.drain(..) {
             let stream = &mut self.streams[stream];
-            (stream.done, stream.busy, stream.listed) = (stream.issued, false, false);
+            stream.done = stream.issued;
+            stream.busy = false;
+            stream.listed = false;
             stream.after.0.clear();
         }
     }

@@ -107,7 +107,10 @@ impl<R: Clone> Compactor<'_, R> {
         // Emptying a page takes its holes away, and fills as many bytes elsewhere as it has live.
         let fits = |page: &&Sparse| {
             let fits = page.size <= room && page.live <= left;
-            (room, left) = if fits { (room - page.size, left - page.live) } else { (room, left) };
+            if fits {
+                room -= page.size;
+                left -= page.live;
+            }
             fits
         };
         let chosen: Vec<&Sparse> = sparse.iter().filter(fits).collect();
@@ -152,7 +155,8 @@ impl<R: Clone> Compactor<'_, R> {
             let moves = copied && record.flags & MOVING != 0;
             let (kept, freed) =
                 if moves { (*target, record.block) } else { (record.block, *target) };
-            (record.block, record.flags) = (kept, record.flags & !MOVING);
+            record.block = kept;
+            record.flags &= !MOVING;
             // A block has more or less room to align, by where it lies.
             if moves && kept.size != freed.size {
                 let [old, new] = [freed, kept].map(|block| Level::one(hold.len(), block.size));

@@ -155,7 +155,8 @@ impl Holds {
             Some((lower, rest)) => {
                 instance.enter(block.page);
                 self.scope_pool(at).add(key, rest);
-                (block, self.pending[key].record.block) = (lower, rest);
+                block = lower;
+                self.pending[key].record.block = rest;
             }
             None => _ = self.remove_pending(key),
         }

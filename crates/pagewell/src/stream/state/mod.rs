@@ -58,7 +58,10 @@ impl<R> LaneState<R> {
         }
         let (instance, record) = (self.stock.find_instance(pool)?, self.slots.next_record()?);
         instance.pool.reserve_into(size, &mut record.block)?;
-        (record.label, record.pool, record.flags, record.align_bits) = (0, pool as u16, 0, 0);
+        record.label = 0;
+        record.pool = pool as u16;
+        record.flags = 0;
+        record.align_bits = 0;
         let level = Level { count: 1, bytes: len, padding: record.block.size - len };
         instance.enter(record.block.page);
         instance.reserves += 1;
@@ -99,7 +102,8 @@ impl<R> LaneState<R> {
 
     /// Makes an allocation that is the whole of a page of no bytes, and that never moves.
     pub(crate) fn place_whole(&mut self, ask: &Ask<'_>, mut page: PageEntry<R>) -> Allocation<R> {
-        (page.single_use, self.stock.instance_mut(ask.pool).lockable) = (true, false);
+        page.single_use = true;
+        self.stock.instance_mut(ask.pool).lockable = false;
         let key = self.stock.instance_mut(ask.pool).add_page(page, 0);
         let allocation = self.place_at(ask, Block::new(key, 0, 0));
         self.slots.record(&allocation).flags |= PINNED | WHOLE;
