@@ -62,12 +62,6 @@ impl<S: ComputeStorage> Clone for Binding<S> {
     }
 }
 
-impl<S: ComputeStorage> Drop for Binding<S> {
-    /// Ends the hold.
-    #[inline]
-    fn drop(&mut self) {}
-}
-
 impl<S: ComputeStorage> fmt::Debug for Binding<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Binding")

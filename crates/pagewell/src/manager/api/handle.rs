@@ -157,12 +157,6 @@ impl<S: ComputeStorage> Clone for Handle<S> {
     }
 }
 
-impl<S: ComputeStorage> Drop for Handle<S> {
-    /// The last drop returns the memory.
-    #[inline]
-    fn drop(&mut self) {}
-}
-
 impl<S: ComputeStorage> fmt::Debug for Handle<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Handle").field("id", &self.id()).field("len", &self.len()).finish()
