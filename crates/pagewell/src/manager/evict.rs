@@ -8,14 +8,8 @@ use super::central::Central;
 use crate::backing::{GROWABLE, Idle, keep_oldest};
 use crate::budget::{Cap, UNCAPPED};
 use crate::fences::Point;
-use crate::policy::Situation;
+use crate::policy::{RELEASE_RATION, REPORT_EVERY, Situation};
 use crate::storage::ComputeStorage;
-
-/// With several streams, each reports its reserves at least this often.
-const REPORT_EVERY: u64 = 1 << 12;
-/// A request that need not wait stops releasing memory after this many storage calls, and leaves the rest to
-/// later requests. On CUDA they take about three milliseconds.
-const RATION: u64 = 128;
 
 impl<S: ComputeStorage> Central<S> {
     /// The oldest idle pages of `pools` that `admit` lets through, as many as make up `wanted` bytes.
@@ -63,7 +57,7 @@ impl<S: ComputeStorage> Central<S> {
 
     /// Bounds the releases from now until the lock is given up for good, or for a wait.
     pub(super) fn ration_releases(&mut self) {
-        self.ration = Some(self.device.removals() + RATION);
+        self.ration = Some(self.device.removals() + RELEASE_RATION);
     }
 
     /// After a miss: has the caps looked at, and the lane come back for releases that were put off.

@@ -6,4 +6,4 @@ mod peaks;
 mod schedule;
 
 pub(crate) use self::footprint::{Cost, Footprint, Situation};
-pub(crate) use self::schedule::Schedule;
+pub(crate) use self::schedule::{RELEASE_RATION, REPORT_EVERY, Schedule};

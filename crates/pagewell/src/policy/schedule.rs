@@ -8,6 +8,15 @@ use crate::config::Period;
 const FIRST_PERIOD: u64 = 1 << 15;
 const LONGEST_PERIOD: u64 = 1 << 22;
 
+/// With several streams, each lane checks for a due cleanup pass at least once in this many of its
+/// reserves. The period counts the reserves of all streams, which no lane can see by itself.
+pub(crate) const REPORT_EVERY: u64 = 1 << 12;
+
+/// The most release and unmap calls that one request makes before it leaves the rest to later
+/// requests. On CUDA this many calls take about three milliseconds. The bound does not apply once
+/// the request has to wait for the device.
+pub(crate) const RELEASE_RATION: u64 = 128;
+
 #[derive(Debug)]
 pub(crate) struct Schedule {
     period: Period,
