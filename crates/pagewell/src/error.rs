@@ -11,7 +11,7 @@ use crate::counters::LabelUsage;
 use crate::size::ByteSize;
 use crate::storage::StorageError;
 
-/// Why a call failed. A failed call changes nothing that is live.
+/// Why a call failed. A failed call leaves every live allocation as it was.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Error {
@@ -34,9 +34,9 @@ pub enum Error {
     /// A sub-range starts or ends where the storage cannot bind or copy.
     #[non_exhaustive]
     Misaligned {
-        /// That end of the range, in its allocation.
+        /// The offset in the allocation at which the range starts or ends.
         offset: u64,
-        /// What that must be a multiple of.
+        /// The alignment that the offset must have.
         alignment: u64,
     },
     /// A range does not lie within the allocation.
@@ -49,7 +49,7 @@ pub enum Error {
         /// The length that it must lie within.
         len: u64,
     },
-    /// A range is larger than the device allows for one use of it.
+    /// A range is larger than a limit of the device allows, such as the largest size of a binding.
     #[non_exhaustive]
     OverDeviceLimit {
         /// The bytes of the range.
@@ -70,7 +70,7 @@ pub enum Error {
     /// A custom pool panicked or broke its contract, and is out of service.
     #[non_exhaustive]
     PoolFailed {
-        /// What it did.
+        /// What the pool did wrong.
         cause: String,
     },
     /// The configuration is wrong.
@@ -80,7 +80,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// The start and end of `range`, for a backend's own views.
+    /// Resolves `range` to its start and end, and checks it against a length. Backends use this to
+    /// validate their own views of an allocation.
     ///
     /// # Errors
     ///
@@ -103,7 +104,8 @@ impl Error {
         }
     }
 
-    /// Checks a size against the device's limit of that `name`, for a backend's own views.
+    /// Checks `size` against a limit of the device, which `name` identifies in the error. Backends
+    /// use this to validate their own views of an allocation.
     ///
     /// # Errors
     ///
@@ -112,7 +114,8 @@ impl Error {
         if size <= limit { Ok(()) } else { Err(Self::OverDeviceLimit { size, name, limit }) }
     }
 
-    /// Checks an end of a range, for a backend's own views and copies.
+    /// Checks the alignment of the start or end of a range. Backends use this to validate their own
+    /// views and copies.
     ///
     /// # Errors
     ///
@@ -175,8 +178,8 @@ impl From<StorageError> for Error {
     }
 }
 
-/// Where the bytes were when a request found no room. `Display` explains it, and says what would
-/// help.
+/// A report of how memory was being used when a request found no room. `Display` explains the
+/// figures, and says what would help.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct OutOfMemory {
@@ -186,17 +189,18 @@ pub struct OutOfMemory {
     pub limit: Option<u64>,
     /// The size of the device, if the storage states it.
     pub capacity: Option<u64>,
-    /// True if the storage refused; false if the limit did.
+    /// True if the storage had no room, and false if the request would have passed the limit.
     pub refused_by_storage: bool,
     /// Bytes held from the storage.
     pub bytes_reserved: u64,
     /// Bytes that live allocations asked for.
     pub bytes_in_use: u64,
-    /// Bytes that they take beyond that.
+    /// Bytes that live allocations take beyond what they asked for.
     pub bytes_padding: u64,
     /// Live allocations.
     pub number_allocs: u64,
-    /// Bytes of wholly free pages. They are kept if giving them up is impossible, or would not be enough.
+    /// Bytes of wholly free pages. These are still cached either because they cannot be released
+    /// now, or because releasing them would not make enough room.
     pub bytes_cached: u64,
     /// Freed bytes that wait for the device, an unsubmitted encoder or a graph.
     pub bytes_pending: u64,
@@ -208,7 +212,7 @@ pub struct OutOfMemory {
     pub(crate) occasion: Occasion,
 }
 
-/// How memory came to be refused.
+/// The circumstances in which memory was refused, which decide the advice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Occasion {
     Request,
@@ -219,7 +223,7 @@ pub(crate) enum Occasion {
     Wake,
 }
 
-/// What `compact` would do for a request that found the free memory in pieces.
+/// Whether `compact` would make room for a request that failed because of fragmentation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CompactionOutlook {
     MakesRoom,
@@ -241,7 +245,8 @@ impl OutOfMemory {
         self.fits_without(self.bytes_reserved.saturating_sub(self.bytes_in_use))
     }
 
-    /// Notes that `compact` would release `gain` bytes, of which up to `rounding` may be lost again.
+    /// Notes that `compact` would release `gain` bytes. If the request's own pool cannot be
+    /// compacted, up to `rounding` of them may be lost when that pool rounds up its growth.
     pub(crate) fn set_compaction(&mut self, gain: u64, pool_can_compact: bool, rounding: u64) {
         let gain = if pool_can_compact { gain } else { gain.saturating_sub(rounding) };
         self.compaction = match (gain > 0 && self.fits_without(gain), pool_can_compact) {

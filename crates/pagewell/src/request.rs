@@ -12,7 +12,8 @@ use crate::storage::MemoryKind;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StreamId {
     pub(crate) lane: u32,
-    /// Unique in the process to one registration; zero for the default stream.
+    /// Tells apart the streams that have had the same lane. It is unique in the process, except
+    /// that every default stream has zero.
     pub(crate) serial: u32,
 }
 
@@ -56,7 +57,7 @@ pub(crate) enum Placement {
     Shareable,
 }
 
-/// A size, with all that may be said about the memory wanted.
+/// A request for memory: a size, and options such as the alignment, stream and label.
 ///
 /// ```
 /// # use pagewell::{MemoryManagement, Preset, storage::SimStorage};
@@ -132,7 +133,8 @@ impl<'a> Request<'a> {
         Self { size, ..self }
     }
 
-    /// Asks for a new page that no other allocation ever uses. It goes back to the storage after the drop.
+    /// Asks for a new page that no other allocation ever uses. The page goes back to the storage
+    /// after the allocation is dropped.
     #[inline]
     pub fn unpooled(self) -> Self {
         Self { placement: Placement::Unpooled, ..self }
@@ -146,8 +148,8 @@ impl<'a> Request<'a> {
         Self { placement: Placement::Shareable, ..self }
     }
 
-    /// Asks for a temporary of `scope`, which may be memory that the scope's earlier commands use.
-    /// Until the scope ends, only its own later commands may touch the allocation.
+    /// Asks for a temporary of `scope`. The allocation may reuse memory that earlier commands of
+    /// the scope use, so until the scope ends, only later commands of the same scope may touch it.
     #[inline]
     pub fn within(self, scope: &'a Scope) -> Self {
         Self { scope: Some(scope), ..self }

@@ -8,17 +8,18 @@ use crate::sync::{Arc, AtomicBool, Ordering, ShortLock, Weak};
 
 static ENDS: core::sync::atomic::AtomicUsize = core::sync::atomic::AtomicUsize::new(0);
 
-/// Changes whenever any scope has ended, so that a lane need not ask each of its own.
+/// The number of scopes that have ended in this process. While it is unchanged, a lane knows that
+/// none of its scopes has ended, and need not check each one.
 pub(crate) fn ends() -> usize {
     ENDS.load(Ordering::Acquire)
 }
 
 /// A batch of commands that is recorded but not yet submitted, such as a wgpu encoder.
 ///
-/// Fences cannot see such work. Memory that is [used in](crate::Handle::use_in) a scope is
-/// therefore held until the scope ends, and until then is reused only by requests made
-/// [within](crate::Request::within) it. A scope ends at [`end`](Self::end), or when its last clone
-/// is dropped.
+/// A fence covers only submitted work. So memory that is [used in](crate::Handle::use_in) a scope
+/// is held until the scope ends, even if its handles are dropped. Until then, only requests made
+/// [within](crate::Request::within) the same scope can reuse it. A scope ends at
+/// [`end`](Self::end), or when its last clone is dropped.
 ///
 /// ```
 /// # use pagewell::{MemoryManagement, Preset, Scope, storage::SimStorage};
@@ -44,10 +45,11 @@ impl Drop for EndOnDrop {
     }
 }
 
-/// The part of a scope that the manager keeps, without keeping the scope open.
+/// The state of a scope. The manager holds references to this, which do not keep the scope open as
+/// a clone of the `Scope` would.
 pub(crate) struct ScopeState {
     ended: AtomicBool,
-    /// What is dropped when the scope ends, each with a number that keeps it from being added twice.
+    /// Values that are dropped when the scope ends. Each has a key, so that it is not added twice.
     kept: ShortLock<Vec<(usize, Box<dyn Send>)>>,
     /// The commands are a graph: they run many times, and on any stream.
     pub(crate) graph: bool,
@@ -58,7 +60,8 @@ pub(crate) struct ScopeState {
 }
 
 impl ScopeState {
-    /// The scope that holds, and may reuse, what is reserved in this one.
+    /// The scope that holds the memory reserved in this one, and may reuse it. That is the scope of
+    /// the graph's pool if there is one, and otherwise this scope.
     pub(crate) fn owner(self: &Arc<Self>) -> &Arc<Self> {
         self.pool.as_ref().unwrap_or(self)
     }
@@ -71,7 +74,8 @@ impl ScopeState {
         drop(kept);
     }
 
-    /// Keeps what `make` gives until the scope ends, unless it has ended or keeps something for `key`.
+    /// Keeps the value that `make` returns until the scope ends. It does nothing if the scope has
+    /// ended, or already keeps a value for `key`.
     pub(crate) fn keep_until_end(&self, key: usize, make: impl FnOnce() -> Box<dyn Send>) {
         let mut kept = self.kept.lock();
         if self.is_open() && kept.iter().all(|(known, _)| *known != key) {
@@ -128,8 +132,10 @@ impl Default for Scope {
 }
 
 /// Lets graphs share their temporaries: see
-/// [`begin_capture_in`](crate::MemoryManagement::begin_capture_in). Clones name the same pool. It
-/// holds no memory itself; its graphs do, until the last of them is dropped.
+/// [`begin_capture_in`](crate::MemoryManagement::begin_capture_in). Clones refer to the same pool.
+///
+/// The `GraphPool` itself holds no memory. The shared memory is held until the last graph of the
+/// pool is dropped.
 #[derive(Clone, Debug)]
 pub struct GraphPool(Arc<ShortLock<(Weak<EndOnDrop>, u64)>>);
 
@@ -139,7 +145,8 @@ impl GraphPool {
         Self(Arc::new(ShortLock::new((Weak::new(), 0))))
     }
 
-    /// Opens the scope of one more graph. Returns it with the pool's, which the graph must keep.
+    /// Opens the scope of a new graph. Returns that scope and the pool's scope. The graph must keep
+    /// both, since the pool's scope ends when its last graph drops it.
     pub(crate) fn add_graph(&self) -> (Scope, Scope) {
         let (shared, graphs) = &mut *self.0.lock();
         let pool = shared.upgrade().map_or_else(|| Scope::open(true), Scope);

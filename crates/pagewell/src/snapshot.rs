@@ -55,8 +55,8 @@ pub struct PageSnapshot {
     /// The address of its first byte. On a storage that has no addresses, it is `offset`.
     #[serde(default)]
     pub address: u64,
-    /// In a run, the start and size of each range of pages that are wholly free, in address order.
-    /// It is `None` for a page, which is cached if it has no blocks.
+    /// For a run, the offset and size of each range of wholly free pages in it, in address order.
+    /// For a single page this is `None`, and the page is cached if it has no blocks.
     pub cached: Option<Vec<(u64, u64)>>,
 }
 

@@ -1,5 +1,6 @@
-//! Counts of events. To add one, give it a field here and raise it in `Device::activity` where the
-//! event happens, under the central lock: usage, snapshots and their JSON then carry it.
+//! Counts of events. To add one, add a field to [`Activity`], and increment it in
+//! `Device::activity` where the event happens, under the central lock. It then appears in usage,
+//! snapshots and their JSON.
 
 use serde::{Deserialize, Serialize};
 
@@ -20,11 +21,13 @@ pub struct Activity {
     pub device_waits: u64,
     /// Cleanup passes.
     pub cleanup_passes: u64,
-    /// Pages that those passes gave up.
+    /// Pages that cleanup passes evicted.
     pub pages_swept: u64,
-    /// Times that a refusal made the manager gather memory and try again.
+    /// Requests that were refused by the limit or the storage, and so made the manager reclaim
+    /// memory.
     pub reclaims: u64,
-    /// Stitches mapped.
+    /// Stitches mapped. A stitch maps scattered free frames of a virtual pool side by side, to
+    /// serve a request that no single hole fits.
     pub stitches: u64,
     /// Requests served from a stitch that was still mapped.
     pub stitches_reused: u64,

@@ -13,12 +13,13 @@ use crate::storage::MemoryKind;
 
 /// The counters of one pool, or of all together.
 ///
-/// `bytes_reserved` and `bytes_asleep` together are the sum of the bytes in use, padding, cached,
-/// preallocated and pending, and of the holes in used pages.
+/// The byte counts add up: `bytes_reserved + bytes_asleep` equals the sum of `bytes_in_use`,
+/// `bytes_padding`, `bytes_cached`, `bytes_preallocated`, `bytes_pending` and
+/// [`bytes_in_holes`](Self::bytes_in_holes).
 ///
-/// With one stream every figure is exact. With several, the peaks of live memory add up each
-/// stream's own peak between two misses: they are never below the true peak, and
-/// `peak_bytes_in_use` is never above `peak_bytes_reserved`.
+/// With one stream every figure is exact. With several, the peaks of live memory are upper bounds:
+/// the manager adds up the peak that each stream reached between two misses, although those may
+/// have come at different moments. `peak_bytes_in_use` is never above `peak_bytes_reserved`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -41,9 +42,9 @@ pub struct Usage {
     pub peak_bytes_reserved: u64,
     /// Bytes of wholly free pages, other than preallocated ones.
     pub bytes_cached: u64,
-    /// The number of those pages.
+    /// The number of cached pages.
     pub cached_pages: u64,
-    /// Those pages by size, smallest first.
+    /// The cached pages by size, smallest first.
     pub cached_by_size: Vec<CachedSize>,
     /// Bytes of wholly free preallocated pages.
     pub bytes_preallocated: u64,
@@ -51,13 +52,14 @@ pub struct Usage {
     pub bytes_pending: u64,
     /// Requests served from what their stream's pool already had.
     pub hits: u64,
-    /// Requests served after getting something: a page, a stitch or room in the pool's own tables.
+    /// Requests that could be served only after the pool got a page or a stitch, or grew its own
+    /// tables.
     pub misses: u64,
-    /// Allocations given back.
+    /// Allocations that have been freed.
     pub returns: u64,
     /// Bytes that a sleep has given back to the storage, and that the wake will take again.
     pub bytes_asleep: u64,
-    /// The pages and frames that are reserved or asleep.
+    /// The number of pages and frames, including those that a sleep has released.
     pub pages: u64,
 }
 
@@ -88,7 +90,7 @@ pub struct CachedSize {
 pub struct PoolUsage {
     /// The pool's type, such as `sliced`.
     pub name: String,
-    /// The largest request that is routed to it, unless it takes all the rest.
+    /// The largest request that is routed to the pool, or `None` if it takes all remaining sizes.
     pub up_to: Option<u64>,
     /// The kind of memory.
     pub kind: MemoryKind,
@@ -111,9 +113,11 @@ pub struct MemoryUsage {
     pub limit: Option<u64>,
     /// What the manager has done.
     pub activity: Activity,
-    /// The host's memory that is held for sleeps. It is outside the limit.
+    /// Bytes of host memory that are held for saving contents during a sleep. They do not count
+    /// towards the limit.
     pub bytes_on_host: u64,
-    /// If `auto` has gone on without mapping: how the storage refused it.
+    /// If `auto` has fallen back to plain pages because the storage refused to map, the storage's
+    /// error.
     pub mapping_refusal: Option<String>,
 }
 

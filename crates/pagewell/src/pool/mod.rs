@@ -1,9 +1,9 @@
 //! Placement: which bytes of which page a request gets.
 //!
-//! A pool knows no device, stream or lock. The manager keeps an instance for each stream, kind and
-//! lifetime, and gives any pool a budget, reclaim, cleanup, stream safety and statistics. The
-//! built-in pools are reached through [`PoolConfiguration`](crate::PoolConfiguration); another is
-//! [registered](crate::MemoryConfiguration::register) under a name of its own.
+//! A pool knows nothing of devices, streams or locks. The manager keeps one instance of it for each
+//! stream, kind and lifetime, and takes care of the limit, reclaiming, cleanup, stream safety and
+//! statistics. Choose a built-in pool with [`PoolConfiguration`](crate::PoolConfiguration), or
+//! [register](crate::MemoryConfiguration::register) your own under a name.
 
 mod any;
 mod bins;
@@ -32,8 +32,8 @@ pub(crate) use sliced::SlicedPool;
 
 /// Decides where allocations go.
 ///
-/// Every size that a pool is given is a positive multiple of the storage's alignment, and its
-/// offsets must be multiples too. The manager takes care of larger alignments.
+/// Every size that a pool is given is a positive multiple of the storage's alignment, and every
+/// offset that it returns must be a multiple too. The manager takes care of larger alignments.
 ///
 /// A pool that panics, or returns a block outside its pages, is taken out of service: its live
 /// allocations stay valid, and later requests get [`Error::PoolFailed`](crate::Error::PoolFailed).
@@ -65,28 +65,29 @@ pub(crate) use sliced::SlicedPool;
 /// }
 /// ```
 pub trait MemoryPool: Send + 'static {
-    /// Finds at least `size` free bytes, or misses.
+    /// Returns a block of at least `size` free bytes, or `None` for a miss.
     fn reserve(&mut self, size: u64) -> Option<Block>;
 
-    /// Says what page would turn a miss for `size` into a hit. The manager gets one, adds it and
-    /// asks again. Short of memory, it may add a page of only `size` bytes, which must do too.
+    /// Says what page the pool needs in order to serve `size` after a miss. The manager gets such a
+    /// page, adds it, and calls [`reserve`](Self::reserve) again. When memory is short, it may add
+    /// a page of only `size` bytes instead, and the pool must be able to use that too.
     fn need(&self, size: u64) -> Need;
 
     /// Takes back a block, exactly as `reserve` returned it. It may be reused at once.
     fn free(&mut self, block: Block);
 
-    /// Takes a page, all of it free.
+    /// Adds a page to the pool. All of the page is free.
     fn add_page(&mut self, page: Page);
 
-    /// Forgets a page. Every block of it has been freed.
+    /// Removes a page from the pool. Every block in the page has been freed.
     fn remove_page(&mut self, page: Page);
 
-    /// Called before a miss is tried again. A pool that never allocates on a hit misses when its
-    /// tables are full, and grows them here.
+    /// Called after a miss, before `reserve` is tried again. To keep heap allocations off the hit
+    /// path, a pool can miss when its tables are full, and grow them here.
     fn prepare(&mut self) {}
 
-    /// The largest free range, for the report on running out of memory. The manager knows of wholly
-    /// free pages by itself.
+    /// The size of the largest free range, for the out-of-memory report. A pool need not count
+    /// wholly free pages, which the manager tracks itself.
     fn largest_free_range(&self) -> u64 {
         0
     }
@@ -101,12 +102,13 @@ pub trait MemoryPool: Send + 'static {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Page {
-    /// Names the page within this pool. Keys are small, so they can index a table, and the key of
-    /// a removed page comes back.
+    /// Identifies the page within this pool. Keys are small, so they can index a table. The key of
+    /// a removed page is used again.
     pub key: u32,
     /// Its bytes.
     pub size: u64,
-    /// True if the configuration asked for it ahead of time, so that any request may use it.
+    /// True if the page was preallocated by the configuration. Any request may use such a page,
+    /// however small the request is.
     pub preallocated: bool,
 }
 
@@ -123,7 +125,7 @@ impl Page {
 pub struct Block {
     /// The [key](Page::key) of the page.
     pub page: u32,
-    /// Whatever the pool wants to be told when the block is freed.
+    /// A value for the pool's own use, which it gets back when the block is freed.
     pub token: u32,
     /// Where the block starts in the page.
     pub offset: u64,
@@ -162,8 +164,8 @@ impl Need {
         Self { size, largest: size, single_use: false }
     }
 
-    /// Says that any page from the size of the request up to `largest` would do, so that one which
-    /// another stream has cached can be used.
+    /// Says that any page from the size of the request up to `largest` would also do. The manager
+    /// can then reuse a page that another stream has cached.
     pub const fn or_up_to(self, largest: u64) -> Self {
         Self { largest, ..self }
     }

@@ -1,20 +1,24 @@
-//! What a storage says of itself.
+//! The limits, abilities and costs that a storage declares.
 
 /// Whether allocations may share a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Sharing {
-    /// Freely.
+    /// Allocations may share a page without restriction.
     Free,
-    /// Only if the runtime takes care, so `auto` does not share. On wgpu, one buffer cannot be
-    /// bound read-only and writable at once.
+    /// Allocations may share a page only if the runtime takes care, so `auto` gives each its own
+    /// page. On wgpu, for example, one buffer cannot be bound read-only and writable at once.
     Restricted,
-    /// Never, whatever the configuration says. On wgpu, mapping locks a whole buffer.
+    /// Allocations never share a page, whatever the configuration says. On wgpu, for example,
+    /// mapping locks a whole buffer.
     Never,
 }
 
-/// What a storage's calls cost the host, in nanoseconds. The manager keeps more memory to spare once the calls that
-/// this would save take over a microsecond an allocation, so the figures should be real times.
+/// The time that a storage's calls take on the host, in nanoseconds.
+///
+/// Give measured times, because the manager compares them with a fixed threshold. When calls that a
+/// larger cache would avoid take more than a microsecond for each allocation, it keeps more memory
+/// cached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Costs {
@@ -29,7 +33,7 @@ pub struct Costs {
 }
 
 impl Costs {
-    /// What the CUDA driver takes on an H100. They are the default.
+    /// The costs of the CUDA driver on an H100, which are the default.
     pub const CUDA: Self = Self { page: 200_000, frame: 25_000, map: 50_000, fence: 6_000 };
 }
 
@@ -53,13 +57,15 @@ pub struct Limits {
     pub capacity: Option<u64>,
     /// Whether allocations may share a page.
     pub sharing: Sharing,
-    /// Where pages can be mapped, the power of two that frames and their offsets are multiples of.
+    /// If the storage can map pages, the unit of mapping: a power of two that the size and offset
+    /// of every frame are multiples of.
     pub granularity: Option<u64>,
-    /// The size of the blocks that the storage cuts smaller pages from, if it does. It then holds
-    /// more than the manager counts, and the presets allow for that.
+    /// If the storage cuts small pages out of larger blocks of its own, the size of those blocks.
+    /// Such a storage holds more memory than the manager counts, which the presets allow for.
     pub block_size: Option<u64>,
-    /// Whether a page may be released under submitted work, because the storage itself keeps the
-    /// memory until that work is done. The manager does so only where it cannot wait.
+    /// Whether a page may be released while submitted work still uses it, because the storage
+    /// itself keeps the memory until that work is done. The manager relies on this only where it
+    /// cannot wait.
     pub defers_release: bool,
     /// Whether releasing a page blocks until all the device's work is done, as `cuMemFree` does. Releasing
     /// a frame never blocks.
@@ -72,7 +78,8 @@ pub struct Limits {
     pub can_copy: bool,
     /// Whether the storage can read and write bytes.
     pub can_access: bool,
-    /// Whether a custom pool may place this memory. If not, a built-in one takes its place.
+    /// Whether a custom pool may place allocations in this memory. If not, the manager uses a
+    /// built-in pool instead.
     pub custom_pools: bool,
     /// What its calls cost.
     pub costs: Costs,
@@ -119,7 +126,7 @@ impl Limits {
         Self { block_size: Some(bytes), ..self }
     }
 
-    /// States that a page may be released under submitted work.
+    /// States that a page may be released while submitted work still uses it.
     pub const fn with_deferred_release(self) -> Self {
         Self { defers_release: true, ..self }
     }
@@ -149,8 +156,9 @@ impl Limits {
         Self { can_access: true, ..self }
     }
 
-    /// Keeps custom pools away, for memory that the host makes Rust references into. A custom pool is
-    /// safe code, and the manager does not catch every overlap of its blocks.
+    /// Forbids custom pools. Use this for memory that the host accesses through Rust references. A
+    /// custom pool is safe code that could return overlapping blocks, and the manager does not
+    /// catch every overlap.
     pub const fn without_custom_pools(self) -> Self {
         Self { custom_pools: false, ..self }
     }

@@ -20,8 +20,8 @@ pub use thread_safe::ThreadSafe;
 #[cfg(all(feature = "share", unix))]
 pub use token::PageToken;
 
-/// A kind of memory, whose meaning is the storage's: usage flags on wgpu, device or pinned memory
-/// on CUDA. Different kinds share no page.
+/// A kind of memory. The storage defines what the number means: usage flags on wgpu, and device or
+/// pinned memory on CUDA. Allocations of different kinds never share a page.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
@@ -42,7 +42,7 @@ impl MemoryKind {
     }
 }
 
-/// Names a page, or an address range, for good: a manager never uses an id twice.
+/// Identifies a page or an address range. A manager never uses an id twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PageId(pub(crate) u64);
 
@@ -116,15 +116,16 @@ const SHARING: StorageError = StorageError::Unsupported("sharing this memory bet
 #[cfg(all(feature = "share", unix))]
 const FOREIGN_TOKEN: StorageError = StorageError::Unsupported("memory of another type of storage");
 
-/// Owns device memory, and knows no policy.
+/// The interface to a device: it creates and releases memory, and records fences. The manager
+/// decides when to do so.
 ///
-/// The methods without a body are all that a backend needs. The rest are abilities, which it
-/// declares in its [`Limits`].
+/// A backend needs to implement only the required methods. The others are optional abilities, which
+/// the backend declares in its [`Limits`].
 ///
 /// The manager calls [`progress`](Self::progress), [`wait_fence`](Self::wait_fence),
 /// [`await_fence`](Self::await_fence), [`reset`](Self::reset), [`read`](Self::read),
-/// [`write`](Self::write) and [`copy`](Self::copy) with no lock held, so they may run callbacks that
-/// use the manager. The other methods must not.
+/// [`write`](Self::write) and [`copy`](Self::copy) with no lock held, so these may run callbacks
+/// that use the manager. The other methods must not call back into the manager.
 ///
 /// ```
 /// use std::{cell::RefCell, rc::Rc};
@@ -168,8 +169,9 @@ const FOREIGN_TOKEN: StorageError = StorageError::Unsupported("memory of another
 /// # Ok::<(), pagewell::Error>(())
 /// ```
 pub trait ComputeStorage: 'static {
-    /// Owns a page, a frame or an address range. The manager drops one without releasing it only
-    /// if, at the manager's end, work may still touch it.
+    /// Owns a page, a frame or an address range. The manager normally passes it to
+    /// [`release`](Self::release). It drops one without that call only when the manager is going
+    /// away and device work may still touch the memory.
     type Page: 'static;
     /// What a kernel is given, along with an offset: a buffer, or a base address.
     type Resource: Clone + 'static;
@@ -184,8 +186,8 @@ pub trait ComputeStorage: 'static {
     /// Creates a page. `size` is a multiple of the alignment, and not zero.
     fn create(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError>;
 
-    /// Releases a page, a frame that is mapped nowhere, or an address range that maps nothing. No
-    /// work touches it any more.
+    /// Releases a page, a frame or an address range. The manager calls this when no work touches
+    /// the memory any more, a frame is mapped nowhere, and a range has nothing mapped in it.
     fn release(&self, page: Self::Page);
 
     /// The resource of a page or an address range.
@@ -205,10 +207,12 @@ pub trait ComputeStorage: 'static {
     /// [`StorageError::Unsupported`].
     fn wait_fence(&self, fence: &Self::Fence) -> Result<(), StorageError>;
 
-    /// The bytes that the device has free for a kind of memory, after what this and every other program hold,
-    /// if it can tell. The manager keeps less to spare as this falls. It asks only when it is about to grow.
+    /// The bytes of `kind` that are free on the device, counting what all programs hold, or `None`
+    /// if the storage cannot tell. The manager caches less as this figure falls, and asks for it
+    /// only when a pool is about to grow.
     ///
-    /// The figure may be too low: a request fails only if the storage also refuses to create the memory.
+    /// An estimate that is too low is harmless, because a request fails only if the storage also
+    /// refuses to create the memory.
     fn free_memory(&self, kind: MemoryKind) -> Option<u64> {
         let _ = kind;
         None
@@ -218,14 +222,17 @@ pub trait ComputeStorage: 'static {
     /// every stream, whether or not the manager knows that stream.
     ///
     /// A device that cannot tell this by polling may return a fence that passes only after a
-    /// [`wait_fence`](Self::wait_fence). Memory then changes streams only when it runs out.
+    /// [`wait_fence`](Self::wait_fence). Memory that waits for such a fence then moves to another
+    /// stream only when memory runs out.
     fn record_device_fence(&self) -> Result<Self::Fence, StorageError> {
         Err(DEVICE_FENCE)
     }
 
-    /// Returns `Some(ThreadSafe::new())` if the storage can be used from any thread. A
-    /// [`Scope`](crate::Scope) that outlives the manager can then release its memory wherever it ends.
-    /// Otherwise it does so only on the thread that dropped the manager.
+    /// Returns `Some(ThreadSafe::new())` if the storage can be used from any thread.
+    ///
+    /// This matters for a [`Scope`](crate::Scope) that outlives the manager. With a thread-safe
+    /// storage, the scope releases its memory on whichever thread it ends. Otherwise the memory is
+    /// released only if the scope ends on the thread that dropped the manager.
     fn thread_safe() -> Option<ThreadSafe<Self>>
     where
         Self: Sized,
@@ -233,11 +240,12 @@ pub trait ComputeStorage: 'static {
         None
     }
 
-    /// Lets a device that learns of finished work only by being polled do so. It does not block.
+    /// Polls the device without blocking, for a device that notices finished work only when polled.
     fn progress(&self) {}
 
-    /// What the `async` calls use in place of [`wait_fence`](Self::wait_fence). Unless it is ready,
-    /// it has the task woken when `fence` may have passed. By default that is at once.
+    /// The form of [`wait_fence`](Self::wait_fence) that the `async` calls use. If it returns
+    /// `Poll::Pending`, it must arrange for the task to be woken when `fence` may have passed. The
+    /// default wakes the task at once, so the task polls in a loop.
     fn await_fence(
         &self,
         fence: &Self::Fence,
@@ -252,7 +260,7 @@ pub trait ComputeStorage: 'static {
     }
 
     /// Like [`create`](Self::create), for a page that only one allocation will ever use. `label` is
-    /// that allocation's, for the device's own messages and tools.
+    /// the label of that allocation, which the storage can show in the device's messages and tools.
     fn create_labelled(
         &self,
         kind: MemoryKind,
@@ -263,15 +271,16 @@ pub trait ComputeStorage: 'static {
         self.create(kind, size)
     }
 
-    /// Puts a page in the state that a new allocation expects, whatever its last one did with it.
-    /// After a failure the page is released, and the request fails.
+    /// Puts a page in the state that a new allocation expects, whatever the previous allocation did
+    /// with it. If this fails, the page is released and the request fails.
     fn reset(&self, resource: &Self::Resource) -> Result<(), StorageError> {
         let _ = resource;
         Ok(())
     }
 
-    /// For a device that tells only later that it had no room for a page. It runs `calls` before it
-    /// returns, and the future says whether the pages that they created exist.
+    /// Checks that new pages exist, on a device that reports a failed allocation only later, as
+    /// WebGPU does. It must run `calls` before it returns. The future then resolves to an error if
+    /// any page that `calls` created does not exist.
     fn confirm_pages(
         &self,
         calls: &mut dyn FnMut(),
@@ -293,16 +302,19 @@ pub trait ComputeStorage: 'static {
         Err(StorageError::Unsupported("waits on the device"))
     }
 
-    /// The address of a resource's first byte, where alignment is a matter of addresses rather than
-    /// of offsets.
+    /// The address of a resource's first byte, which the manager uses to align allocations. A
+    /// storage that has no addresses keeps the default of zero, so that offsets are aligned
+    /// instead.
     fn address(&self, resource: &Self::Resource) -> u64 {
         let _ = resource;
         0
     }
 
-    /// A resource for an allocation of no bytes, when there is no room for the smallest page. It is
-    /// never released. Without one, the allocation names any page of its kind, if allocations may
-    /// share pages freely.
+    /// A resource for allocations of zero bytes, which the manager uses when there is no room even
+    /// for the smallest page. It is never released.
+    ///
+    /// If this returns `None`, such an allocation refers to any existing page of its kind, provided
+    /// that allocations may share pages freely.
     fn empty_resource(&self, kind: MemoryKind) -> Option<Self::Resource> {
         let _ = kind;
         None
@@ -312,9 +324,10 @@ pub trait ComputeStorage: 'static {
     ///
     /// # Safety
     ///
-    /// A resource can outlive its page, so the caller vouches for it: it is this storage's, the bytes
-    /// are not released or unmapped before the work is done, and no Rust reference points into them.
-    /// [`MemoryManagement::write`](crate::MemoryManagement::write) is the safe way.
+    /// A resource can outlive its page, so the caller must ensure that `to` belongs to this
+    /// storage, that the bytes are not released or unmapped before the write is done, and that no
+    /// Rust reference points into them. [`MemoryManagement::write`](crate::MemoryManagement::write)
+    /// is the safe alternative.
     unsafe fn write(
         &self,
         stream: &Self::Stream,
@@ -326,7 +339,7 @@ pub trait ComputeStorage: 'static {
         Err(StorageError::Unsupported("writing bytes"))
     }
 
-    /// Fills `data`, after the work on `stream` so far.
+    /// Reads bytes into `data`, once the work that has been submitted to `stream` is done.
     ///
     /// # Safety
     ///
@@ -369,8 +382,8 @@ pub trait ComputeStorage: 'static {
         Err(MAPPING)
     }
 
-    /// Maps whole frames side by side into an unmapped part of `range`: all of them, or on failure
-    /// none. A frame may be mapped in several places.
+    /// Maps whole frames side by side into an unmapped part of `range`. On failure, none of them
+    /// may stay mapped. One frame may be mapped in several places at once.
     fn map(
         &self,
         range: &Self::Page,
@@ -387,21 +400,23 @@ pub trait ComputeStorage: 'static {
         Err(MAPPING)
     }
 
-    /// Creates a page in the host's memory, which [`copy`](Self::copy) can reach at full speed. It
-    /// takes none of the device's capacity. A sleep keeps bytes there.
+    /// Creates a page in host memory that [`copy`](Self::copy) can reach at full speed, such as
+    /// pinned memory. It uses none of the device's capacity. A sleep saves the contents of
+    /// allocations there.
     fn create_on_host(&self, size: u64) -> Result<Self::Page, StorageError> {
         let _ = size;
         Err(StorageError::Unsupported("keeping bytes on the host"))
     }
 
-    /// Lets the device with the number `peer` reach every page, and the mappings that are made from now
-    /// on. Adding it again, or adding the storage's own device, is no error.
+    /// Lets the device numbered `peer` access every page, and every mapping that is made from now
+    /// on. It is not an error to add a peer twice, or to add the storage's own device.
     fn add_peer(&self, peer: u32) -> Result<(), StorageError> {
         let _ = peer;
         Err(PEERS)
     }
 
-    /// Lets a peer reach the frame of `size` bytes that was mapped at `offset` before it was added.
+    /// Lets `peer` access one mapping that was made before [`add_peer`](Self::add_peer): the frame
+    /// of `size` bytes at `offset` in `range`.
     fn open_to_peer(
         &self,
         range: &Self::Page,
@@ -413,8 +428,8 @@ pub trait ComputeStorage: 'static {
         Err(PEERS)
     }
 
-    /// Like [`create`](Self::create), for a page that will be exported. Whoever opens it must see nothing
-    /// else of this process's memory, not even bytes that were there before.
+    /// Like [`create`](Self::create), for a page that will be exported. A process that opens the
+    /// page must not see any other memory of this process, nor the page's earlier contents.
     #[cfg(all(feature = "share", unix))]
     fn create_shareable_page(
         &self,
@@ -436,14 +451,14 @@ pub trait ComputeStorage: 'static {
         Err(SHARING)
     }
 
-    /// What another process can open the page of `resource` with.
+    /// Returns a token with which another process can open the page of `resource`.
     #[cfg(all(feature = "share", unix))]
     fn export_page(&self, resource: &Self::Resource) -> Result<PageToken, StorageError> {
         let _ = resource;
         Err(SHARING)
     }
 
-    /// What another process can open a frame with.
+    /// Returns a token with which another process can open a frame.
     #[cfg(all(feature = "share", unix))]
     fn export_frame(&self, frame: &Self::Page) -> Result<PageToken, StorageError> {
         let _ = frame;
@@ -454,7 +469,8 @@ pub trait ComputeStorage: 'static {
     ///
     /// # Safety
     ///
-    /// The page has that many bytes, and its process keeps it until the result is released.
+    /// The page has at least `size` bytes, and the process that exported it keeps it until the
+    /// result is released.
     #[cfg(all(feature = "share", unix))]
     unsafe fn import_page(&self, token: PageToken, size: u64) -> Result<Self::Page, StorageError> {
         let _ = (token, size);

@@ -3,7 +3,8 @@
 use alloc::vec::Vec;
 use std::os::fd::OwnedFd;
 
-/// What a storage in another process opens a page or a frame with. Its meaning is the storage's.
+/// Identifies a page or a frame to the storage of another process, which can open the memory with
+/// it. The storage defines its contents.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct PageToken {

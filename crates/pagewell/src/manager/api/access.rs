@@ -6,15 +6,19 @@ use crate::fences::Point;
 use crate::storage::{ComputeStorage, StorageError};
 
 impl<S: ComputeStorage> MemoryManagement<S> {
-    /// Writes `data` at `offset` in an allocation, in order with the work on its stream. If that
-    /// stream is retired, the default stream waits for it and does the write. If an encoder uses the
-    /// allocation and is not known to be submitted, it first waits for the device, to find out.
+    /// Writes `data` at `offset` in an allocation, in order with the work on the allocation's
+    /// stream. If that stream has been retired, the default stream waits for its work and then does
+    /// the write.
+    ///
+    /// If an encoder uses the allocation and is not known to be submitted, this call first waits
+    /// for the device to find out whether it was.
     ///
     /// # Errors
     ///
-    /// [`Error::OutOfBounds`] and [`Error::ForeignHandle`] for a wrong call. [`Error::InvalidState`] if
-    /// it would overtake an encoder that is not yet submitted. [`Error::Storage`] if the storage cannot
-    /// write.
+    /// [`Error::OutOfBounds`] if the bytes do not lie within the allocation, and
+    /// [`Error::ForeignHandle`] if the handle is another manager's. [`Error::InvalidState`] if the
+    /// write would overtake the commands of an encoder that is not yet submitted.
+    /// [`Error::Storage`] if the storage cannot write.
     pub fn write(&self, handle: &Handle<S>, offset: u64, data: &[u8]) -> Result<(), Error> {
         let binding = self.access(handle, offset, data.len())?;
         // SAFETY: the bytes lie in the binding, and its stream is fenced before they are released.
@@ -23,7 +27,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         })
     }
 
-    /// Fills `data` from `offset` in an allocation, after the work on its stream so far.
+    /// Reads bytes from `offset` in an allocation into `data`, once the work that has been
+    /// submitted to the allocation's stream is done.
     ///
     /// # Errors
     ///
@@ -52,7 +57,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
                 .any(|scope| !scope.graph)
         };
         if in_encoder() {
-            // An encoder that has been submitted may be seen to be so only once its work is done.
+            // The storage may learn that an encoder was submitted only when its work completes.
             let lane = handle.allocation.lane();
             let now = Point { lane: lane.index(), tick: lane.lock().stock.next_tick() };
             let _ = self.shared().lock().wait_for(now);
@@ -66,7 +71,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         Ok(binding)
     }
 
-    /// Submits work on an allocation to its stream or, if that is retired, to the default stream.
+    /// Submits `work` to the stream of the first handle. If the stream of any handle has been
+    /// retired, it goes to the default stream instead.
     pub(super) fn submit(
         &self,
         handles: &[&Handle<S>],
@@ -88,7 +94,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
                     "this memory's stream is retired, and the default stream cannot take its place during a capture",
                 ));
             }
-            // A stream that has taken over the lane found the retired one's work finished.
+            // If a new stream has taken over the lane, the retired stream's work has finished
+            // already, and there is nothing to wait for.
             if central.fences.stream(own.index()).is_none() {
                 let last = Point { lane: own.index(), tick: own.lock().stock.next_tick() };
                 if !central.fences.order(lane, last, false) {

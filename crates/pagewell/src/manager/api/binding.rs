@@ -1,4 +1,4 @@
-//! Where an allocation lies, for as long as that is needed.
+//! Bindings, which give the location of an allocation and keep it there.
 
 use core::fmt;
 use core::marker::PhantomData;
@@ -7,10 +7,10 @@ use super::LikeManager;
 use crate::storage::{ComputeStorage, PageId};
 use crate::stream::{Hold, Place, Slot};
 
-/// The backend's resource, an offset and a size. While it lives, the memory stays alive and in
-/// place, even after the last handle is dropped.
+/// The location of an allocation: the backend's resource, an offset and a size. While a binding
+/// lives, the memory stays alive and in place, even after the last handle is dropped.
 ///
-/// Keep it until the work that uses it has been submitted to its stream.
+/// Keep the binding until the work that uses the memory has been submitted to its stream.
 #[must_use = "dropping it ends the hold"]
 pub struct Binding<S: ComputeStorage> {
     resource: S::Resource,
@@ -42,8 +42,8 @@ impl<S: ComputeStorage> Binding<S> {
         self.size
     }
 
-    /// Names the resource. With the offset and size it makes a key for cached bind groups; see
-    /// [`on_release`](crate::MemoryManagement::on_release).
+    /// Identifies the resource. The id, offset and size together make a key for a cache of bind
+    /// groups; see [`on_release`](crate::MemoryManagement::on_release).
     pub fn page_id(&self) -> PageId {
         self.page
     }

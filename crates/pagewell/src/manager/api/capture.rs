@@ -10,15 +10,17 @@ use crate::scope::{GraphPool, Scope};
 use crate::storage::ComputeStorage;
 use crate::sync::Arc;
 
-/// Declares that streams are being captured into a graph. Make it before the capture begins, and
-/// finish it after the capture has ended.
+/// Declares that streams are being captured into a graph. Create it before the driver's capture
+/// begins, and finish it after the driver's capture has ended.
 ///
-/// Meanwhile the manager touches no fence and releases nothing, either of which would break the
-/// capture. All that the streams reserve, bind or drop is held for the graph; a temporary that is
-/// dropped may serve a later request of the same capture.
+/// In between, the manager touches no fence and releases no memory, because either would break the
+/// capture. All memory that the captured streams reserve, bind or drop is held for the graph. A
+/// temporary that is dropped during the capture may be reused by a later request of the same
+/// capture.
 ///
-/// A graph can be launched on any stream, so it gets only memory that no earlier work still touches. To let
-/// it use what a stream has cached, wait for that stream before the capture.
+/// A graph can be launched on any stream, so a capture gets only memory that no earlier work still
+/// touches. To let it reuse the memory that a stream has cached, wait for that stream before you
+/// begin the capture.
 ///
 /// ```
 /// # use pagewell::{MemoryManagement, Preset, StreamId, storage::SimStorage};
@@ -40,8 +42,8 @@ pub struct Capture<S: ComputeStorage> {
     pool: Option<Scope>,
 }
 
-/// Holds what a captured graph uses. Drop it after the graph's last launch has been queued, on a
-/// stream that the manager knows.
+/// Holds the memory that a captured graph uses. Drop it once the graph's last launch has been
+/// queued. That launch must be on a stream that is registered with the manager.
 #[must_use = "dropping it lets the graph's memory be reused"]
 pub struct GraphMemory<S: ComputeStorage> {
     shared: Arc<Shared<S>>,
@@ -50,21 +52,24 @@ pub struct GraphMemory<S: ComputeStorage> {
 }
 
 impl<S: ComputeStorage> MemoryManagement<S> {
-    /// Begins a [`Capture`] of `streams`. More can be included later. If another thread is in
-    /// [`compact`](Self::compact), this waits until its present copies are submitted.
+    /// Begins a [`Capture`] of `streams`. More streams can be [included](Capture::include) later.
+    /// If another thread is in [`compact`](Self::compact), this waits until that thread has
+    /// submitted its current round of copies.
     pub fn begin_capture(&self, streams: &[StreamId]) -> Result<Capture<S>, Error> {
         self.capture(Scope::open(true), None, streams)
     }
 
-    /// Begins a [`Capture`] that reuses the temporaries of the earlier graphs of `pool`. Capture them
-    /// on the same streams and the largest first, and all of them take what that one does.
+    /// Begins a [`Capture`] that reuses the temporaries of the earlier graphs of `pool`. Capture
+    /// the graphs on the same streams, largest first. Together they then need only as much memory
+    /// as the largest.
     ///
     /// The caller promises two things:
     ///
     /// - No two graphs of the pool run at the same time.
-    /// - What was reserved in one capture, such as its output, is not read after another graph of the
-    ///   pool has run, until it has been written again. The exception is a chain: graphs that run in the
-    ///   order of their capture may pass results on, in allocations that are still live.
+    /// - Running one graph of the pool may overwrite the memory that was reserved in the capture of
+    ///   another, such as its output. So that memory is not read until it has been written again.
+    ///   The exception is a chain: graphs that run in the order of their capture may pass results
+    ///   on, in allocations that are still live.
     ///
     /// ```
     /// # use pagewell::{GraphPool, MemoryManagement, Preset, StreamId, storage::SimStorage};
@@ -97,7 +102,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         let mut central = self.shared().lock();
         central.sleep.check_awake()?;
         central.service_within_caps();
-        // The last chance to learn what the device has finished.
+        // Fences cannot be polled during a capture, so find out now which work has finished.
         for point in central.lanes.present_points(None) {
             if central.fences.passed(point) {
                 central.lanes[point.lane].lock_untracked().stock.settle(point.tick);
@@ -122,8 +127,8 @@ impl<S: ComputeStorage> Capture<S> {
         Ok(())
     }
 
-    /// Ends the capture, and keeps its memory for the graph. Dropping the capture instead says that
-    /// there is no graph.
+    /// Ends the capture, and keeps its memory for the graph. If no graph came of the capture, drop
+    /// the `Capture` instead, which frees that memory.
     pub fn finish(self) -> GraphMemory<S> {
         GraphMemory {
             shared: self.shared.clone(),
@@ -147,7 +152,7 @@ impl<S: ComputeStorage> Drop for Capture<S> {
             }
         }
         central.fences.end_capture();
-        // Ends the scopes, unless a `GraphMemory` has them too.
+        // Dropping the scopes ends them, unless `finish` gave a `GraphMemory` clones of them.
         self.scope = Scope::new();
         self.pool = None;
         central.service_within_caps();

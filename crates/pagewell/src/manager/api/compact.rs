@@ -19,12 +19,13 @@ pub struct Compaction {
     pub bytes_released: u64,
 }
 
-/// Each round empties pages, so few are needed; this bounds the work if other threads interfere.
+/// Every round empties some pages, so few rounds are needed. The bound matters only when other
+/// threads keep filling pages again.
 const MAX_ROUNDS: usize = 64;
 
 impl<S: ComputeStorage> MemoryManagement<S> {
-    /// Moves allocations out of the sparse pages of sliced pools, copying at most `budget` bytes in
-    /// stream order, and releases those pools' empty pages. It waits for its copies.
+    /// Moves allocations out of the sparse pages of sliced pools, and releases the empty pages of
+    /// those pools. It copies at most `budget` bytes, in stream order, and waits for the copies.
     ///
     /// Handles stay valid. An allocation stays where it is if it is bound, exported, in a locked
     /// page, in an open scope or used on another stream, or if it is used during its copy.
@@ -66,7 +67,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         Ok(done)
     }
 
-    /// Returns false if there was nothing to move, or no stream to move it on.
+    /// Plans, copies and commits one round of moves. Returns false if there was nothing to move, or
+    /// the lane's stream is retired.
     fn run_round(
         &self,
         lane: u32,
@@ -99,13 +101,15 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         Ok(copied?)
     }
 
-    /// Waits for a round's copies, since another stream may use an allocation as soon as it shows its new
-    /// place. Returns false if the moves must be given up, as when a capture has begun meanwhile.
+    /// Waits for a round's copies. The wait is needed because any stream may use an allocation as
+    /// soon as a binding gives its new location. Returns false if the moves must be abandoned, for
+    /// example because a capture has begun meanwhile.
     fn finish_copies(&self, lane: u32) -> Result<bool, StorageError> {
         let mut central = self.shared().lock();
         let after = Point { lane, tick: central.lanes[lane].lock().stock.next_tick() };
         match central.wait_for(after) {
-            // A browser cannot wait, and need not: its one stream keeps all work in order.
+            // A browser cannot block. With only one stream it need not, because later work runs
+            // after the copies anyway.
             Err(StorageError::Unsupported(_)) => {
                 Ok(central.lane_count() == 1 && !central.fences.in_capture())
             }

@@ -14,12 +14,14 @@ use crate::request::{Request, StreamId};
 use crate::scope::Scope;
 use crate::storage::{ComputeStorage, CopyRange, StorageError};
 
-/// A buffer that grows and shrinks, up to a maximum length, keeping its bytes: a key-value cache,
-/// say.
+/// A buffer, such as a key-value cache, that keeps its contents while it grows and shrinks up to a
+/// maximum length.
 ///
-/// Where the storage can map pages, its address never changes and only its present length is paid
-/// for. Elsewhere, and under `auto` where the storage refuses the addresses, a resize may copy it to a
-/// new place; [`grows_in_place`](Self::grows_in_place) says which. It keeps its manager alive.
+/// Where the storage can map pages, the buffer's address never changes, and only its present length
+/// takes memory. Otherwise a resize may copy the buffer to a new place. That also happens under
+/// `auto` if the storage refuses to reserve the address range.
+/// [`grows_in_place`](Self::grows_in_place) tells which case applies. The buffer keeps its manager
+/// alive.
 ///
 /// ```
 /// # use pagewell::{MemoryManagement, Preset, Request, storage::SimStorage};
@@ -32,10 +34,11 @@ use crate::storage::{ComputeStorage, CopyRange, StorageError};
 pub struct GrowableBuffer<S: ComputeStorage> {
     handle: Handle<S>,
     len: u64,
-    /// Its size is the maximum length. Its label is in `label`.
+    /// The request that made the buffer, whose size is the maximum length. The label is kept in
+    /// `label`, because a request only borrows it.
     request: Request<'static>,
     label: Option<String>,
-    /// The key of its frames, where pages are mapped.
+    /// The buffer's key in the `Growable` backing, or `None` if the buffer grows by copying.
     key: Option<u32>,
     memory: MemoryManagement<S>,
 }
@@ -112,8 +115,8 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
         Binding::new(&self.handle.allocation, 0, self.len)
     }
 
-    /// See [`Handle::use_on`]. A copy runs on the buffer's own stream, so that must be made to wait
-    /// for other streams' writes before a resize.
+    /// See [`Handle::use_on`]. If a resize copies the buffer, the copy runs on the buffer's own
+    /// stream. So before a resize, make that stream wait for the writes of other streams.
     pub fn use_on(&self, stream: StreamId) -> Result<(), Error> {
         self.handle.use_on(stream)
     }
@@ -135,7 +138,8 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
         self.memory.read(&self.handle, offset, data)
     }
 
-    /// Changes the length, keeping the bytes that both lengths cover. On failure nothing changes.
+    /// Changes the length, and keeps the contents up to the shorter of the old and new lengths. On
+    /// failure nothing changes.
     ///
     /// A resize that unmaps or copies is refused while the buffer is bound or in an open scope.
     pub fn resize(&mut self, len: u64) -> Result<(), Error> {
@@ -227,7 +231,8 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
                 outcome => outcome,
             }
         };
-        // Half as much again, so that growth by small steps copies each byte only a few times.
+        // Grow by at least half, so that a series of small resizes copies each byte only a few
+        // times.
         let roomy =
             if len > self.len { len.max(self.len + self.len / 2).min(self.max_len()) } else { len };
         let handle =
@@ -248,7 +253,7 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
                 unsafe { storage.copy(stream, &[copy]) }
             })?;
         }
-        // The streams that used the old memory are taken to use the new.
+        // Assume that the streams which used the old allocation will use the new one too.
         let (own, lanes) = (
             handle.allocation.lane(),
             self.handle.allocation.lane().lock_untracked().holds.other_lanes(self.handle.id()),

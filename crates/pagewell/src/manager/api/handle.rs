@@ -36,7 +36,8 @@ impl<S: ComputeStorage> Handle<S> {
         Self { allocation, marker: PhantomData }
     }
 
-    /// Names the allocation. It never changes, and the manager never uses it again.
+    /// Identifies the allocation. The id never changes, and the manager never gives it to another
+    /// allocation.
     #[inline]
     pub fn id(&self) -> u64 {
         self.allocation.id()
@@ -71,13 +72,13 @@ impl<S: ComputeStorage> Handle<S> {
         self.allocation.is_unique()
     }
 
-    /// Says where the memory lies, and holds it there.
+    /// Returns the location of the memory, which stays in place for as long as the binding lives.
     pub fn bind(&self) -> Binding<S> {
         Binding::new(&self.allocation, 0, self.len())
     }
 
-    /// Keeps the memory in place for life, so that its raw address can be handed out, and returns
-    /// its resource and offset. The handle must outlive all use of them.
+    /// Pins the allocation so that it never moves, and returns its resource and offset. Use this to
+    /// hand out a raw address. The handle must outlive every use of that address.
     pub fn export(&self) -> (S::Resource, u64) {
         let place = self.allocation.lane().lock_untracked().pin(&self.allocation);
         (place.resource, place.offset)
@@ -93,11 +94,12 @@ impl<S: ComputeStorage> Handle<S> {
         Ok(Slice { handle: self.clone(), start, len: end - start })
     }
 
-    /// Says that work on `stream` uses the memory. After the last drop, it is not reused until the
-    /// work that `stream` has by then is done.
+    /// Declares that work on `stream` uses the memory. After the last handle is dropped, the memory
+    /// is not reused until `stream` has finished the work that was submitted to it before the drop.
     ///
-    /// It orders nothing: make `stream` wait for the allocation's own stream before it touches the
-    /// memory, since earlier work there may still be using it.
+    /// This call does not synchronise the streams. Make `stream` wait for the allocation's own
+    /// stream before it touches the memory, because earlier work there may still be using those
+    /// bytes.
     ///
     /// # Errors
     ///
@@ -143,8 +145,8 @@ impl<S: ComputeStorage> Handle<S> {
         Ok(())
     }
 
-    /// Whether a scope that is still open uses the memory. If so, a write that goes straight to the
-    /// stream would overtake that scope's commands.
+    /// Whether a scope that is still open uses the memory. If so, a write that is submitted
+    /// directly to the stream would run before that scope's commands.
     pub fn is_in_open_scope(&self) -> bool {
         self.allocation.lane().lock_untracked().holds.open_scopes(self.id()).next().is_some()
     }

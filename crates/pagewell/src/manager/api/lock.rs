@@ -10,7 +10,7 @@ use crate::storage::{ComputeStorage, PageId};
 use crate::stream::ManagerHooks;
 use crate::sync::Arc;
 
-/// A set of pages, none of whose bytes are handed out or released until the lock is dropped.
+/// Locks a set of pages. None of their bytes are handed out or released until the lock is dropped.
 ///
 /// ```
 /// # use pagewell::{MemoryManagement, Preset, storage::SimStorage};
@@ -26,21 +26,21 @@ use crate::sync::Arc;
 #[must_use = "dropping it ends the lock"]
 pub struct MemoryLock<S: ComputeStorage> {
     shared: Arc<Shared<S>>,
-    /// The lane, pool and key of each.
+    /// The lane, pool and key of each locked page.
     pages: Vec<(u32, usize, u32)>,
     ranges: Vec<Binding<S>>,
 }
 
 impl<S: ComputeStorage> MemoryManagement<S> {
-    /// Makes a lock that names no page yet.
+    /// Makes an empty lock. Add pages to it with [`MemoryLock::add`].
     pub fn lock(&self) -> MemoryLock<S> {
         MemoryLock { shared: self.shared().clone(), pages: Vec::new(), ranges: Vec::new() }
     }
 }
 
 impl<S: ComputeStorage> MemoryLock<S> {
-    /// Names the page of an allocation. A virtual pool is all one range, so there it names just the
-    /// allocation, as a binding would.
+    /// Locks the page that an allocation lies in. A virtual pool is one address range with no
+    /// separate pages, so there this holds only the allocation itself, as a binding would.
     pub fn add(&mut self, handle: &Handle<S>) -> Result<(), Error> {
         if !self.shared.owns(handle) {
             return Err(Error::ForeignHandle);
@@ -67,7 +67,8 @@ impl<S: ComputeStorage> MemoryLock<S> {
         Ok(())
     }
 
-    /// Names every part of a page that streams share. None moves while the central lock is held.
+    /// Locks every part of a page whose holes have been lent to other lanes. The central lock keeps
+    /// the parts from changing lanes meanwhile.
     fn add_parts(&mut self, pool: usize, id: PageId) {
         let _central = self.shared.lock();
         for lane in self.shared.lanes.iter() {

@@ -20,8 +20,8 @@ use crate::sync::Arc;
 /// Hands out the memory of one device. It is cheap to clone, is used through `&self` from any
 /// thread, and starts no thread of its own.
 ///
-/// The drop of the last clone releases the cache. Handles stay valid, and the last of them releases
-/// the rest.
+/// Dropping the last clone releases the cached memory. Handles stay valid, and dropping the last
+/// handle releases what is left.
 ///
 /// ```
 /// use pagewell::storage::HostStorage;
@@ -68,7 +68,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         &self.shared().storage
     }
 
-    /// Reserves `size` bytes on the default stream. Their contents are whatever was there before.
+    /// Reserves `size` bytes on the default stream. The memory is not cleared.
     ///
     /// # Errors
     ///
@@ -78,14 +78,16 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         self.reserve_with(Request::new(size))
     }
 
-    /// Reserves memory. A miss may wait for work that has been submitted: when memory has run out, and to
-    /// stay under a [`ceiling`](MemoryConfiguration::ceiling).
+    /// Reserves memory. If the pool has no free memory that fits, the call may wait for submitted
+    /// work in two cases: when memory has run out, and in order to stay under a
+    /// [`ceiling`](MemoryConfiguration::ceiling).
     ///
     /// # Errors
     ///
-    /// [`Error::OutOfMemory`] if there is no room now, and [`Error::TooLarge`] if there never will be.
-    /// [`Error::InvalidAlignment`] and [`Error::UnknownStream`] for a wrong request. [`Error::Storage`]
-    /// and [`Error::PoolFailed`] if the device or a custom pool fails.
+    /// [`Error::OutOfMemory`] if there is no room now, and [`Error::TooLarge`] if there never will
+    /// be. [`Error::InvalidAlignment`] and [`Error::UnknownStream`] if the request's alignment or
+    /// stream is invalid. [`Error::Storage`] and [`Error::PoolFailed`] if the device or a custom
+    /// pool fails.
     #[inline(always)]
     pub fn reserve_with(&self, request: Request<'_>) -> Result<Handle<S>, Error> {
         self.serve(request, true)
@@ -102,7 +104,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     fn serve(&self, request: Request<'_>, may_wait: bool) -> Result<Handle<S>, Error> {
         match self.hit(&request) {
             Some(allocation) => Ok(Handle::new(allocation)),
-            // A copy made here lets a hit keep the request in registers.
+            // The slow path gets a copy, so that the hit path never takes the request's address and
+            // can keep it in registers.
             None => self.reserve_slowly(&Request { size: request.size, ..request }, may_wait),
         }
     }
@@ -133,16 +136,16 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         self.shared().owns(handle)
     }
 
-    /// The largest request of a kind that could be served if nothing else were live. A larger one
-    /// is [`Error::TooLarge`].
+    /// The size of the largest request for `kind` that could be served if nothing else were live. A
+    /// larger request fails with [`Error::TooLarge`].
     pub fn largest_request(&self, kind: MemoryKind) -> Result<u64, Error> {
         let (request, mut central) = (Request::new(0).kind(kind), self.shared().lock());
         let route = central.route(&request)?;
         Ok(route.largest_like(&request, central.pools.specs(), central.device.budget.limit()))
     }
 
-    /// Registers a stream, once, so that requests and handles can name it. The manager keeps the
-    /// stream until it is retired.
+    /// Registers a stream, so that requests and handles can name it. Register each stream only
+    /// once. The manager keeps the stream until it is retired.
     ///
     /// # Errors
     ///
@@ -155,8 +158,9 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// [`use_on`](Handle::use_on). PyTorch and CuPy allow that, since their own allocators reuse freed memory
     /// only on the stream that allocated it.
     ///
-    /// That stream still reuses its memory at once. The memory goes to another stream, into a graph or back
-    /// to the storage only after all the work that the device had when it was freed. It is never compacted.
+    /// `stream` still reuses its own freed memory at once. But that memory goes to another stream,
+    /// into a graph or back to the storage only after the device has finished all the work that it
+    /// had at the time of the free. The stream's allocations are never compacted.
     ///
     /// ```
     /// # use pagewell::{MemoryManagement, Preset, StreamId, storage::{SimStorage, SimStream}};
@@ -184,11 +188,13 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         Ok(())
     }
 
-    /// Records a fence for what `stream` has freed so far. Call it on turning to another stream, if this one
-    /// [allows undeclared uses](Self::allow_undeclared_uses). Otherwise that fence is recorded when the memory
-    /// is wanted, and covers the work that the device has been given meanwhile too.
+    /// Records a fence that covers the memory which `stream` has freed so far. If `stream` [allows
+    /// undeclared uses](Self::allow_undeclared_uses), call this when you switch from it to another
+    /// stream. Without the call, the fence is recorded only when another stream wants the memory.
+    /// It then also covers all the work submitted in between, so the memory becomes reusable later.
     ///
-    /// It only saves memory, so it does nothing where it would have to wait for another thread.
+    /// The call is only an optimisation, so it does nothing if another thread holds the manager's
+    /// lock.
     pub fn fence_frees(&self, stream: StreamId) {
         if let Some(mut central) = self.shared().try_lock()
             && let Ok(lane) = central.check_stream(stream)
@@ -198,8 +204,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         }
     }
 
-    /// Says that a stream gets no more work, and lets go of it. Its handles stay valid, and its
-    /// free pages go to other streams once its work is done.
+    /// Declares that a stream gets no more work, and drops the manager's copy of it. The stream's
+    /// handles stay valid, and its free pages go to other streams once its work is done.
     ///
     /// # Errors
     ///
@@ -209,23 +215,26 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         self.shared().retire_stream(stream)
     }
 
-    /// Adds something to call when a request is about to fail for lack of memory, with no lock held. The
-    /// runtime can drop handles there, and the request is then tried again. That goes on for as long as any are dropped.
+    /// Adds a callback that runs, with no lock held, when a request is about to fail for lack of
+    /// memory. The callback can drop handles, and the request is then tried again. This repeats for
+    /// as long as the callbacks free something.
     ///
-    /// The manager keeps the callback, so one that owns a handle or the manager keeps both alive.
+    /// The manager owns the callback. A callback that owns a handle or a clone of the manager forms
+    /// a reference cycle, which keeps both alive.
     pub fn on_pressure(&self, callback: impl Fn(&OutOfMemory) + Send + Sync + 'static) {
         self.shared().on_pressure.lock().push(Arc::new(callback));
     }
 
-    /// Adds something to call after each page is released, with no lock held, so that a runtime can
-    /// drop the bind groups that it has cached for the page. A panic in it is contained.
+    /// Adds a callback that runs, with no lock held, after each page is released. A runtime can use
+    /// it to drop the bind groups that it has cached for the page. A panic in the callback is
+    /// caught.
     pub fn on_release(&self, callback: impl Fn(PageId) + Send + Sync + 'static) {
         self.shared().on_release.lock().push(Arc::new(callback));
     }
 
-    /// Lets work on the device with the number `peer` reach this manager's memory, both what exists and
-    /// what comes later. On CUDA the number is an ordinal. Register that device's streams, and name them
-    /// to [`use_on`](Handle::use_on), as any others.
+    /// Lets work on the device numbered `peer` access this manager's memory, including memory that
+    /// is reserved later. On CUDA the number is a device ordinal. Register the peer's streams and
+    /// pass them to [`use_on`](Handle::use_on), as you would any other stream.
     ///
     /// # Errors
     ///
@@ -240,8 +249,9 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         self.shared().lock().view().usage()
     }
 
-    /// The counters of all pools together, but for `cached_by_size`, which is left empty. Unlike
-    /// [`usage`](Self::usage), it reads no page and no allocation: only the holes of virtual pools.
+    /// The counters of all pools together, except that `cached_by_size` is left empty. This is
+    /// cheaper than [`usage`](Self::usage): it visits only the holes of virtual pools, and no page
+    /// or allocation.
     pub fn totals(&self) -> Usage {
         self.shared().lock().view().counters(None)
     }
@@ -251,13 +261,13 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         self.shared().lock().device.budget.limit()
     }
 
-    /// Starts every peak again from its present value.
+    /// Resets every peak to the present value of its counter.
     pub fn reset_peaks(&self) {
         self.shared().lock().reset_peaks();
     }
 
-    /// What is still live, by label, largest first. Where all should have been dropped, these are
-    /// the leaks.
+    /// The live allocations, grouped by label, with the most bytes first. Call it when everything
+    /// should have been dropped to find leaks.
     pub fn live_by_label(&self) -> Vec<LabelUsage> {
         self.shared().lock().view().labels()
     }

@@ -1,4 +1,4 @@
-//! What callers hold.
+//! The public types: the manager, handles, bindings, locks, captures and growable buffers.
 
 mod access;
 mod binding;
@@ -38,7 +38,7 @@ use crate::manager::shared::Shared;
 use crate::storage::ComputeStorage;
 use crate::sync::Arc;
 
-/// Makes a type that holds a slot `Send` and `Sync` exactly where the manager is.
+/// A marker field that makes a handle or a binding `Send` and `Sync` exactly when the manager is.
 type LikeManager<S> = PhantomData<Arc<Shared<S>>>;
 
 impl<S: ComputeStorage> Shared<S> {

@@ -40,15 +40,16 @@ impl<S: ComputeStorage> Shared<S> {
                 entry.other_lanes.iter().for_each(|&stream| recorder.used(entry.id, stream));
             }
         }
-        // Both sinks run with no lock held.
+        // Dropping the old recorder and flushing the new one both call a sink, which is the
+        // caller's code, so the locks go first.
         drop((current, central, replaced));
         recorder.flush();
     }
 }
 
 impl<S: ComputeStorage> MemoryManagement<S> {
-    /// Records a trace, which starts with what is live now, in place of any other recording. Call
-    /// it while no other thread is reserving.
+    /// Starts recording a trace, and ends any recording in progress. The trace begins with the
+    /// allocations that are live now. Call this while no other thread is reserving.
     pub fn start_recording(&self, recorder: Recorder) {
         self.shared().start_recording(recorder);
     }
@@ -59,7 +60,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         self.shared().record(|recorder| recorder.mark("step"));
     }
 
-    /// Ends the recording, if there is one, and returns the error that cut it short.
+    /// Ends the recording, if there is one. If an I/O error cut the recording short, this returns
+    /// it.
     pub fn stop_recording(&self) -> io::Result<()> {
         self.shared()
             .lock()

@@ -1,4 +1,4 @@
-//! What a test does to bound memory on the simulated device, in place of running a kernel.
+//! Operations on bindings that a test uses on the simulated device, in place of running kernels.
 
 use super::Binding;
 use crate::storage::{ComputeStorage, SimResource, SimStorage, SimStream};
@@ -41,7 +41,8 @@ impl SimStorage {
         self.write_tag(span(binding), tag);
     }
 
-    /// Whether the bytes of `binding` are still the start of what a `fill` with `tag` wrote.
+    /// Whether `binding` still holds what a [`fill`](Self::fill) with `tag` wrote, unshifted. The
+    /// binding may be shorter than the one that was filled.
     pub fn holds<S: ComputeStorage<Resource = SimResource>>(
         &self,
         binding: &Binding<S>,

@@ -1,4 +1,5 @@
-//! Giving the device to another program for a while, and coming back to the same addresses.
+//! Sleep and wake: giving the device's memory to another program for a while, and getting it back
+//! at the same addresses.
 
 use alloc::vec::Vec;
 
@@ -11,7 +12,7 @@ use crate::request::Lifetime;
 use crate::storage::{ComputeStorage, MemoryKind, StorageError};
 use crate::stream::Contents;
 
-/// The largest page on the host. A driver may fail to find one long stretch of memory to pin.
+/// The largest page of host memory that a sleep creates. A driver may fail to pin a longer one.
 const HOST_PAGE: u64 = 1 << 30;
 
 /// An allocation of up to this many bytes is always kept. Libraries hold state of their own in small
@@ -31,7 +32,8 @@ pub struct Sleep {
     pub bytes_resident: u64,
 }
 
-/// One thread's turn to put the manager to sleep, or to wake it. It ends in the state that it names.
+/// Guards a sleep or a wake in progress. Its drop leaves the manager asleep or awake, as `asleep`
+/// says, even after an error or a panic.
 struct Change<'a, S: ComputeStorage> {
     shared: &'a Shared<S>,
     asleep: bool,
@@ -50,14 +52,15 @@ impl<S: ComputeStorage> Drop for Change<'_, S> {
 }
 
 impl<S: ComputeStorage> MemoryManagement<S> {
-    /// Waits for the work of every stream, and releases the memory behind all mapped pages. Handles,
-    /// addresses and graphs stay valid for the [`wake`](Self::wake). Until then handles can be dropped,
-    /// and requests get [`Error::Asleep`].
+    /// Waits for the work of every stream, and releases the physical memory behind all mapped
+    /// pages. Handles, addresses and graphs are valid again after [`wake`](Self::wake). Until then,
+    /// handles can be dropped, and requests fail with [`Error::Asleep`].
     ///
-    /// `keep` is given the lifetime and label of each allocation, and says whether its bytes are copied to
-    /// the host. The contents of the others are undefined after the wake. Allocations of up to 1 MiB, and the
-    /// dropped temporaries of graphs, are always kept. The host's memory is kept for the next sleep, until
-    /// a [`trim`](Self::trim), since pinning it takes far longer than the copies do.
+    /// `keep` is called with the lifetime and label of each allocation. If it returns true, the
+    /// contents are saved in host memory and restored by the wake. The contents of the other
+    /// allocations are undefined after the wake. Allocations of up to 1 MiB, and the dropped
+    /// temporaries of graphs, are always saved. The host memory is kept for the next sleep until a
+    /// [`trim`](Self::trim), because pinning it takes far longer than the copies do.
     ///
     /// ```
     /// # use pagewell::{Lifetime, MemoryManagement, Preset, Request, storage::SimStorage};
@@ -73,15 +76,17 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     ///
     /// # Safety
     ///
-    /// From this call until a wake has succeeded, nothing touches the manager's memory: no kernel, copy or
-    /// graph is launched on it, and no pointer into it is used. After that, memory that was not kept is
-    /// written before it is read as a type that not all bytes are valid for.
+    /// From this call until a wake has succeeded, nothing may touch the manager's memory: no
+    /// kernel, copy or graph is launched on it, and no pointer into it is used. After the wake,
+    /// memory that was not saved holds arbitrary bytes. It must be written before it is read as a
+    /// type that has invalid bit patterns.
     ///
     /// # Errors
     ///
-    /// [`StorageError::Unsupported`] if the storage cannot map, [`Error::InvalidState`] during a graph
-    /// capture, and [`Error::Asleep`] if it is. After any other failure nothing is lost, and the manager
-    /// is awake unless waking has failed too.
+    /// [`StorageError::Unsupported`] if the storage cannot map, [`Error::InvalidState`] during a
+    /// graph capture, and [`Error::Asleep`] if the manager is asleep already. After any other
+    /// failure no contents are lost, and the manager tries to wake itself. It stays asleep only if
+    /// that fails too.
     pub unsafe fn sleep(
         &self,
         keep: impl FnMut(Lifetime, Option<&str>) -> bool,
@@ -109,7 +114,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         Ok(Sleep { bytes_released: before - bytes_resident, bytes_saved, bytes_resident })
     }
 
-    /// Finishes all work, releases the cache, and gets room on the host for what is to be kept.
+    /// Waits for all work, releases the cache, and creates enough host pages for the contents that
+    /// will be saved. Returns the bytes to save.
     fn prepare_saves(
         &self,
         mut keep: impl FnMut(Lifetime, Option<&str>) -> bool,
@@ -154,13 +160,14 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         Ok(bytes)
     }
 
-    /// Maps memory at the addresses that were released, and copies back what was kept. That is done when
-    /// it returns. It does nothing if the manager is awake.
+    /// Maps new memory at the addresses that the sleep released, and restores the contents that it
+    /// saved. The copies are complete when this returns. It does nothing if the manager is awake.
     ///
     /// # Errors
     ///
-    /// [`Error::OutOfMemory`] if the device has no room. After any failure the manager is still asleep and
-    /// has lost nothing, so the call can be tried again. Dropping handles makes it need less.
+    /// [`Error::OutOfMemory`] if the device has no room. After any failure the manager is still
+    /// asleep and has lost nothing, so the call can be tried again. Dropping handles reduces the
+    /// memory that a wake needs.
     pub fn wake(&self) -> Result<(), Error> {
         let mut central = self.shared().lock();
         if !central.sleep.is_asleep() {
@@ -202,7 +209,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
         let point =
             self.fences.on_stream(Point { lane: 0, tick: self.lanes[0].lock().stock.next_tick() });
         self.sleep.note_copy(point);
-        // This records a fence now, which then covers no later copy.
+        // Record the fence now, so that waiting for this group does not also wait for later groups.
         self.fences.passed(point);
         copied.map(|()| point)
     }
@@ -234,7 +241,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
         let refilled = refilled
             .and_then(|()| rest.into_iter().try_for_each(|frame| self.device.refill_frame(frame)));
         self.finish_copies()?;
-        // Half a wake would only keep memory from the program that has the device.
+        // A partly woken manager is of no use, so give the memory back to the other program.
         refilled.inspect_err(|_| self.device.undo_refills())
     }
 

@@ -1,4 +1,4 @@
-//! Every reserve that the fast path turns down, by blocking or as a future.
+//! The slow path of a reserve, in a blocking and an async form.
 
 use core::ops::ControlFlow;
 
@@ -13,7 +13,8 @@ use crate::storage::{ComputeStorage, StorageError};
 use crate::stream::{Allocation, Visit};
 
 impl<S: ComputeStorage> Shared<S> {
-    /// Does the upkeep that is due, and serves the request if it is a hit after all.
+    /// Runs any cleanup pass that is due, and then tries to serve the request from the memory that
+    /// its lane already has. Returns `None` for a miss.
     fn hit_slowly(&self, request: &Request<'_>) -> Result<Option<Allocation<S::Resource>>, Error> {
         check_alignment(request)?;
         let lane = self.lanes.get(request.stream.lane).ok_or(Error::UnknownStream)?;
@@ -23,7 +24,8 @@ impl<S: ComputeStorage> Shared<S> {
             drop(state);
             let now = self.clock.read();
             if !matches!(visit, Visit::At(deadline) if now < deadline) {
-                // Another thread may be in the driver, and upkeep can wait where a hit should not.
+                // Another thread may hold the central lock across a slow driver call. A hit should
+                // not block on that, so the cleanup is put off instead.
                 match self.try_lock() {
                     Some(mut central) => {
                         central.ration_releases();
@@ -38,7 +40,8 @@ impl<S: ComputeStorage> Shared<S> {
             state = lane.lock();
         }
         if state.holds.has_ended_scopes() {
-            // What they held may fit better than what is free already.
+            // The blocks that the ended scopes held may fit better than the memory that is free
+            // now.
             drop(state);
             self.try_lock().iter_mut().for_each(|central| central.service_within_caps());
             state = lane.lock();
@@ -93,10 +96,12 @@ impl<S: ComputeStorage> MemoryManagement<S> {
             .or_else(|error| self.reserve_nothing(request, error))
     }
 
-    /// Like [`reserve_with`](Self::reserve_with), and awaits the device where that would block. In a
-    /// browser, only this form learns that the device had no room. Dropping the future loses nothing.
+    /// Like [`reserve_with`](Self::reserve_with), but awaits the device instead of blocking. A
+    /// browser reports a failed allocation asynchronously, so there only this form can learn that
+    /// the device had no room. The future can be dropped at any time without losing memory.
     ///
-    /// Unless the storage [can wake a task](ComputeStorage::await_fence), it waits by yielding.
+    /// Unless the storage [can wake a task](ComputeStorage::await_fence), the future waits by
+    /// yielding to the executor and polling again.
     ///
     /// # Errors
     ///
@@ -129,8 +134,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         }
     }
 
-    /// Advances a miss. A new page counts only once the storage has confirmed it, and until then no
-    /// other request is placed in it.
+    /// Advances a miss. If the miss created a page, that page stays locked until the storage
+    /// confirms that it exists, so that no other request is placed in a page which may have failed.
     async fn advance_and_confirm(
         &self,
         miss: &mut Miss<'_>,
@@ -176,7 +181,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     }
 }
 
-/// A new allocation whose page may be unusable. Unless it is accepted, the page leaves its pool.
+/// Guards a new allocation whose page may be unusable. If the guard is dropped without being
+/// accepted, the page is marked to leave its pool.
 struct Unproven<S: ComputeStorage>(Option<Handle<S>>);
 
 impl<S: ComputeStorage> Unproven<S> {

@@ -57,7 +57,7 @@ pub(super) fn start<S: ComputeStorage>(
     Ok(shared)
 }
 
-/// Gets, on the default stream, the memory that the configuration of a pool asks for ahead of time.
+/// Preallocates `bytes` on the default stream, for the pool whose configuration has the index `at`.
 fn preallocate<S: ComputeStorage>(
     central: &mut Locked<'_, S>,
     at: usize,

@@ -6,7 +6,8 @@ use crate::manager::shared::Locked;
 use crate::storage::ComputeStorage;
 
 impl<S: ComputeStorage> MemoryManagement<S> {
-    /// Runs a cleanup pass over every pool, for a runtime that has gone idle. It never waits.
+    /// Runs a cleanup pass over every pool now. A runtime that has gone idle can call this, since
+    /// passes otherwise run only during reserves. It never waits for the device.
     pub fn cleanup(&self) {
         self.shared().clock.read();
         let mut central = self.shared().lock();
@@ -15,9 +16,9 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         central.restore_caps();
     }
 
-    /// Releases all that can be released, waiting for submitted work where it must. That includes
-    /// preallocated pages, and the host's memory that the last sleep used. During a graph capture it does
-    /// nothing.
+    /// Releases all memory that can be released, waiting for submitted work if necessary. That
+    /// includes preallocated pages, and the host memory that the last sleep used. During a graph
+    /// capture it does nothing.
     ///
     /// # Errors
     ///
@@ -38,7 +39,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         Ok(())
     }
 
-    /// Tells the policy of the trim, unless a graph is being captured.
+    /// Takes the central lock, and has the policy forget its peaks. Returns `None` during a
+    /// capture.
     fn begin_trim(&self) -> Option<Locked<'_, S>> {
         #[cfg(feature = "std")]
         self.shared().record(|recorder| recorder.mark("trim"));
@@ -79,7 +81,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
             central.evict(pages);
             let spare = central.pools.growable.spare_bytes();
             central.drain_within_caps()?;
-            // A loan that has gone back, or a growable buffer that has left its frames, makes more to evict.
+            // Go round again only if more has become evictable: a returned loan may have left the
+            // lender's page idle, and a dropped growable buffer may have left cached frames.
             if central.tally(None).lent >= lent && central.pools.growable.spare_bytes() <= spare {
                 break;
             }

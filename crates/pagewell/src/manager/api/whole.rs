@@ -1,4 +1,5 @@
-//! Allocations that no pool places: adopted memory, and the like.
+//! Allocations that take a whole page of their own and bypass the pools: adopted and imported
+//! memory, growable buffers, and empty allocations.
 
 use alloc::boxed::Box;
 
@@ -11,8 +12,9 @@ use crate::storage::{ComputeStorage, Sharing};
 use crate::stream::{Ask, PageEntry};
 
 impl<S: ComputeStorage> MemoryManagement<S> {
-    /// Serves a request for no bytes when there is no room even for the smallest block. All that it
-    /// needs is a resource to name. Any other request keeps its `refusal`.
+    /// Serves a request for zero bytes after the pools have refused even their smallest block. Such
+    /// an allocation needs no memory, only some resource for its bindings to return. For any other
+    /// request this returns `refusal`.
     pub(super) fn reserve_nothing(
         &self,
         request: &Request<'_>,
@@ -46,7 +48,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         })
     }
 
-    /// Makes an allocation that is the whole of a page which no pool placed it in.
+    /// Makes an allocation that covers the whole of the page that `make_page` returns.
     pub(super) fn reserve_whole(
         &self,
         pool: usize,
@@ -64,21 +66,24 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     }
 
     /// Wraps memory that something else owns, so that it can be used like the manager's own.
-    /// `request` gives its size, stream and label. `owner` is dropped once the last handle is gone
-    /// and the device has finished with the memory, and is leaked if a scope that uses it outlives the
-    /// manager. Its bytes are outside the budget and counters.
+    /// `request` gives its size, stream and label. The bytes do not count towards the limit or the
+    /// counters.
+    ///
+    /// `owner` is dropped once the last handle is gone and the device has finished with the memory.
+    /// It is leaked if a scope that uses the memory outlives the manager.
     ///
     /// # Safety
     ///
-    /// Until `owner` is dropped, that many bytes at the start of `resource` are valid for this
-    /// storage, and no Rust reference points into them.
+    /// Until `owner` is dropped, the first bytes of `resource`, as many as `request` asks for, are
+    /// valid for this storage, and no Rust reference points into them.
     pub unsafe fn adopt<'a>(
         &self,
         resource: S::Resource,
         request: impl Into<Request<'a>>,
         owner: impl Send + 'static,
     ) -> Result<Handle<S>, Error> {
-        // If the stream is refused, the owner is dropped here, with no lock held.
+        // The owner stays outside the closure. If the stream is refused, it is then dropped in this
+        // function, with no lock held.
         let mut owner: Option<Box<dyn Send>> = Some(Box::new(owner));
         self.reserve_whole(ADOPTED, &request.into().align(1), |central| {
             let owner = owner.take().expect("one page is made");

@@ -11,8 +11,8 @@ pub(super) enum Source {
     Bytes(Arc<[u8]>),
 }
 
-/// Bytes `skip..skip + len` of what one write wrote. Keeping `skip` exposes a shifted or shuffled
-/// range, which a bare tag would not.
+/// The bytes `skip..skip + len` of one write. A tag alone would not reveal that a range has been
+/// shifted or shuffled, but `skip` does.
 #[derive(Clone, Debug)]
 pub(super) struct Piece {
     pub(super) source: Source,

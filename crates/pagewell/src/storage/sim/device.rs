@@ -25,7 +25,7 @@ pub(super) enum Form {
 struct Physical {
     size: u64,
     form: Form,
-    /// Its creator, and the other processes that have opened it.
+    /// The number of processes that have it: its creator, and each one that has opened it.
     holders: u32,
     mappings: u32,
     contents: Contents,
@@ -52,7 +52,7 @@ struct Span {
 }
 
 impl Span {
-    /// Both lie in the same page.
+    /// The two spans must lie in the same page.
     fn overlaps(&self, other: &Self) -> bool {
         self.start < other.end && other.start < self.end
     }
@@ -71,7 +71,8 @@ struct Range {
 pub(super) struct Device {
     pages: HashMap<u64, Physical>,
     ranges: HashMap<u64, Range>,
-    /// What other processes have opened, by the ids that they know it by.
+    /// For each page or frame that another process has opened: the id that it has there, and its
+    /// own.
     imports: HashMap<u64, u64>,
     /// The peers that have been added, as bits.
     pub(super) peers: u64,
@@ -189,7 +190,8 @@ impl Device {
         let id = imported.unwrap_or(id);
         if let Some(page) = self.pages.get_mut(&id).filter(|page| page.holders > 1) {
             page.holders -= 1;
-            // Only a frame outlives its creator.
+            // A frame may stay open in other processes after its creator releases it. A page may
+            // not.
             if imported.is_none() && page.form != Form::Frame {
                 self.violate(format!("page {id} was released while another process has it open"));
             }
@@ -343,8 +345,8 @@ impl Device {
         Ok(spans)
     }
 
-    /// Notes that `work` touches a range. Work for another allocation that touches the same bytes
-    /// must be done, or ordered before it.
+    /// Notes that `work` touches a range. It is a violation if work for another allocation touches
+    /// the same bytes, unless that work is done or is ordered before `work`.
     pub(super) fn touch(
         &mut self,
         work: Work,

@@ -15,12 +15,13 @@ use super::PageToken;
 use super::{ComputeStorage, CopyRange, Limits, MemoryKind, StorageError, ThreadSafe};
 use crate::sync::{Arc, LongLock};
 
-/// A device that exists only as accounts: by default 80 GiB, with every optional ability and
-/// 256-byte alignment. Clones share one device, and a manager on a clone stands for another process.
+/// A simulated device that tracks pages and work, and has no real memory. By default it has 80 GiB,
+/// every optional ability and 256-byte alignment. Clones share one device, so a second manager on a
+/// clone behaves like another process.
 ///
-/// Its work finishes only at a [`step`](Self::step), or when somebody waits for it. It refuses what
-/// the CUDA driver refuses, and lists as [`violations`](Self::violations) any release, unmap or
-/// reuse under work in flight.
+/// Its work finishes only at a [`step`](Self::step), or when the host waits for it. It refuses the
+/// calls that the CUDA driver refuses. Releasing, unmapping or reusing memory that unfinished work
+/// touches is recorded in [`violations`](Self::violations).
 ///
 /// ```
 /// use pagewell::storage::{SimStorage, SimStream};
@@ -75,7 +76,8 @@ impl SimStream {
 #[derive(Clone, Debug)]
 pub struct SimFence {
     work: Clock,
-    /// For a fence that cannot be polled: it passes once the device has been synchronised this often.
+    /// The fence passes only once the device has been synchronised this many times. It is zero for
+    /// an ordinary fence, which can be polled.
     synchronisations: u64,
 }
 
@@ -137,7 +139,7 @@ impl SimStorage {
         }
     }
 
-    /// Refuses address ranges past this many bytes in all.
+    /// Limits the address ranges that can be reserved to this many bytes in total.
     #[must_use]
     pub fn with_addresses(self, bytes: u64) -> Self {
         Self { addresses: Some(bytes), ..self }
@@ -150,20 +152,21 @@ impl SimStorage {
         Self { has_device_events: false, ..self }
     }
 
-    /// Makes the device keep quiet about how much of it is free, so that only its refusals tell.
+    /// Makes the device not report its free memory, so that the manager learns that it is full only
+    /// when an allocation is refused.
     #[must_use]
     pub fn without_free_memory(self) -> Self {
         Self { tells_free_memory: false, ..self }
     }
 
-    /// Has another program hold this many bytes of the device from now on, in place of what it held before.
-    /// They are not in [`stats`](Self::stats).
+    /// Simulates another program that holds `bytes` of the device, replacing any earlier amount.
+    /// Those bytes are not counted in [`stats`](Self::stats).
     pub fn set_neighbour(&self, bytes: u64) {
         self.device.lock().neighbour = bytes;
     }
 
-    /// Makes this device number 0 of a machine in which the devices from 1 to `count`, at most 63, can
-    /// be given access to it.
+    /// Gives the device `count` peers, at most 63, which can be granted access to it. They are
+    /// numbered from 1, and this device is number 0.
     #[must_use]
     pub fn with_peers(self, count: u32) -> Self {
         Self { peers: count.min(63), ..self }
@@ -200,7 +203,8 @@ impl SimStorage {
         let _ = device.touch(work, Some(id), page.0, offset, size);
     }
 
-    /// Until the next step, `stream` has unfinished work before every new fence.
+    /// Keeps `stream` busy until the next step: every fence that is recorded on it meanwhile has
+    /// unfinished work before it.
     pub fn keep_busy(&self, stream: SimStream) {
         self.device.lock().streams.keep_busy(stream.0);
     }

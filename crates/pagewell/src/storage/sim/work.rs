@@ -37,7 +37,7 @@ struct Stream {
     done: u64,
     /// The work that the stream's next work comes after. What is done may be left out.
     after: Clock,
-    /// The stream has work before every fence, until the next step.
+    /// Until the next step, every new fence on the stream has unfinished work before it.
     busy: bool,
     /// It is in `active`.
     listed: bool,

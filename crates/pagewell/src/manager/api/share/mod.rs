@@ -17,11 +17,13 @@ use crate::request::{Placement, Request};
 use crate::storage::{ComputeStorage, MemoryKind, StorageError};
 use crate::sync::Arc;
 
-/// Keeps an allocation alive, in place and awake for other processes. Drop it only once they have
-/// finished their work on the memory, and dropped their handles.
+/// Keeps an allocation alive and in place for other processes, and keeps a sleep from releasing it.
+/// Drop the `Share` only once those processes have finished their work on the memory and dropped
+/// their handles.
 #[must_use = "dropping it lets the memory be reused"]
 pub struct Share<S: ComputeStorage> {
-    /// None if it lies in a plain page, or has no bytes. They go first, while the binding keeps them.
+    /// The frames behind the allocation. It is empty if the allocation lies in a plain page or has
+    /// no bytes. This field is dropped before `binding`, which keeps the frames alive until then.
     frames: Vec<SharedFrame>,
     binding: Binding<S>,
     shared: Arc<Shared<S>>,
@@ -35,11 +37,11 @@ fn broken(error: io::Error) -> Error {
 }
 
 impl<S: ComputeStorage> MemoryManagement<S> {
-    /// Makes a [shareable](Request::shareable) allocation ready for other processes. They can reach that
-    /// allocation and no other, then or later.
+    /// Makes a [shareable](Request::shareable) allocation ready to be sent to other processes. They
+    /// can reach only this allocation, and never any other memory of the manager.
     ///
-    /// It orders nothing: have them wait for the allocation's stream before they touch the memory, since
-    /// earlier work there may still be using it.
+    /// This call does not synchronise anything. Have the other processes wait for the allocation's
+    /// stream before they touch the memory, because earlier work there may still be using it.
     ///
     /// ```
     /// # use pagewell::{MemoryManagement, Preset, Request, storage::SimStorage};
@@ -72,9 +74,10 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         self.share_with_neighbours(handle)
     }
 
-    /// Like [`share`](Self::share), for an allocation that need not be shareable. The other process gets the
-    /// whole pages or frames that it lies in. It can read and write every allocation there, later ones too,
-    /// for as long as it keeps them open. PyTorch shares its tensors in this way.
+    /// Like [`share`](Self::share), for an allocation that need not be shareable. The other process
+    /// gets the whole of each page or frame that the allocation lies in. For as long as it keeps
+    /// those open, it can read and write every allocation in them, including later ones. PyTorch
+    /// shares its tensors in this way.
     ///
     /// # Errors
     ///
@@ -101,9 +104,10 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         self.owns(handle).then(pool).ok_or(Error::ForeignHandle)
     }
 
-    /// Opens the allocation that another process [sends](Share::send) on `socket`, and blocks until it has
-    /// come. `request` gives the handle's stream and label, and its size is ignored. The bytes are outside
-    /// the budget and the counters. The handle's last drop waits for the work on it, and closes it.
+    /// Opens the allocation that another process [sends](Share::send) on `socket`, blocking until
+    /// it arrives. `request` gives the handle's stream and label; its size is ignored. The bytes do
+    /// not count towards the limit or the counters. Dropping the last handle waits for the work
+    /// that uses the memory, and then closes it.
     ///
     /// # Safety
     ///
@@ -112,8 +116,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     ///
     /// # Errors
     ///
-    /// [`Error::Storage`] if the socket fails or brings something else, or if the storage cannot open the
-    /// memory. The socket is then of no more use.
+    /// [`Error::Storage`] if the socket fails or delivers something that is not a shared
+    /// allocation, or if the storage cannot open the memory. Do not use the socket after an error.
     pub unsafe fn open_shared<'a>(
         &self,
         socket: &UnixStream,
@@ -169,8 +173,9 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 }
 
 impl<S: ComputeStorage> Share<S> {
-    /// Sends the allocation to the process that calls [`open_shared`](MemoryManagement::open_shared) on
-    /// the other end of `socket`. It may block until that one reads. It can be called for many processes.
+    /// Sends the allocation to the process that calls
+    /// [`open_shared`](MemoryManagement::open_shared) on the other end of `socket`. This may block
+    /// until that process reads. One `Share` can be sent to many processes.
     ///
     /// # Errors
     ///

@@ -23,14 +23,15 @@ use rustix::net::{
 
 use crate::storage::PageToken;
 
-/// The parts of one batch. Few descriptors are then open at once, however large the allocation.
+/// The most parts that are sent in one batch. Batching keeps few file descriptors open at once,
+/// however large the allocation is.
 pub(super) const BATCH: usize = 64;
 const MAGIC: u64 = u64::from_le_bytes(*b"pgwell\0\x01");
 const MAX_PARTS: u64 = 1 << 20;
-/// No size or offset is larger, so their sums cannot overflow.
+/// The bound on a received size or offset, which keeps their sums from overflowing.
 const MAX_BYTES: u64 = 1 << 43;
 const PART: usize = 24 + PageToken::MAX_BYTES;
-/// A C program does not expect a closed socket to end it.
+/// Suppresses `SIGPIPE`, which would kill a C program that writes to a closed socket.
 #[cfg(not(target_vendor = "apple"))]
 const NO_SIGNAL: SendFlags = SendFlags::NOSIGNAL;
 #[cfg(target_vendor = "apple")]
