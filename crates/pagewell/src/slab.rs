@@ -6,7 +6,7 @@ use core::ops::{Index, IndexMut};
 #[derive(Debug)]
 enum Entry<T> {
     Used(T),
-    /// With the key that was vacated before it.
+    /// A vacant entry, with the next key of the free list.
     Vacant(u32),
 }
 
@@ -95,8 +95,8 @@ impl<T> IndexMut<u32> for Slab<T> {
     }
 }
 
-/// How many rows to add to a full table of `rows`. It is an eighth, not as many again, for tables
-/// that have a row for each allocation.
+/// How many rows to add to a full table of `rows`. Tables with a row for each allocation grow by an
+/// eighth, because doubling would waste too much host memory.
 pub(crate) fn room_to_add(rows: usize) -> usize {
     rows / 8 + 8
 }

@@ -1,4 +1,5 @@
-//! Memory of the caller's, or of another process. Its pages have no bytes, as far as the accounts go.
+//! The backing for memory that the caller or another process owns. Its pages count as zero bytes in
+//! the accounts.
 
 use alloc::boxed::Box;
 #[cfg(all(feature = "share", unix))]
@@ -18,8 +19,8 @@ use crate::storage::{ComputeStorage, PageId, StorageError};
 use crate::stream::PageEntry;
 
 enum Owner<S: ComputeStorage> {
-    /// Dropping it frees its memory. Like a page that is never released, it is leaked if work may
-    /// still touch the memory at the manager's end.
+    /// The caller's owner, whose drop frees the memory. If work may still touch the memory when the
+    /// manager goes away, the owner is leaked instead.
     Caller(PageId, ManuallyDrop<Box<dyn Send>>),
     #[cfg(all(feature = "share", unix))]
     Process(Imported<S>),
@@ -86,8 +87,8 @@ impl<S: ComputeStorage> Adopted<S> {
         device.entry(id, 0, resource, self.0.insert(Owner::Process(Imported::Page(id, Some(page)))))
     }
 
-    /// Takes frames, each with its size, out of `pages`, and maps them side by side. After a failure,
-    /// those that were mapped are a departure.
+    /// Drains `pages`, which are imported frames with their sizes, and maps them side by side. On
+    /// failure, the frames that were already mapped are queued for release.
     pub(crate) fn add_frames(
         &mut self,
         device: &mut Device<S>,

@@ -29,7 +29,7 @@ impl From<StorageError> for Refusal {
     }
 }
 
-/// Memory or a mapping that is out of use, for its backing to release once `points` have passed.
+/// An evicted page, frame or stitch. Its backing releases it once `points` have passed.
 #[derive(Debug)]
 pub(crate) struct Departure {
     pub(crate) pool: usize,
@@ -37,7 +37,7 @@ pub(crate) struct Departure {
     pub(crate) points: Vec<Point>,
 }
 
-/// What must be done after the central lock is dropped, since it runs a caller's code.
+/// Work that runs the caller's code, and so is put off until the central lock is dropped.
 #[derive(Default)]
 pub(crate) struct Notices {
     pub(crate) released: Vec<PageId>,
@@ -53,7 +53,7 @@ pub(crate) struct Device<S: ComputeStorage> {
     pub(crate) activity: Activity,
     pub(super) mappings: Mappings<S::Page>,
     pub(super) room: Room,
-    /// The pages that have been released, and the frames that have been unmapped.
+    /// The number of pages released and frames unmapped so far.
     pub(super) removals: u64,
     last_page_id: u64,
     departures: VecDeque<Departure>,
@@ -143,7 +143,8 @@ impl<S: ComputeStorage> Device<S> {
 
 /// How much more memory the device can give.
 impl<S: ComputeStorage> Device<S> {
-    /// Asks the storage what it has free for a kind of memory, which [`most`](Self::most) then allows for.
+    /// Asks the storage how much memory of `kind` is free, and updates the estimate that
+    /// [`most`](Self::most) returns.
     pub(crate) fn survey(&mut self, kind: MemoryKind) {
         let reserved = self.budget.total().reserved;
         let told = self.storage.free_memory(kind).map(|free| free.saturating_add(reserved));
@@ -158,23 +159,24 @@ impl<S: ComputeStorage> Device<S> {
         self.room.is_told
     }
 
-    /// The most that the limit and the device are thought to let be reserved.
+    /// The most bytes that can be reserved, going by the limit and the last survey of the device.
     pub(crate) fn most(&self) -> u64 {
         self.room.most.into_iter().chain(self.budget.limit()).fold(u64::MAX, u64::min)
     }
 
-    /// The bytes of that which are not reserved yet.
+    /// The part of [`most`](Self::most) that is not reserved yet.
     pub(crate) fn room(&self) -> u64 {
         self.most().saturating_sub(self.budget.total().reserved)
     }
 
-    /// Whether the device is sure not to have `bytes` more. A storage may say less than it can give, so that is
-    /// put to the test, with one call in place of one for each frame.
+    /// Whether the device certainly has no room for `bytes` more. A storage may report less free
+    /// memory than it has, so this confirms by trying to create one frame of that size. That is
+    /// cheaper than creating many small frames until one fails.
     pub(crate) fn lacks(&self, kind: MemoryKind, limits: &Limits, bytes: u64) -> bool {
         if self.storage.free_memory(kind).is_none_or(|free| bytes <= free) {
             return false;
         }
-        // Releasing a plain page may wait for the device, so one is never made just to find out.
+        // The trial uses only a frame, because releasing a plain page may block on the device.
         let size = limits.granularity.and_then(|granule| bytes.checked_next_multiple_of(granule));
         size.filter(|&size| size <= limits.max_page_size).is_some_and(|size| {
             let trial = self.storage.create_frame(kind, size);

@@ -17,7 +17,8 @@ use crate::storage::{ComputeStorage, Limits, PageId, StorageError};
 use crate::stream::{PageEntry, Tally};
 
 const MAX_SPAN: u64 = 1 << 46;
-/// A buffer keeps its last frame to itself, so a frame is at most this fraction of it.
+/// The unused end of a buffer's last frame is wasted, so a frame is at most the buffer's length
+/// divided by this.
 const FRAMES_PER_BUFFER: u64 = 24;
 
 struct GrowableRange {
@@ -30,7 +31,7 @@ struct GrowableRange {
     mapped: u64,
     /// The bytes of the frames that the buffer needs. The rest are leaving.
     needed: u64,
-    /// Unique to the last resize.
+    /// Identifies the latest resize, so that a departure from an earlier one can be ignored.
     epoch: u64,
 }
 
@@ -61,7 +62,7 @@ pub(crate) struct Growable {
     ranges: Slab<GrowableRange>,
     leaving: Slab<Leaving>,
     resizes: u64,
-    /// By kind and size, and then by the count of frames that had been cached before.
+    /// The cached frames, keyed by kind, size and a serial number.
     spares: BTreeMap<(u32, u64, u64), Spare>,
     spare_bytes: u64,
     spares_made: u64,
@@ -112,7 +113,7 @@ impl Growable {
         len.saturating_sub(buffer.mapped).next_multiple_of(buffer.spec.granule())
     }
 
-    /// The bytes of those that no spare frame can give.
+    /// The part of `lacks` that cached frames cannot supply, and so needs new memory.
     pub(crate) fn growth(&self, key: u32, len: u64) -> u64 {
         let kind = self.ranges[key].spec.kind.bits();
         let mut spares =
@@ -156,7 +157,8 @@ impl Growable {
         Ok(())
     }
 
-    /// Maps what `len` needs. What it adds counts as leaving, until the buffer takes it.
+    /// Maps enough frames for `len`. The new frames count as leaving until `resize` accepts them,
+    /// so that they are released if the resize fails.
     fn grow<S: ComputeStorage>(
         &mut self,
         device: &mut Device<S>,
@@ -181,8 +183,9 @@ impl Growable {
         Ok(())
     }
 
-    /// Maps what `len` needs, rounded up unless `exact`, and returns the bytes of those frames. The
-    /// frames that it does not need depart after the points that `users` gives.
+    /// Resizes a buffer's mapping to hold `len`, and returns the bytes of the frames that it now
+    /// needs. Growth is rounded up to a whole frame or, if `exact`, only to a granule. Surplus
+    /// frames are released after the points that `users` returns.
     pub(crate) fn resize<S: ComputeStorage>(
         &mut self,
         device: &mut Device<S>,

@@ -6,19 +6,21 @@ use alloc::vec::Vec;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Idle {
     pub(crate) pool: usize,
-    /// What the backing finds it by.
+    /// The key by which the backing identifies the page.
     pub(crate) key: u64,
     pub(crate) size: u64,
     pub(crate) freed_at: u64,
     /// It has been free since the last cleanup pass.
     pub(crate) marked: bool,
     pub(crate) preallocated: bool,
-    /// Releasing it would wait for the device, and its pool adds no wait while there is room.
+    /// Releasing the page would block on the device, and its pool is configured not to wait while
+    /// there is room.
     pub(crate) would_block: bool,
 }
 
 impl Idle {
-    /// Whether it may be released although nobody has asked for that and memory has not run out.
+    /// Whether the manager may release the page by its own choice, in a sweep or to stay within the
+    /// target. Other pages go only on request, under a cap, or when memory has run out.
     pub(crate) fn is_dispensable(&self) -> bool {
         !self.preallocated && !self.would_block
     }

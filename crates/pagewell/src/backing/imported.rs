@@ -13,7 +13,7 @@ pub(super) enum Imported<S: ComputeStorage> {
 }
 
 impl<S: ComputeStorage> Imported<S> {
-    /// After a failure it can be called again.
+    /// Unmaps and closes the memory. After a failure it can be called again.
     pub(super) fn close(&mut self, device: &mut Device<S>) -> Result<(), StorageError> {
         match self {
             Self::Page(id, page) => {

@@ -23,26 +23,28 @@ pub(crate) struct Span {
     pub(crate) cached: Option<Vec<(u64, u64)>>,
 }
 
-/// The memory of one pool, over all lanes. The default bodies suit a backing that caches nothing.
+/// The source of one pool's memory, for all lanes. The default methods suit a backing that caches
+/// nothing.
 ///
-/// It is called under the central lock, with no lane locked.
+/// The methods are called under the central lock, with no lane locked.
 pub(crate) trait Backing<S: ComputeStorage> {
     /// Notes that a lane's instance may have changed.
     fn note_change(&mut self, _lane: u32) {}
 
-    /// Gives a lane its share of a pool that all lanes place requests in together. `None` means that each lane
-    /// has a pool of its own.
+    /// For a pool whose placement all lanes share, such as the virtual pool, makes the instance
+    /// through which `lane` reaches it. Returns `None` if each lane has a separate pool.
     fn shared_instance(&mut self, _lane: u32) -> Option<Instance<S::Resource>> {
         None
     }
 
-    /// Looks for a way to serve a request by some means. It changes nothing.
+    /// Looks for a way to serve a request by the given means. It moves and creates no memory.
     fn offer(&mut self, _: &Device<S>, _: &Ask<'_>, _: Means, _: &Search<'_>) -> Option<Offer> {
         None
     }
 
-    /// Carries out an offer of its own. Memory of another lane is used only if `order` has made the asking
-    /// lane follow the point at which it was freed.
+    /// Carries out an offer that this backing made. Before it uses memory that another lane has
+    /// freed, it calls `order` with the point of that free. `order` returns true if the asking
+    /// lane's work will run after that point.
     fn accept(
         &mut self,
         _: &mut Device<S>,
@@ -53,18 +55,20 @@ pub(crate) trait Backing<S: ComputeStorage> {
         Ok(Outcome::Gone)
     }
 
-    /// A point, on none of the lanes that were `polled`, after which more memory could serve a request.
+    /// Suggests the next lane to poll, other than those already `polled`. Returns a point on that
+    /// lane whose passing could make memory available to the request.
     fn next_donor(&mut self, _: &Device<S>, _: &Ask<'_>, _polled: &[u32]) -> Option<Point> {
         None
     }
 
-    /// Notes that the lane of such a point has finished its work up to the tick `done`. Returns true if that lets
-    /// other lanes use more of its memory.
+    /// Notes that the lane which `next_donor` suggested has finished its work up to the tick
+    /// `done`. Returns true if other lanes can now use more of its memory.
     fn settle(&mut self, _: &mut Device<S>, donor: Point, done: u64) -> bool {
         donor.tick <= done
     }
 
-    /// Whether an offer to grow counts on every idle page, so that evicting one would make no room.
+    /// Whether the backing's offers to grow already make use of every idle page. If so, evicting
+    /// one of them would only make the growth larger.
     fn uses_all_idle(&self) -> bool {
         false
     }
@@ -80,28 +84,31 @@ pub(crate) trait Backing<S: ComputeStorage> {
         Err(Refusal::Storage)
     }
 
-    /// The oldest idle pages that `admit` lets through, as many as make up `wanted` bytes.
+    /// The oldest idle pages for which `admit` is true, enough to add up to `wanted` bytes.
     fn oldest_idle(&mut self, _wanted: u64, _admit: &dyn Fn(&Idle) -> bool) -> Vec<Idle> {
         Vec::new()
     }
 
-    /// Marks every idle page. Returns the points after which they could be released.
+    /// Marks every idle page for the next cleanup pass. Returns the points that must pass before
+    /// those pages can be released.
     fn mark(&mut self) -> Vec<Point> {
         Vec::new()
     }
 
-    /// Takes those of `pages` that are still idle from their lanes, as departures. Returns how many.
+    /// Evicts those of `pages` that are still idle, and announces their departures. Returns how
+    /// many.
     fn evict(&mut self, _: &mut Device<S>, _pages: &[Idle]) -> u64 {
         0
     }
 
-    /// Makes departures of the mappings that nothing uses.
+    /// Evicts the stitches that no allocation uses.
     fn evict_mappings(&mut self, _: &mut Device<S>) {}
 
-    /// Makes a departure of a page that has left its lane.
+    /// Announces the departure of a page that has already been removed from its lane.
     fn depart(&mut self, _: &mut Device<S>, _lane: u32, _page: PageEntry<S::Resource>) {}
 
-    /// Undoes a departure, and returns true, if its memory can be used again.
+    /// Cancels a departure and returns its memory to the pool, if that is possible. Returns true if
+    /// it did.
     fn take_back(&mut self, _: &mut Device<S>, _ticket: u32) -> bool {
         false
     }
@@ -114,16 +121,16 @@ pub(crate) trait Backing<S: ComputeStorage> {
     /// Completes a departure whose points have passed. After a failure it can be called again.
     fn release(&mut self, device: &mut Device<S>, ticket: u32) -> Result<(), StorageError>;
 
-    /// Catches up with the changes that were noted, for the methods below.
+    /// Rereads the lanes that were passed to `note_change`. Call it before the methods below.
     fn refresh(&mut self) {}
 
-    /// `tally` is the sum of the pool's instances.
+    /// The pool's wholly free memory. `tally` is the sum of the counters of its instances.
     fn cached(&self, tally: &Tally) -> Cached {
         let (bytes, pages) = (tally.cached, tally.cached_pages);
         Cached { bytes, pages, preallocated_bytes: tally.preallocated }
     }
 
-    /// At least the cached bytes, at no cost.
+    /// An upper bound on the cached bytes, which takes constant time.
     fn cached_bound(&self, tally: &Tally) -> u64 {
         tally.cached
     }
@@ -131,13 +138,14 @@ pub(crate) trait Backing<S: ComputeStorage> {
     /// Shows `visit` the size of each cached page.
     fn visit_cached(&self, _visit: &mut dyn FnMut(u64)) {}
 
-    /// Whether a page of a lane is listed with that lane. A loan is listed with its lender, and a range by
-    /// `shared_spans`.
+    /// Whether a snapshot lists this page under the lane that has it. It does not list a loan,
+    /// which is part of the lender's page, nor a virtual pool's range, which `shared_spans`
+    /// describes.
     fn lists(&self, _: &PageEntry<S::Resource>) -> bool {
         true
     }
 
-    /// The memory that is in no lane's pages, and has not departed.
+    /// For a snapshot: the memory that all lanes share, leaving out what has departed.
     fn shared_spans(&self, _: &Device<S>) -> Vec<Span> {
         Vec::new()
     }
@@ -152,12 +160,13 @@ pub(crate) trait Backing<S: ComputeStorage> {
         (0, 0)
     }
 
-    /// Checks what no lane's instance can.
+    /// Checks the invariants of the state that all lanes share.
     fn validate(&self) -> Result<(), String> {
         Ok(())
     }
 
-    /// Where a block's bytes lie in the spans, as start and size.
+    /// For a snapshot: the start and size of each piece of a block. Only a stitched block has
+    /// several.
     fn homes(&self, instance: &Instance<S::Resource>, block: &Block) -> Vec<(u64, u64)> {
         alloc::vec![(instance.pages()[block.page].start + block.offset, block.size)]
     }

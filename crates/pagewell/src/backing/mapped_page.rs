@@ -14,8 +14,8 @@ pub(super) struct MappedPage {
 }
 
 impl MappedPage {
-    /// Returns `None` if a plain page must do: the size is no whole number of granules, or the storage
-    /// refuses to map.
+    /// Returns `None` if the caller must create a plain page instead: either `size` is not a
+    /// multiple of the granularity, or the storage refuses to map.
     pub(super) fn create<S: ComputeStorage>(
         device: &mut Device<S>,
         spec: &Spec,
@@ -42,7 +42,7 @@ impl MappedPage {
         Ok(None)
     }
 
-    /// After a failure it can be called again.
+    /// Unmaps and releases the page. After a failure it can be called again.
     pub(super) fn release<S: ComputeStorage>(
         self,
         device: &mut Device<S>,

@@ -29,13 +29,15 @@ pub(super) struct Frame<P> {
     /// The storage made it for another process to open.
     pub(super) shareable: bool,
     pub(super) mappings: Vec<Mapping>,
-    /// It has a clone for as long as another process may use the frame.
+    /// Each `SharedFrame` holds a clone, so the count tells whether another process may use the
+    /// frame.
     pub(super) sharers: Option<Arc<()>>,
-    /// It was not shared when the present sleep began.
+    /// The present sleep releases this frame. A frame that was shared when the sleep began stays.
     pub(super) sleeps: bool,
     /// The parts that are kept on the host during a sleep.
     pub(super) saved: Vec<Saved>,
-    /// Its memory has been released, and those parts are not known to be back.
+    /// A sleep has released the frame's memory, and the saved parts are not yet known to be
+    /// restored.
     pub(super) emptied: bool,
 }
 
@@ -44,7 +46,7 @@ pub(super) struct Range<P> {
     pub(super) frames: BTreeMap<u64, FrameKey>,
 }
 
-/// Part of a frame, and where it lies in the host's pages.
+/// A part of a frame that is saved during a sleep, and its position in the host pages.
 #[derive(Clone, Copy)]
 pub(super) struct Saved {
     pub(super) start: u64,
@@ -55,7 +57,8 @@ pub(super) struct Saved {
 pub(super) struct Mappings<P> {
     pub(super) frames: Slab<Frame<P>>,
     pub(super) ranges: BTreeMap<PageId, Range<P>>,
-    /// Pages on the host, with their sizes. Laid end to end, they are where a sleep saves bytes.
+    /// The pages of host memory in which a sleep saves contents, each with its size. They are
+    /// addressed as one buffer, laid end to end.
     pub(super) host_pages: Vec<(u64, P)>,
 }
 

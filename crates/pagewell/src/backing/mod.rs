@@ -1,13 +1,24 @@
-//! Where a pool's memory comes from, and goes back to. It makes the storage's calls for memory.
+//! Where a pool's memory comes from, and goes back to. This module makes the storage calls that
+//! create, map and release memory.
 //!
-//! A backing offers ways to serve a request, and carries out the one that the manager accepts. It
-//! does not decide between them, and touches no fence.
+//! After a miss, a backing makes *offers*: ways in which it could serve the request. The manager
+//! decides which to accept, and the backing carries that one out. A backing touches no fence.
 //!
-//! Memory that is evicted *departs*: it is announced with a ticket and the points to wait for, counts
-//! as leaving, and is released when the manager hands the ticket back.
+//! Evicted memory is not released at once, because work may still touch it. It *departs*: the
+//! backing announces a ticket and the points to wait for, and the bytes count as leaving. Once the
+//! points have passed, the manager hands the ticket back, and the backing releases the memory.
 //!
 //! To add a source of pages, implement [`Backing`] in a new file here, and give it a variant in
-//! `pools.rs`, which picks one from a pool's settings.
+//! `pools.rs`, which picks a backing from a pool's settings.
+//!
+//! The files form layers, and each imports only from the layers listed after its own:
+//!
+//! - `pools` has the backing of every pool.
+//! - `pages`, `virtual_pool`, `growable` and `adopted` are the backings.
+//! - `interface` has their trait, and `mapped_page` and `imported` are their helpers.
+//! - `mappings` makes the storage calls on frames and address ranges.
+//! - `device` has the storage, with the accounts of what is taken from it.
+//! - `spec`, `offer`, `idle`, `mapping_table`, `room`, `addresses` and `lane_set` are plain data.
 
 mod addresses;
 mod adopted;

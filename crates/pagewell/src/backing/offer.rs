@@ -9,16 +9,17 @@ use crate::stream::Allocation;
 /// A way to serve a request, from the cheapest to the dearest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Means {
-    /// Free memory as it lies, with no storage call. If `snug`, a page may be at most a quarter larger than a
-    /// new one, since the request would pin it.
+    /// Use free memory as it is, with no storage call. If `snug` is set, a reused page may be at
+    /// most a quarter larger than a new one would be, because the request will pin all of it.
     Reuse { snug: bool },
-    /// Free memory in a new form: frames that are stitched together, or a hole in another lane's page.
+    /// Stitch free frames together, or borrow a hole in another lane's page.
     Rearrange,
-    /// New memory, enough to need no stitch.
+    /// Add enough new memory that the request needs no stitch.
     GrowWhole,
-    /// New memory for what the free memory lacks, rounded up as the pool prefers.
+    /// Add only the bytes that the free memory lacks, rounded up as the pool prefers.
     GrowLeast,
-    /// The same, not rounded up. A page of an odd size is seldom reused, so this comes last.
+    /// Like `GrowLeast`, without the rounding. A page of an odd size is seldom reused, so this is
+    /// the last resort.
     GrowExact,
 }
 
@@ -35,12 +36,13 @@ impl Search<'_> {
     }
 }
 
-/// A plan for serving a request, and what it would take. It holds only while the central lock does.
+/// A way to serve a request, and what it would cost. It is valid only until the central lock is
+/// dropped.
 #[derive(Debug)]
 pub(crate) struct Offer {
     /// Bytes of new memory.
     pub(crate) growth: u64,
-    /// The new memory is like some that the pool has given up, so keeping that would have saved the growth.
+    /// The pool has released similar memory before, so keeping that would have avoided this growth.
     pub(crate) is_regrowth: bool,
     /// Frames to map for a stitch.
     pub(crate) maps: u64,
@@ -62,7 +64,8 @@ pub(super) enum PageAction {
     Create { size: u64, single_use: bool },
 }
 
-/// Pieces are ranges at home, in the order in which they are mapped.
+/// How a virtual pool serves a request: from one run, from an existing stitch, from a new stitch,
+/// or by growing. Pieces are home ranges, in the order in which they are mapped.
 #[derive(Debug)]
 pub(super) enum FrameAction {
     Plain(Hole),
@@ -76,13 +79,13 @@ pub(super) enum FrameAction {
     Grow(Growth),
 }
 
-/// Frames to add.
+/// New frames for a virtual pool: how many bytes, where, and in what sizes.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Growth {
     pub(super) bytes: u64,
     /// The size of the request, which says on which side of the range they go.
     pub(super) request: u64,
-    /// They go in the vacancy that fits this many bytes best.
+    /// The frames go in the vacancy that best fits this many bytes.
     pub(super) vacancy: u64,
     pub(super) largest_frame: u64,
 }

@@ -1,7 +1,8 @@
 //! Whole pages from the storage, for every pool but the virtual one.
 //!
-//! A page is in one lane at a time, and an idle one can move to another. A lane can also get a hole
-//! of another's page as a page of its own, a *loan*, which goes back when it is evicted.
+//! A page belongs to one lane at a time, and an idle page can move to another lane. A lane can also
+//! borrow a hole in another lane's page, and use it as a page of its own. Such a *loan* goes back
+//! to the lender when it is evicted.
 
 use alloc::boxed::Box;
 use alloc::collections::btree_map::Entry;
@@ -28,14 +29,14 @@ use crate::sync::Arc;
 
 /// More pages than this in one preallocation is a mistake in the configuration.
 const MAX_PREALLOCATED: u64 = 1 << 20;
-/// A search looks at no more lanes than this, and no more idle pages of each, so that its cost
-/// does not grow with either.
+/// A search looks at no more than `SEARCH_LANES` lanes, and `SEARCH_PAGES` idle pages of each, so
+/// that its cost is bounded.
 const SEARCH_LANES: usize = 64;
 const SEARCH_PAGES: usize = 512;
-/// The sizes of released pages are forgotten when there are this many.
+/// The set `Pages::released` is cleared when it reaches this many sizes.
 const REMEMBERED_RELEASES: usize = 1 << 12;
 
-/// A loan is boxed because every page has an origin, and few are loans.
+/// Where a page came from. A loan is boxed to keep the enum small, since few pages are loans.
 enum Origin<P> {
     Storage(P),
     Mapped(MappedPage),
@@ -61,14 +62,16 @@ pub(super) struct Pages<S: ComputeStorage> {
     stale: LaneSet,
     /// By lane.
     spare: Vec<Spare>,
-    /// The lanes with an idle page, and those with a hole, in the order of their `Spare`.
+    /// Indexes of `spare`: the lanes that have an idle page, by the age of the oldest, and the
+    /// lanes that have a hole, by the size of the largest.
     by_age: BTreeSet<(u64, u32)>,
     by_hole: BTreeSet<(u64, u32)>,
     /// By ticket: the size of the request that the page was created for, or zero.
     made_for: Vec<u64>,
-    /// Those sizes, of pages that have been released since.
+    /// The `made_for` sizes of pages that have been released. Growing for such a size is regrowth.
     released: BTreeSet<u64>,
-    /// Every bit that is set in the address of any page so far.
+    /// The bitwise OR of the addresses of the pages created for requests, which gives the alignment
+    /// that they have all had.
     address_bits: u64,
 }
 
@@ -93,8 +96,8 @@ impl<S: ComputeStorage> Pages<S> {
         read(self.lanes[lane].lock_untracked().stock.instance_mut(self.spec.number))
     }
 
-    /// The bytes that a request needs of a new page. That is without room to align, while every page so far has
-    /// started at a multiple of the request's alignment.
+    /// The bytes that a request needs in a new page. If every page so far has started at a multiple
+    /// of the request's alignment, the next one probably will too, so no padding is added.
     fn size_in_new_page(&self, ask: &Ask<'_>) -> u64 {
         let is_aligned = self.address_bits.is_multiple_of(ask.request.align);
         if is_aligned {
@@ -104,7 +107,8 @@ impl<S: ComputeStorage> Pages<S> {
         }
     }
 
-    /// What the pool wants for a request, within what the storage and the limit could ever give.
+    /// The page that the pool wants for a request, cut down to the largest that the storage and the
+    /// limit allow.
     fn need(&self, device: &Device<S>, ask: &Ask<'_>) -> Need {
         let need = self.read_instance(ask.lane, |instance| instance.pool.need(ask.size));
         let size = need.size.min(self.spec.largest(device.budget.limit())).max(ask.size);
@@ -112,8 +116,8 @@ impl<S: ComputeStorage> Pages<S> {
         Need { size, largest: need.largest.max(size), ..need }
     }
 
-    /// The smallest idle page of another lane that suits a request. Of those that are as good as a
-    /// new page, it is the oldest.
+    /// Finds the smallest idle page of another lane that suits a request. Lanes are searched oldest
+    /// first, and the search stops at a page that is no larger than a new one would be.
     fn find_idle(
         &self,
         ask: &Ask<'_>,
@@ -141,8 +145,9 @@ impl<S: ComputeStorage> Pages<S> {
         best.map(|(size, key, point)| (PageAction::Move { donor: point.lane, key, size }, point))
     }
 
-    /// The lane whose largest hole fits a request best. Unless `any_page`, it must be retired or have
-    /// preallocated pages, since a loan keeps its page from being released.
+    /// Finds the lane whose largest hole fits a request best, to borrow that hole. A loan keeps the
+    /// lender's page from being released. So unless `any_page` is set, only a lane that is retired
+    /// or has preallocated pages lends.
     fn find_hole(
         &self,
         ask: &Ask<'_>,
@@ -191,7 +196,8 @@ impl<S: ComputeStorage> Pages<S> {
         Ok(device.entry(id, size, resource, ticket))
     }
 
-    /// Whether releasing a page would add a wait, in a pool that adds none while there is room.
+    /// Whether releasing a page would block on the device, in a pool that is configured not to wait
+    /// while there is room.
     fn would_block(&self, page: &PageEntry<S::Resource>) -> bool {
         self.spec.limits.release_blocks
             && !self.spec.waits_to_save_memory
@@ -207,7 +213,8 @@ impl<S: ComputeStorage> Pages<S> {
         idle.then(|| instance.remove_page(key))
     }
 
-    /// Makes a page of a hole of `lender`. Returns it with the tick after which it is safe.
+    /// Borrows a hole of `lender` as a page. Returns the page, and the lender's tick that must pass
+    /// before the page is safe to use.
     fn borrow(&mut self, lender: u32, size: u64) -> Option<(PageEntry<S::Resource>, u64)> {
         let mut state = self.lanes[lender].lock();
         let tick = state.stock.tick();
@@ -222,8 +229,12 @@ impl<S: ComputeStorage> Pages<S> {
         Some((page, tick))
     }
 
-    /// Adds a page and serves a request in one step, so that no other thread takes the page first.
-    /// If the lane has just waited for the page, whoever gets it next must wait for that wait.
+    /// Adds a page to a lane and serves a request from it, under one lock so that no other thread
+    /// takes the page first.
+    ///
+    /// `waited` says that the page came from another lane, whose work this lane may still be
+    /// waiting for. The page then gets a new tick, so that any later owner is ordered after that
+    /// wait too.
     fn serve_from(
         &mut self,
         device: &mut Device<S>,
@@ -262,7 +273,7 @@ impl<S: ComputeStorage> Pages<S> {
         self.address_bits |= u64::from(page.address);
         let served = self.serve_from(device, ask, page, false);
         if served.is_none() && was_unpadded {
-            // The page, or the pool's block in it, did not lie right. From now on there is room to align.
+            // The page, or the pool's block in it, was not aligned. Pad all new pages from now on.
             self.address_bits = 1;
             return Ok(Outcome::Grew);
         }
@@ -440,7 +451,8 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
     }
 
     fn take_back(&mut self, device: &mut Device<S>, ticket: u32) -> bool {
-        // A lock on its page would not have reached a loan that had departed.
+        // A departed loan cannot come back, because a `MemoryLock` that was taken on the lender's
+        // page meanwhile has not locked it.
         let (lane, page) = match self.departed.entry(ticket) {
             Entry::Occupied(it) if !it.get().1.single_use && !it.get().1.shared => it.remove(),
             _ => return false,

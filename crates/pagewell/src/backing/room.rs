@@ -1,15 +1,15 @@
-//! How much more the device can give.
+//! What is known of how much memory the device can give. `Device` keeps it up to date.
 
 use crate::storage::MemoryKind;
 
-/// What is known of the device's size, as the most that the manager could reserve on it.
+/// An estimate of the most bytes that the manager could have reserved on the device at once.
 #[derive(Debug, Default)]
 pub(super) struct Room {
-    /// As of the last survey.
+    /// The estimate as of the last `Device::survey`, and whether the storage itself reported it.
     pub(super) most: Option<u64>,
     pub(super) is_told: bool,
-    /// For a storage that does not tell: the kind that it last refused, and the least that would have been reserved at
-    /// a refusal.
+    /// The fallback for a storage that does not report its free memory: the kind that it last
+    /// refused, and the smallest total of reserved bytes at which it has refused that kind.
     pub(super) refused: Option<(MemoryKind, u64)>,
 }
 

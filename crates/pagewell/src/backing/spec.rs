@@ -12,11 +12,12 @@ pub(crate) const ADOPTED: usize = 0;
 /// The pool that holds mapped growable buffers.
 pub(crate) const GROWABLE: usize = 1;
 
-/// No size above this is ever computed with, so sums and roundings cannot overflow.
+/// The largest size that the manager computes with, so that sums and roundings cannot overflow.
 const MAX_SIZE: u64 = 1 << 56;
 
-/// A storage call costs the same for a frame of any size, and a frame that is partly used wastes the rest. Eight
-/// granules, 16 MiB on CUDA, keep each of those to about a percent in a pool of some gibibytes.
+/// The usual size of a frame, in granules. Large frames need fewer storage calls, but waste more
+/// when partly used. Eight granules, 16 MiB on CUDA, keep both costs near one percent in a pool of
+/// a few gibibytes.
 const GRANULES_PER_FRAME: u64 = 8;
 
 /// The settings of one pool, for one kind and lifetime.
@@ -31,9 +32,10 @@ pub(crate) struct Spec {
     pub(crate) placement: Placement,
     pub(crate) limits: Limits,
     pub(crate) up_to: u64,
-    /// It is virtual only because `auto` chose that, so a sliced pool may take its place.
+    /// The pool is virtual only because `auto` chose that, so a sliced pool may replace it if the
+    /// storage refuses to map.
     pub(crate) may_fall_back: bool,
-    /// It is such a sliced pool, and stands in for the pool with this number.
+    /// For such a replacement, the number of the virtual pool that it stands in for.
     pub(crate) stands_in_for: Option<usize>,
     /// These two are as in its [`PoolPlan`](crate::config::PoolPlan).
     pub(crate) waits_to_save_memory: bool,
@@ -59,7 +61,8 @@ impl Spec {
         }
     }
 
-    /// The pool for requests like `request` that the configuration with the index `at` describes.
+    /// The settings of the pool that `plan`, the configuration with the index `at`, gives for the
+    /// kind, lifetime and placement of `request`.
     pub(crate) fn planned(
         number: usize,
         (at, plan): (usize, &PoolPlan),
@@ -133,7 +136,8 @@ impl Spec {
         granules * self.granule()
     }
 
-    /// What the storage takes to add `bytes` to the pool and to release them later, in nanoseconds.
+    /// The nanoseconds of storage calls that it takes to add `bytes` to the pool and release them
+    /// later.
     pub(crate) fn price(&self, bytes: u64) -> u64 {
         let costs = self.limits.costs;
         let frames = (bytes as f64 / self.frame_size() as f64).max(1.0);

@@ -1,7 +1,7 @@
-//! `max_cached` and `max_parked`.
+//! The caps on cached bytes: `max_cached` and `max_parked`.
 //!
-//! A free must not take the central lock just to learn that all is well. So the room under each cap
-//! is split into allowances, and only a holder that passes its own has to report.
+//! A free must not take the central lock just to check the caps. So the room under each cap is
+//! split into allowances, and a lane calls the manager only when it passes its own allowance.
 
 use alloc::vec::Vec;
 
@@ -16,8 +16,8 @@ pub(crate) struct Cap {
 }
 
 impl Cap {
-    /// What a holder may cache that has `own` of the `total` bytes, if the room that is left is
-    /// split into `shares`.
+    /// The allowance of a holder that has `own` of the `total` cached bytes: what it has now, plus
+    /// one of `shares` equal parts of the room under the cap. It is zero if the cap is passed.
     pub(crate) fn allowance(&self, total: u64, own: u64, shares: u64) -> u64 {
         let share = |room: u64| (own + room / shares).min(UNCAPPED - 1);
         self.bytes.map_or(UNCAPPED, |cap| cap.checked_sub(total).map_or(0, share))
@@ -55,7 +55,7 @@ impl Caps {
         &self.groups[group]
     }
 
-    /// The caps that are set, the narrow ones first.
+    /// The caps that are set: each `max_parked`, and then `max_cached`.
     pub(crate) fn active(&self) -> impl Iterator<Item = &Cap> {
         self.groups.iter().chain([&self.overall]).filter(|cap| cap.bytes.is_some())
     }

@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 
 pub(crate) use self::caps::{Cap, Caps, UNCAPPED};
 
-/// The difference of any two counts of bytes fits in an `i64`.
+/// The bound on reserved bytes, which makes the difference of any two counts fit in an `i64`.
 const MAX_RESERVED: u64 = i64::MAX as u64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub(crate) struct Account {
     pub(crate) pages: u64,
     /// Bytes of `reserved` that have been evicted, and wait to be released.
     pub(crate) leaving: u64,
-    /// Bytes of `reserved` that the storage has back until the wake.
+    /// The part of `reserved` that a sleep has released, and that the wake will take again.
     pub(crate) asleep: u64,
 }
 
@@ -61,7 +61,7 @@ impl Budget {
         self.limit.unwrap_or(u64::MAX).min(MAX_RESERVED).saturating_sub(self.total.reserved)
     }
 
-    /// The bytes by which a lowered limit is passed.
+    /// The reserved bytes above the limit. There are some only after the limit has been lowered.
     pub(crate) fn overdraft(&self) -> u64 {
         self.total.reserved.saturating_sub(self.limit.unwrap_or(u64::MAX))
     }

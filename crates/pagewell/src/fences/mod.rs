@@ -1,10 +1,13 @@
-//! Whether a point in a stream's work has passed, and what waits for one.
+//! Tracks how far each stream's work has got, so that freed memory is reused only when it is safe.
 //!
-//! Streams are known here by the numbers of their lanes, and time by each lane's ticks.
+//! Every free raises its lane's *tick*. A [`Point`] is a lane and a tick, and stands for all the
+//! work that may touch the memory which the lane had freed by that tick. A point has *passed* once
+//! that work is done. Fences are recorded lazily, when somebody asks about a point, and one fence
+//! covers all earlier ticks.
 //!
-//! A lane's point stands for all the work that may touch memory which the lane had freed by then. That is
-//! the work of the lane's own stream, unless the lane allows undeclared uses. Then it is the work of the
-//! whole device, and [`Fences::on_stream`] gives the point that stands for the stream's work alone.
+//! Normally a point stands for the work of the lane's own stream. If the lane allows undeclared
+//! uses, it stands for the work of the whole device, and [`Fences::on_stream`] gives the point for
+//! the stream's work alone.
 
 mod probe;
 mod queue;
@@ -23,7 +26,8 @@ use crate::sync::Arc;
 /// How many of its latest waits a stream remembers, so as not to repeat them.
 const REMEMBERED_WAITS: usize = 32;
 
-/// Set in the lane of a point that stands for less than the lane's ordinary points do.
+/// A flag in `Point::lane`. On a lane that allows undeclared uses, it marks a point that stands
+/// only for the work of the lane's stream, and not of the whole device.
 const ONLY_STREAM: u32 = 1 << 31;
 
 /// The work that had been submitted when a lane's tick was `tick`.
@@ -42,7 +46,7 @@ pub(crate) struct Milestone<S: ComputeStorage> {
 /// The timelines of one lane.
 struct Timelines<S: ComputeStorage> {
     stream: Timeline<S>,
-    /// Only a lane that allows undeclared uses has this one.
+    /// The timeline of the whole device. Only a lane that allows undeclared uses has one.
     device: Option<Timeline<S>>,
 }
 
@@ -71,7 +75,8 @@ impl<S: ComputeStorage> Fences<S> {
         Self { storage, timelines, waits, probe: None, captures: 0, device_waits: 0, host_waits: 0 }
     }
 
-    /// Gives a stream to a lane that is the next new one, or that `is_finished`.
+    /// Starts the timeline of a new stream. Its lane must be the next new one, or one for which
+    /// `is_finished` is true.
     pub(crate) fn open(&mut self, start: Point, stream: S::Stream) {
         let lane = start.lane as usize;
         let timeline = Timelines { stream: Timeline::new(stream, start.tick), device: None };
@@ -94,7 +99,7 @@ impl<S: ComputeStorage> Fences<S> {
         self.timelines[lane as usize].device.is_some()
     }
 
-    /// The part of a lane's point that is the work of the lane's own stream.
+    /// The point at the same tick that stands only for the work of the lane's own stream.
     pub(crate) fn on_stream(&self, point: Point) -> Point {
         let flag = if self.allows_undeclared_uses(point.lane) { ONLY_STREAM } else { 0 };
         Point { lane: point.lane | flag, ..point }
@@ -130,13 +135,13 @@ impl<S: ComputeStorage> Fences<S> {
         self.captures > 0
     }
 
-    /// Notes that a lane has got to `point`, so that the next fence covers it too.
+    /// Notes that a lane's tick has reached `point`, so that the next fence is known to cover it.
     pub(crate) fn observe(&mut self, point: Point) {
         let Timelines { stream, device } = &mut self.timelines[point.lane as usize];
         device.iter_mut().chain([stream]).for_each(|timeline| timeline.observe(point.tick));
     }
 
-    /// Whether the work before `point` is known to be done. It makes no call.
+    /// Whether the work before `point` is known to be done. It makes no storage call.
     pub(crate) fn is_done(&self, point: Point) -> bool {
         let Timelines { stream, device } = &self.timelines[(point.lane & !ONLY_STREAM) as usize];
         device
@@ -146,10 +151,11 @@ impl<S: ComputeStorage> Fences<S> {
             .is_done(point.tick)
     }
 
-    /// Whether new work on `lane` is known to come after `point`. It makes no call.
+    /// Whether new work on `lane` is known to run after `point`. It makes no storage call.
     pub(crate) fn is_ordered(&self, lane: u32, point: Point) -> bool {
         let covers = |wait: &Point| wait.lane == point.lane && wait.tick >= point.tick;
-        // A graph may be launched on another stream, which the waits of this one do not hold back.
+        // Earlier waits do not count during a capture, because the graph may be launched on another
+        // stream, which has not waited.
         let waited = || !self.in_capture() && self.waits[lane as usize].iter().any(covers);
         lane == point.lane || self.is_done(point) || waited()
     }
@@ -170,9 +176,11 @@ impl<S: ComputeStorage> Fences<S> {
         timeline_of(&mut self.timelines, Point { lane, tick: 0 }).done()
     }
 
-    /// Makes new work on `lane` come after `point`, by a wait on the device if it must. Returns
-    /// false if that cannot be done. If it `watches` the wait, and that keeps the stream idle,
-    /// [`take_stall`](Self::take_stall) may report it.
+    /// Makes new work on `lane` run after `point`, with a wait on the device if necessary. Returns
+    /// false if that cannot be done.
+    ///
+    /// If `watches` is set, a probe checks whether the wait leaves the stream idle, and
+    /// [`take_stall`](Self::take_stall) reports the result.
     pub(crate) fn order(&mut self, lane: u32, point: Point, watches: bool) -> bool {
         if self.is_ordered(lane, point) || self.passed(point) {
             return true;
@@ -209,7 +217,8 @@ impl<S: ComputeStorage> Fences<S> {
         self.host_waits += 1;
     }
 
-    /// The waits so far: of streams for each other, and of the host.
+    /// The number of waits so far: first those of one stream for another, and then those of the
+    /// host.
     pub(crate) fn wait_counts(&self) -> (u64, u64) {
         (self.device_waits, self.host_waits)
     }

@@ -1,7 +1,7 @@
 //! Finds out whether a wait on the device has kept a stream idle.
 //!
-//! A fence is recorded on the waiting stream just before its wait. If that fence is seen to have
-//! passed while the point that the stream waits for has not, the stream has nothing to do but wait.
+//! A fence is recorded on the waiting stream just before its wait. If that fence has passed while
+//! the awaited point has not, the stream has run out of work and is stalled on the wait.
 
 use super::{Fences, Point};
 use crate::storage::ComputeStorage;

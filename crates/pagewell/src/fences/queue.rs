@@ -7,17 +7,20 @@ use core::ops::RangeBounds;
 
 use super::Point;
 
-/// An item must not be added twice with points, even after it has been removed.
+/// A set of items, each of which waits for some points. An item that has been added with points
+/// must not be added with points again, even after its removal, because a stale queue entry may
+/// remain.
 #[derive(Debug)]
 pub(crate) struct WaitQueue<T> {
     /// The points that each item still waits for.
     items: BTreeMap<T, Vec<Point>>,
-    /// By lane, in order of arrival: the items whose last point is on it, and some that have been
-    /// removed. Only the front of a queue is polled.
+    /// A queue for each lane, in order of arrival. An item is in the queue of the lane of its last
+    /// point, and only the front of a queue is polled. Removed items are skipped when they reach
+    /// the front.
     queues: BTreeMap<u32, VecDeque<T>>,
     /// Items that wait for no point.
     ready: Vec<T>,
-    /// The lane whose turn is next, or the first one after it that has a queue.
+    /// Where the round robin over the queues resumes.
     next_lane: u32,
 }
 
@@ -44,7 +47,7 @@ impl<T: Copy + Ord> WaitQueue<T> {
         self.items.remove(&item);
     }
 
-    /// Some of the items in their own order, each with the points that it waits for.
+    /// The items within a range, in sorted order, each with the points that it waits for.
     pub(crate) fn range(
         &self,
         items: impl RangeBounds<T>,
@@ -52,8 +55,8 @@ impl<T: Copy + Ord> WaitQueue<T> {
         self.items.range(items).map(|(item, points)| (*item, &points[..]))
     }
 
-    /// Removes and returns items all of whose points have `passed`. It looks at the queues of at most `lanes`
-    /// lanes, which take turns.
+    /// Removes and returns the items whose points have all `passed`. It polls the queues of at most
+    /// `lanes` lanes, in round-robin order across calls.
     pub(crate) fn take_ready(
         &mut self,
         lanes: usize,

@@ -5,8 +5,8 @@ use alloc::collections::VecDeque;
 use crate::storage::{ComputeStorage, StorageError};
 use crate::sync::Arc;
 
-/// The most fences that a stream keeps. Past it, old ones are dropped: a later fence covers all
-/// that they did.
+/// The most outstanding fences that a timeline keeps. At this bound, every other fence of the older
+/// half is dropped. That is safe, because a later fence covers all that an earlier one does.
 const MAX_FENCES: usize = 64;
 
 /// Whose work a timeline's fences cover.
@@ -20,14 +20,15 @@ pub(super) struct Timeline<S: ComputeStorage> {
     source: Source<S>,
     /// All work up to this tick is done.
     done: u64,
-    /// The latest tick that is known to have been reached. A new fence covers it.
+    /// The latest tick that the lane is known to have reached. A fence that is recorded now covers
+    /// it.
     latest: u64,
     /// Outstanding fences with the ticks that they cover, oldest first.
     fences: VecDeque<(u64, Arc<S::Fence>)>,
 }
 
 impl<S: ComputeStorage> Timeline<S> {
-    /// For a stream that has no work up to `tick`.
+    /// A timeline for a new stream, on which every tick up to `tick` counts as done.
     pub(super) fn new(stream: S::Stream, tick: u64) -> Self {
         let source = Source::Stream(Arc::new(stream));
         Self { source, done: tick, latest: tick, fences: VecDeque::new() }
@@ -55,7 +56,8 @@ impl<S: ComputeStorage> Timeline<S> {
         self.latest
     }
 
-    /// Records a last fence. It covers every free still to come, as the stream gets no more work.
+    /// Records the stream's last fence. The stream gets no more work, so this fence also covers
+    /// every future free.
     pub(super) fn retire(&mut self, storage: &S) -> Result<(), StorageError> {
         if let Source::Stream(stream) = &self.source {
             self.fences.push_back((u64::MAX, Arc::new(storage.record_fence(stream)?)));
@@ -76,8 +78,8 @@ impl<S: ComputeStorage> Timeline<S> {
         self.fences.get(self.fences.partition_point(|(covered, _)| *covered < tick))
     }
 
-    /// The earliest fence that covers `tick`, which is recorded if there is none, and the latest
-    /// tick that it is known to cover.
+    /// Returns the earliest fence that covers `tick`, with the latest tick that the fence is known
+    /// to cover. It records a new fence if there is none.
     pub(super) fn fence_for(
         &mut self,
         storage: &S,

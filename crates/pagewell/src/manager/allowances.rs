@@ -1,5 +1,5 @@
-//! Shares out the room under `max_cached` and `max_parked`, so that a free need not take the central lock just
-//! to learn that all is well.
+//! Divides the room under `max_cached` and `max_parked` among the lanes, so that a free need not
+//! take the central lock just to check the caps.
 
 use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
@@ -9,7 +9,7 @@ use crate::budget::{Cap, Caps, UNCAPPED};
 use crate::storage::ComputeStorage;
 use crate::stream::{Census, Lanes};
 
-/// The room is split among at most this many lanes, which bounds the cost of that.
+/// At most this many lanes have a share of the room, which bounds the cost of dividing it again.
 const MAX_SHAREHOLDERS: usize = 64;
 
 pub(super) struct Allowances {
@@ -37,7 +37,7 @@ impl Allowances {
         self.caps.add_account(pool, plan);
     }
 
-    /// The caps that are set, the narrow ones first.
+    /// The caps that are set: each `max_parked`, and then `max_cached`.
     pub(super) fn caps(&self) -> Vec<Cap> {
         self.caps.active().cloned().collect()
     }
@@ -78,14 +78,16 @@ impl Allowances {
         self.shareholders.iter().for_each(|&lane| self.grant(lane, Some(shares), now));
     }
 
-    /// Lets a lane cache what it has now and one of `shares` of the room left or, with `None`, nothing.
+    /// Sets a lane's allowances to what it caches now, plus one of `shares` equal parts of the
+    /// remaining room. With `None`, the lane may cache nothing.
     pub(super) fn grant<S: ComputeStorage>(
         &self,
         lane: u32,
         shares: Option<u64>,
         now: &Holdings<'_, S>,
     ) {
-        // Other lanes' hits change what a shared pool has free, so the total must use the reading in `own`.
+        // Hits on other lanes change a virtual pool's free bytes at any time. So the total uses
+        // `own` for that pool, since a second reading could disagree with the first.
         let allowance = |cap: &Cap, own: u64, shared_pool: Option<usize>| {
             let bound = |&pool: &usize| match shared_pool {
                 Some(shared) if shared == pool => own,
@@ -101,7 +103,8 @@ impl Allowances {
         };
         let of_pool = |pool: usize, own: u64, is_shared: bool| {
             now.pools.specs()[pool].plan.map_or((UNCAPPED, UNCAPPED), |plan| {
-                // What all lanes share is left out of each one's total, and has a share of `max_cached` by itself.
+                // A virtual pool's free bytes belong to all lanes, so they are not in any lane's
+                // own total. The pool gets a separate share of `max_cached` instead.
                 let shared = is_shared.then_some(pool);
                 let overall =
                     shared.map_or(UNCAPPED, |_| allowance(self.caps.overall(), own, shared));

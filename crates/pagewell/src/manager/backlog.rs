@@ -23,7 +23,7 @@ type Entry<'a> = (Deferred, &'a [Point]);
 pub(super) struct Backlog {
     queue: WaitQueue<Deferred>,
     last_sequence: u64,
-    /// What last kept a departure from being released.
+    /// The error of the last release that failed.
     failure: Option<StorageError>,
 }
 
@@ -48,7 +48,7 @@ impl Backlog {
         self.queue.add(item, Vec::new());
     }
 
-    /// The last such failure, if there was one since the last call.
+    /// Returns the error of the last release that has failed since the previous call, if any.
     pub(super) fn take_failure(&mut self) -> Result<(), StorageError> {
         self.failure.take().map_or(Ok(()), Err)
     }
@@ -71,7 +71,8 @@ impl Backlog {
         self.queue.latest_ticks()
     }
 
-    /// The blocks that one lane or, with `None`, any lane has of a pool. Each lane's come oldest first.
+    /// The pending blocks of a pool on one lane or, with `None`, on every lane. The blocks of each
+    /// lane come oldest first.
     pub(super) fn blocks(
         &self,
         pool: usize,

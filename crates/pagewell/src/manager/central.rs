@@ -1,7 +1,8 @@
-//! The parts that all streams of a device share, behind the one lock that may be held across a storage call.
+//! The state that all streams of a device share. Its lock is the only one that may be held while
+//! the storage creates or releases memory.
 //!
-//! What the lanes have done reaches the other parts through a census. The counts and the backings can be
-//! reached only by methods that take one first, so neither is ever stale.
+//! Lanes change without this lock, and a census brings their changes here. The methods that give
+//! out the counters or a backing take a census first, so their callers never see stale figures.
 
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -43,7 +44,8 @@ pub(super) struct Central<S: ComputeStorage> {
     roster: Roster,
     /// The lanes that have something in their outbox, as of the last census.
     outgoing: Vec<u32>,
-    /// While it is set, releases are put off once the device has counted this many removals.
+    /// While this is set, further releases are put off once `Device::removals` reaches it. See
+    /// `ration_releases`.
     pub(super) ration: Option<u64>,
     /// The manager is gone, so nothing is cached any more.
     pub(super) closed: bool,
@@ -82,7 +84,7 @@ impl<S: ComputeStorage> Central<S> {
             mapping_refusal: None,
         };
         central.open_accounts(Period::Never);
-        // Growable buffers have no configuration of their own.
+        // This is the `GROWABLE` pool. It has no configuration, and uses the first pool's period.
         central.open_accounts(central.plans[0].period);
         central.set_max_cached(plan.max_cached);
         central
@@ -109,7 +111,8 @@ impl<S: ComputeStorage> Central<S> {
         if first > MAX_POOLS {
             return Err(Error::InvalidState("too many kinds of memory are in use"));
         }
-        // Unpooled requests of all sizes go to one pool, which stands in for the last.
+        // Unpooled requests of every size go to a single pool. Starting `above` this high skips all
+        // configurations but the last, which has no `up_to`.
         let mut above = (request.placement != Placement::Pooled).then_some(u64::MAX - 1);
         for at in 0..self.plans.len() {
             let (plan, number) = (&self.plans[at], self.pools.specs().len());
@@ -129,7 +132,7 @@ impl<S: ComputeStorage> Central<S> {
         self.open_accounts(self.plans[at].period);
     }
 
-    /// The streams' lanes.
+    /// The roster of lanes, up to date, and the fences that tell whether a lane is finished.
     pub(super) fn roster(&mut self) -> (&mut Roster, &mut Fences<S>) {
         self.take_census();
         (&mut self.roster, &mut self.fences)
@@ -170,8 +173,10 @@ impl<S: ComputeStorage> Central<S> {
 
 /// What the lanes have done.
 impl<S: ComputeStorage> Central<S> {
-    /// Tells every part what has changed on the lanes. It comes before memory moves or grows, so
-    /// that the lanes' peaks between two calls add up to no more than was reserved.
+    /// Reads the lanes that have changed, and passes their changes to the other parts.
+    ///
+    /// It must run before memory is added, or moves between lanes. Each lane's memory is then fixed
+    /// between two censuses, so the sum of the lanes' peaks cannot exceed what was reserved.
     #[inline]
     fn take_census(&mut self) {
         if self.lanes.have_changed() {
@@ -241,12 +246,12 @@ impl<S: ComputeStorage> Central<S> {
         self.footprint.forget();
     }
 
-    /// What the policy needs to know of a request of `size`, for which `pool` would grow. It goes by what the
-    /// device had free at the last survey.
+    /// The figures that the policy needs for a request of `size`, for which `pool` would grow by
+    /// `growth`. The device's free memory is as of the last survey.
     pub(super) fn situation(&mut self, pool: usize, size: u64, growth: u64) -> Situation {
         let Tally { live, pending, .. } = *self.tally(None);
         let (spec, budget) = (&self.pools.specs()[pool], &self.device.budget);
-        // Growable buffers have no configuration of their own.
+        // Growable buffers have no configuration, and use that of the first pool.
         let plan = &self.plans[spec.plan.unwrap_or(0)];
         Situation {
             size,
@@ -275,7 +280,8 @@ impl<S: ComputeStorage> Central<S> {
         }
     }
 
-    /// The lanes on which memory waits for an encoder, whose end polling the device may reveal.
+    /// The lanes on which memory waits for an encoder. Polling the device may show that it has
+    /// ended.
     pub(super) fn lanes_with_encoders(&mut self) -> impl Iterator<Item = u32> {
         self.take_census();
         self.census
@@ -297,7 +303,8 @@ impl<S: ComputeStorage> Central<S> {
         self.ration.is_some_and(|most| self.device.removals() >= most)
     }
 
-    /// Does what `item` waited for or, if that cannot be done just now, queues it again.
+    /// Frees the block or releases the departure of an item whose points have passed. A release is
+    /// queued again during a capture, while a sleep copies frames, or once the ration is spent.
     pub(super) fn finish(&mut self, item: Deferred) {
         match item {
             Deferred::Block { lane, key, .. } => self.lanes[lane].lock().free_pending(key),
@@ -315,7 +322,8 @@ impl<S: ComputeStorage> Central<S> {
         }
     }
 
-    /// Releases, or queues, what the backings have taken out of use.
+    /// Takes the departures that the backings have announced. Each is released now if its points
+    /// have passed, and is queued otherwise.
     pub(super) fn send_departures(&mut self) {
         while let Some(departure) = self.device.next_departure() {
             let (pool, ticket) = (departure.pool, departure.ticket);
@@ -328,7 +336,7 @@ impl<S: ComputeStorage> Central<S> {
         self.service_lanes(usize::MAX);
     }
 
-    /// The same, and polls no more than so many lanes for what was waiting already.
+    /// Like `service`, but polls at most `lanes` lanes for the items that were already queued.
     pub(super) fn service_lanes(&mut self, lanes: usize) {
         self.collect();
         if !self.backlog.is_empty() {
@@ -339,7 +347,7 @@ impl<S: ComputeStorage> Central<S> {
         }
     }
 
-    /// Moves on what waited for scopes that have ended, and empties the lanes' outboxes.
+    /// Passes on the blocks of scopes that have ended, and empties the lanes' outboxes.
     pub(super) fn collect(&mut self) {
         self.take_census();
         for lane in self.census.lanes_with_scopes().map(|lane| &self.lanes[lane]) {

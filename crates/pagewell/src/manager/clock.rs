@@ -9,7 +9,7 @@ use crate::sync::{AtomicBool, Ordering, ShortLock, contain};
 pub(super) struct Readings {
     clock: Option<Clock>,
     latest: ShortLock<Duration>,
-    /// Keeps a clock that calls the manager from being called again meanwhile.
+    /// Set while the clock runs, so that a clock which calls the manager is not called recursively.
     is_reading: AtomicBool,
 }
 

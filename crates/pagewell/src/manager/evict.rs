@@ -1,5 +1,5 @@
-//! The one path by which memory leaves a pool, [`Central::evict`], and all that takes it: a miss that makes
-//! room, the sweep, the caps and a trim.
+//! Eviction. All memory that the manager takes from a pool goes through [`Central::evict`]. Its
+//! callers are here too: a miss that makes room, the cleanup pass, the caps and a trim.
 
 use alloc::vec::Vec;
 
@@ -12,7 +12,8 @@ use crate::policy::{RELEASE_RATION, REPORT_EVERY, Situation};
 use crate::storage::ComputeStorage;
 
 impl<S: ComputeStorage> Central<S> {
-    /// The oldest idle pages of `pools` that `admit` lets through, as many as make up `wanted` bytes.
+    /// The oldest idle pages of `pools` for which `admit` is true, enough to add up to `wanted`
+    /// bytes.
     pub(super) fn oldest_idle(
         &mut self,
         pools: impl IntoIterator<Item = usize>,
@@ -55,12 +56,14 @@ impl<S: ComputeStorage> Central<S> {
         self.send_departures();
     }
 
-    /// Bounds the releases from now until the lock is given up for good, or for a wait.
+    /// Limits the current request to `RELEASE_RATION` release and unmap calls. The limit ends when
+    /// the `Locked` guard is dropped, or when the request has to wait.
     pub(super) fn ration_releases(&mut self) {
         self.ration = Some(self.device.removals() + RELEASE_RATION);
     }
 
-    /// After a miss: has the caps looked at, and the lane come back for releases that were put off.
+    /// Called after a miss. It asks for a new allowance if the lane has passed its own. If releases
+    /// were put off, it schedules a visit so that the lane's next reserves go on with them.
     pub(super) fn note_miss(&mut self, lane: u32) {
         if self.is_capped() && self.lanes[lane].lock_untracked().is_over_allowance() {
             self.allowances().0.ask(lane);
@@ -70,8 +73,9 @@ impl<S: ComputeStorage> Central<S> {
         }
     }
 
-    /// Puts back what was evicted from a pool and is not yet released. Returns true if there was any.
-    /// During a capture that is only what no work touches any more, since a graph might get it.
+    /// Returns to a pool the memory that was evicted from it and is not yet released. Returns true
+    /// if there was any. During a capture it takes back only memory that no work touches, because
+    /// the graph might get it.
     pub(super) fn take_back(&mut self, pool: usize) -> bool {
         let is_safe = |points: &[Point]| {
             !self.fences.in_capture() || points.iter().all(|&point| self.fences.is_done(point))
@@ -85,8 +89,9 @@ impl<S: ComputeStorage> Central<S> {
         !items.is_empty()
     }
 
-    /// Evicts old pages so that `pool` can grow within the target, as far as that is worth it. Returns
-    /// what it will cost, in nanoseconds, to have them again; or `None` if it was not worth it.
+    /// Evicts the oldest idle pages so that `pool` can grow within the target, if the policy finds
+    /// that worthwhile. Returns the nanoseconds that creating those pages again would cost, or
+    /// `None` if it was not worthwhile.
     pub(super) fn make_room(&mut self, pool: usize, at: &Situation) -> Option<u64> {
         let (excess, leaving) = (self.footprint.excess(at), self.device.budget.total().leaving);
         if excess == 0 || self.fences.in_capture() {
@@ -113,7 +118,8 @@ impl<S: ComputeStorage> Central<S> {
             (pages.iter().map(price).fold(0, u64::saturating_add), self.tally(None).lent);
         self.evict(pages);
         if self.tally(None).lent < lent {
-            // A loan makes no room by going back, but its page may now be idle.
+            // Returning a loan releases nothing, but the lender's page may now be idle, so look
+            // again.
             let at = self.situation(pool, at.size, at.growth);
             return Some(cost.saturating_add(self.make_room(pool, &at).unwrap_or(0)));
         }
@@ -138,7 +144,8 @@ impl<S: ComputeStorage> Central<S> {
                 self.oldest_idle([pool], u64::MAX, |idle| idle.marked && idle.is_dispensable());
             self.sweeps.note_pass(pool, reserves, marked.iter().map(|idle| idle.size).sum());
             swept += self.evict(marked);
-            // By the next pass these fences have most likely passed, so that sweep releases at once.
+            // Record the fences for the marked pages now. They will most likely have passed by the
+            // next pass, which can then release the pages at once.
             let (backing, _, fences) = self.backing(pool);
             backing.mark().into_iter().for_each(|point| _ = fences.passed(point));
         }
@@ -149,7 +156,8 @@ impl<S: ComputeStorage> Central<S> {
         self.footprint.relax(total.reserved - total.leaving, swept > 0);
     }
 
-    /// Tells a lane when to come and see whether a pass is due, or to go on with releases that were put off.
+    /// Schedules a lane's next visit, at which it checks for a due cleanup pass and goes on with
+    /// any releases that were put off.
     pub(super) fn schedule_visit(&mut self, lane: u32) {
         let most = if self.lane_count() > 1 { REPORT_EVERY } else { u64::MAX };
         let reserves = self.tally(None).reserves;
@@ -164,7 +172,8 @@ impl<S: ComputeStorage> Central<S> {
     pub(super) fn set_max_cached(&mut self, cap: Option<u64>) {
         let (allowances, holdings) = self.allowances();
         allowances.set_overall(cap, &holdings);
-        // A growable buffer's frames come back in the manager's own time, when no lane is there to mind a cap.
+        // A growable buffer's frames become cached when a fence passes, and not during a free, so
+        // no lane's allowance would catch them. Under `max_cached` they are therefore never cached.
         self.pools.growable.caches = cap.is_none() && self.plans[0].strategy.caches();
         if !self.pools.growable.caches {
             let spares = self.oldest_idle([GROWABLE], u64::MAX, |_| true);

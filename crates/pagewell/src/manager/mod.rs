@@ -1,11 +1,11 @@
-//! The public types, and what puts the other parts to work.
+//! The public types, and the code that coordinates the other modules.
 //!
 //! ```text
 //! api          what callers hold: the manager, handles, locks, captures, growable buffers
 //! miss         a miss, as a list of steps
 //! reclaim      what happens when memory is refused
 //! wait         waiting for the device, by blocking or as a future
-//! shared       what every handle keeps alive; the way in and out of the central lock
+//! shared       the state that the manager and its handles share, and the central lock's guard
 //! evict        the one path by which memory leaves a pool, and the sweep, caps and trim that use it
 //! central      the parts behind the central lock, and the census that keeps them up to date
 //! allowances   each lane's share of the room under the caps
@@ -15,15 +15,16 @@
 //! roster       which lane a new stream gets
 //! router       picks a request's pool
 //! pressure     which managers' pressure callbacks are running
-//! survivor     what a scope keeps of a manager that it outlives
+//! survivor     keeps a dropped manager's state alive in a scope that outlives it
 //! clock        the time, read with no lock held
 //! ```
 //!
-//! Each file imports only those below it, but `shared` also trims, at the manager's end.
+//! Each file imports only those listed below it. The exception is `shared`, which also calls the
+//! trim in `wait` when the manager is dropped.
 //!
-//! A hit and a plain free take one lane's lock and, in a virtual pool, the lock of its range. The central lock is
-//! taken before a lane's, and a lane's before a range's. No thread holds two lanes' at once, and none is held while
-//! waiting for the device or running a caller's callback.
+//! A hit and a plain free take one lane's lock and, in a virtual pool, the lock of its range. The
+//! lock order is the central lock, then a lane's, then a range's. No thread holds the locks of two
+//! lanes at once. No lock is held while waiting for the device or running a caller's callback.
 
 mod allowances;
 mod api;

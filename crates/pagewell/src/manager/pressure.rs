@@ -1,12 +1,13 @@
-//! Keeps a manager's pressure callbacks from being called by their own reserves.
+//! Keeps a reserve that is made inside a pressure callback from calling the callbacks recursively.
 
 use alloc::vec::Vec;
 
-/// Marks the thread, or without `std` the program, as being inside the callbacks of one manager. Those of another
-/// manager can still be called, as when one spills into it.
+/// Marks the thread, or without `std` the whole program, as being inside the pressure callbacks of
+/// one manager. The callbacks of other managers can still run, for example when a callback moves
+/// data into a second manager.
 pub(super) struct InCallback(usize);
 
-/// Shows `change` the addresses of the managers whose callbacks are running.
+/// Calls `change` with the addresses of the managers whose callbacks are running.
 #[cfg(feature = "std")]
 fn with_running<T>(change: impl FnOnce(&mut Vec<usize>) -> T) -> Option<T> {
     std::thread_local!(static RUNNING: core::cell::RefCell<Vec<usize>> = const { core::cell::RefCell::new(Vec::new()) });
@@ -20,7 +21,7 @@ fn with_running<T>(change: impl FnOnce(&mut Vec<usize>) -> T) -> Option<T> {
 }
 
 impl InCallback {
-    /// Returns `None` if it is inside already.
+    /// Returns `None` if the callbacks of `manager` are already running.
     pub(super) fn enter<T>(manager: &T) -> Option<Self> {
         let address = core::ptr::from_ref(manager).addr();
         let enter =

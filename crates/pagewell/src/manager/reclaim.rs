@@ -11,8 +11,8 @@ use crate::error::{Error, OutOfMemory};
 use crate::request::Request;
 use crate::storage::ComputeStorage;
 
-/// How often a request goes round again: because other threads have undone its gathering, or because the
-/// pressure callbacks have freed something.
+/// The most times that a request is retried, either because other threads took the memory that it
+/// had reclaimed, or because the pressure callbacks freed something.
 const MAX_REPEATS: u32 = 256;
 
 /// The last remedy that a request has tried.
@@ -22,11 +22,12 @@ enum Stage {
     NotRefused,
     /// It has waited for what is in flight.
     Drained,
-    /// It has given up the cache, when the traffic was this. `None` says nothing of other threads.
+    /// The request has released the cache. The value is the traffic at that time, or `None` if it
+    /// can no longer show whether other threads have been active.
     Trimmed(Option<Traffic>),
 }
 
-/// Changes with every reserve and every free.
+/// The counts of reserves and of live allocations. Every reserve and every free changes the pair.
 type Traffic = (u64, u64);
 
 /// How far a request has got with the remedies for being refused.
@@ -43,14 +44,16 @@ impl Reclaim {
         matches!(self.stage, Stage::Trimmed(_))
     }
 
-    /// The request has itself reserved and freed, which says nothing of other threads.
+    /// Forgets the recorded traffic. The request has reserved and freed a block itself, so a change
+    /// in the traffic would not mean that other threads were active.
     pub(super) fn disregard_traffic(&mut self) {
         if self.has_trimmed() {
             self.stage = Stage::Trimmed(None);
         }
     }
 
-    /// What would refuse a request even if all that is not live were released.
+    /// Predicts whether the limit or the storage would refuse a request even if all memory that is
+    /// not live were released.
     pub(super) fn foresee<S: ComputeStorage>(
         central: &mut Locked<'_, S>,
         request: &Request<'_>,
@@ -60,7 +63,8 @@ impl Reclaim {
         if lacking > central.device.budget.room() {
             return Some(Refusal::Limit);
         }
-        // Adopted memory that has been dropped is outside the accounts, and will go back to the device too.
+        // Dropped adopted memory is not in the accounts, but its release will free room on the
+        // device. So make no prediction while some is waiting.
         let mut adopted = central
             .backlog
             .blocks(ADOPTED, None)
@@ -72,7 +76,7 @@ impl Reclaim {
             .ok()
             .filter(|_| adopted.next().is_none())?;
         drop(adopted);
-        // Other kinds may lie elsewhere, as pinned memory does.
+        // Count only this kind, since other kinds, such as pinned memory, may not be on the device.
         let alike: Vec<usize> = central.pools.of_kind(request.kind).collect();
         let live: u64 =
             alike.into_iter().map(|pool| central.tally(Some(pool)).live.footprint()).sum();
@@ -82,9 +86,15 @@ impl Reclaim {
             .then_some(Refusal::Storage)
     }
 
-    /// Says what a refused request waits for before its next try: first what is in flight, and then the release
-    /// of the cache. After those the runtime is asked for more, for as long as it frees any, and then the request
-    /// fails. One that could not fit beside what is live goes straight to the runtime, and keeps the cache.
+    /// Chooses the next remedy for a refused request, and returns what to wait for before retrying.
+    /// The remedies are, in order:
+    ///
+    /// - Wait for the freed memory that is still in flight.
+    /// - Release the whole cache.
+    /// - Call the pressure callbacks, repeatedly for as long as they free something.
+    ///
+    /// After those, the request fails. A request that could not fit beside the live allocations
+    /// skips the first two, so the cache is kept.
     pub(super) fn next_remedy<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
@@ -137,7 +147,8 @@ impl Reclaim {
         if central.fences.in_capture() { Wait::InFlight } else { Wait::Trim }
     }
 
-    /// Calls the pressure callbacks, if there are any and this is not a reserve of their own.
+    /// Calls the pressure callbacks, and returns true. It returns false if there are none, or if
+    /// this reserve was made from inside one.
     fn call_runtime<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
@@ -155,7 +166,8 @@ impl Reclaim {
         true
     }
 
-    /// Calls `attempt` until it succeeds, or no remedy is left. It is told whether it has been refused.
+    /// Calls `attempt` until it succeeds or no remedy is left. The second argument of `attempt` is
+    /// true once it has been refused.
     pub(super) fn retry<S: ComputeStorage, T>(
         central: &mut Locked<'_, S>,
         request: &Request<'_>,
@@ -190,7 +202,8 @@ fn out_of_memory<S: ComputeStorage>(
     by_storage: bool,
     is_hopeless: bool,
 ) -> OutOfMemory {
-    // The request may have freed more than a cap allows, and the report says what is held afterwards.
+    // The request may have left more cached than a cap allows. Restore the caps first, so that the
+    // report shows what is held when the call returns.
     central.note_miss(request.stream.lane);
     central.restore_caps();
     let limits = central.shared.storage.limits(request.kind).ok();

@@ -1,4 +1,5 @@
-//! Streams come and go; their lanes stay, and are used again.
+//! Assigns lanes to streams. A lane is never destroyed: once its stream is retired, it can be given
+//! to a new one.
 
 use alloc::collections::BTreeSet;
 use core::sync::atomic::{AtomicU32, Ordering};
@@ -6,7 +7,7 @@ use core::sync::atomic::{AtomicU32, Ordering};
 use crate::error::Error;
 use crate::stream::MAX_LANES;
 
-/// How many emptied lanes a new stream asks about before it takes a new one.
+/// How many emptied lanes are checked for reuse before a new lane is made.
 const PROBES: usize = 8;
 
 static LAST_SERIAL: AtomicU32 = AtomicU32::new(0);
@@ -33,9 +34,11 @@ impl Roster {
         }
     }
 
-    /// Finds a lane for a stream: an emptied one whose work `is_finished`, or the next new one, or when there is
-    /// none, a finished one that still has allocations. Returns it with the stream's serial, which is zero for the
-    /// first.
+    /// Finds a lane for a new stream, and returns it with the stream's serial, which is zero for
+    /// the default stream.
+    ///
+    /// It prefers a retired lane that is empty and whose work `is_finished`, and then a new lane.
+    /// If all `MAX_LANES` exist, it takes a finished lane that still has live allocations.
     pub(super) fn admit(
         &mut self,
         mut is_finished: impl FnMut(u32) -> bool,

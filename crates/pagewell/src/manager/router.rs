@@ -21,7 +21,7 @@ const BUCKETS: usize = 512;
 pub(super) struct Route {
     key: Key,
     first: usize,
-    /// The second pool, or its fallback once that has taken its place.
+    /// The number of the second pool, or of its fallback while requests are diverted there.
     second: AtomicUsize,
     /// The fallback, once there is one.
     pub(super) fallback: Once<usize>,
@@ -33,7 +33,7 @@ pub(super) struct Route {
     largest: u64,
     /// The storage resets the page of each allocation, so none takes the fast path.
     pub(super) resets_pages: bool,
-    /// Only a smaller request may take the fast path.
+    /// Only a request smaller than this may take the fast path.
     plain_below: u64,
     next: Once<Box<Route>>,
 }
@@ -64,7 +64,7 @@ impl Route {
         (0..self.up_to.len()).map(move |at| if at == 1 { second } else { self.first + at })
     }
 
-    /// Those pools, and the one that requests have been diverted from or to before.
+    /// Every pool that the route has used, including the fallback and the pool that it replaces.
     pub(super) fn all_pools(&self) -> impl Iterator<Item = usize> {
         (self.first..self.first + self.up_to.len()).chain(self.fallback.get().copied())
     }

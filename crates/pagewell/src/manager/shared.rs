@@ -1,4 +1,4 @@
-//! What the manager and every handle keep alive, and the way in and out of the central lock.
+//! The state that the manager and its handles share, and the guard of the central lock.
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
@@ -25,8 +25,9 @@ pub(crate) struct Shared<S: ComputeStorage> {
     central: LongLock<Central<S>>,
     pub(super) router: Router,
     pub(super) lanes: Arc<Lanes<S::Resource>>,
-    /// Held from the plan of a compaction's copies until they are submitted, and to begin a capture,
-    /// so that no copy lands in a graph. It is taken before the central lock.
+    /// Keeps a compaction's copies from being captured into a graph. A compaction holds it from
+    /// planning its copies until they are submitted, and a capture takes it to begin. It is taken
+    /// before the central lock.
     pub(super) copying: LongLock<()>,
     pub(super) clock: Arc<Readings>,
     pub(super) on_pressure: ShortLock<Vec<PressureCallback>>,
@@ -85,7 +86,8 @@ impl<S: ComputeStorage> Shared<S> {
         state.gates.set_recording(recording);
         let (tick, has_allocations) = (state.stock.tick(), state.ledger.live().count > 0);
         drop(state);
-        // Allocations that an earlier stream has left keep the protection that they had.
+        // If an earlier stream of this lane allowed undeclared uses, its remaining allocations
+        // still need fences over the whole device.
         let is_undeclared = has_allocations && central.fences.allows_undeclared_uses(lane);
         central.fences.open(Point { lane, tick }, stream);
         if is_undeclared {
@@ -107,8 +109,9 @@ impl<S: ComputeStorage> Shared<S> {
         Ok(())
     }
 
-    /// Submits work of the manager's own to a lane's stream, with no lock held. If the stream is
-    /// retired meanwhile its last fence may miss that work, so then it is waited for here.
+    /// Submits the manager's own work, such as a copy, to a lane's stream, with no lock held. If
+    /// the stream is retired meanwhile, its last fence may not cover that work, so this then waits
+    /// for it.
     pub(super) fn submit(
         &self,
         lane: u32,
@@ -122,7 +125,9 @@ impl<S: ComputeStorage> Shared<S> {
         self.storage.wait_fence(&self.storage.record_fence(stream)?)
     }
 
-    /// The manager is gone: gives up the cache, and leaves the rest to the handles and the scopes.
+    /// Called when the user drops the last clone of the manager. It releases the cache. The
+    /// remaining handles and scopes keep the shared state alive, and release their memory when they
+    /// end.
     pub(super) fn close(self: &Arc<Self>) {
         let mut central = self.lock();
         central.closed = true;
@@ -149,7 +154,8 @@ impl<S: ComputeStorage> Shared<S> {
 impl<S: ComputeStorage> ManagerHooks for Shared<S> {
     fn service(&self) {
         let mut central = self.lock();
-        // A drop adds one item, so polling two lanes keeps up with any number of them.
+        // A drop queues at most one item, so polling two lanes for each drop keeps the backlog from
+        // growing, however many lanes there are.
         let lanes = if central.closed { usize::MAX } else { 2 };
         central.service_lanes(lanes);
         central.restore_caps();
@@ -157,8 +163,8 @@ impl<S: ComputeStorage> ManagerHooks for Shared<S> {
     }
 
     fn outlive(self: Arc<Self>, scope: &ScopeState) {
-        // A storage that defers releases frees a page that is merely dropped. And what holds a graph's
-        // scope holds the manager too.
+        // Two cases need no survivor. A storage that defers releases frees a page when it is merely
+        // dropped. And the owner of a graph's scope already keeps the shared state alive.
         let frees_dropped_pages =
             self.storage.limits(MemoryKind::DEFAULT).is_ok_and(|limits| limits.defers_release);
         if !frees_dropped_pages && !scope.graph {
@@ -184,7 +190,7 @@ impl<S: ComputeStorage> ManagerHooks for Shared<S> {
 }
 
 impl<S: ComputeStorage> Drop for Shared<S> {
-    /// What cannot be shown to be safe is dropped without being released.
+    /// Releases what is left. A page that work may still touch is dropped without being released.
     fn drop(&mut self) {
         let mut central = self.lock();
         if central.trim().is_err() {
@@ -194,7 +200,8 @@ impl<S: ComputeStorage> Drop for Shared<S> {
     }
 }
 
-/// The central lock. Callbacks that came due while it was held run when it is dropped.
+/// The guard of the central lock. Callbacks that became due while the lock was held run after it is
+/// released.
 pub(super) struct Locked<'a, S: ComputeStorage> {
     pub(super) shared: &'a Shared<S>,
     /// `None` only within `unlocked`.

@@ -10,7 +10,7 @@ pub(super) struct SleepState {
     is_asleep: bool,
     /// A thread is within one of the two.
     is_changing: bool,
-    /// It has listed frames, so none may be released.
+    /// The sleep or wake has made its list of frames, so no frame may be released.
     has_listed: bool,
     /// The point after its last copy, unless that is known to have passed.
     last_copy: Option<Point>,

@@ -1,4 +1,5 @@
-//! What a scope keeps of a manager that it outlives, so that the scope's memory is released when it ends.
+//! Keeps a dropped manager's shared state alive in a scope that outlives it, so that the scope's
+//! memory is released when the scope ends.
 
 use core::mem::ManuallyDrop;
 
@@ -6,8 +7,8 @@ use crate::storage::ComputeStorage;
 use crate::stream::ManagerHooks;
 use crate::sync::Arc;
 
-/// A scope can end on any thread, but a storage need not be thread-safe. Where the host cannot be used on
-/// the thread that drops this, it is leaked.
+/// A scope can end on any thread, but a storage need not be thread-safe. If this is dropped on a
+/// thread that may not use the storage, the shared state is leaked.
 pub(super) struct Survivor {
     manager: ManuallyDrop<Arc<dyn ManagerHooks>>,
     any_thread: bool,
@@ -15,11 +16,11 @@ pub(super) struct Survivor {
     thread: std::thread::ThreadId,
 }
 
-// SAFETY: only the drop touches the host, and it first checks that this thread may.
+// SAFETY: only the drop touches the manager, and it first checks that this thread may.
 unsafe impl Send for Survivor {}
 
 impl Survivor {
-    /// `host` is the manager of an `S`.
+    /// `manager` must be a manager over the storage type `S`.
     pub(super) fn new<S: ComputeStorage>(manager: Arc<dyn ManagerHooks>) -> Self {
         Self {
             manager: ManuallyDrop::new(manager),

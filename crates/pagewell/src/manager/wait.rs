@@ -13,11 +13,13 @@ use crate::storage::{ComputeStorage, StorageError};
 /// What a request must wait for before it is tried again.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Wait {
-    /// A point of another stream, whose memory it could then take. If the wait fails, it goes without.
+    /// Wait for another stream to pass a point, in order to take its memory. If the wait fails, the
+    /// request goes on without that memory.
     Donor(Point),
-    /// What is in flight, in order to stay within the target. If the wait fails, growing is still correct.
+    /// Wait for freed memory that is in flight, in order to stay within the target. If the wait
+    /// fails, the pool grows instead.
     Room,
-    /// What is in flight, since memory has been refused.
+    /// Wait for freed memory that is in flight, because memory has been refused.
     InFlight,
     /// The release of all that is cached.
     Trim,
@@ -25,12 +27,13 @@ pub(super) enum Wait {
     Nothing,
 }
 
-/// What both ways of waiting are made of.
+/// The helpers that the blocking and the async waits share.
 impl<S: ComputeStorage> Central<S> {
     /// The points that anything freed is waiting for.
     fn points_in_flight(&mut self) -> Vec<Point> {
         let mut ticks = self.backlog.latest_ticks();
-        // An encoder that has been submitted is seen to be done only after a wait.
+        // The storage may learn that an encoder was submitted only when its work completes, so also
+        // wait for all the work of the lanes that have one.
         let lanes: Vec<u32> = self.lanes_with_encoders().collect();
         ticks.extend(
             lanes.into_iter().map(|lane| (lane, self.lanes[lane].lock().stock.next_tick())),
@@ -79,7 +82,7 @@ impl<S: ComputeStorage> Central<S> {
         points.find(|&&point| !self.fences.is_done(point)).copied()
     }
 
-    /// Releases the departures that the storage can take under their work.
+    /// Releases the departures whose storage keeps the memory itself until the work on it is done.
     fn release_early(&mut self) {
         let is_early = |item: &Deferred| {
             matches!(*item, Deferred::Release { pool, ticket, .. }
@@ -97,8 +100,10 @@ impl<S: ComputeStorage> Central<S> {
         }
     }
 
-    /// Evicts everything and returns true, at the first call of a trim and whenever a loan has gone
-    /// back since the last, which may have left its page idle, or a growable buffer has left its frames.
+    /// One round of a trim: evicts everything if there may be something to evict, and returns true
+    /// if so. That holds in the first round. It holds again if a loan has gone back since the last
+    /// round, which may have left the lender's page idle, or if a growable buffer has left cached
+    /// frames.
     fn evict_for_trim(&mut self, lent_at_last_call: &mut Option<u64>) -> bool {
         let lent = self.tally(None).lent;
         let due = lent_at_last_call.replace(lent).is_none_or(|before| lent < before)
@@ -119,7 +124,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
         self.service();
     }
 
-    /// Unless `may_wait`, it does what it can without waiting.
+    /// Carries out a wait. If `may_wait` is false, it does only what needs no blocking.
     pub(super) fn wait(&mut self, wait: Wait, may_wait: bool) -> Result<(), StorageError> {
         self.ration = None;
         match wait {
@@ -134,13 +139,15 @@ impl<S: ComputeStorage> Locked<'_, S> {
                 self.progress();
             }
         }
-        // Adopted memory, and what the runtime caches for a page, go once the lock is dropped.
+        // Drop the lock for a moment, so that the owners of adopted memory are dropped and the
+        // `on_release` callbacks run. Both may free memory on the device.
         self.unlocked(|_| ());
         Ok(())
     }
 
-    /// Waits for the submitted work that anything freed is waiting for, and finishes it. That frees
-    /// blocks, which may empty pages, so the caller restores the caps.
+    /// Waits for all the submitted work that freed memory is waiting for, and then frees or
+    /// releases that memory. Pages may become idle as a result, so the caller must restore the
+    /// caps.
     pub(super) fn drain(&mut self) -> Result<(), StorageError> {
         if !self.awaits_device() {
             return Ok(());
@@ -167,8 +174,9 @@ impl<S: ComputeStorage> Locked<'_, S> {
         self.note_wait(&milestone, outcome)
     }
 
-    /// Waits for the work on the imports that have been dropped, and closes them. The process that shared
-    /// one cannot have its memory back until then, and this process may never call the manager again.
+    /// Waits for the work on dropped imports, and closes them. This cannot be left for later: the
+    /// exporting process gets its memory back only then, and this process may never call the
+    /// manager again.
     pub(super) fn close_imports(&mut self) {
         while let Some(point) = self.point_before_import()
             && self.wait_for(point).is_ok()
@@ -197,7 +205,8 @@ impl<S: ComputeStorage> Locked<'_, S> {
     }
 }
 
-/// The same as futures. Each can be dropped at any `await`, where it holds no lock and the caps hold.
+/// The async forms of the waits. Each future can be dropped at any `await`, because there it holds
+/// no lock and the caps have been restored.
 impl<S: ComputeStorage> Shared<S> {
     pub(super) async fn wait_async(&self, wait: Wait) -> Result<(), StorageError> {
         match wait {

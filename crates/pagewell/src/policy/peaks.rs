@@ -2,10 +2,11 @@
 
 use alloc::vec::Vec;
 
-/// A peak that is forgotten after two periods in which it was not reached.
+/// A peak that is forgotten after two periods in which it was not reached. A period ends with each
+/// cleanup pass that evicts something.
 #[derive(Clone, Copy, Debug, Default)]
 struct Peak {
-    /// Over this period and the one before.
+    /// The highest value in this period and the one before.
     recent: u64,
     this_period: u64,
 }
@@ -44,7 +45,8 @@ impl Peaks {
         self.device.observe(needed);
     }
 
-    /// Notes a lane's live bytes: the most since it was last observed, and those that it has now.
+    /// Notes a lane's live bytes: `most` is their peak since the lane was last observed, and `now`
+    /// is their present value.
     pub(super) fn observe_lane(&mut self, lane: u32, most: u64, now: u64) {
         if self.lanes.len() <= lane as usize {
             self.lanes.resize(lane as usize + 1, Default::default());

@@ -1,10 +1,10 @@
-//! When a pool's next cleanup pass is due.
+//! When a pool's next cleanup pass is due, and how much releasing one request may do.
 
 use core::time::Duration;
 
 use crate::config::Period;
 
-/// The automatic period, in reserves: where it starts, and how far it backs off.
+/// The shortest and longest automatic period, counted in reserves. It starts at the shortest.
 const FIRST_PERIOD: u64 = 1 << 15;
 const LONGEST_PERIOD: u64 = 1 << 22;
 
@@ -20,12 +20,13 @@ pub(crate) const RELEASE_RATION: u64 = 128;
 #[derive(Debug)]
 pub(crate) struct Schedule {
     period: Period,
-    /// The automatic period as it stands.
+    /// The present length of the automatic period, in reserves.
     automatic: u64,
     /// The reserves, and the time, at the last pass.
     reserves: u64,
     time: Duration,
-    /// The bytes that the last pass to give anything up took away, and the bytes added since.
+    /// The bytes that the latest sweep evicted, and the bytes by which the pool has grown since. A
+    /// pass that evicts nothing resets them only if the pool has not grown.
     swept: u64,
     regrown: u64,
 }
@@ -35,7 +36,8 @@ impl Schedule {
         Self { period, automatic: FIRST_PERIOD, reserves, time, swept: 0, regrown: 0 }
     }
 
-    /// A pass has given up `swept` bytes. Each pass brings a long period a little way back down.
+    /// Notes a pass that evicted `swept` bytes. Every pass shortens the automatic period by an
+    /// eighth, so a period that has backed off returns gradually to `FIRST_PERIOD`.
     pub(crate) fn note_pass(&mut self, reserves: u64, time: Duration, swept: u64) {
         self.reserves = reserves;
         self.time = time;
@@ -46,8 +48,11 @@ impl Schedule {
         }
     }
 
-    /// The pool grew. If the last pass took memory away, passes come too often for this workload. But if the
-    /// pool gains far more than that pass took, this is new work, of which the period knows nothing.
+    /// Notes that the pool grew by `bytes`.
+    ///
+    /// Growth after a sweep suggests that the sweep evicted memory which was still needed, so the
+    /// period becomes four times as long. But if the pool grows by more than twice what was swept,
+    /// the workload has changed, and the period starts again from `FIRST_PERIOD`.
     pub(crate) fn note_growth(&mut self, bytes: u64) {
         if self.swept > 0 && self.regrown == 0 {
             self.automatic = (self.automatic * 4).min(LONGEST_PERIOD);

@@ -1,6 +1,7 @@
-//! Every kind of pool in one type, so that a hit on a built-in pool is no indirect call.
+//! An enum of all pool types, so that a hit on a built-in pool needs no indirect call.
 //!
-//! It also has the abilities that only some pools have. A pool without one says so in the result.
+//! It also exposes the operations that only some pools support, such as splitting a block. For the
+//! other pools these return `None` or false, or do nothing.
 
 use alloc::string::String;
 use alloc::vec::Vec;
@@ -10,10 +11,11 @@ use super::{
     SlicedPool,
 };
 
-/// A block of a custom pool may serve a request of its scope that is this many times smaller.
+/// In a custom pool, a scope may reuse a dropped block for a request that is up to this many times
+/// smaller than the block.
 const CUSTOM_BORROW: f64 = 2.0;
 
-/// It has a tag of its own, which a hit reads faster than one that is hidden in a field.
+/// `repr(u8)` gives the enum an explicit tag, which a hit reads faster than a niche in a field.
 #[repr(u8)]
 pub(crate) enum AnyPool {
     Sliced(SlicedPool),
@@ -24,7 +26,8 @@ pub(crate) enum AnyPool {
     Custom(Guarded),
 }
 
-/// Calls a pool of pages as a `MemoryPool`, and the virtual pool in its own way.
+/// Dispatches to a pool: `$call` for those that implement `MemoryPool`, and `$otherwise` for the
+/// virtual pool, which does not.
 macro_rules! each {
     ($any:expr, $pool:ident => $call:expr, $range:pat => $otherwise:expr) => {
         match $any {
@@ -45,7 +48,8 @@ impl AnyPool {
         each!(self, pool => pool.reserve(size), range => range.reserve(size))
     }
 
-    /// Like `reserve`, and writes the block where it is to stay, which saves a hit a slow copy.
+    /// Like `reserve`, but writes the block straight into its destination, which saves a hit a
+    /// copy.
     #[inline(always)]
     pub(crate) fn reserve_into(&mut self, size: u64, block: &mut Block) -> Option<()> {
         each!(self, pool => *block = pool.reserve(size)?, range => *block = range.reserve(size)?);
@@ -71,7 +75,7 @@ impl AnyPool {
         each!(self, pool => pool.largest_free_range(), range => range.largest_hole())
     }
 
-    /// A range is shared, so its backing checks it.
+    /// The virtual pool's range is shared by all lanes, so its backing validates it instead.
     pub(crate) fn validate(&self) -> Result<(), String> {
         each!(self, pool => pool.validate(), _ => Ok(()))
     }
@@ -88,7 +92,7 @@ impl AnyPool {
         each!(self, pool => pool.remove_page(page), _ => unreachable!("{HAS_NO_PAGES}"))
     }
 
-    /// The way to the range that all lanes share, if the pool is one.
+    /// The lane's handle to the shared range, if this is a virtual pool.
     pub(crate) fn range(&self) -> Option<&RangeHandle> {
         if let Self::Virtual(range) = self { Some(range) } else { None }
     }
@@ -106,8 +110,11 @@ impl AnyPool {
         if let Self::Sliced(pool) = self { pool.index.splits_and_merges() } else { (0, 0) }
     }
 
-    /// An empty instance that places requests as this one does, whose pages will be blocks of this
-    /// one. A custom pool is only ever given the pages that it asks for, so its blocks go whole.
+    /// Makes the empty pool in which a scope keeps its dropped blocks, as if they were pages. It
+    /// places requests by the same rules as this pool.
+    ///
+    /// A custom pool may be given only the pages that it asks for, so an exclusive pool stands in
+    /// for it, and reuses each block whole.
     pub(crate) fn nested(&self) -> Self {
         match self {
             Self::Sliced(_) | Self::Virtual(_) => Self::Sliced(SlicedPool::without_size_rule()),
@@ -154,7 +161,8 @@ impl AnyPool {
         if let Self::Sliced(pool) = self { pool.index.with_holes(block) } else { block }
     }
 
-    /// Grows a block into the hole before it, and then into the one after it as far as `size` bytes.
+    /// Extends a block over the whole hole before it. If the block is still shorter than `size`, it
+    /// also takes what it lacks from the hole after it.
     pub(crate) fn widen(&mut self, block: Block, size: u64) -> Block {
         if let Self::Sliced(pool) = self { pool.index.widen(block, size) } else { block }
     }
@@ -164,20 +172,23 @@ impl AnyPool {
         matches!(self, Self::Sliced(pool) if pool.has_tighter_hole(block, size))
     }
 
-    /// Whether `free` bytes of a page are all of it, and too many for a request of `size` to pin.
+    /// Whether a request of `size` should stay out of `page`, which has `free` contiguous free
+    /// bytes. That is so if the page is wholly free and much larger than the request, which would
+    /// pin it.
     pub(crate) fn is_oversized(&self, page: u32, free: u64, size: u64) -> bool {
         matches!(self, Self::Sliced(pool) if pool.is_oversized(page, free, size))
     }
 
-    /// Makes sure that `reserve` finds a hole of `size` if there is one, however long that takes.
+    /// Makes sure that the next `reserve` finds a hole of `size` if one exists. A normal search
+    /// gives up after a fixed number of holes.
     pub(crate) fn search_fully(&mut self, size: u64) {
         if let Self::Sliced(pool) = self {
             pool.index.promote(0, size);
         }
     }
 
-    /// Lets requests of `size` use an empty page that was kept from them as too large. Returns
-    /// false if there is none.
+    /// Lifts the size rule from one empty page that has room for `size` but was too large for it.
+    /// Returns false if there is no such page.
     pub(crate) fn open_oversized(&mut self, size: u64) -> bool {
         if let Self::Sliced(pool) = self { pool.open_oversized(size) } else { false }
     }
@@ -192,7 +203,8 @@ impl AnyPool {
         matches!(self, Self::Sliced(pool) if !pool.has_fixed_pages())
     }
 
-    /// Takes every hole of a page, so that nothing is placed there until the blocks are freed.
+    /// Reserves every hole of a page, so that nothing is placed there until the returned blocks are
+    /// freed.
     pub(crate) fn take_holes(&mut self, page: u32) -> Vec<Block> {
         if let Self::Sliced(pool) = self { pool.take_holes(page) } else { Vec::new() }
     }

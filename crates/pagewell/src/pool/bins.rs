@@ -12,13 +12,15 @@ const STEP_BITS: u32 = 5;
 const BINS: usize = 2048;
 const WORDS: usize = BINS / 64;
 
-/// The end of a list. Entry zero of a table is a dummy, so links to it can be written freely.
+/// The end of a list. Entry zero of each table is a dummy, so code can write to the links of `NONE`
+/// without checking for it.
 pub(super) const NONE: u32 = 0;
 
 /// The bin that holds `size`, which is from 1 to 2^62. A later bin holds only larger sizes.
 #[inline(always)]
 pub(super) fn bin_of(size: u64) -> usize {
-    // A float is a logarithm: its exponent gives the doubling, and its first bits the step.
+    // The bits of a float approximate its logarithm: the exponent gives the power of two, and the
+    // top bits of the mantissa give the step within it.
     let bin =
         |size: i64| ((size as f64).to_bits() >> (f64::MANTISSA_DIGITS - 1 - STEP_BITS)) as usize;
     bin(size as i64).wrapping_sub(bin(1)) % BINS
@@ -29,7 +31,7 @@ pub(super) fn bin_of(size: u64) -> usize {
 pub(super) fn round_to_step(size: u64, steps: u64) -> u64 {
     let base = 1 << size.max(1).ilog2();
     let past_base = size.max(1) - base;
-    // A division takes as long as the rest of a hit.
+    // Avoid the division where possible, since it takes as long as the rest of a hit.
     if steps.is_power_of_two() {
         return base + align_up(past_base, (base >> steps.ilog2()).max(1));
     }
@@ -65,7 +67,7 @@ impl Bins {
         self.summary |= 1 << (bin / 64);
     }
 
-    /// `bin` must be occupied.
+    /// Marks `bin` as unoccupied if `empty` is true, without a branch. `bin` must be occupied.
     #[inline(always)]
     pub(super) fn vacate_if(&mut self, bin: usize, empty: bool) {
         let bin = bin % BINS;
@@ -74,7 +76,7 @@ impl Bins {
         self.summary ^= u64::from(*word == 0) << (bin / 64);
     }
 
-    /// Makes `entry` the head of the list in `bin`, and returns the one before.
+    /// Makes `entry` the head of the list in `bin`, and returns the previous head.
     #[inline(always)]
     pub(super) fn push(&mut self, bin: usize, entry: u32) -> u32 {
         self.occupy(bin);

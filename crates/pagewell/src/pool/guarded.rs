@@ -1,4 +1,4 @@
-//! A pool from outside the crate, kept from harming the manager.
+//! Wraps a custom pool, so that its bugs cannot corrupt the manager.
 
 use alloc::boxed::Box;
 use alloc::format;
@@ -8,11 +8,12 @@ use alloc::vec::Vec;
 use super::{Block, DirectPool, MemoryPool, Need, Page};
 use crate::sync::contain;
 
-/// Catches the pool's panics and checks its blocks. After either failure the pool is called no
-/// more; the manager's own accounts still free its pages.
+/// Catches a custom pool's panics, and checks the blocks that it returns. After a panic or a bad
+/// block, the pool is never called again. Its pages are still released, because the manager counts
+/// their users itself.
 pub(crate) struct Guarded {
     pool: Box<dyn MemoryPool>,
-    /// The size of each page by key, or zero where there is none, and its bytes in no block.
+    /// By page key: the size of the page and its free bytes. Both are zero for an unused key.
     pages: Vec<(u64, u64)>,
     alignment: u64,
     /// The storage does not let allocations share a page.

@@ -21,7 +21,8 @@ use crate::slab::room_to_add;
 /// How many pages of the request's own bucket are tried before a larger bucket is.
 const PROBES: usize = 8;
 
-/// A page that is free. It is packed, since there is room for one for each allocation.
+/// A free page. The struct is packed because the rings reserve one entry for every page, and these
+/// pools have a page for every allocation.
 #[derive(Clone, Copy, Debug)]
 #[repr(C, packed(4))]
 struct Free {
@@ -35,7 +36,7 @@ struct Ring {
     free: VecDeque<Free>,
     /// The pages of the bucket, free or not.
     pages: usize,
-    /// No page of the bucket is outside these sizes.
+    /// Bounds on the sizes of the bucket's pages.
     smallest: u64,
     largest: u64,
     /// `None` for a bucket of one exact size.
@@ -51,10 +52,10 @@ pub(super) struct Rings {
     spare: Vec<u32>,
     /// The ring of each bin. A bin is occupied while its ring has a free page.
     bins: Box<Bins>,
-    /// The ring of each size from `exact_from` up, where sizes must match exactly.
+    /// For a pool that matches sizes exactly: the ring of each size from `exact_from` up.
     exact: HashMap<u64, u32>,
-    /// Smaller pages are in `bins` even so. They were cut short of the smallest class, to a size
-    /// that no request names.
+    /// Pages below this size are in `bins` even in a pool of exact sizes. A lack of memory cut them
+    /// short of the smallest class, so no request would look up their exact size.
     exact_from: u64,
     /// The size and number of the preallocated pages, which serve any request that fits.
     preallocated: (u64, u32),
@@ -155,8 +156,8 @@ impl Rings {
         ring.free.push_back(Free { size: block.size, key: block.page });
     }
 
-    /// Finds a page of `size..=largest` bytes, the newest of the lowest bucket that has one, and returns
-    /// the ring to `take` it from.
+    /// Finds a page of `size..=largest` bytes, preferring the lowest bucket and the newest page in
+    /// it. Returns the ring, from which `take` then gets that page.
     #[inline(always)]
     pub(super) fn find(&mut self, size: u64, largest: u64) -> Option<u32> {
         let id = if size < self.exact_from {

@@ -73,11 +73,12 @@ impl SizeClassPool {
         align_up(class, self.alignment).clamp(self.smallest, self.largest)
     }
 
-    /// Finds a page of the request's class, where that is more than it may borrow.
+    /// Searches again with the request rounded up to its class, which may be larger than `borrow`
+    /// alone allows.
     fn find_by_class(&mut self, size: u64) -> Option<u32> {
         let class = self.class_of(size);
         let largest = self.borrow.times(size).max(class);
-        // A page is short of its class where the storage's or the budget's limit cut it.
+        // A page may be smaller than its class, if the storage or the limit had no room for more.
         self.rings.find(class, largest).or_else(|| self.rings.find(size, largest))
     }
 }

@@ -8,17 +8,18 @@ use super::index::RangeIndex;
 use super::rings::Factor;
 use super::{Block, MemoryPool, Need, Page};
 
-/// A request does not open an empty page of more than this many halves of the page that it would
-/// be given: it would pin the large page, which could otherwise go back.
+/// A request does not use an empty page that is more than this many times the size of the page that
+/// it would otherwise get. It would pin the large page, which could be released instead.
 const MAX_OVERSIZE: Factor = Factor::new(2.5);
-/// How many holes are tried after one that a request may not open.
+/// How many more holes are tried when the best one is an empty page that is too large.
 const PROBES: usize = 32;
 /// Pages sized to demand come in this many sizes to a doubling, so a slightly larger request fits.
 const STEPS: u64 = 32;
-/// The first shared page. Later ones grow with those before them, up to its `shared_page`.
+/// The size of the first page that small requests share. Each later one is about as large as all
+/// the earlier ones together, up to the pool's `shared_page`.
 const FIRST_PAGE: u64 = 64 << 10;
-/// In a pool that scales, a shared page may be one part in this many of the pool. That is the most
-/// that its unused end wastes, and as much as a page of its own loses to rounding.
+/// In a pool that scales, a shared page is at most the pool's size divided by this. Its unused end
+/// then wastes no larger a fraction than rounding to `STEPS` does for a large request.
 const SHARED_PAGES: u64 = STEPS;
 
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +27,7 @@ struct Entry {
     first_node: u32,
     /// Any request may use it, however small.
     open: bool,
-    /// It was no larger than a shared page when it came.
+    /// The page was no larger than `shared_page` when it was added.
     shared: bool,
     size: u64,
 }
@@ -40,13 +41,13 @@ pub(crate) struct SlicedPool {
     /// The bytes of all pages, and of those that are `shared`.
     bytes: u64,
     shared_bytes: u64,
-    /// No preallocated page has a key as high as this.
+    /// Every preallocated page has a key below this.
     preallocated: usize,
     /// The size of the pages that smaller requests share.
     shared_page: u64,
-    /// Every shared page has that size, from the first on.
+    /// Every shared page has the size `shared_page`, including the first.
     fixed: bool,
-    /// If `shared_page` follows the size of the pool, the least that it is.
+    /// If `shared_page` scales with the size of the pool, its minimum.
     scales_from: Option<u64>,
 }
 
@@ -90,7 +91,8 @@ impl SlicedPool {
         MAX_OVERSIZE.times(size.max(self.shared_page))
     }
 
-    /// Takes every hole of a page, so that nothing is placed there until the blocks are freed.
+    /// Reserves every hole of a page, so that nothing is placed there until the returned blocks are
+    /// freed.
     pub(super) fn take_holes(&mut self, page: u32) -> Vec<Block> {
         let holes: Vec<_> =
             self.index.holes_of_page(self.pages[page as usize].first_node).collect();
@@ -103,7 +105,8 @@ impl SlicedPool {
         page.map(|(page, _)| self.pages[page as usize].open = true).is_some()
     }
 
-    /// Whether `free` bytes of a page are all of it, and too many for a request of `size` to pin.
+    /// Whether a request of `size` should stay out of `page`, which has `free` contiguous free
+    /// bytes. See `MAX_OVERSIZE`.
     #[inline(always)]
     pub(super) fn is_oversized(&self, page: u32, free: u64, size: u64) -> bool {
         free > self.largest_page_for(size)
@@ -121,8 +124,8 @@ impl SlicedPool {
         if self.admits(hole, size) { Some(hole) } else { self.find_admitted(size) }
     }
 
-    /// Whether `reserve` would cut `size` bytes from a hole that is smaller than `block` and the holes
-    /// beside it, and is not one of those.
+    /// Whether the pool has a hole elsewhere that fits `size` more tightly than `block` does,
+    /// counting the holes beside `block` as part of it.
     pub(super) fn has_tighter_hole(&self, block: Block, size: u64) -> bool {
         self.find(size).is_some_and(|hole| {
             !self.index.neighbours(block.token).contains(&hole)
@@ -130,7 +133,8 @@ impl SlicedPool {
         })
     }
 
-    /// The best hole was an oversized page, so tries the next few, and then the preallocated pages.
+    /// Goes on with a search whose best hole was an oversized page. It tries the next few holes,
+    /// and then the preallocated pages.
     #[inline(never)]
     fn find_admitted(&self, size: u64) -> Option<u32> {
         let near = self.index.holes(0, size).take(PROBES).find(|hole| self.admits(hole.node, size));

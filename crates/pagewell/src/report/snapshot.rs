@@ -54,7 +54,8 @@ impl<S: ComputeStorage> View<'_, S> {
                 }
             }
         }
-        // Hits go on meanwhile, and only ever widen their lanes' spans. So spans that are read last hold every block.
+        // Hits on other threads go on during the snapshot, but they never shrink a span. Reading
+        // the spans last therefore ensures that every listed block lies in one.
         for &pool in &listed {
             let spans = self.pools.backing(pool).shared_spans(self.device);
             spans.into_iter().for_each(|span| list(pool, span));

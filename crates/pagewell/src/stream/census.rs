@@ -1,4 +1,5 @@
-//! The totals of all lanes. Taking them costs time only for the lanes that have changed.
+//! The census: the totals of the counters of all lanes. An update reads only the lanes that have
+//! changed since the last one.
 
 use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
@@ -11,7 +12,8 @@ use super::state::LaneState;
 struct Totals {
     now: Tally,
     peak: Level,
-    /// Within `take`: the level before, plus each lane's own rise.
+    /// Used within `take`: the level at the last census, plus the rise of each lane since. It is an
+    /// upper bound on the peak in between.
     bound: Level,
 }
 
@@ -19,7 +21,8 @@ struct Totals {
 pub(crate) struct Census {
     all: Totals,
     pools: Vec<Totals>,
-    /// The lanes on which something waits for a scope. They are not told when one ends.
+    /// The lanes on which some block waits for a scope. A scope does not notify lanes when it ends,
+    /// so the manager checks these.
     with_scopes: BTreeSet<u32>,
 }
 
@@ -28,10 +31,11 @@ impl Census {
         self.pools.push(Totals::default());
     }
 
-    /// Brings the totals up to date, and shows `visit` each lane that has changed.
+    /// Brings the totals up to date, and calls `visit` for each lane that has changed.
     ///
-    /// Returns a number of bytes that were live at one moment since the last call. It is the peak
-    /// if one lane has changed; with more, their peaks may have come at different times.
+    /// Returns a lower bound on the peak of live bytes since the last call. It is exact if only one
+    /// lane has changed. If several have, their peaks may have come at different times, so it takes
+    /// one lane at its peak and the others at their lowest.
     pub(crate) fn take<R>(
         &mut self,
         lanes: &Lanes<R>,
@@ -76,7 +80,8 @@ impl Census {
         &pool.map_or(&self.all, |pool| &self.pools[pool]).now
     }
 
-    /// No less than the true peak: between two censuses, the lanes' own peaks are added up.
+    /// An upper bound on the peak. It adds up the peaks that the lanes reached between two
+    /// censuses.
     pub(crate) fn peak(&self, pool: Option<usize>) -> Level {
         pool.map_or(&self.all, |pool| &self.pools[pool]).peak
     }

@@ -1,5 +1,8 @@
-//! What closes a lane's fast paths, and sends a reserve or a free to the manager: cleanup, caps,
-//! locks, captures, recording, sleep, and the end of the manager.
+//! Decides when a lane's reserves and frees must leave their fast paths.
+//!
+//! The reasons are a cleanup pass that may be due, a cap, a locked page, a capture, a recording, a
+//! sleep, and a manager that has been dropped. They are folded into one field for reserves and one
+//! for frees, so that each fast path makes a single check.
 
 use core::time::Duration;
 
@@ -20,7 +23,8 @@ pub(crate) enum Visit {
 
 #[derive(Debug, Default)]
 pub(crate) struct Gates {
-    /// From this many reserves on, the fast path is closed. Zero while it is closed to all.
+    /// A reserve takes the slow path once the lane's count of reserves has reached this. Zero sends
+    /// every reserve there.
     slow_from: u64,
     /// Every free takes the slow path.
     watched: bool,
@@ -34,14 +38,15 @@ pub(crate) struct Gates {
     recording: bool,
     asleep: bool,
     closed: bool,
-    /// What the stock was last seen to have: a capture, locked pages, and an instance with an allowance.
+    /// Copied from the stock by `follow`: whether the lane is in a capture, has locked pages, and
+    /// has an instance with an allowance.
     capturing: bool,
     has_locks: bool,
     has_capped_pool: bool,
 }
 
 impl Gates {
-    /// Whether a reserve may take the fast path, after so many others.
+    /// Whether the next reserve may take the fast path. `reserves` is the lane's count so far.
     #[inline(always)]
     pub(super) fn admits(&self, reserves: u64) -> bool {
         reserves < self.slow_from
@@ -52,19 +57,21 @@ impl Gates {
         self.watched
     }
 
-    /// Asks the lane to see whether a cleanup pass is due, at a count of reserves or at a time.
+    /// Schedules a *visit*: at this count of reserves, or at the deadline, the lane asks the
+    /// manager whether a cleanup pass is due.
     pub(super) fn visit_at(&mut self, reserves: u64, deadline: Option<Duration>) {
         self.visit_at = reserves;
         self.deadline = deadline;
         self.refresh();
     }
 
-    /// The manager is busy, so the lane comes back a little later.
+    /// Puts the visit off by a few reserves, because another thread holds the central lock.
     pub(super) fn put_visit_off(&mut self, reserves: u64) {
         self.visit_at(reserves + CLOCK_STRIDE, self.deadline);
     }
 
-    /// When the manager should see whether a cleanup pass is due.
+    /// Says whether this reserve should visit the manager, and schedules the next reading of the
+    /// clock.
     pub(super) fn next_visit(&mut self, reserves: u64) -> Visit {
         if self.admits(reserves) {
             return Visit::Later;
@@ -118,7 +125,8 @@ impl Gates {
         self.refresh();
     }
 
-    /// Takes note of the stock's capture, locks and allowances, after a change to any of them.
+    /// Copies the state of the stock's capture, locks and allowances. Call it after any of them
+    /// changes.
     pub(super) fn follow<R>(&mut self, stock: &Stock<R>) {
         self.capturing = stock.is_capturing();
         self.has_locks = stock.instances().any(|(_, instance)| instance.has_locks());

@@ -11,7 +11,8 @@ pub(crate) struct Level {
 impl Level {
     #[inline]
     pub(super) fn one(len: u64, block: u64) -> Self {
-        // Adopted memory has a block of no bytes: it is counted, but is not ours.
+        // Adopted memory has a block of zero bytes, so it counts as an allocation but adds no
+        // bytes.
         let bytes = len.min(block);
         Self { count: 1, bytes, padding: block - bytes }
     }
@@ -31,8 +32,8 @@ impl Level {
     }
 }
 
-/// A level and its peak. It keeps the distance between them, so that a rise costs a subtraction
-/// and a branch that is seldom taken.
+/// A level and its peak. It stores the distance below the peak in place of the level, so that
+/// adding to it costs only a subtraction and a branch that is seldom taken.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Gauge {
     below_peak: Level,
@@ -56,7 +57,7 @@ impl Gauge {
     pub(super) fn add(&mut self, level: Level) {
         let below = self.below_peak.zip(level, u64::wrapping_sub);
         self.below_peak = below;
-        // A distance that has wrapped is a new peak.
+        // If any distance went negative, the level has passed its peak.
         if ((below.count | below.bytes | below.padding) as i64) < 0 {
             self.raise_peak();
         }
@@ -74,7 +75,8 @@ impl Gauge {
         self.below_peak = self.below_peak.zip(level, |a, b| a + b);
     }
 
-    /// Starts a new interval, and returns how far the last one rose above its start.
+    /// Starts a new interval between censuses. Returns how far the peak of the last interval was
+    /// above the level at its start.
     #[inline]
     pub(super) fn take_rise(&mut self) -> Level {
         let (rise, now) = (self.peak.zip(self.counted, |a, b| a - b), self.now());

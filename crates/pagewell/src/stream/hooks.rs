@@ -1,17 +1,20 @@
-//! The way from a lane back to the manager, which lanes do not import.
+//! The calls from a lane back into the manager. They go through a trait, so that this module need
+//! not import the manager.
 
 use crate::error::Error;
 use crate::request::StreamId;
 use crate::scope::ScopeState;
 use crate::sync::{Arc, Weak};
 
-/// What a lane's handles need of the manager. It is called with no lock held.
+/// What a handle needs from its manager. The methods are called with no lock held.
 pub(crate) trait ManagerHooks {
     /// Collects what lanes have handed over, and restores the caps.
     fn service(&self);
-    /// The manager is gone, and `scope` uses its memory. Has the scope keep the host until it ends.
+    /// Called when `scope` uses memory of a manager that the user has dropped. The scope then keeps
+    /// the manager's shared state alive until it ends.
     fn outlive(self: Arc<Self>, _scope: &ScopeState) {}
-    /// The graph that a stream is capturing, if it is, or an error if there is no such stream.
+    /// The scope of the graph that `stream` is capturing, if any. It fails if the stream is
+    /// unknown.
     fn capture_of(&self, stream: StreamId) -> Result<Option<Arc<ScopeState>>, Error>;
     fn record_free(&self, _id: u64) {}
     fn record_use(&self, _id: u64, _lane: u32) {}
@@ -19,12 +22,13 @@ pub(crate) trait ManagerHooks {
 
 pub(crate) struct ManagerRef {
     pub(super) weak: Weak<dyn ManagerHooks>,
-    /// Once the manager is gone, this keeps the host for the claims that are left.
+    /// Set once the user has dropped the manager. It keeps the shared state alive until the lane's
+    /// last claim ends.
     pub(super) strong: Option<Arc<dyn ManagerHooks>>,
 }
 
-// SAFETY: a lane is reached only through its host, and through public types that are `Send` and
-// `Sync` exactly where the host is.
+// SAFETY: a lane is reached only through its manager, and through public types that are `Send` and
+// `Sync` exactly where the manager is.
 unsafe impl Send for ManagerRef {}
 
 impl ManagerRef {
@@ -35,7 +39,8 @@ impl ManagerRef {
 
 /// What a drop leaves to do once the lane's lock is released.
 pub(super) struct AfterDrop {
-    /// Taken under the lock, so the lane outlives this work even if the manager is dropped.
+    /// This reference is taken under the lane's lock, so the lane stays alive for this work even if
+    /// another thread drops the manager meanwhile.
     pub(super) manager: Arc<dyn ManagerHooks>,
     pub(super) record: Option<u64>,
     pub(super) service: bool,

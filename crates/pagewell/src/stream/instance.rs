@@ -1,7 +1,7 @@
 //! One pool on one stream, with the accounts that are kept for it.
 //!
-//! `owned` = live + padding + pending + lent + free. An instance of the virtual pool owns nothing: its one page
-//! is an address range that all lanes share.
+//! The accounts add up: `owned` = live + padding + pending + lent + free. An instance of the
+//! virtual pool owns no bytes, because its one page is an address range that all lanes share.
 
 use alloc::string::String;
 use alloc::vec::Vec;
@@ -20,20 +20,22 @@ pub(crate) struct PageEntry<R> {
     pub(crate) id: PageId,
     pub(crate) size: u64,
     pub(crate) resource: R,
-    /// Where the page starts in its resource. Only a part of another page starts past zero.
+    /// Where the page starts in its resource. It is not zero for a loan, or for memory opened from
+    /// another process.
     pub(crate) start: u64,
     /// The low bits of the resource's address, for alignment.
     pub(crate) address: u32,
-    /// What the backing knows the page by.
+    /// The key by which the backing identifies the page.
     pub(crate) ticket: u32,
     pub(crate) preallocated: bool,
     /// It leaves the pool as soon as it is idle.
     pub(crate) single_use: bool,
-    /// Parts of it are, or were, pages of other instances.
+    /// The page is a loan, or has had holes lent out, so other lanes may have parts with the same
+    /// id.
     pub(crate) shared: bool,
     /// The lane's tick when the page last became idle.
     freed_at: u64,
-    /// Blocks and locks. With none the page is idle.
+    /// The number of blocks and locks in the page. At zero the page is idle.
     users: u32,
     older: u32,
     newer: u32,
@@ -93,19 +95,23 @@ pub(crate) struct Instance<R> {
     pages: Slab<PageEntry<R>>,
     oldest: u32,
     newest: u32,
-    /// The bytes and number of idle pages: those that are cached, then the preallocated ones.
+    /// The bytes and number of idle pages: at index 0 the cached ones, and at 1 the preallocated
+    /// ones.
     idle: [(u64, u64); 2],
     owned: u64,
     preallocated_pages: u32,
     /// Bytes of blocks that other instances use as pages.
     lent: u64,
-    /// Its pages can be locked. A range cannot, nor can a page that no pool places blocks in.
+    /// Whether a `MemoryLock` can lock its pages. That is false for a virtual pool, and for the
+    /// pools of whole-page allocations such as adopted memory.
     pub(super) lockable: bool,
-    /// Pages that were idle at this tick are marked.
+    /// The lane's tick at the last cleanup pass. A page that has been idle since then counts as
+    /// marked.
     pub(crate) mark: u64,
     /// This instance's share of its pool's `max_parked`.
     pub(super) allowance: u64,
-    /// A page above this could never be cached under the caps, so it goes at once.
+    /// A page larger than this could never stay cached under the caps, so it is evicted as soon as
+    /// it is idle.
     pub(super) largest_cached: u64,
     /// The key of each locked page, once for each lock.
     locks: Vec<u32>,
@@ -157,7 +163,8 @@ impl<R> Instance<R> {
         }
     }
 
-    /// Counts a user out. Returns true if that left the page idle, and it cannot stay cached.
+    /// Removes one user of a page. Returns true if the page is now idle and may not stay cached, so
+    /// that the caller must evict it.
     #[inline(always)]
     pub(super) fn leave(&mut self, key: u32, tick: u64) -> bool {
         let page = &mut self.pages[key];
@@ -218,17 +225,19 @@ impl<R> Instance<R> {
         entry
     }
 
-    /// Changes the size of a page that is in use, and that its pool does not place blocks in.
+    /// Changes the size of the page of a whole-page allocation, such as a growable buffer.
     pub(super) fn resize_page(&mut self, key: u32, size: u64) {
         self.owned = self.owned + size - core::mem::replace(&mut self.pages[key].size, size);
     }
 
-    /// Has a page that is in use leave the pool as soon as it is idle. A range is never idle.
+    /// Marks a page that is in use to leave the pool as soon as it is idle. This has no effect on a
+    /// virtual pool's range, which is never idle.
     pub(super) fn make_single_use(&mut self, key: u32) {
         self.pages[key].single_use = true;
     }
 
-    /// Makes an address range the one page, which is never idle, or with `None` forgets it.
+    /// Sets or clears the address range that is a virtual pool's only page. It gets one permanent
+    /// user, so that it is never idle.
     pub(crate) fn set_range(&mut self, range: Option<PageEntry<R>>) {
         self.pages = Slab::default();
         self.pool.range_mut().into_iter().for_each(|handle| handle.is_open = range.is_some());
@@ -264,8 +273,8 @@ impl<R> Instance<R> {
         self.idle[0].0
     }
 
-    /// What counts against the instance's allowance. In a range only the backing can tell which frames are
-    /// idle, so all holes count.
+    /// An upper bound on the cached bytes, which is checked against the allowance. In a virtual
+    /// pool only the backing knows which frames are wholly free, so every hole counts.
     pub(super) fn cached_bound(&self) -> u64 {
         self.pool.range().map_or(self.cached(), |range| range.free_bytes())
     }
@@ -283,8 +292,9 @@ impl<R> Instance<R> {
         }
     }
 
-    /// Asks the pool for a block outside the locked pages. Blocks inside them are set aside, in
-    /// doubling sizes so that a large locked page is used up quickly.
+    /// Reserves a block outside the locked pages. A block that the pool returns from a locked page
+    /// is set aside, and the pool is asked again. The size doubles with each try, so that a large
+    /// locked page is used up in few steps.
     pub(super) fn find_unlocked(&mut self, size: u64) -> Option<Block> {
         let mut asked = size;
         loop {
@@ -303,9 +313,11 @@ impl<R> Instance<R> {
         }
     }
 
-    /// Finds a block for `len` bytes that start at a multiple of `align`. `padded` bytes are enough wherever they
-    /// lie. The block has no more than it needs if the pool can split it, or has one that lies just right.
-    /// `tick` is that of the lane's latest free.
+    /// Finds a block that holds `len` bytes starting at a multiple of `align`.
+    ///
+    /// It first tries a block of just `len` bytes, which may happen to be aligned. Otherwise it
+    /// takes `padded` bytes, which are enough at any address, and gives back the unused ends if the
+    /// pool can split blocks. `tick` is the tick of the lane's latest free.
     pub(super) fn find_aligned(
         &mut self,
         (len, align): (u64, u64),
@@ -347,7 +359,7 @@ impl<R> Instance<R> {
         Some(block)
     }
 
-    /// Takes the largest hole that the pool tells of, as a block that counts as a user of its page.
+    /// Reserves the largest hole that the pool reports, and counts the block as a user of its page.
     pub(super) fn take_largest_hole(&mut self) -> Option<Block> {
         let size = Some(self.pool.largest_free_range()).filter(|&size| size > 0)?;
         self.pool.search_fully(size);
@@ -365,7 +377,7 @@ impl<R> Instance<R> {
         self.locks.push(key);
     }
 
-    /// Ends one lock. The caller then lets it `leave` the page.
+    /// Ends one lock on a page. The caller must then call `leave`, since a lock counts as a user.
     pub(super) fn unlock_page(&mut self, key: u32) {
         if let Some(at) = self.locks.iter().rposition(|&locked| locked == key) {
             self.locks.swap_remove(at);

@@ -17,12 +17,13 @@ pub(super) struct Label {
     pub(super) bytes: u64,
 }
 
-/// Number zero is no label; label `n` is at `n - 1`.
+/// Interns labels. Number zero means no label, and label `n` is `entries[n - 1]`.
 #[derive(Debug, Default)]
 pub(super) struct Labels {
     pub(super) entries: Vec<Label>,
     numbers: HashMap<Arc<str>, u16>,
-    /// Once the table is full, where the search for a label with nothing live goes on.
+    /// Once the table is full, labels with no live allocation are replaced. The search for one
+    /// resumes here.
     cursor: usize,
 }
 

@@ -7,14 +7,15 @@ use super::state::LaneState;
 use crate::error::Error;
 use crate::sync::{Arc, AtomicU32, AtomicUsize, Ordering, ShortGuard, ShortLock};
 
-/// The lanes that have changed since the last census: a stack that is linked through them. A lane
-/// joins it at its first change, without waiting, and touches nothing shared after that.
+/// The lanes that have changed since the last census, as a lock-free stack that is linked through
+/// `LaneState::changed`. A lane pushes itself at its first change, with one atomic swap. Its later
+/// changes touch no shared memory until the next census.
 #[derive(Default)]
 pub(super) struct ChangeList {
-    /// The number of the last lane to join, plus one.
+    /// The number of the lane on top of the stack plus one, or zero if the stack is empty.
     head: AtomicU32,
-    /// The latest tick that a census has seen. A lane that joins catches up with it, so that ages
-    /// can be compared across lanes.
+    /// The highest tick that a census has seen on any lane. A lane that joins the list raises its
+    /// own tick to this, so that the ages of pages are roughly comparable across lanes.
     tick: AtomicUsize,
 }
 
@@ -29,7 +30,8 @@ impl ChangeList {
     }
 }
 
-/// Apart from other lanes in the cache, so that their threads do not slow each other.
+/// One stream's memory, behind its lock. The alignment keeps lanes on separate cache lines, which
+/// avoids false sharing between their threads.
 #[repr(align(128))]
 pub(crate) struct Lane<R> {
     state: ShortLock<LaneState<R>>,
@@ -65,7 +67,8 @@ impl<R> Lane<R> {
             .skip_to(state.stock.tick().max(self.changes.tick.load(Ordering::Relaxed) as u64));
     }
 
-    /// Locks the lane for something that changes no counter and no hole.
+    /// Locks the lane without putting it in the change list. The caller may read anything, but must
+    /// change no counter and no hole, because the next census would not see that.
     #[inline]
     pub(crate) fn lock_untracked(&self) -> ShortGuard<'_, LaneState<R>> {
         self.state.lock()
@@ -84,7 +87,7 @@ impl<R> Lane<R> {
         self.lock().hit(serial, pool, size, len)
     }
 
-    /// Locks the lane with room for one more allocation.
+    /// Like `lock`, and also grows the lane's tables if they have no room for one more allocation.
     pub(crate) fn lock_for(&self, ask: &Ask<'_>) -> ShortGuard<'_, LaneState<R>> {
         let mut state = self.lock();
         self.make_room_for(&mut state, ask);
@@ -97,10 +100,12 @@ impl<R> Lane<R> {
         state.stock.instance_mut(ask.pool).pool.prepare();
     }
 
-    /// Serves a request that has missed from what the lane has now, or gives the reason why its pool is
-    /// out of service. If it serves nothing, the next census need not read the lane.
+    /// Tries again to serve a request that has missed, from the memory that the lane has now. It
+    /// fails if the pool is a custom one that is out of service. The lane joins the change list
+    /// only if the request is served.
     ///
-    /// If `oversized`, it may have any page that only its own scope holds, however large.
+    /// If `oversized` is set, the request may take a page that only its own scope holds, however
+    /// large that page is.
     pub(crate) fn place_miss(
         &self,
         ask: &Ask<'_>,
@@ -122,7 +127,7 @@ impl<R> Lane<R> {
     pub(super) fn visit_changed(&self, visit: impl FnOnce(&mut LaneState<R>)) -> Option<u32> {
         let mut state = self.state.lock();
         visit(&mut state);
-        // Where this truncates, only the order of ages across lanes suffers.
+        // On a 32-bit target the cast may truncate. That only makes eviction order less accurate.
         let tick = (state.stock.tick() as usize).max(self.changes.tick.load(Ordering::Relaxed));
         self.changes.tick.store(tick, Ordering::Relaxed);
         state.changed.take()?.checked_sub(1)

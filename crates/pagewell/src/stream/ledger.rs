@@ -1,4 +1,5 @@
-//! What one lane has handed out: whose lane it is, the ids, and the live bytes in all and by label.
+//! One lane's records: which stream has the lane, the ids of its allocations, and its live bytes in
+//! total and by label.
 
 use super::gauge::{Gauge, Level};
 use super::labels::Labels;
@@ -100,7 +101,8 @@ impl Ledger {
         used.map(|label| (&*label.text, label.count, label.bytes))
     }
 
-    /// Starts a new interval. Returns how far the last one rose above its start, and its fewest live bytes.
+    /// Starts a new interval between censuses. Returns how far the last interval rose above its
+    /// starting level, and its lowest count of live bytes.
     pub(super) fn take_rise_and_low(&mut self) -> (Level, u64) {
         (self.gauge.take_rise(), core::mem::replace(&mut self.low, self.gauge.now().bytes))
     }

@@ -1,17 +1,18 @@
-//! One stream's pool instances, slots and holds: all of a hit. It makes no storage call.
+//! The memory of one stream, with everything that a hit or a plain free needs. This module makes no
+//! storage call.
 //!
 //! A stream's memory is its *lane*, behind one short lock. `R` is the storage's resource.
 //!
 //! ```text
 //! lane        the lock
-//! state       the hit and the free, which are made of the next five
+//! state       a reserve and a free, which use the next five modules
 //! slot        an allocation's record, and the two claims on it: Allocation and Hold
 //! stock       an instance of each pool, with its pages, and the clock of frees
 //! ledger      ids, and the live bytes
 //! holds       decides when a dropped allocation is free, and lets a scope reuse what only it holds
-//! gates       what closes the fast paths
+//! gates       decides when a reserve or a free must take the slow path
 //! compaction  plans and commits moves
-//! host        the way back to the manager
+//! hooks       the calls back into the manager
 //! lanes       the table of lanes, and which of them have changed
 //! census      the totals of all lanes
 //! ```

@@ -1,8 +1,8 @@
 //! The record of one allocation, at an address that never changes, so that a handle is one pointer.
 //!
-//! Only two types point to a slot, [`Allocation`] and [`Hold`], and each counts as a claim on it.
-//! The drop of the last claim is the one way in which a slot is given back, so no code outside this
-//! file can reach a slot after its free. A lane outlives its claims: see `LaneState::close`.
+//! Only two types point to a slot, [`Allocation`] and [`Hold`], and each counts as a *claim* on it.
+//! A slot is freed only when its last claim is dropped, so no code outside this file can reach a
+//! freed slot. A lane outlives the claims on its slots: see `LaneState::close`.
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
@@ -16,7 +16,8 @@ use super::state::LaneState;
 use crate::pool::Block;
 use crate::sync::{AtomicU32, Ordering};
 
-/// What a slot's owners together, and each hold, add to its claims.
+/// The units of `Slot::claims`. All the owners of a slot together add `OWNED`, and each hold adds
+/// `HOLD`.
 const OWNED: u32 = 1;
 const HOLD: u32 = 2;
 
@@ -26,7 +27,7 @@ pub(super) const HAS_USERS: u8 = 1;
 pub(super) const PINNED: u8 = 1 << 1;
 /// Compaction is copying the block. Any use clears the flag, which cancels the move.
 pub(super) const MOVING: u8 = 1 << 2;
-/// It is the whole of a page that no pool placed it in.
+/// The allocation covers a whole page, and was not placed by a pool.
 pub(super) const WHOLE: u8 = 1 << 3;
 
 /// What the lane knows of an allocation.
@@ -43,7 +44,7 @@ pub(super) struct Record {
 #[repr(C, align(64))]
 pub(crate) struct Slot<R> {
     lane: NonNull<Lane<R>>,
-    /// While the slot is spare: the address of the next spare one.
+    /// The allocation's id. In a spare slot it holds the address of the next spare slot instead.
     id: Cell<u64>,
     len: Cell<u64>,
     record: UnsafeCell<Record>,
@@ -109,7 +110,8 @@ impl<R> Allocation<R> {
 impl<R> Clone for Allocation<R> {
     #[inline]
     fn clone(&self) -> Self {
-        // A count that gets this far was leaked, and stays here: the memory leaks with it.
+        // Only leaked handles can raise the count this far. Pin it there, so that it cannot
+        // overflow; the memory is then leaked too.
         const STUCK: u32 = 3 << 30;
         if self.owners.fetch_add(1, Ordering::Relaxed) >= 1 << 31 {
             self.owners.store(STUCK, Ordering::Relaxed);
@@ -121,7 +123,7 @@ impl<R> Clone for Allocation<R> {
 impl<R> Drop for Allocation<R> {
     #[inline]
     fn drop(&mut self) {
-        // The last owner cannot be racing with a clone, and so need not count.
+        // A sole owner cannot race with a clone, so it skips the atomic decrement.
         if self.is_unique() || self.owners.fetch_sub(1, Ordering::AcqRel) == 1 {
             // SAFETY: the last owner's claim ends here, once.
             unsafe { end_claim(self.0, OWNED) };
@@ -248,7 +250,7 @@ impl<R> Slots<R> {
         taken
     }
 
-    /// Returns the slot, once it is known that `self` guards it.
+    /// Checks that `slot` belongs to this lane, and so is guarded by its lock, and returns it.
     #[inline]
     fn own<'a>(&self, slot: &'a Slot<R>) -> &'a Slot<R> {
         assert!(core::ptr::eq(slot.lane.as_ptr(), self.lane), "the slot is of this lane");
@@ -271,7 +273,8 @@ impl<R> Slots<R> {
         Hold(slot.into())
     }
 
-    /// Changes the length of an allocation that has one owner. A hold never reads it unlocked.
+    /// Changes the length of an allocation that has one owner. Holds read the length only under the
+    /// lane's lock, so they cannot race with this.
     pub(super) fn set_len(&mut self, allocation: &mut Allocation<R>, len: u64) {
         assert!(allocation.is_unique(), "no other owner can be reading the length");
         self.own(allocation).len.set(len);

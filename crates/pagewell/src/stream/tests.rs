@@ -1,4 +1,4 @@
-//! Lanes on their own, with pages that have no resource and a host that only counts.
+//! Lanes on their own, with pages that have no resource and a manager that only counts calls.
 
 use core::cell::Cell;
 

@@ -59,8 +59,8 @@ impl<S: ComputeStorage> Device<S> {
         Ok(key)
     }
 
-    /// Creates the frames for `start..end` of a range, cut at each multiple of `largest`: all of them, or none.
-    /// Each comes with its size.
+    /// Creates the frames for `start..end` of a range, with a boundary at each multiple of
+    /// `largest`. Returns the size and key of each. On failure it releases those that it created.
     pub(in crate::backing) fn acquire_frames(
         &mut self,
         spec: &Spec,
@@ -100,7 +100,7 @@ impl<S: ComputeStorage> Device<S> {
         }
     }
 
-    /// Maps frames side by side: all of them, or on failure none. The manager is awake.
+    /// Maps frames side by side, and on failure maps none. The manager must be awake.
     pub(in crate::backing) fn map(
         &mut self,
         id: PageId,
@@ -138,7 +138,7 @@ impl<S: ComputeStorage> Device<S> {
         Ok(())
     }
 
-    /// Opens the present mappings to a peer. The storage itself opens the later ones.
+    /// Gives a peer access to the existing mappings. The storage does so itself for later ones.
     pub(crate) fn open_to_peer(&self, peer: u32) -> Result<(), StorageError> {
         for (_, frame) in self.mappings.frames.iter() {
             for mapping in frame.mappings.iter().filter(|mapping| mapping.present) {

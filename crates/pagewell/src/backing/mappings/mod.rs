@@ -1,7 +1,9 @@
-//! Every frame and address range of a device, and which is mapped where.
+//! The storage calls on frames and address ranges, which keep the device's mapping table up to
+//! date.
 //!
-//! Backings name frames by key and ranges by id. So a frame's memory can go and come back, or be
-//! opened to others, without their knowing.
+//! Backings refer to a frame only by its key, and to a range only by its id. So a sleep can release
+//! and recreate a frame's memory, and a peer or another process can be given access to it, without
+//! involving the backing.
 
 mod map;
 #[cfg(all(feature = "share", unix))]

@@ -8,7 +8,8 @@ use crate::backing::spec::ADOPTED;
 use crate::storage::{ComputeStorage, MemoryKind, PageId, PageToken, StorageError};
 use crate::sync::Arc;
 
-/// A frame that stays awake for as long as this lives.
+/// A frame that another process may use. While this value lives, a sleep does not release the
+/// frame.
 pub(crate) struct SharedFrame {
     key: FrameKey,
     pub(crate) size: u64,
@@ -16,8 +17,8 @@ pub(crate) struct SharedFrame {
 }
 
 impl<S: ComputeStorage> Device<S> {
-    /// The frames behind `len` bytes of a range, and where those start in the first. `None` if the page
-    /// is no range.
+    /// Shares the frames behind `len` bytes at `start` of a range. Returns them with the offset of
+    /// `start` in the first frame, or `None` if `page` is a plain page.
     pub(crate) fn share_frames(
         &mut self,
         page: PageId,

@@ -19,8 +19,9 @@ pub(crate) enum Direction {
 }
 
 impl<S: ComputeStorage> Device<S> {
-    /// Decides which frames will sleep. Plans to save these stretches, each a page, an offset and a size,
-    /// as far as they lie in those frames. Returns the bytes to save.
+    /// Decides which frames the sleep will release, and assigns space in the host pages to the
+    /// contents that it must save. Each of `stretches` is a page, an offset and a size; only the
+    /// parts that lie in released frames need saving. Returns the total bytes to save.
     pub(crate) fn plan_saves(
         &mut self,
         stretches: impl Iterator<Item = (PageId, u64, u64)>,
@@ -49,7 +50,8 @@ impl<S: ComputeStorage> Device<S> {
         position
     }
 
-    /// The frames that sleep: in groups those that have bytes to save, and then the rest.
+    /// The frames that a sleep releases. Returns those with contents to save, in groups of about
+    /// `GROUP_BYTES`, and then the rest.
     pub(crate) fn sleepers(&self) -> (Vec<Vec<FrameKey>>, Vec<FrameKey>) {
         let (mut groups, mut rest, mut room) = (Vec::<Vec<FrameKey>>::new(), Vec::new(), 0u64);
         for (key, frame) in self.mappings.frames.iter().filter(|(_, frame)| frame.sleeps) {
@@ -154,7 +156,7 @@ impl<S: ComputeStorage> Device<S> {
         keys.into_iter().for_each(|key| _ = self.empty_frame(FrameKey(key)));
     }
 
-    /// Every frame has its bytes again.
+    /// Forgets the saved parts, once every frame has its contents again.
     pub(crate) fn forget_saves(&mut self) {
         for frame in self.mappings.frames.values_mut() {
             frame.saved = Vec::new();
@@ -170,7 +172,8 @@ impl<S: ComputeStorage> Device<S> {
         self.mappings.host_pages.push((size, page));
     }
 
-    /// For the caller to release, once they hold nothing that is needed and no copy touches them.
+    /// Takes the host pages for the caller to release. They must hold no contents that are still
+    /// needed, and no copy may be using them.
     pub(crate) fn take_host_pages(&mut self) -> Vec<(u64, S::Page)> {
         core::mem::take(&mut self.mappings.host_pages)
     }

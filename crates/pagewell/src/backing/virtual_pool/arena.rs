@@ -15,7 +15,8 @@ use crate::sync::{Arc, ShortLock};
 
 /// A frame or a stitch that has been evicted, and waits to be unmapped.
 pub(super) enum Leaving {
-    /// With the holes that it was taken from. It cannot go back to them once unmapping has begun.
+    /// A frame, with the parts of holes that it was taken from. Once unmapping has begun,
+    /// `is_mapped` is false and the frame can no longer be taken back.
     Frame {
         home: u64,
         parts: Vec<Part>,
@@ -57,7 +58,8 @@ impl<S: ComputeStorage> Arena<S> {
         }
     }
 
-    /// Gives a lane the address range as its page, unless it has it or there is none.
+    /// Gives a lane the address range as its page. It does nothing if the lane already has it, or
+    /// no range is reserved.
     pub(super) fn admit(&mut self, device: &Device<S>, lane: u32) {
         if let Some(id) = self.addresses.filter(|_| !self.members.contains(lane)) {
             let page = device.entry(id, 0, device.resolve_range(id), 0);
@@ -66,7 +68,7 @@ impl<S: ComputeStorage> Arena<S> {
         }
     }
 
-    /// Leaves in `runs` the free memory that a request may use.
+    /// Fills `self.runs` with the runs of free memory that a request may use.
     pub(super) fn find_runs(&mut self, ask: &Ask<'_>, reach: Reach) {
         let mut range = self.range.lock();
         range.find_runs(ask.lane, ask.size, reach, &mut self.runs);

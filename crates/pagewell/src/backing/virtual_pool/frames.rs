@@ -1,4 +1,4 @@
-//! The table of frames, by home.
+//! The frames of a virtual pool, sorted by home, which is a frame's permanent address.
 
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -11,7 +11,7 @@ pub(super) struct Frame {
     pub(super) home: u64,
     pub(super) size: u64,
     pub(super) key: FrameKey,
-    /// No earlier than the last free of any of its bytes, as of the last `note_use`.
+    /// An upper bound on the tick of the last free in this frame, as of the last `note_use`.
     pub(super) freed_at: u64,
     pub(super) marked: bool,
     pub(super) preallocated: bool,
@@ -74,7 +74,7 @@ impl Frames {
             ..self.all.partition_point(|frame| frame.home < end)
     }
 
-    /// The whole frames of `runs`.
+    /// Counts the frames that lie wholly within `runs`.
     pub(super) fn count_within(&self, runs: &[Hole]) -> Cached {
         let mut count = Cached::default();
         for frames in runs.iter().map(|run| self.slice(self.within(run.offset, run.end()))) {

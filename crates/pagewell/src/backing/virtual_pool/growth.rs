@@ -1,4 +1,4 @@
-//! Frames coming into the arena.
+//! Adds frames to the arena: chooses their size and place, creates them and maps them.
 
 use alloc::vec::Vec;
 
@@ -13,17 +13,21 @@ use crate::pool::{Hole, Reach};
 use crate::storage::{ComputeStorage, StorageError};
 use crate::stream::Ask;
 
-/// Addresses for homes, and for homes and stitches together, as multiples of the span. The homes have a span
-/// for large requests, and another for small ones.
+/// The size of the address range, in multiples of `span`, the most memory that the pool can hold.
+/// The homes take two spans, one for large requests and one for small. The rest of `WHOLE` is for
+/// stitches.
 const HOMES: u64 = 2;
 const WHOLE: u64 = 16;
 
-/// A storage call costs the same for a frame of any size, so large frames save time. But a frame that is partly used
-/// wastes the rest. So a pool has frames of twice the usual size only once it could hold this many of them. Larger
-/// ones would save more, but a block that lives long would then pin much more than it does on PyTorch's allocator.
+/// A pool gets frames of twice the usual size only once it is large enough for this many of them.
+///
+/// A storage call costs the same for a frame of any size, so large frames save time, but a partly
+/// used frame wastes the rest. Frames never grow past twice the usual size, because a long-lived
+/// block would then pin much more memory than it does in PyTorch's allocator.
 const FRAMES_IN_POOL: u64 = 64;
-/// Where memory is short, that waste can fail a request. So a new frame is at most this fraction of the room that
-/// is left, or else this fraction of the request.
+/// When memory is short, the unused part of a frame can make a later request fail. So a new frame
+/// is no larger than the remaining room divided by `FRAMES_IN_ROOM`, or the request divided by
+/// `FRAMES_IN_REQUEST`, whichever is more.
 const FRAMES_IN_ROOM: u64 = 1024;
 const FRAMES_IN_REQUEST: u64 = 128;
 
@@ -33,19 +37,22 @@ const NO_ADDRESSES: StorageError =
 const NO_REACH: Reach = Reach { takes_busy: false, is_thorough: false };
 
 impl<S: ComputeStorage> Arena<S> {
-    /// Frames for `bytes` of any requests.
+    /// A growth of `bytes` that is for no particular request, as in a preallocation.
     pub(super) fn exact_growth(&self, bytes: u64) -> Growth {
         let bytes = bytes.next_multiple_of(self.spec.granule());
         Growth { bytes, request: u64::MAX, vacancy: bytes, largest_frame: self.spec.frame_size() }
     }
 
-    /// The largest frame to add for a request of `size`: one whose unused part could be afforded.
+    /// The size of the largest frame to create for a request of `size`. See `FRAMES_IN_POOL` and
+    /// `FRAMES_IN_ROOM`.
     fn largest_frame(&self, device: &Device<S>, size: u64) -> u64 {
         let (granule, usual) = (self.spec.granule(), self.spec.frame_size());
         let pool = device.budget.account(self.spec.number).reserved + size;
-        // A device that does not tell its room may be nearly full.
+        // A device that does not report its free memory may be nearly full, so it gets no large
+        // frames.
         let most = if device.tells_room() { 2 * usual } else { usual };
-        // The hole that the request will leave can then give a whole frame to small requests.
+        // A frame is at most half the request, so that the hole which the request leaves when it is
+        // freed contains a whole frame for small requests to claim.
         let wanted = (size / 2)
             .min(pool / FRAMES_IN_POOL)
             .min(self.spec.limits.max_page_size)
@@ -54,7 +61,8 @@ impl<S: ComputeStorage> Arena<S> {
         granule << (wanted.min(affordable) / granule).max(1).ilog2()
     }
 
-    /// How to grow for a request. Unless that is by the whole, it is `None` if a stitch would do.
+    /// Plans the growth for a request. Except with `Means::GrowWhole`, it returns `None` if the
+    /// free frames are enough for a stitch.
     pub(super) fn plan_growth(
         &mut self,
         device: &Device<S>,
@@ -88,7 +96,8 @@ impl<S: ComputeStorage> Arena<S> {
         };
         let whole = growth(ask.size, true);
         let Some(least) = missing.map(|missing| growth(missing, false)) else { return Some(whole) };
-        // A stitch maps all of the request, so a plain hole is worth up to a frame more.
+        // A stitch has to map every frame of the request. To avoid that, it is worth growing by up
+        // to one frame more, so that the request fits in a single hole.
         let worth = if means == Means::GrowExact { 0 } else { largest_frame };
         Some(if whole.bytes <= (least.bytes + worth).min(device.room().max(least.bytes)) {
             whole
@@ -118,7 +127,8 @@ impl<S: ComputeStorage> Arena<S> {
             });
         }
         if outcome.is_err() && !added.is_empty() && !preallocated {
-            // Part of a growth serves nothing, and would leave the device full.
+            // A partial growth cannot serve the request, and would leave the device full, so undo
+            // it.
             let is_added = |idle: &Idle| added.iter().any(|homes| homes.contains(&idle.key));
             let frames = self.oldest_frames(u64::MAX, &is_added);
             self.evict_frames(device, &frames);
@@ -158,8 +168,9 @@ impl<S: ComputeStorage> Arena<S> {
         Ok(homes)
     }
 
-    /// Reserves the addresses, and makes do with fewer if the storage is short of them. A pool that
-    /// can do without mapping takes no range that could run out before the device does.
+    /// Reserves the address range, halving its size until the storage accepts it. A pool that can
+    /// fall back to plain pages does not accept a range so small that addresses could run out
+    /// before memory does.
     fn open(&mut self, device: &mut Device<S>) -> Result<(), StorageError> {
         if self.addresses.is_some() {
             return Ok(());
@@ -173,7 +184,7 @@ impl<S: ComputeStorage> Arena<S> {
                 Err(StorageError::OutOfMemory | StorageError::Failed(_)) if size / 2 >= least => {
                     size = (size / 2).next_multiple_of(granule)
                 }
-                // Freeing memory would not help.
+                // Report this as `Unsupported`, because freeing memory would not provide addresses.
                 Err(StorageError::OutOfMemory) => return Err(NO_ADDRESSES),
                 outcome => break outcome?,
             }

@@ -5,9 +5,14 @@
 //! [ f0 | f1 | f2 | f3 | f4 ]    [ f1 | f3 | f4 ]   [ f4 | f0 ]
 //! ```
 //!
-//! Each frame is mapped at its home for life, and in any number of stitches. The [`Range`] records which bytes
-//! of the homes are free, and who may use them. They pass between lanes with no storage call, and need not be
-//! whole frames.
+//! Each frame is mapped at its *home* for life. When no hole fits a request, scattered free frames
+//! are mapped a second time, side by side, as a *stitch*. A frame can be in any number of stitches.
+//!
+//! The [`Range`](crate::pool::Range) records which bytes of the homes are free, and which lanes may
+//! use them. Free bytes pass between lanes with no storage call, and need not be whole frames.
+//!
+//! `arena` has the state. `release`, `growth` and `serve` work on it, each using only those before
+//! it, and `dispatch` implements `Backing` with them.
 
 mod arena;
 mod dispatch;

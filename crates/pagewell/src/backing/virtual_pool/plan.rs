@@ -1,7 +1,8 @@
 //! Chooses the holes that a new stitch is made of.
 //!
-//! Only whole frames can be mapped, so two pieces must meet at the edges of frames. The first piece
-//! may start, and the last may end, in a frame that is partly in use.
+//! Only whole frames can be mapped, so two consecutive pieces of a stitch must meet at frame
+//! boundaries. Only the first piece may start, and only the last may end, in a frame that is partly
+//! in use.
 //!
 //! ```text
 //! a hole    ..used..[ head | body: whole frames | tail ]..used..
@@ -21,7 +22,8 @@ struct Parts {
 }
 
 impl Frames {
-    /// `None` if the hole touches no edge of a frame.
+    /// Splits a hole into head, body and tail. Returns `None` if the hole lies strictly inside one
+    /// frame.
     fn parts(&self, hole: Hole) -> Option<Parts> {
         let touched = self.slice(self.touching(hole.offset, hole.end()));
         let (first, last) = (touched.first()?, touched.last()?);
@@ -35,8 +37,8 @@ impl Frames {
         })
     }
 
-    /// Parts of `holes` that make up `size` bytes, in the order in which to map them, or the bytes that are
-    /// missing.
+    /// Chooses pieces of `holes` that add up to `size` bytes, and returns them in the order in
+    /// which to map them. If the holes are not enough, the error is the number of bytes missing.
     pub(super) fn plan(&self, size: u64, holes: &[Hole]) -> Result<Vec<Hole>, u64> {
         let mut parts: Vec<Parts> = holes.iter().filter_map(|hole| self.parts(*hole)).collect();
         // Small holes go first, so that the large ones are left for requests that need no stitch.
@@ -46,7 +48,8 @@ impl Frames {
         };
         let first = longest(&parts, |part| part.head).map(|at| parts.remove(at));
         let mut last = longest(&parts, |part| part.tail).map(|at| parts.remove(at));
-        // New frames can join two holes into one, which must then give as much as the two did.
+        // One hole may supply both the first piece and the last. New frames can merge two holes
+        // into one, and the merged hole must not supply less than the two did.
         if let Some(first) = first.filter(|first| first.tail > last.map_or(0, |last| last.tail)) {
             parts.extend(last.replace(Parts { head: first.head + first.body, body: 0, ..first }));
         }

@@ -11,7 +11,7 @@ use crate::fences::Point;
 use crate::pool::{Hole, Part};
 use crate::storage::{ComputeStorage, StorageError};
 
-/// Adds a point to a list that has the latest point of each lane.
+/// Adds a point to `points`, which keeps only the latest point of each lane.
 pub(super) fn add_point(points: &mut Vec<Point>, point: Point) {
     match points.iter_mut().find(|known| known.lane == point.lane) {
         Some(known) => known.tick = known.tick.max(point.tick),
@@ -19,8 +19,11 @@ pub(super) fn add_point(points: &mut Vec<Point>, point: Point) {
     }
 }
 
-/// Adds the points after which no work touches some parts of a frame. A part's tick is that of the last free
-/// anywhere in its hole, and the frame's age is the last free in it by any lane, so the earlier one will do.
+/// Adds the points that must pass before no work touches these `parts` of a frame.
+///
+/// There are two upper bounds on the tick of a part's free: the part's own tick, which is the
+/// latest free anywhere in its hole, and the frame's `freed_at`, which is the latest free in the
+/// frame by any lane. Both are safe, so the earlier one is used.
 fn add_points(points: &mut Vec<Point>, frame: &Frame, parts: impl Iterator<Item = Part>) {
     for (lane, tick) in parts.filter_map(|part| part.freed()) {
         add_point(points, Point { lane, tick: tick.min(frame.freed_at) });
@@ -28,7 +31,8 @@ fn add_points(points: &mut Vec<Point>, frame: &Frame, parts: impl Iterator<Item 
 }
 
 impl<S: ComputeStorage> Arena<S> {
-    /// The frames whose bytes are all free, in whichever lanes, each with its home as a piece of a run.
+    /// The wholly free frames, whichever lanes freed their bytes. Each comes with its home range,
+    /// in the form that `Range::take` accepts.
     pub(super) fn idle_frames(&self) -> impl Iterator<Item = (Hole, &Frame)> {
         let runs = self.range.lock().all_runs();
         runs.into_iter().flat_map(|run| {
@@ -72,13 +76,15 @@ impl<S: ComputeStorage> Arena<S> {
         points
     }
 
-    /// Another thread may have used some of `frames` since they were listed, and those stay.
+    /// Evicts `frames`, except any that another thread has used since they were listed. Returns how
+    /// many it evicted.
     pub(super) fn evict_frames(&mut self, device: &mut Device<S>, frames: &[Idle]) -> u64 {
         let mut homes: Vec<u64> = frames.iter().map(|idle| idle.key).collect();
         homes.sort_unstable();
         let idle = self.idle_frames().map(|(home, _)| home);
         let listed: Vec<Hole> = idle.filter(|it| homes.binary_search(&it.offset).is_ok()).collect();
-        // Taking a piece keeps the run's node for what lies below it.
+        // Take the highest frame first. A split leaves the node with the lower part, so the nodes
+        // of the remaining frames stay valid.
         let taken = listed.into_iter().rev().filter_map(|home| self.range.lock().take(&[home]));
         let taken: Vec<Vec<Part>> = taken.collect();
         self.refresh_ages();

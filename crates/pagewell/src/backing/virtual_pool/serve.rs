@@ -1,4 +1,5 @@
-//! Serves a request that no single hole of its lane's can.
+//! Serves a request that fits in no single hole of its lane: from a run of holes, from a stitch, or
+//! by growing.
 
 use alloc::vec::Vec;
 
@@ -15,7 +16,8 @@ use crate::stream::Ask;
 const MAX_STITCHES: usize = 1024;
 
 impl<S: ComputeStorage> Arena<S> {
-    /// Takes from the run that fits best or, if none fits, from a stitch that is still mapped.
+    /// Plans to use the best-fitting run or, if no run fits, an existing stitch whose frames are
+    /// free.
     pub(super) fn plan_reuse(&mut self, ask: &Ask<'_>, reach: Reach) -> Option<FrameAction> {
         if self.range.lock().free_bytes() < ask.size {
             return None;
@@ -30,7 +32,8 @@ impl<S: ComputeStorage> Arena<S> {
         Some(FrameAction::Mapped { pieces, stitch, address })
     }
 
-    /// The end of a run that has more of the lane's own memory. Failing that, it is the usual one for the size.
+    /// Chooses the end of `run` at which to place a request: the end with more memory that the lane
+    /// itself freed. On a tie, large requests take the bottom and small ones the top.
     fn better_end(&self, ask: &Ask<'_>, run: Hole) -> Hole {
         let range = self.range.lock();
         let mut ends =
@@ -114,7 +117,8 @@ impl<S: ComputeStorage> Arena<S> {
         let size = self.frames.behind(pieces).map(|frame| frame.size).sum();
         let added = (evicted < MAX_STITCHES).then(|| self.stitches.add(size)).flatten();
         let Some(((at, stitch), id)) = added.zip(self.addresses) else {
-            // Out of addresses: make room for a while, and have the caller try again.
+            // There are no addresses left for a stitch. Evict a quarter of the cached stitches, so
+            // that this does not recur soon, and have the caller try again.
             (0..cached / 4 + 1).all(|_| self.evict_stitch(device));
             return Err(Refusal::Storage);
         };

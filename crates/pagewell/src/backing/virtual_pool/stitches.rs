@@ -8,7 +8,7 @@ use crate::pool::Hole;
 use crate::storage::StorageError;
 use crate::sync::Arc;
 
-/// Frames that lie side by side both at home and in a stitch.
+/// A part of a stitch whose frames are contiguous at home as well.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Segment {
     pub(super) address: u64,
@@ -28,7 +28,7 @@ pub(super) struct Stitch {
     /// The lanes that have had an allocation in it.
     pub(super) lanes: Vec<u32>,
     last_used: u64,
-    /// It is used no more, and waits to be unmapped.
+    /// The stitch has been evicted, and waits to be unmapped.
     evicted: bool,
 }
 
@@ -37,8 +37,8 @@ impl Stitch {
         (self.size, Reverse(self.id))
     }
 
-    /// Looks for `size` bytes of the stitch that are all free at home. If there are, returns their
-    /// address and leaves their home ranges in `pieces`.
+    /// Looks for `size` contiguous bytes of the stitch whose homes all lie in `holes`. If it finds
+    /// them, it returns their address, and fills `pieces` with their home ranges.
     fn find(&self, size: u64, holes: &[Hole], pieces: &mut Vec<Hole>) -> Option<u64> {
         let (mut start, mut end) = (0, 0);
         for segment in &self.segments {
@@ -56,7 +56,8 @@ impl Stitch {
                 end = (address + (to - from)).min(start + size);
                 pieces.push(Hole { node: hole.node, offset: from, size: end - address });
                 if end - start == size {
-                    // A stitch may start and end in one frame, whose bytes must not serve twice.
+                    // A stitch may map the same frame at its start and at its end. One allocation
+                    // must not get the same bytes twice.
                     let twice = matches!(pieces[..], [first, .., last]
                         if first.offset < last.end() && last.offset < first.end());
                     return (!twice).then_some(start);
@@ -77,27 +78,30 @@ impl Stitch {
     }
 }
 
-/// Where a stitch goes from one run to the next. Only a request that spans a seam needs a stitch.
+/// The boundary between two segments of a stitch. A request that spans no seam could be served at
+/// home, so the search for a stitch starts from the seams.
 #[derive(Clone, Copy, Debug)]
 struct Seam {
-    /// The homes of the last byte before it, and of the first byte after.
+    /// The home addresses of the last byte before the seam, and of the first byte after it.
     before: u64,
     after: u64,
-    /// On either side: the bytes of the next run, and of all the stitch.
+    /// For each side of the seam: the bytes of the adjacent segment, and of the whole stitch on
+    /// that side.
     below: (u64, u64),
     above: (u64, u64),
     stitch: Key,
 }
 
 impl Seam {
-    /// No more than this can be free around the seam, given the free bytes at home on either side.
+    /// An upper bound on the contiguous free bytes around the seam. `below` and `above` are the
+    /// free bytes at home on each side.
     fn most_free(&self, below: u64, above: u64) -> u64 {
         let side = |free: u64, (segment, all): (u64, u64)| if free < segment { free } else { all };
         side(below, self.below) + side(above, self.above)
     }
 }
 
-/// The size of a stitch, and its id. Of one size, the newest sorts first.
+/// The size of a stitch, and its id. Among stitches of one size, the newest sorts first.
 type Key = (u64, Reverse<u64>);
 
 #[derive(Debug, Default)]
@@ -114,7 +118,8 @@ pub(super) struct Stitches {
 }
 
 impl Stitches {
-    /// Puts the stitches in `start..end`, which does not start at zero. There must be none.
+    /// Sets the addresses for stitches to `start..end`, where `start` is not zero. No stitch may
+    /// exist.
     pub(super) fn move_to(&mut self, start: u64, end: u64) {
         self.addresses = Addresses::new(start, end);
     }
@@ -157,7 +162,8 @@ impl Stitches {
         })
     }
 
-    /// Notes what the stitch at a position maps, as the start and size of each run of homes.
+    /// Records what the stitch at position `at` maps. `homes` has the home and size of each
+    /// segment.
     pub(super) fn set_segments(&mut self, at: usize, homes: impl Iterator<Item = (u64, u64)>) {
         let stitch = &mut self.all[at];
         let mut address = stitch.address;
@@ -175,7 +181,8 @@ impl Stitches {
         }
     }
 
-    /// Notes that `lane` gets an allocation in the stitch at a position, and returns its user.
+    /// Notes that `lane` gets an allocation in the stitch at position `at`. Returns the reference
+    /// that the allocation holds to keep the stitch from being evicted.
     pub(super) fn use_at(&mut self, at: usize, lane: u32) -> Arc<()> {
         self.clock += 1;
         let stitch = &mut self.all[at];

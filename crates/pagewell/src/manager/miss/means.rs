@@ -1,4 +1,4 @@
-//! What the steps are made of: asking the lane, the backing and the policy.
+//! The helpers that the steps of a miss use to consult the lane, the backing and the policy.
 
 use super::{Miss, Step, Stepped, Urgency};
 use crate::backing::{Means, Offer, Outcome, Refusal, Search};
@@ -47,7 +47,8 @@ impl Miss<'_> {
         Ok(placed.map_or(Step::Passed, Step::Served))
     }
 
-    /// Serves the request from any free memory as it lies.
+    /// Serves the request from free memory of any lane, with no storage call. If `takes_busy` is
+    /// set, that includes memory for which the stream must wait on the device.
     pub(super) fn reuse<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
@@ -72,7 +73,8 @@ impl Miss<'_> {
         }
     }
 
-    /// Once the pool has grown in vain, memory that would need a wait is not counted on.
+    /// Grows the pool by `means`. If this miss has grown the pool once already without being
+    /// served, the offer no longer counts on memory that would need a wait.
     pub(super) fn grow_by<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
@@ -94,8 +96,8 @@ impl Miss<'_> {
         backing.offer(device, &self.ask, means, &Search { reach, is_ordered })
     }
 
-    /// An offer of new memory for the whole request, if the target allows it. `most` stands in for the room that the
-    /// device was last known to have.
+    /// An offer of new memory for the whole request, if the target allows it. If `most` is given,
+    /// it replaces the estimate of how much the device can hold.
     pub(super) fn offer_within_target<S: ComputeStorage>(
         &self,
         central: &mut Locked<'_, S>,
@@ -135,8 +137,9 @@ impl Miss<'_> {
             Outcome::Served(allocation) => Step::Served(allocation),
             Outcome::Grew => Step::Changed,
             Outcome::Gone => Step::Passed,
-            // Where one stream cannot wait for another, the host does, once memory has been refused. A donor
-            // that goes on freeing would have a new point each time, so that is bounded.
+            // The stream cannot wait for the donor on the device. Once memory has been refused, the
+            // host waits instead. The number of waits is bounded, because a donor that keeps
+            // freeing has a new point each time.
             Outcome::Unordered(point)
                 if self.is_refused() && self.may_wait && self.waits < central.lane_count() =>
             {
@@ -149,8 +152,9 @@ impl Miss<'_> {
         })
     }
 
-    /// Frees the oldest block that a lane, or with `None` any lane, has in flight, by making that lane wait on the
-    /// device for the streams that use the block. Returns false if there is none, or it cannot wait.
+    /// Frees the oldest pending block of `lane`, or with `None` of any lane, without waiting on the
+    /// host. The block's own stream is made to wait on the device for the other streams that use
+    /// the block. Returns false if there is no such block, or the stream cannot wait.
     pub(super) fn free_oldest_block<S: ComputeStorage>(
         &self,
         central: &mut Locked<'_, S>,
@@ -162,8 +166,9 @@ impl Miss<'_> {
         else {
             return false;
         };
-        // If a whole later use is in flight too, the other stream has work to go on with, and more
-        // memory would only let this one run further ahead of it.
+        // If another pending block was reserved after this one was dropped, the streams form a
+        // pipeline, and the consumer is the bottleneck. More memory would only let the producer run
+        // further ahead, so this wait is not watched for a stall.
         let is_pipelined = matches!(parts.backlog.blocks(pool, Some(lane)).next_back(),
             Some((Deferred::Block { life: (born, _), .. }, _)) if born > dropped);
         let is_ordered = points.iter().all(|&point| parts.fences.order(lane, point, !is_pipelined));

@@ -1,6 +1,6 @@
-//! From a miss to memory, cheapest step first.
+//! Serves a request that has missed, by trying a list of steps from the cheapest to the dearest.
 
-/// Ends the step, unless `$step` has passed.
+/// Returns the result of `$step` from the enclosing function, unless it is `Step::Passed`.
 macro_rules! unless_passed {
     ($step:expr) => {
         match $step? {
@@ -27,9 +27,9 @@ use crate::stream::{Allocation, Ask};
 /// What a miss may do in order to get memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Urgency {
-    /// It takes only memory whose work is done, and otherwise grows.
+    /// The miss takes only memory whose work is done, and otherwise grows the pool.
     Calm,
-    /// It may make a stream or the host wait, so as not to grow.
+    /// The miss may make a stream or the host wait, in order to avoid growing.
     Frugal,
     /// Memory has been refused, so any means will do.
     Refused,
@@ -38,11 +38,11 @@ enum Urgency {
 /// What a step did.
 pub(super) enum Step<R> {
     Served(Allocation<R>),
-    /// It has changed what is free, so the list starts again.
+    /// The step changed what is free, so the list of steps starts again.
     Changed,
-    /// The list starts again after this.
+    /// The caller must wait for this, and the list of steps then starts again.
     Waits(Wait),
-    /// It could not help.
+    /// The step could not help, so the next one is tried.
     Passed,
 }
 
@@ -133,12 +133,14 @@ impl<'a> Miss<'a> {
             if specs[ask.pool].waits_to_save_memory { Urgency::Frugal } else { Urgency::Calm };
         central.add_instance(ask.lane, ask.pool)?;
         central.ration_releases();
-        // A lane that makes few reserves would be long in coming to see whether a pass is due.
+        // A lane that makes few reserves seldom reaches its visit, so also check for a due pass
+        // here.
         if central.lane_count() > 1 {
             central.run_passes(false);
         }
         let miss = Self::new(ask, urgency, may_wait, Reclaim::default());
-        // A pool that waits in order to hold less has chosen to bear its misses.
+        // Only a calm miss raises the slack. A pool that waits in order to hold less memory has
+        // accepted the cost of its misses.
         if urgency == Urgency::Calm {
             miss.pay(central, Cost::Miss);
         }

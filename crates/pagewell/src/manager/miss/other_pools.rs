@@ -1,7 +1,8 @@
-//! Serves a request from another pool than its own.
+//! Serves a request from a pool other than its own. That happens in two cases:
 //!
-//! Where the storage says that it can map and then refuses, `auto` goes on with a sliced pool, and tries to map
-//! again whenever that pool would have to grow. And a request that is about to fail takes a hole in any pool.
+//! - The storage declares that it can map, and then refuses to. `auto` falls back to a sliced pool,
+//!   and tries mapping again whenever that pool would have to grow.
+//! - A request is about to fail. It may then take a hole in any pool of its route.
 
 use super::{Miss, Progress, Reclaim, Step, Stepped, Urgency};
 use crate::backing::Refusal;
@@ -11,8 +12,8 @@ use crate::storage::{ComputeStorage, StorageError};
 use crate::stream::Ask;
 
 impl Miss<'_> {
-    /// Serves the request from what `pool` has free or, if `may_grow`, from new memory of that pool. The
-    /// host waits only for another lane's memory, and only if it may not grow.
+    /// Serves the request from the free memory of `pool` or, if `may_grow` is set, by growing that
+    /// pool. The host may wait for another lane's memory only if `may_grow` is not set.
     fn serve_from<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
@@ -28,7 +29,8 @@ impl Miss<'_> {
         other.waits = self.waits;
         let steps =
             [Miss::use_free_memory, Miss::use_busy_memory, Miss::rearrange, Miss::add_memory];
-        // A growth may be followed by a stitch.
+        // The second round has no growth. It places the request after a growth, by a stitch if need
+        // be.
         for steps in [&steps[..3 + usize::from(may_grow)], &steps[..3]] {
             for step in steps {
                 match step(&mut other, central)? {
@@ -48,8 +50,9 @@ impl Miss<'_> {
         Ok(None)
     }
 
-    /// Serves a request without mapping, if its pool may and that helps. A lack of memory calls for that only
-    /// once it is repeated.
+    /// Falls back to a sliced pool after the virtual pool's `refusal`, if the configuration allows
+    /// that. A failure to map causes the fallback at once. A lack of memory does so only if the
+    /// request has been refused before.
     pub(super) fn try_plain_pages<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
@@ -80,7 +83,8 @@ impl Miss<'_> {
         Ok(served)
     }
 
-    /// If the request's pool stands in for one that maps, tries that one, and goes back to it if that works.
+    /// If the request's pool is a fallback, tries the virtual pool that it replaced. On success,
+    /// later requests go to the virtual pool again.
     pub(super) fn try_mapping_again<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
@@ -99,7 +103,8 @@ impl Miss<'_> {
         Ok(Step::Served(allocation))
     }
 
-    /// Once the cache has gone, what is left free lies in pages that live allocations keep, in any pool.
+    /// The last resort, once the cache has been released: looks for a hole in the route's other
+    /// pools, whose partly used pages could not be released.
     pub(super) fn try_other_pools<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,

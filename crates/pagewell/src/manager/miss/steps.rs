@@ -15,7 +15,8 @@ use crate::stream::Ask;
 const POLLED_LANES: usize = 8;
 
 impl Miss<'_> {
-    /// Finishes what no longer waits for the device, and uses what is known to need no wait.
+    /// Step 1: frees the blocks whose fences have passed, and uses memory that is known to need no
+    /// wait.
     pub(super) fn use_free_memory<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
@@ -28,7 +29,8 @@ impl Miss<'_> {
         self.reuse(central, false)
     }
 
-    /// Spends the slack on new memory, which saves the calls and the fences of the steps below.
+    /// Step 2: grows the pool if the target allows that, which saves the fences and storage calls
+    /// of the later steps.
     pub(super) fn grow_within_target<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
@@ -36,7 +38,8 @@ impl Miss<'_> {
         if central.fences.take_stall() {
             self.pay(central, Cost::Stall);
         }
-        // Asking the device what it has free takes a call, so that comes only if the target allows the growth.
+        // Asking the device for its free memory takes a driver call. So first check that the target
+        // would allow the growth on a device with unlimited room.
         if self.has_grown
             || self.is_refused()
             || self.offer_within_target(central, Some(u64::MAX)).is_none()
@@ -47,13 +50,14 @@ impl Miss<'_> {
         let Some(offer) = self.offer_within_target(central, None) else { return Ok(Step::Passed) };
         unless_passed!(self.try_mapping_again(central));
         match self.accept(central, Some(offer)) {
-            // The device is fuller than the policy knew, but a later step may still do.
+            // The device is fuller than the policy knew, but a later step may still succeed.
             Err(Refusal::Limit | Refusal::Storage) => Ok(Step::Passed),
             outcome => outcome,
         }
     }
 
-    /// Polls the fences of the lanes that have free memory, and uses what they have finished with.
+    /// Step 3: polls the fences of the lanes that have free memory, and uses what they have
+    /// finished with.
     pub(super) fn use_finished_memory<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
@@ -79,8 +83,9 @@ impl Miss<'_> {
         Ok(Step::Passed)
     }
 
-    /// Makes the stream wait on the device: for those that use its own dropped blocks, then for those that have
-    /// free memory, and then for those that use any dropped block.
+    /// Step 4: uses memory that work still touches, by making streams wait on the device. It tries
+    /// this lane's pending blocks first, then the free memory of other lanes, and then the pending
+    /// blocks of any lane.
     pub(super) fn use_busy_memory<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
@@ -99,7 +104,7 @@ impl Miss<'_> {
         }
     }
 
-    /// Stitches free frames together, or borrows a hole in another lane's page.
+    /// Step 5: stitches free frames together, or borrows a hole in another lane's page.
     pub(super) fn rearrange<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
@@ -109,7 +114,8 @@ impl Miss<'_> {
             self.pay(central, Cost::Stitch(maps.saturating_mul(self.costs(central).map)));
         }
         match self.accept(central, offer) {
-            // It is out of addresses for stitches until old ones are unmapped, which would take a wait.
+            // There are no addresses for a new stitch until old ones are unmapped. That would need
+            // a wait, so grow instead.
             Err(Refusal::Storage) if self.urgency == Urgency::Calm => {
                 self.grow_by(central, Means::GrowWhole)
             }
@@ -117,13 +123,15 @@ impl Miss<'_> {
         }
     }
 
-    /// Evicts old pages, and waits for them if it may, so that growing stays within the target.
+    /// Step 6: evicts old pages so that growing stays within the target, and waits for their
+    /// release if the miss may wait.
     pub(super) fn make_room<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
     ) -> Stepped<S> {
         let Ask { lane, pool, request, .. } = self.ask;
-        // What was evicted is better used than left waiting, if this miss cannot wait for its release.
+        // If this miss cannot wait for evicted memory to be released, it is better to reuse that
+        // memory.
         if (self.urgency == Urgency::Calm || central.fences.in_capture()) && central.take_back(pool)
         {
             return Ok(Step::Changed);
@@ -139,7 +147,8 @@ impl Miss<'_> {
             return Err(refusal);
         }
         let at = self.situation(central, growth);
-        // At the ceiling no slack can end the round of releasing a large page and creating a smaller one.
+        // At the ceiling the slack cannot rise, so the pool could release a large page and create a
+        // smaller one again and again. Let the request use the oversized page instead.
         if is_regrowth
             && central.footprint.would_pass_ceiling(&at)
             && central.lanes[lane]
@@ -173,10 +182,12 @@ impl Miss<'_> {
         Ok(placed.map_or(Step::Passed, Step::Served))
     }
 
+    /// Step 7: grows the pool, even past the target.
     pub(super) fn grow<S: ComputeStorage>(&mut self, central: &mut Locked<'_, S>) -> Stepped<S> {
         unless_passed!(self.try_mapping_again(central));
         let step = self.add_memory(central)?;
-        // Memory that is in flight is as much the workload's need as memory that is live.
+        // The pool had to grow because other memory was still in flight. The workload needs that
+        // memory as much as its live memory, so count the whole footprint towards the peak.
         if self.urgency == Urgency::Calm && (self.has_seen_busy || !central.backlog.is_empty()) {
             let total = central.device.budget.total();
             central.footprint.observe(total.reserved - total.leaving);

@@ -1,40 +1,54 @@
 //! Decides how much memory the manager holds.
 //!
-//! The *target* is the recent peak of needed bytes, times the pool's headroom, plus the *slack*. Below the target, a
-//! miss simply grows the pool. Above it, a miss first tries to make do with the memory that the manager has.
+//! The *footprint* is the bytes reserved from the storage. It has a *target*:
 //!
-//! Making do takes time, and the manager reports that time here as a [`Cost`]. A little of it is tolerated. The rest
-//! raises the slack, by the rule for renting or buying: once the manager has paid enough for doing without some
-//! memory, it gets that memory. The slack is one number for the device. A cleanup pass takes back the part that is
-//! not in use, and the ceiling and the room on the device both bound it.
+//! `target = recent peak of needed bytes * the pool's headroom + slack`
+//!
+//! While the footprint is below the target, a miss simply grows the pool. Above the target, a miss
+//! first tries to manage with the memory that is already reserved: it polls fences, stitches
+//! frames, or evicts idle pages.
+//!
+//! Those steps take time, which the manager reports here as a [`Cost`]. A small cost for each
+//! allocation is tolerated. Anything beyond that raises the *slack*, as in the ski-rental problem:
+//! once doing without some memory has cost as much time as creating it would, the target grows by
+//! that memory. For example, if creating 16 MiB takes 75 microseconds, every 75 microseconds of
+//! excess misses for that size add 16 MiB of slack.
+//!
+//! There is one slack for the whole device. A cleanup pass takes back the part that is not in use.
+//! The ceiling and the free room on the device both bound it.
 
 use super::peaks::Peaks;
 
-/// The nanoseconds of mapping and creating pages that are tolerated for each allocation. The CUDA driver's own pool
-/// takes as long.
+/// The nanoseconds of mapping and creating pages that are tolerated for each allocation. An
+/// allocation from the CUDA driver's own pool takes about as long.
 const TOLERATED_CALLS: u64 = 1_000;
-/// The same for misses and their fences. They strike even the smallest requests, so this is set against a kernel
-/// launch, of which it is a twentieth.
+/// The nanoseconds of misses and their fences that are tolerated for each allocation. Even the
+/// smallest requests can miss, so the yardstick is a kernel launch: this is a twentieth of one.
 const TOLERATED_MISSES: u64 = 200;
-/// What a miss takes the host, in nanoseconds, apart from its calls.
+/// The nanoseconds that a miss takes on the host, not counting its storage calls.
 const MISS: u64 = 4_000;
-/// Storage calls tend to end by themselves, as stitches and page sizes begin to repeat. So they earn some memory only
-/// once they have cost this many times its price. Misses earn it at its price.
+/// Storage calls raise the slack by some bytes only once they have cost this many times what
+/// creating those bytes would. They tend to stop without more memory, because stitches and page
+/// sizes begin to repeat. Misses do not stop in that way, so their factor is one.
 const PATIENCE: u64 = 16;
-/// A new shape of step maps every frame several times before its stitches repeat. So stitches earn nothing until they
-/// have cost `PATIENCE` times the price of the whole pool, or this many nanoseconds if that is less.
+/// The longest grace period, in nanoseconds. When a workload changes the sizes that it allocates,
+/// every frame is mapped several times before the stitches begin to repeat. So stitches raise no
+/// slack until they have cost `PATIENCE` times the price of the whole pool, or this long if that is
+/// less.
 const LONGEST_GRACE: u64 = 200_000_000;
-/// What a stream is taken to lose, in nanoseconds, when it is seen to sit idle behind a wait for memory.
+/// The nanoseconds that are charged when a stream is seen to sit idle because it waits for memory.
 const STALL: u64 = 2_000_000;
-/// A footprint this small is never worth a wait.
+/// The smallest target. Saving memory below this is never worth a wait.
 const FLOOR: u64 = 8 << 20;
-/// The ceiling is this much above its multiple of the peak, since a small program minds driver calls more than
-/// memory.
+/// Bytes that are added to the ceiling, which is otherwise a multiple of the peak. For a small
+/// program, saving driver calls matters more than saving memory.
 const CEILING_MARGIN: u64 = 64 << 20;
-/// Evicting less than one part in this many of the footprint is not worth the calls and the wait.
+/// An eviction must gain the whole excess, or at least the footprint divided by this. A smaller
+/// gain is not worth the storage calls and the wait.
 const PARTS_WORTH_EVICTING: u64 = 128;
-/// Freed memory may need a wait for each of its stages: a block in flight, the loan that it lay in, and
-/// the release of the page. More would only chase what other threads go on freeing.
+/// How often a miss may wait for room when growing would pass the ceiling. Freed memory can need
+/// three waits: for a block that is in flight, for the loan that the block lay in, and for the
+/// release of the page. Further waits would only chase memory that other threads keep freeing.
 const WAITS_PAST_CEILING: u32 = 3;
 
 /// The figures at a miss.
@@ -49,10 +63,11 @@ pub(crate) struct Situation {
     pub(crate) reserved: u64,
     /// The most that the limit and the device let be reserved.
     pub(crate) most: u64,
-    /// Of the pool that would grow. `ceiling` is infinite if there is none.
+    /// The settings of the pool that would grow. `ceiling` is infinite if the pool has none.
     pub(crate) headroom: f64,
     pub(crate) ceiling: f64,
-    /// The pool never makes streams take turns, so its ceiling allows for each stream's own peak.
+    /// The pool never makes one stream wait for another in order to save memory. Its ceiling
+    /// therefore allows for all streams being at their own peaks at once.
     pub(crate) lets_streams_overlap: bool,
 }
 
@@ -71,8 +86,8 @@ pub(crate) enum Cost {
     Stall,
 }
 
-/// Recent costs that have not raised the slack, because they fell within a period of grace. Each allocation lowers
-/// them by what is tolerated.
+/// Recent costs, in nanoseconds, that fell within a grace period and so did not raise the slack.
+/// Each is a leaky bucket: every allocation drains the tolerated amount from it.
 #[derive(Debug, Default)]
 struct Excused {
     misses: u64,
@@ -85,7 +100,7 @@ pub(crate) struct Footprint {
     peaks: Peaks,
     slack: u64,
     excused: Excused,
-    /// The count of allocations by which `excused` has been lowered.
+    /// The count of allocations when `excused` was last drained.
     allocations: u64,
 }
 
@@ -100,7 +115,7 @@ impl Footprint {
         self.peaks.observe_lane(lane, most, now);
     }
 
-    /// Notes the count of allocations so far.
+    /// Takes the total count of allocations so far, and drains the excused costs for the new ones.
     pub(crate) fn count_allocations(&mut self, allocations: u64) {
         let new = allocations - core::mem::replace(&mut self.allocations, allocations);
         let lower = |cost: &mut u64, rate| *cost = cost.saturating_sub(new.saturating_mul(rate));
@@ -109,14 +124,17 @@ impl Footprint {
         lower(&mut self.excused.other_calls, TOLERATED_CALLS);
     }
 
-    /// Notes a cost that growing for the request would have saved. `price` gives the nanoseconds that it takes to
-    /// add so many bytes to the request's pool.
+    /// Charges a cost that growing the pool for this request would have avoided, which may raise
+    /// the slack. `price` returns the nanoseconds that it takes to add some bytes to the request's
+    /// pool.
     pub(crate) fn pay(&mut self, cost: Cost, price: impl Fn(u64) -> u64, at: &Situation) {
-        // At a new peak the memory was needed anyway, and no slack would have been left.
+        // A request that sets a new peak needs new memory anyway, so slack would not have helped
+        // it.
         if at.live + at.size > self.peaks.together() {
             return;
         }
-        // `rent` is the cost that earns room for the request, and `grace` the most that may be excused.
+        // Costs are excused until their bucket holds `grace`. Beyond that, each `rent` of cost
+        // raises the slack by the size of the request.
         let (plain, patient) =
             (price(at.size).max(1), |bytes| PATIENCE.saturating_mul(price(bytes)).max(1));
         let Excused { misses, stitches, other_calls } = &mut self.excused;
@@ -138,14 +156,16 @@ impl Footprint {
     }
 
     fn raise_slack(&mut self, bytes: u64, at: &Situation) {
-        // What is held past the target already, as in pages that are partly used, need not be earned.
+        // The footprint may be above the target already, for example because of partly used pages.
+        // Start from there, or the added slack would allow no growth.
         let held = at.reserved.saturating_sub(self.base(at));
         let most = self.ceiling(at).saturating_sub(self.base(at));
         self.slack = self.slack.max(most.min(self.slack.max(held).saturating_add(bytes)));
     }
 
-    /// A cleanup pass has left `reserved` bytes, and the slack that they do not use is lost. If the pass `has_swept`
-    /// anything then demand has fallen, and the older peaks are forgotten.
+    /// Called after a cleanup pass that has left `reserved` bytes. It drops the slack that those
+    /// bytes do not use. If the pass `has_swept` any page, demand has fallen, so the older peaks
+    /// are forgotten too.
     pub(crate) fn relax(&mut self, reserved: u64, has_swept: bool) {
         if has_swept {
             self.peaks.end_period();
@@ -153,7 +173,8 @@ impl Footprint {
         self.slack = self.slack.min(reserved.saturating_sub(self.peaks.together()));
     }
 
-    /// A trim says that the past is no guide.
+    /// Forgets the peaks and the slack. A trim calls this, since it means that past demand no
+    /// longer predicts future demand.
     pub(crate) fn forget(&mut self) {
         self.peaks.forget();
         self.slack = 0;
@@ -176,9 +197,11 @@ impl Footprint {
     }
 
     fn target(&self, at: &Situation) -> u64 {
-        // Pending bytes are not in the peak, and a pool that does not wait for them must do without them.
+        // The peak leaves out pending bytes. A pool that never waits for them needs that much extra
+        // memory in their place.
         let wanted = self.slack.max(if at.lets_streams_overlap { at.pending } else { 0 });
-        // The slack leaves as much room for others, and for a higher peak, as it takes.
+        // The slack takes at most half of the remaining room. The other half is left for other
+        // programs, and for a higher peak.
         let slack = wanted.min(at.most.saturating_sub(self.base(at)) / 2);
         self.base(at).saturating_add(slack).min(self.ceiling(at))
     }
@@ -196,15 +219,16 @@ impl Footprint {
         at.reserved.saturating_add(at.growth) > self.ceiling(at)
     }
 
-    /// Whether to evict, and wait, in order to gain `gain` bytes of the excess. Past the ceiling any
-    /// gain is worth it.
+    /// Whether it is worth evicting pages, and waiting for their release, to cut the excess by
+    /// `gain` bytes. If growing would pass the ceiling, any gain is worth it.
     pub(crate) fn is_worth_evicting(&self, at: &Situation, gain: u64) -> bool {
         gain > 0
             && (self.would_pass_ceiling(at)
                 || gain >= self.excess(at).min(at.reserved / PARTS_WORTH_EVICTING))
     }
 
-    /// Whether a miss that has waited for room `waits` times should wait, and not grow.
+    /// Whether a miss that has already waited `waits` times for room should wait again rather than
+    /// grow.
     pub(crate) fn is_worth_waiting(&self, at: &Situation, waits: u32) -> bool {
         waits == 0 || waits < WAITS_PAST_CEILING && self.would_pass_ceiling(at)
     }

@@ -4,8 +4,8 @@ use super::{Lists, Node, Shelves, USED};
 use crate::pool::Block;
 use crate::pool::bins::bin_of;
 
-/// Changes the links of an index. It holds the tables' addresses, which would otherwise be read
-/// again after each write.
+/// Changes the links of an index. It borrows the tables directly, so the compiler need not reload
+/// their addresses after each write.
 pub(super) struct Editor<'a, B> {
     pub(super) nodes: &'a mut [Node],
     pub(super) lists: &'a mut Lists<B>,
@@ -78,8 +78,8 @@ impl<B: Shelves> Editor<'_, B> {
         Block { page: hole.page, token, offset: hole.offset + hole.size - size, size }
     }
 
-    /// Cuts `node`, which was `whole`, after `size` bytes. Returns the upper part, marked used as
-    /// every spare node is.
+    /// Cuts `node` after `size` bytes; `whole` is a copy of the node from before the cut. Returns
+    /// the upper part, which is marked as used because every spare node is.
     #[inline(always)]
     pub(super) fn split(&mut self, node: u32, whole: &Node, size: u64) -> u32 {
         let rest = self.take_spare();
@@ -98,12 +98,12 @@ impl<B: Shelves> Editor<'_, B> {
         rest
     }
 
-    /// Returns the hole that the node is now part of.
+    /// Frees a used node, merges it with the holes beside it, and returns the resulting hole.
     #[inline(always)]
     pub(super) fn free(&mut self, mut node: u32) -> u32 {
         let Node { mut size, before, mut after, page, .. } = *self.node(node);
         let merges = |other: &Node| other.bin != USED && (!B::ARE_MANY || other.page == page);
-        // Both are read before either is acted on, so that their cache misses overlap.
+        // Read both neighbours before acting on either, so that their cache misses overlap.
         let (merges_before, merges_after) = (merges(self.node(before)), merges(self.node(after)));
         if merges_after {
             let upper = *self.node(after);

@@ -1,8 +1,9 @@
 //! The free-range index of the sliced and virtual pools: good fit, exact split and merge on free,
 //! each in constant time.
 //!
-//! Nodes tile each page. `before` and `after` link neighbours in the page; `newer` and `older` link
-//! the holes of one bin.
+//! Each page is covered by nodes, and each node is a used block or a hole. `before` and `after`
+//! link a node to its neighbours in the page. `newer` and `older` link the holes of one size bin
+//! into a free list.
 //!
 //! ```text
 //! page    [ used ]-[ hole ]-[ used ]-[ used ]-[ hole ]
@@ -37,7 +38,7 @@ struct Node {
     size: u64,
     before: u32,
     after: u32,
-    /// Not kept for the head of a bin, so that taking a head need not touch the next hole.
+    /// This is stale in the head of a list, so that removing a head need not touch the next hole.
     newer: u32,
     /// Also links the spare nodes.
     older: u32,
@@ -70,8 +71,8 @@ impl Hole {
     }
 }
 
-/// No two holes of one shelf are neighbours. A split or merge keeps the lower node, so a page's first node
-/// stays its first.
+/// Adjacent holes of one shelf are always merged. A split or a merge keeps the lower node, so the
+/// first node of a page never changes.
 #[derive(Debug)]
 pub(super) struct RangeIndex<B = Bins> {
     nodes: Vec<Node>,
@@ -83,7 +84,8 @@ pub(super) struct RangeIndex<B = Bins> {
 struct Lists<B> {
     shelves: B,
     spare: u32,
-    /// Nodes that were made and removed with pages, for counting merges.
+    /// The number of pages. Each adds one node without a split, which the count of merges allows
+    /// for.
     pages: u64,
     splits: u64,
 }
@@ -154,8 +156,11 @@ impl<B: Shelves> RangeIndex<B> {
         self.lists.pages -= 1;
     }
 
-    /// A hole of at least `size` bytes, from the lowest bin that has one. It fails if there is no
-    /// such hole or no spare node, or if the hole is behind `LAST_PROBES` smaller ones: see `promote`.
+    /// Finds a hole of at least `size` bytes, in the lowest bin that has one.
+    ///
+    /// Returns `None` if there is no such hole, or no spare node for the split. It also gives up if
+    /// the only holes that fit lie behind `LAST_PROBES` smaller ones in the request's own bin;
+    /// `promote` cures that.
     #[inline(always)]
     pub(super) fn find(&self, shelf: u32, size: u64) -> Option<u32> {
         if self.lists.spare == NONE {
@@ -170,7 +175,8 @@ impl<B: Shelves> RangeIndex<B> {
         }
     }
 
-    /// The request's own bin holds sizes on both sides of it, and its head was too small.
+    /// Goes on with a search after the head of the request's own bin proved too small. That bin
+    /// holds sizes both below and above the request.
     fn find_past_head(&self, bins: &Bins, own: usize, size: u64) -> Option<u32> {
         let mut holes = self.list(bins, own);
         let fits = |hole: Hole| (hole.size >= size).then_some(hole.node);
@@ -261,7 +267,8 @@ impl<B: Shelves> RangeIndex<B> {
         Block { offset: block.offset - before, size: before + block.size + after, ..block }
     }
 
-    /// Grows a block into the hole before it, and then into the one after it as far as `size` bytes.
+    /// Extends a block over the whole hole before it. If the block is still shorter than `size`, it
+    /// also takes what it lacks from the hole after it.
     pub(super) fn widen(&mut self, mut block: Block, size: u64) -> Block {
         let [before, after] = self.holes_beside(block.token);
         if let Some(hole) = before {
@@ -358,7 +365,8 @@ impl<B: Shelves> RangeIndex<B> {
         self.nodes_from(first).filter(|range| self.is_hole(range.node))
     }
 
-    /// The size of the largest hole. If many are within 1/32 of it, it may be one of those.
+    /// The size of the largest hole. Only the first `LAST_PROBES` holes of the top bin are read, so
+    /// the result may be up to 1/32 too small.
     pub(super) fn largest(&self, shelf: u32) -> u64 {
         let bins = self.shelves().bins(shelf);
         let sizes = |bin| self.list(bins, bin).take(LAST_PROBES).map(|hole| hole.size).max();

@@ -4,8 +4,10 @@ use alloc::vec::Vec;
 
 use crate::pool::bins::Bins;
 
-/// The bins of an index. A hole is listed on the *shelf* that its node's `page` names, and merges only with
-/// holes of that shelf.
+/// The free lists of an index, as one or more *shelves*, each a full set of size bins.
+///
+/// A sliced pool has one shelf. The virtual pool has many, and stores a node's shelf in its `page`
+/// field. There, a hole merges only with holes of the same shelf.
 pub(in crate::pool) trait Shelves {
     /// Whether nodes that lie side by side can be on different shelves.
     const ARE_MANY: bool;

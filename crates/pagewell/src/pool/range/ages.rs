@@ -1,10 +1,14 @@
-//! When each part of the range was last freed, at a constant cost to a free of any size.
+//! Logs when each part of the range was last freed, so that the backing can evict the oldest
+//! frames.
+//!
+//! A free is logged only in the granule where it starts, so it costs the same at any size. The
+//! backing drains the log when it needs the ages of its frames.
 
 use alloc::vec::Vec;
 
 use crate::pool::Hole;
 
-/// The frees that started in one granule: how far they reached, and the latest of their ticks.
+/// The frees that started in one granule: the highest of their ends, and the latest of their ticks.
 #[derive(Clone, Copy, Debug, Default)]
 struct Age {
     end: u64,
@@ -16,9 +20,11 @@ pub(super) struct Ages {
     granule_bits: u32,
     /// The granule that the pool grows outwards from.
     middle: u64,
-    /// The granules above the middle have the even rows, and those below it the odd ones.
+    /// One row for each granule, interleaved so that the table grows at one end while the pool
+    /// grows at both: even rows are above the middle, and odd rows below it.
     rows: Vec<Age>,
-    /// The granules whose rows are set. It has room for all.
+    /// The granules that have a free logged. Its capacity covers every row, so a free never
+    /// allocates.
     freed: Vec<u64>,
 }
 

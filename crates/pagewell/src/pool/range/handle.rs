@@ -1,4 +1,4 @@
-//! One lane's way to the shared range.
+//! A lane's handle to the range that all lanes share.
 
 use super::{FINISHED, Range, SMALL, shelf_of};
 use crate::pool::Block;
@@ -10,7 +10,8 @@ pub(crate) type SharedRange = Arc<ShortLock<Range>>;
 pub(crate) struct RangeHandle {
     range: SharedRange,
     lane: u32,
-    /// The lane has the range's address, which it needs in order to bind a block.
+    /// Whether the lane has the address range as its page. Until then it could not bind a block, so
+    /// every reserve misses.
     pub(crate) is_open: bool,
 }
 

@@ -8,10 +8,12 @@
 //! | finished | free memory that no work touches. Any lane may use it |
 //! | vacant | addresses with no frame behind them |
 //!
-//! Each shelf is a pair: one half for large requests, and one for [small](small) ones. Holes that lie side by
-//! side on different shelves make a [run](runs), which a miss can use as one.
+//! Each shelf has two halves, one for large requests and one for [small](small) ones. Holes merge
+//! only within a half. Adjacent holes on different shelves form a [run](runs), which a miss can use
+//! as if it were one hole.
 //!
-//! The pool's backing puts frames behind the addresses, and alone knows which frames lie where.
+//! This module deals only in addresses. The pool's backing, in `backing/virtual_pool`, maps frames
+//! behind them, and knows which frame lies where.
 
 mod ages;
 mod handle;
@@ -36,7 +38,7 @@ use super::{Block, ensure};
 
 const VACANT: u32 = 0;
 const FINISHED: u32 = 2;
-/// Added to a shelf, it gives the half for small requests.
+/// The bit of a shelf's number that selects the half for small requests.
 const SMALL: u32 = 1;
 
 fn shelf_of(lane: u32) -> u32 {
@@ -50,11 +52,12 @@ fn lane_of(shelf: u32) -> Option<u32> {
 /// What the range knows of a lane.
 #[derive(Clone, Copy, Debug)]
 struct Member {
-    /// The shelf that its requests look on first. During a capture that is not its own.
+    /// The shelf that the lane's requests search first: its own or, during a capture, `FINISHED`.
     source: u32,
     /// The tick of its latest free.
     last_free: u64,
-    /// Its shelf has no hole that was freed up to this tick.
+    /// The tick up to which the lane's holes have been moved to the finished shelf, if that is
+    /// known.
     settled: Option<u64>,
     is_in_rota: bool,
 }
@@ -67,18 +70,21 @@ pub(crate) struct Range {
     size: u64,
     /// The size of frame that the pool starts with, and by which it grows.
     usual_frame: u64,
-    /// No frame crosses a multiple of this size. It is the usual frame, or twice that once there are such frames.
+    /// The size of a *zone*, an aligned stretch of addresses whose edges no frame crosses. It
+    /// starts as `usual_frame`, and doubles once the pool has frames of twice that size.
     zone: u64,
-    /// The bytes that have frames behind them, and those of them that are in holes.
+    /// The bytes that have frames behind them, and the part of those that is free.
     mapped: u64,
     free: u64,
     /// By lane.
     members: Vec<Member>,
-    /// The lanes whose own shelves may have holes, in the order in which their fences are polled.
+    /// A round-robin queue of the lanes whose own shelves may have holes. Misses poll the lanes'
+    /// fences in this order.
     rota: VecDeque<u32>,
     stitched: StitchedBlocks,
     ages: Ages,
-    /// By node: the number of the last search for runs that passed it.
+    /// By node: the number of the last search for runs that visited it, so that a search lists no
+    /// run twice.
     visits: Vec<u64>,
     searches: u64,
 }
@@ -137,7 +143,8 @@ impl Range {
         Some(Block { page: 0, ..block })
     }
 
-    /// Notes that a used node is a lane's, as all or part of a request of `size`.
+    /// Assigns a used node to a lane, which decides the shelf that it goes on when it is freed.
+    /// `size` is the size of the whole request, of which the node may be one piece.
     #[inline(always)]
     fn assign(&mut self, node: u32, lane: u32, size: u64) {
         self.index.set_shelf(node, shelf_of(lane) | u32::from(self.is_small(size)));
@@ -154,7 +161,8 @@ impl Range {
         }
     }
 
-    /// Frees what `reserve` has just given. A lane that is kept from its own holes can only have had finished memory.
+    /// Undoes a `reserve`. During a capture the block can only have come from the finished shelf,
+    /// so it goes back there.
     fn put_back(&mut self, lane: u32, block: &Block, tick: u64) {
         if self.members[lane as usize].source == FINISHED {
             self.shelve(block.token, FINISHED | self.index.shelf(block.token) & SMALL, 0);
@@ -163,7 +171,8 @@ impl Range {
         }
     }
 
-    /// A shelf has gained a hole whose tick may have passed already, so its lane is due to be settled again.
+    /// Notes that a shelf has gained a hole with an old tick, which may have passed already. The
+    /// next `settle` of its lane must not be skipped.
     fn note_old_hole(&mut self, shelf: u32) {
         if let Some(lane) = lane_of(shelf) {
             self.members[lane as usize].settled = None;
@@ -230,8 +239,8 @@ impl Range {
         self.ages.drain(report);
     }
 
-    /// The stretches that have frames behind them, each with the lane that it belongs to. Finished memory
-    /// goes with the stretch below it.
+    /// Lists the mapped stretches of the range for a snapshot, each with the lane that owns it.
+    /// Finished memory has no owner, and is listed as part of the stretch below it.
     pub(crate) fn spans(&self) -> Vec<(Hole, u32)> {
         let mut spans: Vec<(Hole, u32)> = Vec::new();
         for node in self.index.nodes_from(self.first_node) {

@@ -1,4 +1,5 @@
-//! What a miss does with the holes of several shelves: finds runs of them, takes them, and gives them back.
+//! Runs: adjacent holes that lie on different shelves. A miss searches for runs, takes parts of
+//! them, and gives the parts back if it cannot use them.
 
 use alloc::vec::Vec;
 
@@ -6,20 +7,24 @@ use super::{FINISHED, Range, SMALL, VACANT, lane_of, shelf_of};
 use crate::pool::index::Shelves;
 use crate::pool::{Block, Hole};
 
-/// A search starts from this many of the largest holes of each shelf, and from more only until it has this many
-/// times the bytes that are asked for, since a stitch cannot use frames that are partly in use. It looks at no more
-/// than this many other lanes. So its cost grows with the request, and not with the pool.
+/// These three bound a search for runs, so that its cost grows with the request and not with the
+/// pool.
+///
+/// The search starts from the `SEEDS` largest holes of each shelf. It goes on to smaller holes only
+/// until it has found `BYTES_PER_BYTE` times the bytes of the request. It needs that margin because
+/// a stitch cannot use frames that are partly in use. It looks at the shelves of at most
+/// `SEARCHED_LANES` other lanes.
 const SEEDS: usize = 8;
 const BYTES_PER_BYTE: u64 = 4;
 const SEARCHED_LANES: usize = 64;
 
-/// How many of its own holes a hit tries to widen.
+/// How many of a lane's largest holes a hit tries to extend with adjacent finished memory.
 const WIDENED: usize = 4;
 
 /// Which holes a search for runs may use, beside the asking lane's own and the finished ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Reach {
-    /// Those of other lanes, which the asking lane would have to wait for.
+    /// The holes of other lanes, for whose work the asking lane would have to wait.
     pub(crate) takes_busy: bool,
     /// Memory has been refused, so every hole counts, however long the search takes.
     pub(crate) is_thorough: bool,
@@ -46,7 +51,8 @@ impl Range {
         shelves.iter().any(|bins| !bins.is_empty())
     }
 
-    /// The next lane in turn that has holes which `asker` cannot use, and the tick of its latest free.
+    /// The next lane in the rota that has holes which `asker` cannot use yet, with the tick of that
+    /// lane's latest free.
     pub(crate) fn next_donor(&mut self, asker: u32) -> Option<(u32, u64)> {
         let source = self.members[asker as usize].source;
         for _ in 0..self.rota.len() {
@@ -80,8 +86,11 @@ impl Range {
         !finished.is_empty()
     }
 
-    /// A hole for a large request that the shelf `source` has none for. If one of its largest holes can be made
-    /// to fit with the finished memory beside it, the lane's memory stays in one piece.
+    /// Finds a hole for a large request in finished memory, after the shelf `source` had none.
+    ///
+    /// It first tries to extend one of the largest holes of `source` with the finished memory
+    /// beside it, which keeps the lane's memory contiguous. Otherwise it takes any finished hole
+    /// that fits.
     #[inline(never)]
     pub(super) fn find_finished(&mut self, source: u32, size: u64) -> Option<u32> {
         if self.index.shelves().bins(FINISHED).is_empty() || !self.index.has_spares() {
@@ -123,7 +132,8 @@ impl Range {
                 || shelf == self.members[lane as usize].source)
     }
 
-    /// The run that the hole `seed` is part of, with its lowest node. `visit` is shown each of its nodes.
+    /// The run that contains the hole `seed`: all adjacent nodes for which `belongs` is true. The
+    /// result names the run's lowest node, and `visit` is called with each of them.
     pub(super) fn run_around(
         &self,
         seed: u32,
@@ -151,7 +161,8 @@ impl Range {
         self.searches += 1;
         runs.clear();
         let mut bytes = 0;
-        // What is left of a slot that small blocks have claimed is for more of them, until memory is refused.
+        // The rest of a zone that small blocks have claimed is kept for small requests, unless
+        // memory has been refused.
         let spares_zones = !self.is_small(size) && !reach.is_thorough;
         let is_spared = |node| spares_zones && self.is_rest_of_zone(node);
         for shelf in [source, FINISHED].into_iter().chain(others).flat_map(|it| [it, it | SMALL]) {
@@ -185,8 +196,9 @@ impl Range {
         runs
     }
 
-    /// The parts of holes that make up `piece`, whose node is a hole of the same run at or below it. They fall
-    /// short of it if another thread has changed the run since it was found.
+    /// The parts of holes that `piece` covers. `piece.node` must be a hole of the same run that
+    /// starts at or below the piece. If another thread has changed the run since it was found, the
+    /// parts may cover less than the piece.
     pub(crate) fn parts_of(&self, piece: Hole) -> impl Iterator<Item = Part> {
         let is_known =
             self.is_free(piece.node) && self.index.range(piece.node).offset <= piece.offset;
@@ -209,7 +221,8 @@ impl Range {
             return None;
         }
         parts.sort_unstable_by_key(|part| part.range.offset);
-        // Cutting a hole keeps its node for what lies below, so the highest part goes first.
+        // A split leaves the node with the lower part. Taking the highest part first therefore
+        // keeps the nodes of the remaining parts valid.
         for Part { range, .. } in parts.iter_mut().rev() {
             range.node = self.index.take_at(range.node, range.offset, range.size).token;
             self.index.set_shelf(range.node, VACANT);

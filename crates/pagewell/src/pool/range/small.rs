@@ -1,14 +1,15 @@
-//! Keeps small requests together, so that one which lives long pins little more than itself.
+//! Keeps small requests together, so that a long-lived one pins little more memory than its own.
 //!
-//! A frame can be released only when all of it is free. A small block between large ones would keep a whole
-//! frame, or two. So small requests claim whole *slots*, the aligned stretches that frames lie in, and only they
-//! use the rest of a claimed slot. A slot goes back when its last small block does.
+//! A frame can be released only when all of it is free, so a small block between large ones would
+//! pin a whole frame, or two. Small requests therefore claim whole *zones*, the aligned stretches
+//! of addresses that frames lie in. The rest of a claimed zone is kept for other small requests.
+//! When the last small block in a zone is freed, large requests can use the zone again.
 //!
 //! Large requests fill a hole from its bottom and small ones from its top, so each kind stays in one piece:
 //!
 //! ```text
 //! [ large ][ large ] -->    hole    <-- | rest [ small ][ small ][ small ]|
-//!                                       ^ the edges of slots              ^
+//!                                       ^ the edges of zones              ^
 //! ```
 
 use super::{FINISHED, Range, SMALL};
@@ -20,7 +21,7 @@ impl Range {
         size <= self.zone / 2
     }
 
-    /// A hole for a small request that the small half of `source` has none for.
+    /// Finds a hole for a small request, after the small half of the shelf `source` had none.
     #[inline(never)]
     pub(super) fn find_for_small(&mut self, source: u32, size: u64) -> Option<u32> {
         if !self.index.has_spares() {
@@ -39,8 +40,8 @@ impl Range {
             .or_else(|| stray(self, FINISHED))
     }
 
-    /// Whether a hole is what a growth has left of its last frame. The next growth will extend it, and a
-    /// small block there would end up between large ones.
+    /// Whether a hole is the unused end of the last frame that the pool grew by. The next growth
+    /// will extend this hole, so a small block placed there would end up between large ones.
     pub(crate) fn is_kept_for_large(&self, hole: Hole) -> bool {
         let [_, above] = self.index.neighbours(hole.node);
         self.grows_by_frames()
@@ -49,7 +50,7 @@ impl Range {
             && !self.is_free(above)
     }
 
-    /// Whether a hole is what small blocks have left of their slot. They fill a slot from its top.
+    /// Whether a hole is the unused bottom of a zone that small blocks are filling from the top.
     pub(super) fn is_rest_of_zone(&self, hole: u32) -> bool {
         let [_, above] = self.index.neighbours(hole);
         let Hole { offset, size, .. } = self.index.range(hole);
@@ -60,9 +61,11 @@ impl Range {
             && !self.index.is_hole(above)
     }
 
-    /// Moves the top of a large hole to the small half of its shelf, and returns the hole there.
+    /// Claims zones for a small request: moves the top of a large hole to the small half of its
+    /// shelf. Returns the resulting hole in that half.
     fn claim_zones(&mut self, shelf: u32, size: u64) -> Option<u32> {
-        // A hole of two slots always has a whole one in it. Where no hole is that large, part of a slot must do.
+        // A hole as long as two zones always contains a whole aligned zone. If no hole is that
+        // long, claim a stretch of the usual frame size instead.
         let find = |unit: u64| Some((unit, self.index.range(self.index.find(shelf, 2 * unit)?)));
         let (unit, hole) = find(self.zone).or_else(|| find(self.usual_frame))?;
         let [_, above] = self.index.neighbours(hole.node);
@@ -73,7 +76,8 @@ impl Range {
         Some(self.reshelve(Hole { offset, size: end - offset, ..hole }, shelf | SMALL))
     }
 
-    /// Moves to the large half what a small hole has beyond the slots of its small neighbours.
+    /// Gives zones back to large requests after a small free. The hole `node` moves to the large
+    /// half of its shelf, except for the parts that share a zone with a small neighbour.
     #[inline(always)]
     pub(super) fn give_back_zones(&mut self, node: u32) {
         let (hole, [below, above]) = (self.index.range(node), self.index.neighbours(node));
@@ -84,14 +88,15 @@ impl Range {
         let offset =
             if keeps_bottom { hole.offset.next_multiple_of(self.zone) } else { hole.offset };
         let end = if keeps_top { self.zone_start(hole.end()) } else { hole.end() };
-        // A free never allocates, and a miss can still use the hole where it is.
+        // A free must not allocate, so skip the move if there are no spare nodes. A miss can still
+        // use the hole on the shelf where it is.
         if offset < end && self.index.has_spares() {
             let shelf = self.index.shelf(node) & !SMALL;
             self.reshelve(Hole { node, offset, size: end - offset }, shelf);
         }
     }
 
-    /// Whether a node is a small block, or a hole that is kept for such.
+    /// Whether a node is a small block, or a hole that is kept for small requests.
     #[inline(always)]
     fn is_claimed(&self, node: u32) -> bool {
         let shelf = self.index.shelf(node);
@@ -102,7 +107,8 @@ impl Range {
         offset - offset % self.zone
     }
 
-    /// Moves `part` of the hole that its node names to another shelf, and returns the hole there.
+    /// Moves the bytes `part` of the hole `part.node` to another shelf, and returns the resulting
+    /// hole on that shelf.
     pub(super) fn reshelve(&mut self, part: Hole, shelf: u32) -> u32 {
         let node = self.index.take_at(part.node, part.offset, part.size).token;
         self.put(node, shelf, self.tick(node))

@@ -14,14 +14,15 @@ pub(super) const STITCHED: u32 = 1 << 31;
 struct Stitched {
     /// In the order in which they are mapped.
     nodes: Vec<u32>,
-    /// Keeps the stitch from being evicted.
+    /// A clone of the stitch's `users`, which keeps the stitch from being evicted.
     user: Arc<()>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct StitchedBlocks {
     blocks: Slab<Stitched>,
-    /// Emptied lists of nodes, kept so that a free does not touch the heap. It has room for all.
+    /// Emptied lists of nodes, kept so that a free does not touch the heap. Its capacity covers
+    /// every stitched block.
     spare_lists: Vec<Vec<u32>>,
 }
 
@@ -68,7 +69,8 @@ impl Range {
         (Block { size, ..block }, self.stitched.add(rest, block.offset + size, block.size - size))
     }
 
-    /// Makes one block of two that lie side by side, both at home or both in one stitch.
+    /// Joins two adjacent blocks. Returns `None` unless both are unstitched, or both lie in the
+    /// same stitch.
     pub(super) fn join(&mut self, lower: Block, upper: Block) -> Option<Block> {
         if (lower.token | upper.token) & STITCHED == 0 {
             return self.index.join_blocks(lower, upper);
@@ -83,7 +85,7 @@ impl Range {
         Some(Block { size: lower.size + upper.size, ..lower })
     }
 
-    /// The ranges at home that any block is made of.
+    /// The home ranges of a block: one for a plain block, and one for each piece of a stitched one.
     pub(crate) fn homes_of(&self, block: &Block) -> Vec<Hole> {
         let nodes = match block.token & STITCHED {
             0 => core::slice::from_ref(&block.token),

@@ -1,22 +1,23 @@
-//! Where new frames go, and the addresses that released ones leave.
+//! Vacant addresses: where new frames go, and what released frames leave behind.
 //!
-//! The pool grows outwards from the middle of the range: upwards for large requests, and downwards for small
-//! ones. So the two kinds do not lie between each other even in a pool that has never had a hole.
+//! The pool grows outwards from the middle of the range, upwards for large requests and downwards
+//! for small ones. That keeps the two kinds apart even while the pool only grows.
 
 use alloc::vec::Vec;
 
 use super::{NONE, Part, Range, Reach, SMALL, VACANT};
 use crate::pool::Hole;
 
-/// A pool of this many usual frames grows by whole ones, since that saves storage calls and wastes little of it.
+/// A pool that has reached this many usual frames grows by whole frames. That saves storage calls,
+/// and the unused end of one frame is small beside such a pool.
 const FRAMES_OF_LARGE_POOL: u64 = 16;
 
-/// Vacant addresses, and the end of them at which frames are added.
+/// A place to grow: a stretch of vacant addresses, and the end of it at which frames are added.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Site {
     vacancy: Hole,
     grows_down: bool,
-    /// The bytes of the run that new frames would extend.
+    /// The free bytes next to that end, which the new frames would extend into one run.
     pub(crate) beside: u64,
 }
 
@@ -25,7 +26,8 @@ impl Site {
         self.vacancy.size
     }
 
-    /// The addresses for `bytes` of frames, rounded to end at a multiple of `unit`, as far as there is room.
+    /// The addresses for `bytes` of new frames. Their far edge is rounded outwards to a multiple of
+    /// `unit`, but stays within the vacancy.
     pub(crate) fn addresses(&self, bytes: u64, unit: u64) -> Hole {
         let (mut offset, mut end) = (self.vacancy.offset, self.vacancy.end());
         if self.grows_down {
@@ -66,8 +68,9 @@ impl Range {
         self.mapped / FRAMES_OF_LARGE_POOL >= self.usual_frame
     }
 
-    /// Where to add `bytes` of frames for a request of `size`: in the vacancy on the request's side that fits
-    /// them best or, if none does, in the largest of all. A closed range answers as if it were open and endless.
+    /// Chooses where to add `bytes` of frames for a request of `size`. It takes the best-fitting
+    /// vacancy on the request's side of the middle or, if none fits, the largest on either side. A
+    /// closed range returns an unbounded vacancy, since it will be opened for the growth.
     pub(crate) fn site(&mut self, lane: u32, size: u64, bytes: u64, reach: Reach) -> Option<Site> {
         if self.first_node == NONE {
             let vacancy = Hole { node: NONE, offset: 0, size: u64::MAX / 2 };
@@ -87,8 +90,8 @@ impl Range {
         Some(Site { vacancy, grows_down, beside: run.map_or(0, |run| run.size) })
     }
 
-    /// Frames now lie behind `addresses`, which came from a site. They become a hole of the lane that asked for
-    /// them, for a request of `size`.
+    /// Notes that frames have been mapped at `addresses`, which came from a [`Site`]. They become a
+    /// hole on the shelf of `lane`, in the half for requests of `size`.
     pub(crate) fn fill(&mut self, addresses: Hole, lane: u32, size: u64) {
         let node = self.index.take_at(addresses.node, addresses.offset, addresses.size).token;
         let shelf = self.members[lane as usize].source | u32::from(self.is_small(size));

@@ -1,7 +1,7 @@
 //! Empties the sparse pages of an instance, by moving their allocations.
 //!
-//! A round is planned under the lane's lock, copied with none held, and then committed. An
-//! allocation that is used in between stays where it was, so nobody ever waits for a move.
+//! A round of moves is planned under the lane's lock, copied with no lock held, and then committed.
+//! An allocation that is used during the copy stays where it was, so no user ever waits for a move.
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
@@ -41,12 +41,13 @@ pub(crate) struct Round<R> {
 pub(crate) enum CompactionPlan<R> {
     /// Moves into the holes of fuller pages.
     Ready(Round<R>),
-    /// These pages would fit in a new one of this size, which is much smaller.
+    /// The allocations of these pages would fit in one new page of this size, which is much smaller
+    /// than the pages together.
     NeedsPage(Vec<u32>, u64),
     Nothing,
 }
 
-/// The parts of a lane that moves concern.
+/// The parts of a lane that compaction needs.
 pub(crate) struct Compactor<'a, R> {
     slots: &'a mut Slots<R>,
     stock: &'a mut Stock<R>,
@@ -83,7 +84,7 @@ impl<R: Clone> Compactor<'_, R> {
         }
     }
 
-    /// The bytes that the next round would release, however much it copied.
+    /// The bytes that the next round would release if it had no limit on copying.
     pub(crate) fn compactable_bytes(&mut self, pool: usize, largest_page: u64) -> u64 {
         let sparse = self.sparse_pages(pool);
         let Some((emptied, moves)) = self.fit_in_holes(pool, &sparse, u64::MAX) else {
@@ -96,7 +97,8 @@ impl<R: Clone> Compactor<'_, R> {
         emptied
     }
 
-    /// Finds moves into the holes of fuller pages, and the bytes of the pages that they empty.
+    /// Finds moves into the holes of fuller pages. Returns the bytes of the pages that would be
+    /// emptied, and the moves.
     fn fit_in_holes(
         &mut self,
         pool: usize,
@@ -104,7 +106,8 @@ impl<R: Clone> Compactor<'_, R> {
         max_copied: u64,
     ) -> Option<(u64, Moves)> {
         let (mut room, mut left) = (self.stock.instance_mut(pool).free_bytes(), max_copied);
-        // Emptying a page takes its holes away, and fills as many bytes elsewhere as it has live.
+        // Emptying a page uses up free room equal to its whole size: its own holes are lost, and
+        // its live bytes fill holes elsewhere.
         let fits = |page: &&Sparse| {
             let fits = page.size <= room && page.live <= left;
             if fits {
@@ -114,7 +117,8 @@ impl<R: Clone> Compactor<'_, R> {
             fits
         };
         let chosen: Vec<&Sparse> = sparse.iter().filter(fits).collect();
-        // Holes may be too small to use. Each retry leaves the fullest eighth of the pages alone.
+        // The free bytes may lie in holes too small to use. If so, retry without the fullest eighth
+        // of the chosen pages.
         let mut counts = core::iter::successors(Some(chosen.len()), |count| Some(count * 7 / 8))
             .take_while(|&count| count > 0);
         counts.find_map(|count| {
@@ -140,7 +144,7 @@ impl<R: Clone> Compactor<'_, R> {
         sparse.iter().filter(worthwhile).collect()
     }
 
-    /// Plans to empty those of the pages `keys` that still can be.
+    /// Plans a round that empties the pages `keys`, leaving out any that can no longer be emptied.
     pub(crate) fn plan_to_empty(&mut self, pool: usize, keys: &[u32]) -> Option<Round<R>> {
         let sparse = self.sparse_pages(pool);
         let chosen: Vec<_> = sparse.iter().filter(|page| keys.contains(&page.key)).collect();
@@ -148,7 +152,8 @@ impl<R: Clone> Compactor<'_, R> {
         Some(self.begin_round(pool, moves))
     }
 
-    /// Moves the allocations that were `copied` and not used meanwhile, and returns how many.
+    /// Commits a round. If the copies succeeded, each allocation that was not used meanwhile
+    /// switches to its new block. Returns how many did.
     pub(crate) fn commit_round(&mut self, round: &Round<R>, copied: bool) -> u64 {
         let commit = |(hold, target): &(Hold<R>, Block)| {
             let record = self.slots.record(hold);
@@ -157,7 +162,8 @@ impl<R: Clone> Compactor<'_, R> {
                 if moves { (*target, record.block) } else { (record.block, *target) };
             record.block = kept;
             record.flags &= !MOVING;
-            // A block has more or less room to align, by where it lies.
+            // The old and new blocks may differ in size, since padding for alignment depends on the
+            // address.
             if moves && kept.size != freed.size {
                 let [old, new] = [freed, kept].map(|block| Level::one(hold.len(), block.size));
                 let gauge = &mut self.stock.instance_mut(round.pool).gauge;

@@ -1,6 +1,7 @@
 //! Decides when memory is free.
 //!
-//! After its last handle and binding, an allocation is *pending* while it is held:
+//! Once its last handle and binding are dropped, an allocation stays *pending* for as long as any
+//! of these holds it:
 //!
 //! | by | until |
 //! |---|---|
@@ -8,7 +9,8 @@
 //! | a pool of graphs, for what their captures reserve | its last graph ends; meanwhile each may reuse it |
 //! | another stream | a fence on that stream has passed |
 //!
-//! They are resolved in that order. A page that a `MemoryLock` names is held in its `Instance`.
+//! A block waits for its scopes first, and then for other streams. The pages of a `MemoryLock` are
+//! held elsewhere, in their `Instance`.
 
 mod reuse;
 mod scope_pool;
@@ -45,7 +47,7 @@ impl Pending {
         !self.users.scopes.is_empty()
     }
 
-    /// Whether a scope may have joined its block with others.
+    /// Whether a scope may have merged this block with adjacent dropped blocks.
     pub(super) fn may_be_joined(&self) -> bool {
         self.users.is_graph_temporary() || self.users.scopes.iter().any(|used| !used.scope.graph)
     }
@@ -54,18 +56,18 @@ impl Pending {
 /// The pending blocks that wait for one scope, by their keys.
 struct ScopeBlocks {
     scope: Arc<ScopeState>,
-    /// Those that the scope may reuse, with the number of their pool.
+    /// The blocks that the scope may reuse, in one `ScopePool` for each pool number.
     reusable: Vec<(usize, ScopePool)>,
     others: Vec<u32>,
 }
 
 #[derive(Default)]
 pub(crate) struct Holds {
-    /// Of live allocations, by id.
+    /// The streams and scopes that use each live allocation, by its id.
     users: HashMap<u64, Users>,
     pending: Slab<Pending>,
     scopes: Vec<ScopeBlocks>,
-    /// The count of all ends of scopes, when each of those was last seen to be open.
+    /// The value of `scope::ends()` when all of `scopes` were last seen to be open.
     all_open_at: Option<usize>,
     /// Emptied values, kept so that the next ones do not allocate.
     spare_users: Vec<Users>,
@@ -134,7 +136,7 @@ impl Holds {
     pub(super) fn touch(&mut self, id: u64, record: &mut Record) {
         record.flags &= !MOVING;
         if let Some(graph) = self.capture.clone() {
-            // A graph is never refused.
+            // `use_in` can fail only for an encoder, never for a graph.
             let _ = self.use_in(id, record, &graph);
         }
     }
@@ -147,7 +149,8 @@ impl Holds {
         self.users.get(&id).map(|users| users.lanes.clone()).unwrap_or_default()
     }
 
-    /// The lanes to fence, beside its own, before an allocation's memory is safe; `None` for all.
+    /// The other lanes whose work must finish before an allocation's memory is safe to reuse.
+    /// `None` means all lanes.
     pub(crate) fn lanes_to_fence(&self, id: u64) -> Option<Vec<u32>> {
         let in_graph =
             |users: &Users| users.all_lanes || users.scopes.iter().any(|used| used.scope.graph);
@@ -160,7 +163,8 @@ impl Holds {
         scopes.map(|used| &*used.scope).filter(|scope| scope.is_open())
     }
 
-    /// Whether nothing but handles and its own stream refer to an allocation.
+    /// Whether compaction may move an allocation: it is not bound, pinned or already moving, and no
+    /// scope or other stream uses it.
     pub(super) fn is_movable(&mut self, listed: &Listed) -> bool {
         let unused = self.users.get_mut(&listed.id).is_none_or(|users| {
             users.drop_ended_scopes();
@@ -187,7 +191,8 @@ impl Holds {
     }
 }
 
-/// The way from the last drop to the pool. `latest` is the id of the lane's latest allocation.
+/// The path of a block from its last drop back to its pool. In these methods, `latest` is the id of
+/// the lane's latest allocation.
 impl Holds {
     /// Frees an allocation that has no claim left, or makes it pending.
     pub(super) fn free_when_unused<R>(
@@ -203,7 +208,7 @@ impl Holds {
         let users = self.users.remove(&id).or_else(|| self.spare_users.pop());
         let mut users = users.unwrap_or_default();
         if let Some(graph) = &self.capture {
-            // A graph is never refused.
+            // `add_scope` can fail only for an encoder, never for a graph.
             let _ = users.add_scope(graph);
         }
         stock.instance_mut(record.pool.into()).pending += record.block.size;
@@ -211,14 +216,16 @@ impl Holds {
         self.resolve(stock, key, latest);
     }
 
-    /// Sends a pending block to the next thing that it must wait for.
+    /// Queues a pending block for the next thing that holds it: a scope, or else other streams. If
+    /// nothing holds it, the block is freed.
     fn resolve<R>(&mut self, stock: &mut Stock<R>, key: u32, latest: u64) {
         let Pending { id, record, users, .. } = &mut self.pending[key];
         let (pool, page) = (usize::from(record.pool), record.block.page);
         users.drop_ended_scopes();
         let elsewhere = users.all_lanes || !users.lanes.is_empty();
         if let Some(ScopeUse { scope, born_in }) = users.scopes.last().cloned() {
-            // A graph runs again and again, so it must not overwrite what was there before it.
+            // A graph may reuse only the blocks that were reserved in its capture. It runs many
+            // times, so reusing an older block would overwrite an input of the next run.
             let reusable =
                 users.scopes.len() == 1 && !elsewhere && (born_in.is_some() || !scope.graph);
             let at = self.position_of(&scope).unwrap_or_else(|| {
@@ -267,12 +274,14 @@ impl Holds {
         &self.pending
     }
 
-    /// Whether anything waits for an encoder, whose end polling the device may reveal.
+    /// Whether any block waits for an encoder. Polling the device may show that the encoder has
+    /// ended.
     pub(crate) fn awaits_encoders(&self) -> bool {
         self.scopes.iter().any(|blocks| !blocks.scope.graph)
     }
 
-    /// Moves on what waited for scopes that have ended.
+    /// Takes the blocks of the scopes that have ended, and frees each or queues it for its next
+    /// hold.
     pub(super) fn reap_scopes<R>(&mut self, stock: &mut Stock<R>, latest: u64) {
         while let Some(at) = self.scopes.iter().position(|blocks| !blocks.scope.is_open()) {
             let ScopeBlocks { mut reusable, mut others, .. } = self.scopes.remove(at);

@@ -1,7 +1,8 @@
 //! Lets a scope reuse the blocks that wait only for it.
 //!
-//! To a request within the scope, those blocks and the pool's holes are all free memory. It gets the
-//! tighter fit of the two or, at a miss, a *run*: blocks and holes that lie side by side.
+//! A request within the scope may use both those blocks and the holes of the stream's pool, and
+//! gets whichever fits more tightly. If neither fits, it can take a *run* of adjacent blocks and
+//! holes.
 
 use super::Holds;
 use super::scope_pool::ScopePool;
@@ -11,7 +12,7 @@ use crate::stream::ask::Ask;
 use crate::stream::stock::Stock;
 use crate::sync::Arc;
 
-/// Where a [`ScopePool`] is: the position of its scope, and its own among that scope's pools.
+/// Locates a [`ScopePool`]: an index into `Holds::scopes`, and one into that scope's `reusable`.
 type Position = (usize, usize);
 
 impl Holds {
@@ -42,15 +43,16 @@ impl Holds {
                 .remove(neighbour, self.pending[neighbour].record.block);
             self.remove_pending(upper);
             self.pending[lower].record.block = joined;
-            // The joined block still uses the page.
+            // Two blocks became one, so the page has one user fewer. It cannot become idle here.
             instance.leave(joined.page, 0);
             key = lower;
         }
         self.scopes[scope].reusable[at].1.add(key, self.pending[key].record.block);
     }
 
-    /// Lets a new graph of a pool reuse the temporaries that the earlier ones could not, such as those
-    /// that several of their streams used. It never runs beside them.
+    /// Lets a new graph of a pool reuse the temporaries that the earlier graphs could not, such as
+    /// those that several streams used. That is safe because graphs of one pool never run at the
+    /// same time.
     pub(super) fn offer_to_next_graph<R>(
         &mut self,
         stock: &mut Stock<R>,
@@ -70,7 +72,7 @@ impl Holds {
         }
     }
 
-    /// Where the request's scope keeps the blocks of its pool, if it is open and has any.
+    /// Finds the `ScopePool` for the request's scope and pool, if the scope is open and has one.
     fn scope_pool_of(&self, ask: &Ask<'_>) -> Option<Position> {
         let open = self.scope_of(ask.request).filter(|scope| scope.is_open())?;
         let scope = self.position_of(open.owner())?;
@@ -82,8 +84,8 @@ impl Holds {
         &mut self.scopes[scope].reusable[pool].1
     }
 
-    /// The block of the request's scope that fits it best, unless the pool has a hole that fits
-    /// better. It counts as a user of its page.
+    /// Takes the best-fitting block of the request's scope, unless the stream's pool has a hole
+    /// that fits better. The returned block is already counted as a user of its page.
     pub(in crate::stream) fn take_from_scope<R>(
         &mut self,
         stock: &mut Stock<R>,
@@ -99,9 +101,9 @@ impl Holds {
         suits.then(|| self.cut(stock, at, ask.pool, key, size))
     }
 
-    /// Like `take_from_scope`, from the shortest run that is long enough. It takes time in
-    /// proportion to the scope's blocks. Only if `oversized` may the run be a whole page that the pool
-    /// would keep from so small a request.
+    /// Like `take_from_scope`, but takes from the shortest run that is long enough. It takes time
+    /// in proportion to the number of the scope's blocks. A run that is a whole page, and much
+    /// larger than the request, is used only if `oversized` is set.
     pub(in crate::stream) fn take_run<R>(
         &mut self,
         stock: &mut Stock<R>,

@@ -1,8 +1,9 @@
 //! The memory that only one scope may reuse: an encoder's or a capture's dropped temporaries.
 //!
-//! It is an instance of the stream's own type of pool, whose pages are those blocks. So a request
-//! within the scope is placed by the same rules as any other. The bytes that it gets are cut from the
-//! block, and are then an ordinary allocation of the stream's pool, which may outlive the scope.
+//! A `ScopePool` is a second pool of the same type as the stream's, which is given the dropped
+//! blocks as its pages. So a request within the scope is placed by the usual rules. The nested pool
+//! only chooses a block. The request's bytes are then cut from that block in the stream's pool, and
+//! become an ordinary allocation, which may outlive the scope.
 
 use alloc::vec::Vec;
 
@@ -12,7 +13,7 @@ use crate::pool::{AnyPool, Block, Page};
 
 pub(super) struct ScopePool {
     pool: AnyPool,
-    /// The key of each block, by its page and the offset of its start, and of its end.
+    /// The key of each block, indexed by its page and start offset, and by its page and end offset.
     starts: HashMap<(u32, u64), u32>,
     ends: HashMap<(u32, u64), u32>,
 }
@@ -48,7 +49,7 @@ impl ScopePool {
         Some((chosen.page, chosen.size))
     }
 
-    /// In no order.
+    /// The keys of all blocks, in no particular order.
     pub(super) fn keys(&self) -> impl Iterator<Item = u32> {
         self.starts.values().copied()
     }

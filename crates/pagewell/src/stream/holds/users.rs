@@ -9,7 +9,8 @@ use crate::sync::Arc;
 #[derive(Clone, Debug)]
 pub(super) struct ScopeUse {
     pub(super) scope: Arc<ScopeState>,
-    /// If the allocation was made in the scope or in a graph of its pool: that one's number.
+    /// Set if the allocation was reserved within the scope. For a pool of graphs, it is the number
+    /// of the graph whose capture reserved it.
     pub(super) born_in: Option<u64>,
 }
 
@@ -30,7 +31,8 @@ pub(super) struct Users {
 }
 
 impl Users {
-    /// Another thread may end a scope at any time, so each is asked once.
+    /// Forgets the scopes that have ended. Another thread may end a scope at any time, so `is_open`
+    /// is read only once for each.
     pub(super) fn drop_ended_scopes(&mut self) {
         self.scopes.retain(|used| {
             let open = used.scope.is_open();

@@ -1,4 +1,5 @@
-//! The parts of a lane, and what takes several of them at once: a reserve, and a free.
+//! The state behind a lane's lock, and the operations that involve several of its parts: a reserve
+//! and a free.
 
 mod uses;
 mod views;
@@ -70,8 +71,8 @@ impl<R> LaneState<R> {
         Some(self.slots.take(self.ledger.next_id(), len))
     }
 
-    /// Serves a routed request from what the lane has, by the slow path. Unless it has `missed`, no
-    /// table grows.
+    /// The slow path of a hit: serves a routed request from the memory that the lane has. Tables
+    /// may grow only if `missed` is set, so that a hit never allocates on the heap.
     pub(crate) fn place(&mut self, ask: &Ask<'_>, missed: bool) -> Option<Allocation<R>> {
         self.stock.instance(ask.pool)?;
         if !self.slots.has_spare()
@@ -100,7 +101,8 @@ impl<R> LaneState<R> {
         self.commit_entered(ask, block, true)
     }
 
-    /// Makes an allocation that is the whole of a page of no bytes, and that never moves.
+    /// Adds `page` to a pool, and makes an allocation that covers it and never moves. The page
+    /// starts with a size of zero in the accounts.
     pub(crate) fn place_whole(&mut self, ask: &Ask<'_>, mut page: PageEntry<R>) -> Allocation<R> {
         page.single_use = true;
         self.stock.instance_mut(ask.pool).lockable = false;
@@ -190,7 +192,8 @@ impl<R> LaneState<R> {
         self.holds.free_pending(&mut self.stock, key);
     }
 
-    /// Moves on what waited for scopes that have ended.
+    /// Takes the blocks of the scopes that have ended, and frees each or queues it for its next
+    /// hold.
     pub(crate) fn reap_scopes(&mut self) {
         self.holds.reap_scopes(&mut self.stock, self.ledger.latest_id());
     }
@@ -211,9 +214,11 @@ impl<R> LaneState<R> {
         self.gates.next_visit(self.ledger.reserves())
     }
 
-    /// Sets the lane's share of `max_cached`, for its pages. `of_pool` is given an instance's pool, the bytes
-    /// that count against it, and whether those are of all lanes. It returns the instance's own allowance, and
-    /// the largest page that it may cache.
+    /// Sets the allowances under the caps. `own` is the lane's share of `max_cached`.
+    ///
+    /// `of_pool` is called for each instance, with the pool's number, the bytes that count against
+    /// its allowance, and whether all lanes share those bytes, as in a virtual pool. It returns the
+    /// instance's allowance, and the size of the largest page that the instance may cache.
     pub(crate) fn set_allowances(
         &mut self,
         own: u64,
@@ -240,13 +245,14 @@ impl<R> LaneState<R> {
         self.manager.weak.upgrade()
     }
 
-    /// The host, if the manager is gone.
+    /// The manager's shared state, if the user has dropped the manager and this lane keeps it
+    /// alive.
     pub(crate) fn closed_manager(&self) -> Option<Arc<dyn ManagerHooks>> {
         self.manager.strong.clone()
     }
 
-    /// The manager is gone. From now on the lane keeps its host, and so itself, until its last
-    /// claim has ended.
+    /// Notes that the user has dropped the manager. Until its last claim ends, the lane holds a
+    /// strong reference to the shared state, which in turn owns the lane.
     pub(crate) fn close(&mut self) {
         self.manager.strong = self.manager().filter(|_| self.ledger.live().count > 0);
         self.gates.close();

@@ -42,8 +42,8 @@ impl<R> LaneState<R> {
         self.slots.is_held(slot)
     }
 
-    /// The pool and key of an allocation's page, and the page, unless locking it would do no more
-    /// than a hold.
+    /// The pool, key and entry of an allocation's page. Returns `None` if the pool's pages cannot
+    /// be locked, in which case a hold gives the same protection.
     pub(crate) fn lockable_page(&mut self, slot: &Slot<R>) -> Option<(usize, u32, &PageEntry<R>)> {
         self.touch(slot);
         let record = *self.slots.record(slot);
@@ -71,12 +71,14 @@ impl<R> LaneState<R> {
         self.holds.use_in(slot.id(), self.slots.record(slot), scope)
     }
 
-    /// Notes a use on the slot's own stream: it cancels a move, and joins a capture.
+    /// Notes a use on the allocation's own stream. That cancels a move by compaction and, if the
+    /// stream is capturing, makes the graph hold the allocation.
     pub(crate) fn touch(&mut self, slot: &Slot<R>) {
         self.holds.touch(slot.id(), self.slots.record(slot));
     }
 
-    /// Has the page of an allocation that nothing has used leave its pool as soon as both are free.
+    /// Marks the page of a new, unused allocation as unusable. The page leaves its pool as soon as
+    /// it is idle.
     pub(crate) fn condemn_page(&mut self, slot: &Slot<R>) {
         self.holds.forget_users(slot.id());
         let record = *self.slots.record(slot);

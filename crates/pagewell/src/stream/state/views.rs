@@ -23,17 +23,17 @@ pub(crate) struct Entry {
     pub(crate) pending: bool,
 }
 
-/// A block whose bytes matter.
+/// A block whose contents a sleep may have to save.
 pub(crate) struct Contents {
     pub(crate) pool: usize,
     pub(crate) page: PageId,
-    /// What the backing knows the page by.
+    /// The key by which the backing identifies the page.
     pub(crate) ticket: u32,
     pub(crate) offset: u64,
     pub(crate) size: u64,
     pub(crate) label: Option<Arc<str>>,
-    /// The bytes that were asked for. It is `None` for a dropped block that may have been joined with
-    /// others, so that its label says nothing.
+    /// The bytes that were asked for. It is `None` for a dropped block that may have been merged
+    /// with others, whose length and label no longer describe it.
     pub(crate) len: Option<u64>,
 }
 
@@ -90,7 +90,7 @@ impl<R> LaneState<R> {
         live.chain(pending).collect()
     }
 
-    /// What the backing knows the page of a pending block by.
+    /// The backing's ticket for the page that a pending block lies in.
     pub(crate) fn ticket_of_pending(&self, key: u32) -> u32 {
         self.stock.page_of(&self.holds.pending()[key].record).ticket
     }

@@ -11,15 +11,17 @@ use super::slot::Record;
 use crate::pool::Block;
 use crate::storage::PageId;
 
-/// The id of an allocation, and the id of its lane's latest allocation when it was dropped.
+/// An allocation's lifetime, measured in ids: its own id, and the id of the lane's latest
+/// allocation at the time of its drop.
 pub(crate) type Life = (u64, u64);
 
-/// What a lane hands to the manager, which can record fences.
+/// Freed memory that needs a fence. A lane cannot record fences, so it hands these to the manager
+/// through its outbox.
 pub(crate) enum Outgoing<R> {
-    /// A pending block, which is free once these lanes, or with `None` all lanes, have done the work
-    /// that they have now.
+    /// A pending block, which is free once `lanes` have finished the work that they have now.
+    /// `None` means all lanes.
     Block { pool: usize, key: u32, lanes: Option<Vec<u32>>, life: Life },
-    /// To be released once its own lane has passed its `freed_at`.
+    /// An evicted page, to be released once its lane has passed the page's `freed_at`.
     Page { pool: usize, page: PageEntry<R> },
 }
 
@@ -35,9 +37,9 @@ pub(crate) struct Stock<R> {
     pools: Vec<Option<Instance<R>>>,
     /// Rises with every free. A fence recorded at tick `t` covers the frees up to `t`.
     tick: u64,
-    /// A tick before which all work is known to be done. It keeps up with `tick` until the next free.
+    /// All work up to this tick is known to be done. If it equals `tick`, `skip_to` raises both.
     settled_at: u64,
-    /// It is there while the stream captures.
+    /// The free memory that is kept from a capture. It is `Some` while the stream is capturing.
     withheld: Option<Withheld>,
     outbox: Vec<Outgoing<R>>,
 }
@@ -173,7 +175,7 @@ impl<R> Stock<R> {
         self.tick
     }
 
-    /// A tick that no fence covers yet.
+    /// Raises the tick, and returns it. No existing fence covers the new tick.
     #[inline(always)]
     pub(crate) fn next_tick(&mut self) -> u64 {
         self.tick += 1;

@@ -12,9 +12,10 @@ use crate::pool::Block;
 
 #[derive(Default)]
 pub(super) struct Withheld {
-    /// Each with its pool. They count as users of their pages.
+    /// The withheld blocks, each with its pool. They count as users of their pages.
     blocks: Vec<(usize, Block)>,
-    /// The pool and key of each page that was locked, since its pool would not hand over every hole.
+    /// The pool and key of each page that is withheld by locking it. That is the fallback for a
+    /// pool that does not report all its holes.
     pages: Vec<(usize, u32)>,
 }
 
