@@ -66,10 +66,10 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// The caller promises two things:
     ///
     /// - No two graphs of the pool run at the same time.
-    /// - Running one graph of the pool may overwrite the memory that was reserved in the capture of
-    ///   another, such as its output. So that memory is not read until it has been written again.
-    ///   The exception is a chain: graphs that run in the order of their capture may pass results
-    ///   on, in allocations that are still live.
+    /// - Memory that was reserved in one capture, such as that graph's output, is not read after
+    ///   another graph of the pool has run, until it has been written again. The other graph may
+    ///   have overwritten it. The exception is a chain: graphs that run in the order of their
+    ///   capture may pass results on, in allocations that are still live.
     ///
     /// ```
     /// # use pagewell::{GraphPool, MemoryManagement, Preset, StreamId, storage::SimStorage};
