@@ -3,8 +3,8 @@
 use pagewell::{Binding, Error, PageId};
 use wgpu::BufferUsages;
 
-use crate::WgpuStorage;
-use crate::storage::WORD;
+use crate::storage::device::WgpuStorage;
+use crate::storage::transfer::WORD;
 
 /// A range of a buffer, for the commands of the encoder that it was bound for.
 #[derive(Clone, Debug)]

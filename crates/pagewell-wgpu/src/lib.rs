@@ -40,22 +40,24 @@
 //! [`Handle::is_in_open_scope`](pagewell::Handle::is_in_open_scope) is true in the last two cases,
 //! and [`MemoryManagement::write`](pagewell::MemoryManagement::write) refuses them.
 
+mod aliases;
 mod binding;
+mod outcome;
 mod pooled;
 mod scope;
 mod staging;
 mod storage;
 mod version;
 
+pub use aliases::{WgpuHandle, WgpuMemory};
 pub use binding::WgpuBinding;
 pub use pooled::{Contents, PooledBuffer, reserve_zeroed};
 pub use scope::EncoderScope;
 pub use staging::{ReadBack, Staging};
-pub use storage::{WgpuFence, WgpuPage, WgpuStorage, kind, memory_hints};
+pub use storage::compute_storage::WgpuPage;
+pub use storage::device::WgpuStorage;
+pub use storage::fences::WgpuFence;
+pub use storage::hints::memory_hints;
+pub use storage::kinds::kind;
 /// The wgpu that this crate is built on.
 pub use wgpu;
-
-/// A manager on wgpu.
-pub type WgpuMemory = pagewell::MemoryManagement<WgpuStorage>;
-/// An allocation on wgpu.
-pub type WgpuHandle = pagewell::Handle<WgpuStorage>;

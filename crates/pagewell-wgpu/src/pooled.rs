@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use pagewell::{Binding, Error, Request};
 
-use crate::{WgpuBinding, WgpuHandle, WgpuMemory, WgpuStorage};
+use crate::aliases::{WgpuHandle, WgpuMemory};
+use crate::binding::WgpuBinding;
+use crate::storage::device::WgpuStorage;
 
 /// Like [`reserve_with`](pagewell::MemoryManagement::reserve_with), and zeroes the memory, as wgpu
 /// does that of a new buffer. That costs a submit, which

@@ -4,7 +4,9 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use pagewell::{Error, GrowableBuffer, Request, Scope, Slice};
 
-use crate::{WgpuBinding, WgpuHandle, WgpuMemory, WgpuStorage};
+use crate::aliases::{WgpuHandle, WgpuMemory};
+use crate::binding::WgpuBinding;
+use crate::storage::device::WgpuStorage;
 
 /// Stands for one command encoder. What is bound through it is held until the encoder has been
 /// submitted or dropped, so encoders can be submitted in any order.

@@ -14,7 +14,7 @@ pub(crate) const fn usage_bits(usage: BufferUsages) -> u32 {
 
 pub(crate) fn mapped(buffer: &Buffer) -> Result<BufferView, String> {
     #[cfg(wgpu = "29")]
-    return crate::storage::contain(|| buffer.get_mapped_range(..));
+    return crate::outcome::contain(|| buffer.get_mapped_range(..));
     #[cfg(not(wgpu = "29"))]
     buffer.get_mapped_range(..).map_err(|error| error.to_string())
 }
@@ -22,7 +22,7 @@ pub(crate) fn mapped(buffer: &Buffer) -> Result<BufferView, String> {
 /// The first `size` bytes.
 pub(crate) fn mapped_mut(buffer: &Buffer, size: u64) -> Result<BufferViewMut, String> {
     #[cfg(wgpu = "29")]
-    return crate::storage::contain(|| buffer.get_mapped_range_mut(..size));
+    return crate::outcome::contain(|| buffer.get_mapped_range_mut(..size));
     #[cfg(not(wgpu = "29"))]
     buffer.get_mapped_range_mut(..size).map_err(|error| error.to_string())
 }
@@ -40,7 +40,7 @@ pub(crate) fn is_lost(device: &Device) -> bool {
             usage,
             mapped_at_creation: false,
         });
-        matches!(crate::storage::poll_once(scope.pop()), std::task::Poll::Ready(None))
+        matches!(crate::outcome::poll_once(scope.pop()), std::task::Poll::Ready(None))
     };
     #[cfg(not(any(wgpu = "29", wgpu = "30", target_family = "wasm")))]
     device.as_core().is_some_and(|device| !device.is_valid())

@@ -4,8 +4,9 @@ use pagewell::Error;
 use pagewell::storage::StorageError;
 use wgpu::BufferUsages;
 
-use crate::storage::WORD;
-use crate::{WgpuHandle, WgpuStorage};
+use crate::aliases::WgpuHandle;
+use crate::storage::device::WgpuStorage;
+use crate::storage::transfer::WORD;
 
 fn has_usage(handle: &WgpuHandle, usage: BufferUsages) -> bool {
     handle.bind().resource().usage().contains(usage)

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use wgpu::{Buffer, MapMode};
 
-use crate::WgpuHandle;
+use crate::aliases::WgpuHandle;
 
 /// How long another thread is given to run a callback that it may have taken...
 pub(super) const PATIENCE: Duration = Duration::from_millis(100);

@@ -7,7 +7,8 @@ use pagewell::{Error, MemoryKind, Request};
 use wgpu::BufferUsages;
 
 use super::lease::{Lease, Returns, Term};
-use crate::{WgpuMemory, kind};
+use crate::aliases::WgpuMemory;
+use crate::storage::kinds::kind;
 
 pub(super) const UPLOAD: MemoryKind = kind(BufferUsages::MAP_WRITE.union(BufferUsages::COPY_SRC));
 pub(super) const DOWNLOAD: MemoryKind = kind(BufferUsages::MAP_READ.union(BufferUsages::COPY_DST));

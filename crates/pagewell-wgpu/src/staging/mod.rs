@@ -14,8 +14,11 @@ use wgpu::CommandEncoder;
 use self::lease::{Lease, Term};
 use self::lender::{DOWNLOAD, Lender, UPLOAD};
 pub use self::read_back::ReadBack;
-use crate::storage::{WORD, words};
-use crate::{EncoderScope, WgpuHandle, WgpuMemory, WgpuStorage, version};
+use crate::aliases::{WgpuHandle, WgpuMemory};
+use crate::scope::EncoderScope;
+use crate::storage::device::WgpuStorage;
+use crate::storage::transfer::{WORD, words};
+use crate::version;
 
 /// The largest piece that a transfer is cut into.
 const PIECE: u64 = 16 << 20;

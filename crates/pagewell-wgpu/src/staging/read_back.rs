@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use pagewell::Error;
 
 use super::lease::{Lease, Mapped, PATIENCE, PAUSE};
-use crate::{WgpuStorage, version};
+use crate::storage::device::WgpuStorage;
+use crate::version;
 
 #[derive(Debug, Default)]
 enum Stage {

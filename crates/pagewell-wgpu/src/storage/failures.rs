@@ -1,25 +1,13 @@
 //! Turns wgpu's failures, which it reports to a handler or by a panic, into errors.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::pin;
-use std::task::{Context, Poll, Waker};
+use std::task::Poll;
 
 use pagewell::storage::StorageError;
 use wgpu::ErrorFilter;
 
-use super::{IN_BROWSER, WgpuStorage};
+use super::device::{IN_BROWSER, WgpuStorage};
+use crate::outcome::poll_once;
 use crate::version;
-
-/// On native, an error scope has its answer at once.
-pub(crate) fn poll_once<T>(future: impl Future<Output = T>) -> Poll<T> {
-    pin!(future).poll(&mut Context::from_waker(Waker::noop()))
-}
-
-/// Runs a wgpu call that panics where it fails, and returns the message.
-pub(crate) fn contain<T>(call: impl FnOnce() -> T) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(call))
-        .map_err(|panic| panic.downcast().map_or_else(|_| "wgpu panicked".into(), |text| *text))
-}
 
 impl WgpuStorage {
     /// Runs wgpu calls, and returns their error where it would have been a panic.
@@ -29,7 +17,7 @@ impl WgpuStorage {
             return Ok(calls());
         }
         let [invalid, exhausted] = [ErrorFilter::Validation, ErrorFilter::OutOfMemory]
-            .map(|filter| self.device.push_error_scope(filter));
+            .map(|filter| self.device().push_error_scope(filter));
         let value = calls();
         match (poll_once(exhausted.pop()), poll_once(invalid.pop())) {
             // Outside `create_buffer`, wgpu gives up the device when it runs out.
@@ -41,7 +29,7 @@ impl WgpuStorage {
 
     /// A lost device reports no errors, and makes invalid buffers that look like any others.
     pub(crate) fn check_alive(&self) -> Result<(), StorageError> {
-        if version::is_lost(&self.device) {
+        if version::is_lost(self.device()) {
             let _ = self.lost.set("it was destroyed, or its driver failed".into());
         }
         self.check_not_known_lost()

@@ -4,7 +4,7 @@ use pagewell::MemoryKind;
 use pagewell::storage::StorageError;
 use wgpu::BufferUsages;
 
-use super::WgpuStorage;
+use super::device::WgpuStorage;
 use crate::version::usage_bits;
 
 pub(super) const MAPPABLE: BufferUsages = BufferUsages::MAP_READ.union(BufferUsages::MAP_WRITE);
@@ -34,7 +34,7 @@ impl WgpuStorage {
             BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
         ];
         let allowed = staging.iter().any(|flags| flags.contains(usage))
-            || self.device.features().contains(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS);
+            || self.device().features().contains(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS);
         if usage.intersects(MAPPABLE) && !allowed {
             return Err(StorageError::Failed(format!(
                 "{usage:?}: MAP_READ goes only with COPY_DST, and MAP_WRITE only with COPY_SRC"

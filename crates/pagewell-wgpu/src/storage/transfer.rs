@@ -3,7 +3,7 @@
 use pagewell::storage::{CopyRange, StorageError};
 use wgpu::{Buffer, BufferUsages};
 
-use super::{IN_BROWSER, LABEL, WgpuStorage};
+use super::device::{IN_BROWSER, LABEL, WgpuStorage};
 use crate::version;
 
 /// wgpu copies whole words.
@@ -69,7 +69,8 @@ impl WgpuStorage {
             ));
         }
         let (start, len) = words(offset, data.len() as u64);
-        let staging = self.buffer(BufferUsages::MAP_READ | BufferUsages::COPY_DST, len, LABEL)?;
+        let staging =
+            self.create_buffer(BufferUsages::MAP_READ | BufferUsages::COPY_DST, len, LABEL)?;
         self.submit(|encoder| {
             encoder.copy_buffer_to_buffer(from, start, &staging, 0, len);
             encoder.map_buffer_on_submit(&staging, wgpu::MapMode::Read, .., drop);
@@ -84,7 +85,9 @@ impl WgpuStorage {
         // wgpu refuses a copy within one buffer, so that goes by way of another.
         let within = copies.iter().filter(|copy| copy.from == copy.to).map(|copy| copy.size).max();
         let relay = within
-            .map(|size| self.buffer(BufferUsages::COPY_SRC | BufferUsages::COPY_DST, size, LABEL))
+            .map(|size| {
+                self.create_buffer(BufferUsages::COPY_SRC | BufferUsages::COPY_DST, size, LABEL)
+            })
             .transpose()?;
         self.submit(|encoder| {
             for CopyRange { from, from_offset, to, to_offset, size, .. } in copies {
