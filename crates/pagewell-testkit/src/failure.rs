@@ -52,7 +52,7 @@ impl From<StorageError> for Failure {
 macro_rules! ensure {
     ($condition:expr, $($message:tt)*) => {
         if !$condition {
-            return Err($crate::Failure::new(format_args!($($message)*)));
+            return Err($crate::failure::Failure::new(format_args!($($message)*)));
         }
     };
 }

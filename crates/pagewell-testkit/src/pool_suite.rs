@@ -7,8 +7,10 @@ use pagewell::storage::SimStorage;
 use pagewell::{MemoryConfiguration, MemoryManagement, MemoryPool, PoolConfiguration};
 
 use crate::bytes::mix;
-use crate::failure::{Checked, ensure};
-use crate::{Failure, FaultyStorage, Reach, Search};
+use crate::failure::{Checked, Failure, ensure};
+use crate::faulty::FaultyStorage;
+use crate::reach::Reach;
+use crate::search::Search;
 
 /// The conformance suite for a [`MemoryPool`], which it tests under a manager.
 ///

@@ -7,9 +7,11 @@ use proptest::collection::vec;
 use proptest::prelude::{Strategy, any};
 use proptest::test_runner::{Config, RngSeed, TestCaseError, TestError, TestRunner};
 
-use crate::failure::{Checked, ensure};
-use crate::sequence::{DEVICES, HEADER, WORD, devices_for};
-use crate::{Failure, Reach, Sequence};
+use crate::failure::{Checked, Failure, ensure};
+use crate::reach::Reach;
+use crate::sequence::decode::{HEADER, WORD};
+use crate::sequence::device::DEVICES;
+use crate::sequence::{Sequence, devices_for};
 
 /// Runs random [`Sequence`]s against the shadow model, each twice to see that it places alike. The
 /// same seed gives the same sequences, and a failure is shrunk to a short one.

@@ -9,9 +9,9 @@ use pagewell::{
 };
 
 use super::{Bench, MIB, creations, held, place, reserve_many};
-use crate::Fault;
 use crate::bytes::synchronise;
 use crate::failure::{Checked, ensure};
+use crate::faulty::Fault;
 
 /// A size that has a page, or whole frames, to itself under every preset.
 const PAGE: u64 = 4 * MIB;

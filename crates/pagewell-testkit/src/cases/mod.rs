@@ -11,9 +11,9 @@ use pagewell::{
     ComputeStorage, Handle, MemoryConfiguration, MemoryKind, MemoryManagement, PageId, Preset,
 };
 
-use crate::FaultyStorage;
 use crate::bytes::{check_stamp, stamp};
 use crate::failure::{Checked, Failure, ensure};
+use crate::faulty::FaultyStorage;
 
 const MIB: u64 = 1 << 20;
 /// The least budget, and the least largest page, with which the cases mean anything.

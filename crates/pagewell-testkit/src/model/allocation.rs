@@ -1,10 +1,18 @@
 //! What the model knows of one allocation.
 
+use pagewell::storage::SimStorage;
 use pagewell::{Binding, GrowableBuffer, Handle, Slice};
 
+use super::device::{Storage, Stream};
 use super::ledger::Span;
-use super::others::Opened;
-use super::{Storage, Stream};
+
+/// An allocation as another process has it. That closes it before the share ends.
+#[derive(Debug)]
+pub(super) struct Opened {
+    pub(super) theirs: Handle<SimStorage>,
+    #[cfg(unix)]
+    pub(super) _share: pagewell::Share<Storage>,
+}
 
 /// Something that keeps an allocation alive.
 #[derive(Debug)]

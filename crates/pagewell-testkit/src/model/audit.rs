@@ -4,11 +4,10 @@ use std::collections::HashSet;
 
 use pagewell::Usage;
 
-use super::Model;
-use super::ledger::Span;
-use super::placing::span_of;
-use crate::Failure;
-use crate::failure::{Checked, ensure};
+use super::allocation::{Allocation, Keeper};
+use super::ledger::{Span, span_of};
+use super::state::Model;
+use crate::failure::{Checked, Failure, ensure};
 use crate::faulty::Event;
 
 impl Model {
@@ -68,6 +67,19 @@ impl Model {
             "`is_unique` is wrong, with {} owners",
             allocation.owners()
         );
+        Ok(())
+    }
+
+    fn verify_shares(&self, allocation: &Allocation) -> Checked {
+        for keeper in &allocation.keepers {
+            if let Keeper::Shared(opened, _) = keeper {
+                ensure!(
+                    self.device.holds(&opened.theirs.bind(), allocation.tag),
+                    "another process sees other bytes in {:?}",
+                    allocation.place
+                );
+            }
+        }
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 use pagewell::{MemoryConfiguration, PoolUsage};
 
-use super::Model;
+use super::state::Model;
 use crate::failure::{Checked, ensure};
 
 /// The documented ceiling: this many times the live peak, plus the margin.

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use pagewell::Binding;
 use pagewell::storage::SimResource;
 
+use super::device::Storage;
 use crate::failure::{Checked, Failure};
 use crate::faulty::Event;
 
@@ -23,6 +25,11 @@ impl Span {
     pub(super) fn whole(resource: SimResource) -> Self {
         Self { resource, start: 0, end: u64::MAX }
     }
+}
+
+pub(super) fn span_of(binding: &Binding<Storage>) -> Span {
+    let start = binding.offset();
+    Span { resource: *binding.resource(), start, end: start + binding.size() }
 }
 
 #[derive(Debug, Default)]

@@ -1,20 +1,12 @@
 //! Other devices, and other processes.
 
-use pagewell::storage::{SimStorage, StorageError};
-use pagewell::{Error, Handle};
+use pagewell::Error;
+use pagewell::storage::StorageError;
 
-use super::Model;
-use super::allocation::{Allocation, Keeper};
-use crate::failure::{Checked, ensure};
-use crate::sequence::{Op, PEERS};
-
-/// An allocation as another process has it. That closes it before the share ends.
-#[derive(Debug)]
-pub(super) struct Opened {
-    theirs: Handle<SimStorage>,
-    #[cfg(unix)]
-    _share: pagewell::Share<super::Storage>,
-}
+use super::state::Model;
+use crate::failure::Checked;
+use crate::sequence::device::PEERS;
+use crate::sequence::op::Op;
 
 impl Model {
     pub(super) fn grant(&mut self, op: &Op) -> Checked {
@@ -37,6 +29,10 @@ impl Model {
     pub(super) fn share(&mut self, op: &Op) -> Checked {
         use pagewell::{MemoryManagement, Preset, Request};
 
+        use super::allocation::{Keeper, Opened};
+        use super::device::INSPECTOR;
+        use crate::failure::{Failure, ensure};
+
         // One thread sends and then receives, so the message must fit in the socket.
         let most = self.limits.granularity.map_or(u64::MAX, |granule| 512 * granule);
         let at = self.pick(op.item, |it| it.handle().is_some() && (1..=most).contains(&it.len));
@@ -44,12 +40,12 @@ impl Model {
         let at = at.filter(|&at| self.capture_on(self.allocations[at].stream).is_none());
         let (Some(at), Some(memory)) = (at, &self.memory) else { return Ok(()) };
         let Some(handle) = self.allocations[at].handle() else { return Ok(()) };
-        let (near, far) = std::os::unix::net::UnixStream::pair().map_err(crate::Failure::new)?;
+        let (near, far) = std::os::unix::net::UnixStream::pair().map_err(Failure::new)?;
         let is_adopted = self.allocations[at].counted == (0, 0);
         let share = match (memory.share(handle), self.allocations[at].shareable) {
             (Err(Error::InvalidState(_)), false) => memory.share_with_neighbours(handle),
             (Ok(_), false) => {
-                return Err(crate::Failure::new("memory that is not shareable was shared"));
+                return Err(Failure::new("memory that is not shareable was shared"));
             }
             (outcome, _) => outcome,
         };
@@ -60,7 +56,7 @@ impl Model {
         };
         let other =
             MemoryManagement::new(self.device.clone().with_addresses(u64::MAX), Preset::Auto)?;
-        let request = Request::new(0).on(other.register_stream(super::placing::INSPECTOR)?);
+        let request = Request::new(0).on(other.register_stream(INSPECTOR)?);
         // SAFETY: the simulated device has no real memory, and notices a release that comes too early.
         let theirs = unsafe { other.open_shared(&far, request) }?;
         ensure!(theirs.len() == handle.len(), "it opens with {} bytes", theirs.len());
@@ -68,18 +64,5 @@ impl Model {
         self.allocations[at].keepers.push(keeper);
         self.reach.shares += 1;
         self.verify(at)
-    }
-
-    pub(super) fn verify_shares(&self, allocation: &Allocation) -> Checked {
-        for keeper in &allocation.keepers {
-            if let Keeper::Shared(opened, _) = keeper {
-                ensure!(
-                    self.device.holds(&opened.theirs.bind(), allocation.tag),
-                    "another process sees other bytes in {:?}",
-                    allocation.place
-                );
-            }
-        }
-        Ok(())
     }
 }

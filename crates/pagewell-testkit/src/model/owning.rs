@@ -2,15 +2,15 @@
 
 use pagewell::Error;
 
-use super::allocation::Keeper;
-use super::placing::span_of;
-use super::{Lock, Model, index};
-use crate::failure::{Checked, ensure};
-use crate::sequence::{Op, Verb};
+use super::allocation::{Allocation, Keeper};
+use super::ledger::span_of;
+use super::state::{Lock, Model, index};
+use crate::failure::{Checked, Failure, ensure};
+use crate::sequence::op::{Op, Verb};
 
 impl Model {
     pub(super) fn add_keeper(&mut self, op: &Op) -> Checked {
-        let usable = |allocation: &super::Allocation| {
+        let usable = |allocation: &Allocation| {
             allocation.handle().is_some()
                 || (op.verb == Verb::Bind && allocation.growable().is_some())
         };
@@ -30,7 +30,7 @@ impl Model {
                     ),
                     (Err(Error::Misaligned { .. }), false) => {}
                     (outcome, _) => {
-                        return Err(crate::Failure::new(format!("at {start}: {outcome:?}")));
+                        return Err(Failure::new(format!("at {start}: {outcome:?}")));
                     }
                 }
                 Some(Keeper::Slice(slice))

@@ -3,18 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use pagewell::storage::{SimPage, SimStorage, SimStream, StorageError};
-use pagewell::{Binding, ComputeStorage, Error, Lifetime, MemoryKind, OutOfMemory, Request};
+use pagewell::storage::{SimPage, SimStorage, StorageError};
+use pagewell::{ComputeStorage, Error, Lifetime, MemoryKind, OutOfMemory, Request};
 
 use super::allocation::{Allocation, Keeper};
-use super::ledger::Span;
-use super::{Model, Storage, Stream};
-use crate::Failure;
-use crate::failure::{Checked, ensure};
-use crate::sequence::{Op, Verb};
-
-/// A stream that never has work, so reading on it finishes none.
-pub(super) const INSPECTOR: SimStream = SimStream::new(1);
+use super::device::{INSPECTOR, Stream};
+use super::ledger::{Span, span_of};
+use super::state::Model;
+use crate::failure::{Checked, Failure, ensure};
+use crate::sequence::op::{Op, Verb};
 
 /// Memory of the runtime's own. The device notices if it is dropped too early.
 struct Foreign {
@@ -30,11 +27,6 @@ impl Drop for Foreign {
         self.page.take().into_iter().for_each(|page| self.device.release(page));
         self.waits.fetch_add(self.device.stats().host_waits - before, Ordering::Relaxed);
     }
-}
-
-pub(super) fn span_of(binding: &Binding<Storage>) -> Span {
-    let start = binding.offset();
-    Span { resource: *binding.resource(), start, end: start + binding.size() }
 }
 
 impl Model {

@@ -3,11 +3,11 @@
 use pagewell::storage::StorageError;
 use pagewell::{ComputeStorage, Error, Lifetime};
 
-use super::Model;
 use super::allocation::Keeper;
-use super::placing::INSPECTOR;
+use super::device::INSPECTOR;
+use super::state::Model;
 use crate::failure::{Checked, ensure};
-use crate::sequence::{Op, Verb};
+use crate::sequence::op::{Op, Verb};
 
 /// A sleep keeps an allocation of up to this many bytes, whatever the caller chooses.
 const ALWAYS_KEPT: u64 = 1 << 20;

@@ -6,9 +6,9 @@
 use pagewell::ComputeStorage;
 use pagewell::storage::SimStream;
 
-use super::{Model, Stream};
+use super::state::Model;
 use crate::failure::Checked;
-use crate::sequence::Op;
+use crate::sequence::op::Op;
 
 /// A stream that is never registered.
 const STRANGER: SimStream = SimStream::new(999);
@@ -40,12 +40,5 @@ impl Model {
         self.undeclared.entry(own).or_default().push(used);
         self.reach.undeclared_uses += 1;
         Ok(())
-    }
-
-    /// Makes a stream wait for the undeclared work on its memory.
-    pub(super) fn hand_back(&mut self, stream: Stream) -> Checked {
-        let mut uses =
-            self.undeclared.get_mut(&stream.device).into_iter().flat_map(|uses| uses.drain(..));
-        Ok(uses.try_for_each(|used| self.device.wait_on_device(&stream.device, &used))?)
     }
 }

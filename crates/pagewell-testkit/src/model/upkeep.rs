@@ -2,10 +2,10 @@
 
 use pagewell::Error;
 
-use super::Model;
-use crate::Reach;
+use super::state::Model;
 use crate::failure::{Checked, ensure};
-use crate::sequence::Op;
+use crate::reach::Reach;
+use crate::sequence::op::Op;
 
 /// In an operation, the largest size stands for no cap at all.
 fn cap(op: &Op) -> Option<u64> {

@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering;
 use pagewell::MemoryConfiguration;
 use pagewell::storage::Limits;
 
-use super::Model;
+use super::state::Model;
 use crate::failure::{Checked, ensure};
-use crate::sequence::Op;
+use crate::sequence::op::Op;
 
 /// What a configuration promises of a miss.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

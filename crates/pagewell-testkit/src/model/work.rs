@@ -1,34 +1,14 @@
 //! The operations that give the device work: on streams, through encoders and in graphs.
 
 use pagewell::storage::{CopyRange, SimStream};
-use pagewell::{Capture, ComputeStorage, Error, GraphMemory, Scope};
+use pagewell::{ComputeStorage, Error, Scope};
 
 use super::allocation::Allocation;
-use super::{Model, Storage, Stream, index};
+use super::batch::{Encoder, Graph, Recording};
+use super::device::Stream;
+use super::state::{Model, index};
 use crate::failure::{Checked, ensure};
-use crate::sequence::Op;
-
-/// Commands that are recorded and not yet submitted.
-#[derive(Clone, Debug)]
-pub(super) struct Encoder {
-    pub(super) serial: u64,
-    pub(super) scope: Scope,
-    pub(super) stream: Stream,
-}
-
-/// A graph capture in progress.
-pub(super) struct Recording {
-    pub(super) serial: u64,
-    /// Zero for none.
-    pub(super) pool: u64,
-    capture: Capture<Storage>,
-    streams: Vec<Stream>,
-}
-
-pub(super) struct Graph {
-    serial: u64,
-    _memory: GraphMemory<Storage>,
-}
+use crate::sequence::op::Op;
 
 impl Model {
     /// The stream in a position, which is registered if need be. `None` if the manager is gone.
@@ -63,12 +43,6 @@ impl Model {
             }
         }
         Ok(())
-    }
-
-    /// The graph that a stream's work is being captured into.
-    pub(super) fn capture_on(&self, stream: Stream) -> Option<u64> {
-        let recording = self.recording.as_ref()?;
-        recording.streams.contains(&stream).then_some(recording.serial)
     }
 
     /// Whether only an encoder's own commands may touch the allocation.
@@ -121,6 +95,13 @@ impl Model {
         }
         self.fences.push(device.record_fence(&stream.device)?);
         Ok(())
+    }
+
+    /// Makes a stream wait for the undeclared work on its memory.
+    fn hand_back(&mut self, stream: Stream) -> Checked {
+        let mut uses =
+            self.undeclared.get_mut(&stream.device).into_iter().flat_map(|uses| uses.drain(..));
+        Ok(uses.try_for_each(|used| self.device.wait_on_device(&stream.device, &used))?)
     }
 
     /// Lets the device finish one piece of work, and all that it follows.
@@ -228,11 +209,6 @@ impl Model {
         let (Some(at), Some(stream)) = (at, self.stream(op.stream)?) else { return Ok(()) };
         let serial = self.graphs[at].serial;
         self.run_work(|_, allocation| allocation.batches.contains(&serial), stream)
-    }
-
-    /// Whether a graph or an encoder exists, which may hold freed memory that no wait would bring back.
-    pub(super) fn has_batches(&self) -> bool {
-        !self.graphs.is_empty() || self.encoders.iter().any(Option::is_some)
     }
 
     pub(super) fn drop_graph(&mut self, item: u64) {

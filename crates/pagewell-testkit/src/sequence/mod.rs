@@ -1,8 +1,8 @@
 //! A device, a configuration and operations: what the shadow model runs.
 
-mod decode;
-mod device;
-mod op;
+pub(crate) mod decode;
+pub(crate) mod device;
+pub(crate) mod op;
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,10 +10,11 @@ use std::str::FromStr;
 use pagewell::storage::StorageError;
 use pagewell::{MemoryConfiguration, MemoryManagement};
 
-pub(crate) use self::decode::{HEADER, WORD};
-pub(crate) use self::device::{DEVICES, Device, PEERS};
-pub(crate) use self::op::{Op, Verb};
-use crate::{Failure, Fault};
+use self::decode::{HEADER, WORD};
+use self::device::{DEVICES, Device};
+use self::op::Op;
+use crate::failure::Failure;
+use crate::faulty::Fault;
 
 /// Operations on a manager over a simulated device, which run against the shadow model.
 ///

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use pagewell::storage::{CopyRange, Limits, StorageError};
 use pagewell::{ComputeStorage, MemoryKind, MemoryManagement, Preset, Request};
 
-use crate::FaultyStorage;
 use crate::bytes::{await_fence, check_stamp, mix, pattern, poll_until_passed, stamp, synchronise};
 use crate::failure::{Checked, Failure, ensure};
+use crate::faulty::FaultyStorage;
 
 /// A device is filled to the brim only if it states a capacity of at most this.
 const SMALL_DEVICE: u64 = 256 << 20;

@@ -4,9 +4,9 @@ use pagewell::storage::{Limits, StorageError};
 use pagewell::{ComputeStorage, Error, Handle, MemoryManagement, Preset, Request};
 
 use super::StorageSuite;
-use crate::FaultyStorage;
 use crate::bytes::{check_stamp, stamp, synchronise};
 use crate::failure::{Checked, ensure};
+use crate::faulty::FaultyStorage;
 
 type Memory<S> = MemoryManagement<FaultyStorage<S>>;
 

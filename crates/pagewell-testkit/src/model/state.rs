@@ -1,0 +1,166 @@
+//! The model's state, and the queries that its operations share.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
+
+use pagewell::storage::{Limits, SimFence, SimResource, SimStorage, SimStream};
+use pagewell::{Error, GraphPool, MemoryLock, MemoryManagement, PageId, StreamId};
+
+use super::allocation::Allocation;
+use super::batch::{Encoder, Graph, Recording};
+use super::device::{Storage, Stream};
+use super::ledger::Ledger;
+use crate::failure::Checked;
+use crate::faulty::FaultyStorage;
+use crate::reach::Reach;
+use crate::sequence::device::Device;
+
+/// What a lock names: a page, or else the allocation with this tag.
+pub(super) struct Lock {
+    pub(super) _guard: MemoryLock<Storage>,
+    pub(super) page: Option<SimResource>,
+    pub(super) tag: u64,
+}
+
+pub(super) struct Model {
+    pub(super) device: SimStorage,
+    pub(super) storage: Storage,
+    pub(super) limits: Limits,
+    /// `None` once the sequence has dropped it.
+    pub(super) memory: Option<MemoryManagement<Storage>>,
+    pub(super) ledger: Ledger,
+    pub(super) allocations: Vec<Allocation>,
+    pub(super) locks: Vec<Lock>,
+    /// Each is registered when it is first named.
+    pub(super) streams: [Option<Stream>; 4],
+    /// Registrations so far.
+    pub(super) registered: u16,
+    /// The streams whose memory may be used anywhere, with the undeclared work that each has yet to wait for.
+    pub(super) undeclared: HashMap<SimStream, Vec<SimFence>>,
+    pub(super) fences: Vec<SimFence>,
+    pub(super) encoders: [Option<Encoder>; 2],
+    pub(super) recording: Option<Recording>,
+    pub(super) graphs: Vec<Graph>,
+    pub(super) graph_pools: [GraphPool; 2],
+    /// The last work on memory of those pools. All such work is kept in one order, as they require.
+    pub(super) pooled_work: Option<SimFence>,
+    pub(super) asleep: bool,
+    /// The present operation may take memory from under live allocations, as a sleep does.
+    pub(super) may_empty: bool,
+    /// The devices that have been granted access.
+    pub(super) peers: Vec<u32>,
+    /// Names allocations and batches.
+    pub(super) serial: u64,
+    pub(super) handle_ids: HashSet<u64>,
+    /// The resource of each page id that was seen, and whether its release was announced.
+    pub(super) page_ids: HashMap<PageId, (SimResource, bool)>,
+    pub(super) announced: Arc<Mutex<Vec<PageId>>>,
+    pub(super) limit: Option<u64>,
+    /// A multiple of the live peak.
+    pub(super) ceiling: f64,
+    /// The configuration promises that a request adds no wait while there is room.
+    pub(super) never_waits: bool,
+    pub(super) own_waits: Arc<AtomicU64>,
+    pub(super) max_cached: Option<u64>,
+    pub(super) peak_live: u64,
+    pub(super) peak_held: u64,
+    /// No growable buffer has copied, so the model knows every reserve that was made.
+    pub(super) exact: bool,
+    /// Injected faults before the present operation.
+    pub(super) faults_before: u64,
+    /// The present operation may wait for the device.
+    pub(super) may_wait: bool,
+    pub(super) reach: Reach,
+}
+
+impl Model {
+    pub(super) fn new(device: &Device) -> Self {
+        let (limits, device) = (device.limits, device.open());
+        let storage = FaultyStorage::new(device.clone());
+        storage.state().events = Some(Vec::new());
+        let default = Stream { id: StreamId::DEFAULT, device: SimStream::DEFAULT };
+        Self {
+            device,
+            storage,
+            limits,
+            memory: None,
+            ledger: Ledger::default(),
+            allocations: Vec::new(),
+            locks: Vec::new(),
+            streams: [Some(default), None, None, None],
+            registered: 0,
+            undeclared: HashMap::new(),
+            fences: Vec::new(),
+            encoders: [None, None],
+            recording: None,
+            graphs: Vec::new(),
+            graph_pools: Default::default(),
+            pooled_work: None,
+            asleep: false,
+            may_empty: false,
+            peers: Vec::new(),
+            serial: 0,
+            handle_ids: HashSet::new(),
+            page_ids: HashMap::new(),
+            announced: Arc::default(),
+            limit: None,
+            ceiling: f64::INFINITY,
+            never_waits: false,
+            own_waits: Arc::default(),
+            max_cached: None,
+            peak_live: 0,
+            peak_held: 0,
+            exact: true,
+            faults_before: 0,
+            may_wait: true,
+            reach: Reach { sequences: 1, ..Reach::default() },
+        }
+    }
+
+    /// Whether an injected fault has struck in the present operation.
+    pub(super) fn faulted(&self) -> bool {
+        self.storage.faults() > self.faults_before
+    }
+
+    /// Lets a storage error pass if it was injected. Returns true if the call succeeded.
+    pub(super) fn tolerate(&self, outcome: Result<(), Error>) -> Checked<bool> {
+        match outcome {
+            Err(Error::Storage(_)) if self.faulted() => Ok(false),
+            outcome => Ok(outcome.map(|()| true)?),
+        }
+    }
+
+    pub(super) fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    /// The position of the allocation that `item` picks among those that `admit` lets through.
+    pub(super) fn pick(&self, item: u64, admit: impl Fn(&Allocation) -> bool) -> Option<usize> {
+        let admitted = || (0..self.allocations.len()).filter(|&at| admit(&self.allocations[at]));
+        admitted().nth(index(item, admitted().count())?)
+    }
+
+    /// The graph that a stream's work is being captured into.
+    pub(super) fn capture_on(&self, stream: Stream) -> Option<u64> {
+        let recording = self.recording.as_ref()?;
+        recording.streams.contains(&stream).then_some(recording.serial)
+    }
+
+    /// Whether a graph or an encoder exists, which may hold freed memory that no wait would bring back.
+    pub(super) fn has_batches(&self) -> bool {
+        !self.graphs.is_empty() || self.encoders.iter().any(Option::is_some)
+    }
+
+    /// Forgets the allocations that claim nothing any more.
+    pub(super) fn forget_unclaimed(&mut self) {
+        self.allocations
+            .retain(|allocation| allocation.is_live() || !allocation.batches.is_empty());
+    }
+}
+
+/// What `item` picks among `count` things.
+pub(super) fn index(item: u64, count: usize) -> Option<usize> {
+    item.checked_rem(count as u64).map(|at| at as usize)
+}
