@@ -144,11 +144,6 @@ impl<S: ComputeStorage> FaultyStorage<S> {
         Self { inner, state: Arc::new(Mutex::new(state)) }
     }
 
-    /// The storage inside.
-    pub fn inner(&self) -> &S {
-        &self.inner
-    }
-
     /// Sets the fault, in place of any other. It counts calls from now.
     pub fn inject(&self, fault: Fault) {
         self.state().fault = Some(fault);
@@ -160,7 +155,7 @@ impl<S: ComputeStorage> FaultyStorage<S> {
     }
 
     /// The calls so far that can fail, which are all that return a `Result` but `limits`.
-    pub fn calls(&self) -> u64 {
+    pub(crate) fn calls(&self) -> u64 {
         self.state().calls
     }
 

@@ -62,11 +62,6 @@ impl PoolSuite {
         Self { search: Search::new().config(config.clone()), config }
     }
 
-    /// See [`Search::seed`].
-    pub fn seed(self, seed: u64) -> Self {
-        Self { search: self.search.seed(seed), ..self }
-    }
-
     /// See [`Search::sequences`].
     pub fn sequences(self, sequences: u32) -> Self {
         Self { search: self.search.sequences(sequences), ..self }

@@ -89,11 +89,6 @@ impl PooledBuffer {
         Ok(Self::own(memory, memory.reserve_async(request.into().unpooled()).await?))
     }
 
-    /// The same as [`new`](Self::new), for a caller who wants to show that the zeros matter.
-    pub fn zeroed<'a>(memory: &WgpuMemory, request: impl Into<Request<'a>>) -> Result<Self, Error> {
-        Self::new(memory, request)
-    }
-
     /// Takes a buffer from the pool, which gets it back at the drop.
     ///
     /// # Your promise

@@ -18,10 +18,7 @@ use crate::storage::device::WgpuStorage;
 /// encoder is known to be submitted or dropped. A binding that is recorded in another encoder cannot
 /// be seen.
 #[derive(Clone, Debug)]
-pub struct EncoderScope(Inner);
-
-#[derive(Clone, Debug)]
-struct Inner {
+pub struct EncoderScope {
     scope: Scope,
     /// Its `identity`.
     encoder: u64,
@@ -47,18 +44,18 @@ impl EncoderScope {
         let scope = Scope::new();
         let end = EndOnDrop(scope.clone());
         encoder.on_submitted_work_done(move || drop(end));
-        Self(Inner { scope, encoder: identity(encoder) })
+        Self { scope, encoder: identity(encoder) }
     }
 
     fn open(&self) -> Result<&Scope, Error> {
         let ended =
             "the encoder of this scope has been submitted or dropped; make a scope for the new one";
-        Some(&self.0.scope).filter(|scope| scope.is_open()).ok_or(Error::InvalidState(ended))
+        Some(&self.scope).filter(|scope| scope.is_open()).ok_or(Error::InvalidState(ended))
     }
 
     pub(crate) fn check_encoder(&self, encoder: &wgpu::CommandEncoder) -> Result<(), Error> {
         self.open()?;
-        if identity(encoder) != self.0.encoder {
+        if identity(encoder) != self.encoder {
             return Err(Error::InvalidState("this scope was made for another encoder"));
         }
         Ok(())
@@ -111,6 +108,6 @@ impl EncoderScope {
     /// Says that the encoder's commands have been passed to `queue.submit`. Calling it earlier
     /// would let their memory be reused under them.
     pub fn submitted(self) {
-        self.0.scope.end();
+        self.scope.end();
     }
 }

@@ -84,13 +84,8 @@ impl ReadBack {
     /// Blocks until the bytes are there. It fails if the encoder has not been submitted, and in a
     /// browser.
     pub fn wait(self) -> Result<Vec<u8>, Error> {
-        self.wait_with(<[u8]>::to_vec)
-    }
-
-    /// Like [`wait`](Self::wait), and lends the mapped bytes to `read` without copying them.
-    pub fn wait_with<T>(self, read: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
         self.settle(PATIENCE)?;
-        self.take(read)
+        self.take(<[u8]>::to_vec)
     }
 
     /// The same, for a copy that is known to be submitted.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use wgpu::{Buffer, BufferUsages};
+use wgpu::Buffer;
 
 pub(super) const IN_BROWSER: bool = cfg!(target_family = "wasm");
 
@@ -22,7 +22,6 @@ pub(super) const LABEL: &str = "pagewell";
 pub struct WgpuStorage {
     device: wgpu::Device,
     queue: wgpu::Queue,
-    pub(super) default_usage: BufferUsages,
     pub(super) lost: Arc<OnceLock<String>>,
     /// Reading them from a browser is slow.
     pub(crate) limits: Arc<wgpu::Limits>,
@@ -36,17 +35,10 @@ impl WgpuStorage {
         Self {
             device: device.clone(),
             queue: queue.clone(),
-            default_usage: BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST,
             lost: Arc::default(),
             limits: Arc::new(device.limits()),
             spared: Arc::default(),
         }
-    }
-
-    /// Sets the usage flags of the default kind.
-    #[must_use]
-    pub fn with_default_usage(self, default_usage: BufferUsages) -> Self {
-        Self { default_usage, ..self }
     }
 
     /// The device.

@@ -9,6 +9,7 @@ use crate::version::usage_bits;
 
 pub(super) const MAPPABLE: BufferUsages = BufferUsages::MAP_READ.union(BufferUsages::MAP_WRITE);
 pub(super) const COPYABLE: BufferUsages = BufferUsages::COPY_SRC.union(BufferUsages::COPY_DST);
+const DEFAULT_USAGE: BufferUsages = BufferUsages::STORAGE.union(COPYABLE);
 
 /// The kind of memory whose buffers have these usage flags. Its number has WebGPU's flags in the low
 /// 16 bits, and wgpu's own above them.
@@ -24,8 +25,7 @@ fn usage_of(wanted: MemoryKind) -> Option<BufferUsages> {
 
 impl WgpuStorage {
     pub(super) fn usage(&self, kind: MemoryKind) -> Result<BufferUsages, StorageError> {
-        let usage =
-            if kind == MemoryKind::DEFAULT { Some(self.default_usage) } else { usage_of(kind) };
+        let usage = if kind == MemoryKind::DEFAULT { Some(DEFAULT_USAGE) } else { usage_of(kind) };
         let usage = usage.filter(|usage| !usage.is_empty()).ok_or_else(|| {
             StorageError::Failed(format!("kind {} is not a set of usage flags", kind.bits()))
         })?;

@@ -134,7 +134,7 @@ async fn case_45_the_footprint_is_bounded(gpu: &Gpu) {
 
 async fn case_47_a_read_buffer_comes_back_unmapped(gpu: &Gpu) {
     let request = Request::new(64).kind(kind(BufferUsages::MAP_READ | BufferUsages::COPY_DST));
-    let source = PooledBuffer::zeroed(&gpu.memory, 64).unwrap();
+    let source = PooledBuffer::new(&gpu.memory, 64).unwrap();
     for completes in [true, false, true] {
         let (target, (mut encoder, _)) =
             (gpu.memory.reserve_with(request).unwrap().bind(), gpu.encoder());
