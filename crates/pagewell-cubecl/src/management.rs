@@ -97,7 +97,9 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
     /// Makes this a stream of the device's manager. It comes before the first reserve.
     pub fn join(&mut self, device: &mut DeviceMemory<S>) -> Result<(), ServerError> {
         let joined = device.add_stream(&self.manager.storage().storage, self.limits);
-        (self.manager, self.stream) = joined.map_err(|error| for_cubecl(&error))?;
+        let (manager, stream) = joined.map_err(|error| for_cubecl(&error))?;
+        self.manager = manager;
+        self.stream = stream;
         self.dedicated =
             private_manager(&self.manager.storage().storage, self.limits, Preset::Direct);
         Ok(())
@@ -124,8 +126,8 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
     ) -> Reservation<S> {
         let dropped = self.taints.extract_if(.., |_, (allocation, _)| !allocation.is_alive());
         dropped.for_each(|(_, (_, mut taint))| taint.clear(failures));
-        let (request, may_grow) =
-            (Request::new(size), update != PageUpdate::Forbidden || size <= self.largest);
+        let request = Request::new(size);
+        let may_grow = update != PageUpdate::Forbidden || size <= self.largest;
         let (manager, request) = match self.modes.last() {
             Some(MemoryAllocationMode::Dedicated) => (&self.dedicated, request),
             Some(_) => (&self.manager, request.on(self.stream).lifetime(Lifetime::Persistent)),

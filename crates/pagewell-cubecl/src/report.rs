@@ -14,7 +14,8 @@ fn of_pages<'a>(
 ) -> MemoryPoolReport {
     let (mut usage, mut count) = (MemoryUsage::default(), 0);
     for page in pages {
-        (usage.bytes_reserved, count) = (usage.bytes_reserved + page.size, count + 1);
+        usage.bytes_reserved += page.size;
+        count += 1;
         for block in page.blocks.iter().filter(|block| !block.pending) {
             usage.number_allocs += 1;
             usage.bytes_in_use += block.requested;

@@ -53,8 +53,10 @@ pub struct Reach {
 
 impl Reach {
     pub(crate) fn note_activity(&mut self, activity: &Activity) {
-        (self.splits, self.merges) = (activity.splits, activity.merges);
-        (self.pages_swept, self.reclaims) = (activity.pages_swept, activity.reclaims);
+        self.splits = activity.splits;
+        self.merges = activity.merges;
+        self.pages_swept = activity.pages_swept;
+        self.reclaims = activity.reclaims;
         self.stitches = activity.stitches + activity.stitches_reused;
         self.transfers = activity.transfers;
     }

@@ -115,7 +115,10 @@ impl Search {
                     let mut shorter = sequence.clone();
                     shorter.ops.drain(at..at + width);
                     match self.check(&shorter) {
-                        Err(failure) => (sequence, why) = (shorter, failure),
+                        Err(failure) => {
+                            sequence = shorter;
+                            why = failure;
+                        }
                         Ok(_) => at += 1,
                     }
                 }

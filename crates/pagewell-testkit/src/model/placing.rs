@@ -199,7 +199,8 @@ impl Model {
         self.reach.digest(page.get());
         self.reach.digest(place.start);
         let allocation = &mut self.allocations[at];
-        (allocation.place, allocation.physical) = (Some(place), physical);
+        allocation.place = Some(place);
+        allocation.physical = physical;
         let stream = allocation.stream;
         if fill || !stayed {
             self.launch(at, stream)?;

@@ -80,12 +80,13 @@ impl Model {
         let announced = self.announced.clone();
         memory
             .on_release(move |page| announced.lock().expect("nothing panics under it").push(page));
-        (self.limit, self.ceiling) = (memory.usage().limit, ceiling::factor(&sequence.config));
+        self.limit = memory.usage().limit;
+        self.ceiling = ceiling::factor(&sequence.config);
         match waits::promise(&sequence.config, &self.limits) {
             waits::Promise::Ceiling => {}
             promise => {
-                (self.never_waits, self.ceiling) =
-                    (promise == waits::Promise::NoWait, f64::INFINITY)
+                self.never_waits = promise == waits::Promise::NoWait;
+                self.ceiling = f64::INFINITY;
             }
         }
         self.memory = Some(memory);

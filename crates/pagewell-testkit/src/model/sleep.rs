@@ -76,7 +76,8 @@ impl Model {
 
     /// Once the manager is awake, learns what lies behind each address, and checks what was kept.
     fn take_stock(&mut self, asleep: bool) -> Checked {
-        (self.may_empty, self.asleep) = (true, asleep);
+        self.may_empty = true;
+        self.asleep = asleep;
         self.absorb()?;
         self.may_empty = false;
         for at in (0..self.allocations.len()).filter(|_| !asleep) {

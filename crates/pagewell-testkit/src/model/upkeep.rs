@@ -63,7 +63,8 @@ impl Model {
     /// Ends a run whose manager was dropped half made, while the storage refused to unmap. A frame
     /// that is mapped may not be released, but all others must have been.
     pub(super) fn finish_stranded(mut self) -> Checked<Reach> {
-        (self.reach.calls, self.reach.faults) = (self.storage.calls(), self.storage.faults());
+        self.reach.calls = self.storage.calls();
+        self.reach.faults = self.storage.faults();
         let stats = self.device.stats();
         ensure!(stats.pages == stats.mappings, "after a failed start, the device holds {stats:?}");
         Ok(self.reach)
@@ -71,8 +72,10 @@ impl Model {
 
     /// Lets go of everything, with the device still at work.
     pub(super) fn finish(mut self) -> Checked<Reach> {
-        (self.faults_before, self.may_wait) = (self.storage.faults(), true);
-        (self.reach.calls, self.reach.faults) = (self.storage.calls(), self.faults_before);
+        self.faults_before = self.storage.faults();
+        self.may_wait = true;
+        self.reach.calls = self.storage.calls();
+        self.reach.faults = self.faults_before;
         self.storage.heal();
         self.audit(true)?;
         self.end_capture(true)?;

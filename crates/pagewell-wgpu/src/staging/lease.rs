@@ -78,7 +78,8 @@ struct Announce {
 impl Drop for Announce {
     fn drop(&mut self) {
         let mut loans = self.returns.lock();
-        (loans.brief, loans.returned) = (loans.brief - self.brief, loans.returned + 1);
+        loans.brief -= self.brief;
+        loans.returned += 1;
         let wakers = std::mem::take(&mut loans.wakers);
         drop(loans);
         wakers.into_iter().for_each(Waker::wake);
