@@ -1,4 +1,4 @@
-//! The manager that the streams of a device share, and a reserve from it.
+//! The manager that the streams of a device share, and reserving memory from it.
 
 use std::sync::{Arc, Mutex};
 
@@ -14,20 +14,22 @@ use crate::pages::Pages;
 
 pub(crate) type Manager<S> = pagewell::MemoryManagement<Pages<S>>;
 
-/// What the streams of one device share. The first that [joins](crate::MemoryManagement::join) makes the
-/// manager, from `PAGEWELL_PRESET`, `PAGEWELL_CONFIG` and `PAGEWELL_RECORD`.
+/// The manager that the streams of one device share. The first stream to
+/// [join](crate::MemoryManagement::join) creates the manager, which is configured by
+/// `PAGEWELL_PRESET`, `PAGEWELL_CONFIG` and `PAGEWELL_RECORD`.
 pub struct DeviceMemory<S: CubeStorage + 'static> {
     queue: WgpuStorage,
     manager: Option<Manager<S>>,
 }
 
 impl<S: CubeStorage + 'static> DeviceMemory<S> {
-    /// For a device that has no stream yet.
+    /// Makes the shared state of a device that has no stream yet.
     pub fn new(device: &wgpu::Device, queue: &wgpu::Queue) -> Self {
         Self { queue: WgpuStorage::new(device, queue), manager: None }
     }
 
-    /// The manager, and a new stream of it. Only the first stream's `storage` and `limits` are used.
+    /// Adds a stream, and returns the manager and the stream's id. `storage` and `limits` are used
+    /// only for the first stream, whose call creates the manager.
     pub(crate) fn add_stream(
         &mut self,
         storage: &Arc<Mutex<S>>,
@@ -49,7 +51,8 @@ impl<S: CubeStorage + 'static> std::fmt::Debug for DeviceMemory<S> {
     }
 }
 
-/// A request that borrows nothing from its stream, so that serving it can reach all of them.
+/// A request that is ready to be served. It does not borrow the stream that made it, because
+/// serving it may need mutable access to every stream, to submit their work.
 #[must_use]
 pub struct Reservation<S: CubeStorage + 'static> {
     pub(crate) manager: Manager<S>,
@@ -59,8 +62,8 @@ pub struct Reservation<S: CubeStorage + 'static> {
 }
 
 impl<S: CubeStorage + 'static> Reservation<S> {
-    /// Reserves the memory. Before memory is released or changes streams, it calls `submit`, which has
-    /// every stream of the device submit its work.
+    /// Reserves the memory. It calls `submit` before any memory is released or moves to another
+    /// stream. `submit` must make every stream of the device submit its queued work.
     pub fn serve(self, submit: impl FnMut()) -> Result<ManagedMemoryHandle, IoError> {
         let (manager, size) = (&self.manager, self.size);
         let pages = || (!self.may_grow).then(|| manager.usage().activity.pages_created);
@@ -76,14 +79,15 @@ impl<S: CubeStorage + 'static> Reservation<S> {
     }
 }
 
-/// Has the last drop of `handle`, and of its bindings, drop `owner`.
+/// Attaches `owner` to `handle`. The owner is dropped with the handle's last clone or binding.
 pub(crate) fn assign(handle: &ManagedMemoryHandle, owner: Arc<dyn std::any::Any + Send + Sync>) {
     handle.set_owner(owner);
-    // cubecl takes a handle with no location for one whose reserve failed.
+    // Give the handle a dummy location. Without one, cubecl assumes that the reserve failed.
     handle.descriptor().update_location(MemoryLocation::new(0, 0, 0));
 }
 
-/// cubecl's own `OutOfMemory` has no room for the account of where the bytes are, so that is logged.
+/// Converts an error to cubecl's type. cubecl's `OutOfMemory` has no field for pagewell's report of
+/// where the bytes are, so the report is logged.
 pub(crate) fn for_cubecl(error: &Error) -> IoError {
     let backtrace = BackTrace::capture();
     match error {

@@ -1,13 +1,14 @@
-//! pagewell in the place of cubecl's memory management, and so of burn's.
+//! Replaces the memory management of cubecl, and therefore of burn, with pagewell.
 //!
-//! `cargo xtask burn --into DIR` makes the two cubecl crates that use this one; `cubecl.edits` has the
-//! change. cubecl keeps its handles and its storage, which creates the buffers. Its pools are gone.
+//! `cargo xtask burn --into DIR` patches two cubecl crates to use this crate; the patch is in
+//! `cubecl.edits`. cubecl keeps its handles, and its storage still creates the buffers. Only its
+//! pools are replaced.
 //!
 //! ```text
-//! management  what each of cubecl's streams has, under the name and with the methods of its own
-//! report      that stream's part of the usage, in cubecl's terms
-//! device      the manager that the streams share, and a reserve
-//! pages       cubecl's storage as pagewell's, with fences over work that cubecl has yet to submit
+//! management  the replacement for cubecl's `MemoryManagement`, with the same name and methods
+//! report      one stream's part of the usage, in cubecl's terms
+//! device      the manager that a device's streams share, and reserving from it
+//! pages       cubecl's storage as a pagewell storage, with fences that cover unsubmitted work
 //! ```
 
 mod device;

@@ -1,4 +1,5 @@
-//! One memory of one of cubecl's streams.
+//! The replacement for cubecl's `MemoryManagement`. Each cubecl stream has one for its main memory,
+//! and others for its staging and uniform buffers.
 
 use std::collections::BTreeMap;
 use std::ops::{DerefMut, Range};
@@ -25,10 +26,11 @@ use crate::device::{DeviceMemory, Manager, Reservation, assign, for_cubecl};
 use crate::pages::{Pages, lock};
 use crate::report::report;
 
-/// Stands in for cubecl-server's type of this name, whose methods it has with the same meaning.
+/// Stands in for cubecl-server's type of the same name. The methods keep their names and meanings.
 ///
-/// It starts with a manager of its own, as suits a stream's staging and uniform buffers. The main
-/// memory then [joins](Self::join) that of the device.
+/// A new value has a private manager, which is all that a stream's staging and uniform buffers
+/// need. A stream's main memory then calls [`join`](Self::join), to use the device's shared manager
+/// instead.
 pub struct MemoryManagement<S: CubeStorage + 'static> {
     manager: Manager<S>,
     stream: StreamId,
@@ -37,9 +39,10 @@ pub struct MemoryManagement<S: CubeStorage + 'static> {
     dedicated: Manager<S>,
     /// The modes that are in force, innermost last.
     modes: Vec<MemoryAllocationMode>,
-    /// The failed launches whose output lies in each allocation that has any.
+    /// For each allocation that a failed launch should have written: which bytes, and which
+    /// failure.
     taints: BTreeMap<ManagedMemoryId, (WeakMemoryBinding, Taint)>,
-    /// The largest allocation so far.
+    /// The size of the largest allocation so far.
     largest: u64,
     capture: Option<Capture<Pages<S>>>,
 }
@@ -62,9 +65,10 @@ fn private_manager<S: CubeStorage + 'static>(
         .expect("these presets suit any device that cubecl runs on")
 }
 
-/// Making one, and reserving.
+/// Construction and reserving.
 impl<S: CubeStorage + 'static> MemoryManagement<S> {
-    /// `config` says only whether allocations may share a buffer.
+    /// Makes a memory with a private manager. `config` decides only whether allocations may share a
+    /// buffer.
     pub fn from_configuration(
         storage: S,
         properties: &MemoryDeviceProperties,
@@ -94,7 +98,7 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
         }
     }
 
-    /// Makes this a stream of the device's manager. It comes before the first reserve.
+    /// Makes this memory a stream of the device's shared manager. Call it before the first reserve.
     pub fn join(&mut self, device: &mut DeviceMemory<S>) -> Result<(), ServerError> {
         let joined = device.add_stream(&self.manager.storage().storage, self.limits);
         let (manager, stream) = joined.map_err(|error| for_cubecl(&error))?;
@@ -115,9 +119,10 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
 
     /// Prepares a request.
     ///
-    /// cubecl forbids new pages while it records a graph, to refuse a recording that had no warm-up.
-    /// pagewell places a graph's memory apart from the warm-up's and may need new pages for that, so
-    /// it refuses them only to a request that is larger than any before.
+    /// cubecl forbids new pages while it records a graph, in order to detect a recording that had
+    /// no warm-up run. But pagewell keeps a graph's memory apart from the warm-up's memory, so it
+    /// may need new pages even after a warm-up. New pages are therefore refused only to a request
+    /// that is larger than every earlier one.
     pub fn reservation(
         &mut self,
         size: u64,
@@ -136,7 +141,8 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
         Reservation { manager: manager.clone(), request, size, may_grow }
     }
 
-    /// Reserves from a memory that has joined no device, and so needs nothing submitted.
+    /// Reserves from a memory that has not joined a device. Its manager has one stream, so no work
+    /// needs to be submitted first.
     pub fn reserve(
         &mut self,
         size: u64,
@@ -163,8 +169,8 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
         Ok(())
     }
 
-    /// An explicit cleanup is a trim of the whole device, whose streams have all submitted their work.
-    /// pagewell runs the periodic ones by itself.
+    /// An explicit cleanup trims the whole device. The caller must first have every stream submit
+    /// its work. A periodic cleanup does nothing, because pagewell schedules its own.
     pub fn cleanup(&mut self, cleanup: Cleanup, _: &mut ErrorGraph) {
         if cleanup == Cleanup::Explicit
             && let Err(error) = self.manager.storage().run(self.manager.trim_async(), || ())
@@ -178,7 +184,7 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
         self.manager.record_step();
     }
 
-    /// From now on, what the stream uses belongs to a graph.
+    /// Begins a graph capture. The memory that the stream uses from now on is held for the graph.
     pub fn begin_capture(&mut self) -> Result<(), ServerError> {
         let capture = self.manager.begin_capture(&[self.stream]);
         self.capture = Some(capture.map_err(|error| for_cubecl(&error))?);
@@ -200,7 +206,7 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
         lock(&self.manager.storage().storage)
     }
 
-    /// The buffer and the range.
+    /// The buffer that the allocation lies in, and its range there.
     pub fn get_storage(&self, binding: ManagedMemoryBinding) -> Result<StorageHandle, IoError> {
         let place = allocation::<S>(binding.descriptor())?.bind();
         let utilization = StorageUtilization { offset: place.offset(), size: place.size() };
@@ -218,7 +224,7 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
         self.storage().get(&whole.offset_start(front.unwrap_or(0)).offset_end(back.unwrap_or(0)))
     }
 
-    /// The same, and it keeps the allocation alive.
+    /// Like [`get_resource`](Self::get_resource), and the result keeps the allocation alive.
     pub fn managed_resource(
         &self,
         binding: ManagedMemoryBinding,
@@ -230,14 +236,14 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
     }
 }
 
-/// The bytes that a failed launch should have written.
+/// Taints, which mark the bytes that a failed launch should have written.
 impl<S: CubeStorage + 'static> MemoryManagement<S> {
-    /// The failure that any of these bytes carry.
+    /// The failure that taints any byte of `range`, if there is one.
     pub fn failure(&self, binding: &ManagedMemoryBinding, range: Range<u64>) -> Option<FailureId> {
         self.taints.get(&binding.id())?.1.failure(&range)
     }
 
-    /// Has these bytes carry a failure.
+    /// Marks the bytes of `range` as tainted by `failure`.
     pub fn taint(
         &mut self,
         binding: &ManagedMemoryBinding,
@@ -254,7 +260,7 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
         }
     }
 
-    /// These bytes have been written, and carry no failure any more.
+    /// Clears the taint from the bytes of `range`, which have now been written.
     pub fn written(
         &mut self,
         binding: &ManagedMemoryBinding,

@@ -1,7 +1,8 @@
-//! cubecl's storage as pagewell's.
+//! Adapts cubecl's storage to pagewell's `ComputeStorage`.
 //!
-//! cubecl queues tasks, and submits them later, so a fence is at first *unsubmitted*. It goes to wgpu
-//! once the caller has had every stream submit.
+//! cubecl queues tasks and submits them later, so a wgpu fence would miss the tasks that are still
+//! queued. A new fence is therefore only a placeholder, called *unsubmitted*. `Pages::run` records
+//! the real wgpu fence after every stream has submitted its work.
 
 use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -16,14 +17,15 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Empty while it is unsubmitted.
+/// The wgpu fence, or nothing while the fence is unsubmitted.
 type Fence = Arc<OnceLock<WgpuFence>>;
 
 pub(crate) struct Pages<S> {
     pub(crate) storage: Arc<Mutex<S>>,
     limits: Limits,
-    /// With none, every fence has passed. That is safe for one stream, since cubecl only drops a
-    /// buffer, which wgpu then keeps for the work that uses it.
+    /// `None` in a private manager, where every fence counts as passed. That is safe because such a
+    /// manager has one stream, and cubecl releases a buffer only by dropping it. wgpu keeps a
+    /// dropped buffer alive for the work that uses it.
     queue: Option<WgpuStorage>,
     unsubmitted: Mutex<Vec<Fence>>,
 }
@@ -33,8 +35,9 @@ impl<S: CubeStorage + 'static> Pages<S> {
         Self { storage, limits, queue, unsubmitted: Mutex::default() }
     }
 
-    /// Runs one of the manager's `async` calls to its end. Whenever it has made a fence, `submit` has
-    /// cubecl submit the work of every stream.
+    /// Runs one of the manager's `async` calls to its end. Whenever the call has made new fences,
+    /// this calls `submit`, which makes every stream submit its work, and then records the fences
+    /// on wgpu.
     pub(crate) fn run<T>(&self, call: impl Future<Output = T>, mut submit: impl FnMut()) -> T {
         let mut call = pin!(call);
         loop {
@@ -110,7 +113,7 @@ impl<S: CubeStorage + 'static> ComputeStorage for Pages<S> {
         )
     }
 
-    /// It is pending only until [`run`](Self::run) has had the fence submitted.
+    /// Returns `Pending` until [`run`](Self::run) has recorded the fence on wgpu, and then blocks.
     fn await_fence(&self, fence: &Fence, _: &mut Context<'_>) -> Poll<Result<(), StorageError>> {
         let unsubmitted = self.queue.is_some() && fence.get().is_none();
         if unsubmitted { Poll::Pending } else { Poll::Ready(self.wait_fence(fence)) }
@@ -120,8 +123,8 @@ impl<S: CubeStorage + 'static> ComputeStorage for Pages<S> {
         self.queue.iter().for_each(WgpuStorage::progress);
     }
 
-    /// The streams share one queue, and `run` has the fence's work submitted before the stream that
-    /// waits is given any.
+    /// There is nothing to do, because the streams share one queue, which runs work in order. `run`
+    /// submits the fence's work before the waiting stream can queue any work on the memory.
     fn wait_on_device(&self, (): &(), _: &Fence) -> Result<(), StorageError> {
         Ok(())
     }

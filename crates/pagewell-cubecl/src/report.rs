@@ -6,7 +6,8 @@ use cubecl_server::memory_management::{
 use pagewell::snapshot::{PageSnapshot, Snapshot};
 use pagewell::{Lifetime, PoolUsage, StreamId};
 
-/// pagewell keeps no peak of a stream's pages, so that is given as their present number.
+/// Adds up `pages`. pagewell keeps no peak number of pages for a stream, so `pages_peak` is the
+/// present number.
 fn of_pages<'a>(
     kind: MemoryPoolKind,
     pages: impl Iterator<Item = &'a PageSnapshot>,

@@ -20,7 +20,8 @@ pub(crate) fn mix(seed: u64) -> u64 {
     x ^ (x >> 31)
 }
 
-/// Bytes that differ from those of any other seed, and from themselves shifted.
+/// `len` pseudo-random bytes. They differ for each seed and do not repeat, so a read from the wrong
+/// allocation or the wrong offset is noticed.
 pub(crate) fn pattern(seed: u64, len: u64) -> Vec<u8> {
     let base = mix(seed);
     (0..).flat_map(|word| mix(base.wrapping_add(word)).to_le_bytes()).take(len as usize).collect()
@@ -68,7 +69,8 @@ pub(crate) fn stamp<S: ComputeStorage>(
     Ok(stamps(handle.len(), seed).try_for_each(|(at, bytes)| memory.write(handle, at, &bytes))?)
 }
 
-/// Checks what [`stamp`] wrote, through the storage alone, so the manager may be gone.
+/// Checks what [`stamp`] wrote. It reads through the storage, so it works after the manager is
+/// dropped.
 pub(crate) fn check_stamp<S: ComputeStorage>(
     storage: &S,
     handle: &Handle<S>,

@@ -1,4 +1,4 @@
-//! A broken promise.
+//! The error that a failed check returns.
 
 use std::fmt;
 
@@ -16,7 +16,7 @@ impl Failure {
         Self(what.to_string())
     }
 
-    /// Says where it happened.
+    /// Prefixes the message with the place where the failure happened.
     pub(crate) fn within(self, place: impl fmt::Display) -> Self {
         Self(format!("{place}: {self}"))
     }

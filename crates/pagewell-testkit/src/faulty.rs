@@ -9,7 +9,7 @@ use pagewell::storage::PageToken;
 use pagewell::storage::{CopyRange, Limits, StorageError};
 use pagewell::{ComputeStorage, MemoryKind};
 
-/// What a call does. Each is narrower than the one before.
+/// The class of a storage call. Each class is a subset of the one before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Call {
     Any,
@@ -23,7 +23,7 @@ enum Call {
 pub struct Fault {
     skip: u64,
     for_good: bool,
-    /// The least of the calls that it applies to.
+    /// The widest class of calls that the fault applies to.
     least: Call,
     error: StorageError,
 }
@@ -50,7 +50,7 @@ impl Fault {
         Self { least: Call::FrameCreation, ..self }
     }
 
-    /// Whether it goes on to fail the calls that would undo the others.
+    /// Whether the fault lasts and applies to every call, so that the manager cannot unmap either.
     pub(crate) fn blocks_unmapping(&self) -> bool {
         self.for_good && self.least == Call::Any
     }
@@ -61,8 +61,9 @@ impl Fault {
     }
 }
 
-/// Wraps a storage, fails the calls that a [`Fault`] names, and keeps accounts of its own. A call
-/// that fails never reaches the storage inside. Clones share everything.
+/// Wraps a storage, fails the calls that a [`Fault`] names, and counts calls and bytes
+/// independently of the manager. A call that is made to fail never reaches the wrapped storage.
+/// Clones share the storage, the fault and the counts.
 ///
 /// ```
 /// use pagewell::storage::HostStorage;
@@ -88,7 +89,8 @@ pub struct FaultyStorage<S: ComputeStorage> {
 #[derive(Debug)]
 pub struct FaultyPage<P> {
     page: P,
-    /// What it takes of the device: nothing if it is an address range, on the host or another's.
+    /// The device memory that it uses. This is zero for an address range, a page on the host, and
+    /// memory that was imported from another process.
     size: u64,
 }
 
@@ -113,11 +115,12 @@ pub(crate) struct State<R> {
     /// Pages, frames and address ranges that exist.
     pub(crate) objects: u64,
     pub(crate) creations: u64,
-    /// Narrows the stated limit on a page.
+    /// Lowers the `max_page_size` that the wrapped storage states.
     pub(crate) max_page_size: u64,
-    /// Creations that would hold more are refused, though no capacity says so.
+    /// A creation that would take `bytes` above this is refused. The limits do not reveal it, so
+    /// the manager learns of it only from a refusal.
     pub(crate) ceiling: u64,
-    /// `None` unless somebody reads them.
+    /// The log of calls. It is `None`, and nothing is logged, unless the shadow model turns it on.
     pub(crate) events: Option<Vec<Event<R>>>,
 }
 
@@ -127,7 +130,7 @@ impl<S: ComputeStorage> FaultyStorage<S> {
         Self::sharing(Arc::new(storage))
     }
 
-    /// Keeps fresh accounts of a storage that others use too.
+    /// Wraps a storage that other wrappers use too. The new wrapper's counts start at zero.
     pub(crate) fn sharing(inner: Arc<S>) -> Self {
         let state = State {
             fault: None,
@@ -154,7 +157,8 @@ impl<S: ComputeStorage> FaultyStorage<S> {
         self.state().fault = None;
     }
 
-    /// The calls so far that can fail, which are all that return a `Result` but `limits`.
+    /// The number of fallible calls so far, not counting `limits` and `reset`, which are never made
+    /// to fail.
     pub(crate) fn calls(&self) -> u64 {
         self.state().calls
     }

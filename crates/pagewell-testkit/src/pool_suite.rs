@@ -46,9 +46,9 @@ pub struct PoolSuite {
 }
 
 impl PoolSuite {
-    /// The suite for the pools that `make` returns, as it would be given to
-    /// [`register`](MemoryConfiguration::register). Where the limits say that pages are never
-    /// shared, a pool that shares them should return an error.
+    /// The suite for a custom pool. `make` is the factory that you would give to
+    /// [`register`](MemoryConfiguration::register). If your pool puts several allocations in a
+    /// page, `make` should return an error when the limits forbid sharing pages.
     pub fn new<P: MemoryPool>(
         make: impl Fn(&PoolOptions<'_>) -> Result<P, ConfigError> + Send + Sync + 'static,
     ) -> Self {
@@ -76,8 +76,9 @@ impl PoolSuite {
         Ok(reach)
     }
 
-    /// A page that has been cut up and wholly freed must serve the request that it was made for.
-    /// A pool that loses a block or a merge fails this, though it never overlaps.
+    /// Checks that a page which was split and then wholly freed can again serve the request that it
+    /// was made for. This catches a pool that loses a block or misses a merge, which no check for
+    /// overlaps would.
     fn page_serves_again(&self, size: u64, order: u64) -> Checked {
         let storage = FaultyStorage::new(SimStorage::new());
         let config = self.config.clone().cleanup(Period::Never);

@@ -7,7 +7,8 @@ use pagewell::Activity;
 
 use crate::bytes::mix;
 
-/// What one or more runs reached. A search that reaches no stitch proves nothing about stitches.
+/// Counts how often one or more runs exercised each mechanism of the manager. Use it to check a
+/// test's coverage: a search that made no stitch proves nothing about stitches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Reach {
@@ -23,7 +24,7 @@ pub struct Reach {
     pub merges: u64,
     /// Pages that cleanup passes gave up.
     pub pages_swept: u64,
-    /// Refusals after which the manager gathered memory.
+    /// Times that memory was refused, and the manager reclaimed some and tried again.
     pub reclaims: u64,
     /// Stitches mapped or reused.
     pub stitches: u64,

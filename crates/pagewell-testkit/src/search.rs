@@ -13,8 +13,9 @@ use crate::sequence::decode::{HEADER, WORD};
 use crate::sequence::device::DEVICES;
 use crate::sequence::{Sequence, devices_for};
 
-/// Runs random [`Sequence`]s against the shadow model, each twice to see that it places alike. The
-/// same seed gives the same sequences, and a failure is shrunk to a short one.
+/// Runs random [`Sequence`]s against the shadow model. Each sequence runs twice, to check that both
+/// runs place every allocation alike. The same seed gives the same sequences, and a failing
+/// sequence is shrunk to a short one.
 ///
 /// ```
 /// use pagewell::Preset;
@@ -45,7 +46,7 @@ impl Search {
         Self { config: Some(config.into()), ..self }
     }
 
-    /// Picks other sequences.
+    /// Sets the seed that the sequences are drawn from. The default is zero.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -104,8 +105,9 @@ impl Search {
         Ok(first)
     }
 
-    /// Drops operations for as long as the sequence still fails. Proptest tries each only once, and
-    /// dropping one often makes another needless.
+    /// Removes operations for as long as the sequence still fails. Proptest's own shrinking tries
+    /// to remove each operation only once, but removing one operation often makes another
+    /// removable.
     fn prune(&self, mut sequence: Sequence, mut why: Failure) -> Failure {
         loop {
             let before = sequence.ops.len();

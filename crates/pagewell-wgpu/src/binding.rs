@@ -25,8 +25,8 @@ impl WgpuBinding {
         }
     }
 
-    /// The range, for a bind group. wgpu binds whole words and at least one, so a length that is not
-    /// a multiple of four also shows up to four bytes of the same allocation, and never a neighbour.
+    /// The range, for a bind group. wgpu binds only whole four-byte words, and at least one, so the
+    /// length is rounded up. The extra bytes belong to the same allocation, never to a neighbour.
     pub fn binding_resource(&self) -> wgpu::BindingResource<'_> {
         let size = wgpu::BufferSize::new(self.bound_size());
         wgpu::BindingResource::Buffer(wgpu::BufferBinding {
@@ -36,9 +36,9 @@ impl WgpuBinding {
         })
     }
 
-    /// Like [`binding_resource`](Self::binding_resource), for a storage binding. It fails where wgpu
-    /// would panic later: if the range is above `max_storage_buffer_binding_size`, or its kind lacks
-    /// `STORAGE`.
+    /// Like [`binding_resource`](Self::binding_resource), for a storage binding. It returns an
+    /// error where wgpu would panic later: if the range is longer than
+    /// `max_storage_buffer_binding_size`, or if the kind of memory lacks `STORAGE`.
     pub fn storage_binding(
         &self,
         storage: &WgpuStorage,
@@ -57,7 +57,8 @@ impl WgpuBinding {
         self.size.max(1).next_multiple_of(WORD)
     }
 
-    /// Records a command that zeroes all that a binding shows.
+    /// Records a command that zeroes the range, including the bytes that round it up to whole
+    /// words.
     pub(crate) fn clear(&self, encoder: &mut wgpu::CommandEncoder) -> Result<(), Error> {
         if !self.buffer.usage().contains(BufferUsages::COPY_DST) {
             return Err(Error::InvalidState("zeroing needs a kind of memory with `COPY_DST`"));
@@ -66,7 +67,7 @@ impl WgpuBinding {
         Ok(())
     }
 
-    /// The buffer that the range lies in. Other allocations may lie in it too, or have it later.
+    /// The buffer that the range lies in. Other allocations may share this buffer, now or later.
     pub fn buffer(&self) -> &wgpu::Buffer {
         &self.buffer
     }
@@ -81,8 +82,9 @@ impl WgpuBinding {
         self.size
     }
 
-    /// Names the buffer, for caches of bind groups. Bind the memory again for each encoder, even
-    /// where its bind group is cached.
+    /// Identifies the buffer, as a key for a cache of bind groups. Even if the bind group is
+    /// cached, bind the memory again for each encoder, because binding is what holds the memory for
+    /// the encoder.
     pub fn page_id(&self) -> PageId {
         self.page
     }

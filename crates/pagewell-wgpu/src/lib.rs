@@ -3,9 +3,11 @@
 //! `pagewell-wgpu` is for wgpu 31, and `pagewell-wgpu-30` and `pagewell-wgpu-29` are the same source
 //! on those versions. The examples here use the first name for all three.
 //!
-//! Open the device with [`memory_hints`]. You keep your own encoders, `submit` and `poll`. Each
-//! encoder gets an [`EncoderScope`], through which memory is bound, so that nothing it uses is reused
-//! behind its back. [`PooledBuffer`] needs no scopes, and reuses memory only on a promise.
+//! Open the device with [`memory_hints`]. You keep your own encoders, `submit` and `poll`. Give
+//! each encoder an [`EncoderScope`], and bind memory through the scope. The manager then reuses
+//! none of that memory until the encoder has been submitted or dropped. [`PooledBuffer`] needs no
+//! scopes, but it reuses memory only if you make [a promise](PooledBuffer::recycled) about when you
+//! submit.
 //!
 //! ```no_run
 //! use pagewell::{MemoryConfiguration, MemoryManagement};
@@ -21,7 +23,7 @@
 //! let binding = scope.bind(&input)?;
 //! let entry = wgpu::BindGroupEntry { binding: 0, resource: binding.binding_resource() };
 //! // ... record a dispatch ...
-//! drop(input); // safe: it is held for the encoder
+//! drop(input); // safe: the scope holds the memory for the encoder
 //! queue.submit([encoder.finish()]);
 //! scope.submitted();
 //! # Ok(()) }
@@ -29,7 +31,8 @@
 //!
 //! # What `queue.write_buffer` may write
 //!
-//! `queue.write_buffer` overtakes every command that is recorded but not yet submitted.
+//! A `queue.write_buffer` takes effect before every command that is recorded but not yet submitted.
+//! It must therefore not write memory that such commands use.
 //!
 //! | memory | may it be written that way? |
 //! |---|---|

@@ -9,10 +9,10 @@ use crate::aliases::{WgpuHandle, WgpuMemory};
 use crate::binding::WgpuBinding;
 use crate::storage::device::WgpuStorage;
 
-/// Like [`reserve_with`](pagewell::MemoryManagement::reserve_with), and zeroes the memory, as wgpu
-/// does that of a new buffer. That costs a submit, which
-/// [`EncoderScope::reserve_zeroed`](crate::EncoderScope::reserve_zeroed) does not. The kind must have
-/// `COPY_DST`.
+/// Like [`reserve_with`](pagewell::MemoryManagement::reserve_with), but the memory is zeroed, as a
+/// new wgpu buffer is. The zeroing costs a submit;
+/// [`EncoderScope::reserve_zeroed`](crate::EncoderScope::reserve_zeroed) avoids that cost. The kind
+/// of memory must have `COPY_DST`.
 pub fn reserve_zeroed<'a>(
     memory: &WgpuMemory,
     request: impl Into<Request<'a>>,
@@ -49,9 +49,9 @@ impl Contents {
 /// the memory, and the last drop returns it. It derefs to its [`WgpuBinding`], which has
 /// `binding_resource`, `size`, `buffer` and `offset`.
 ///
-/// wgpu does not say when its encoders and bind groups are done with a buffer. So a buffer from
-/// [`new`](Self::new) is counted and limited by the manager, and is never reused. To have memory reused, make
-/// the promise of [`recycled`](Self::recycled).
+/// wgpu does not say when its encoders and bind groups are done with a buffer. So the manager
+/// counts a buffer from [`new`](Self::new) against its limit, but never reuses the memory. To reuse
+/// memory, call [`recycled`](Self::recycled) and keep the promise that is described there.
 ///
 /// ```no_run
 /// # use pagewell_wgpu::{PooledBuffer, WgpuMemory, wgpu};
@@ -89,14 +89,17 @@ impl PooledBuffer {
         Ok(Self::own(memory, memory.reserve_async(request.into().unpooled()).await?))
     }
 
-    /// Takes a buffer from the pool, which gets it back at the drop.
+    /// Takes a buffer from the pool. Dropping the last clone returns the buffer to the pool.
     ///
     /// # Your promise
     ///
-    /// Every command that uses the buffer is submitted before the next reserve or compaction that follows its
-    /// drop, on any thread. So you may drop it between recording and submitting. But if you record, drop,
-    /// reserve and only then submit, or go on using a bind group of it, you may be using another buffer's
-    /// memory. A runtime that does that needs [`new`](Self::new), or scopes.
+    /// After you drop the buffer, submit every command that uses it before any thread next reserves
+    /// or compacts memory.
+    ///
+    /// So the order "record, drop, submit, reserve" is safe. The order "record, drop, reserve,
+    /// submit" is not, because the reserve may give the same memory to another buffer. Nor is it
+    /// safe to go on using a bind group of the dropped buffer. A runtime that does either needs
+    /// [`new`](Self::new), or scopes.
     pub fn recycled<'a>(
         memory: &WgpuMemory,
         request: impl Into<Request<'a>>,
@@ -116,7 +119,7 @@ impl PooledBuffer {
 
     fn own(memory: &WgpuMemory, handle: WgpuHandle) -> Self {
         let _hold = handle.bind();
-        // With no room, a request for nothing has no page.
+        // When memory is full, a request for zero bytes gets no page, so there is none to spare.
         if handle.alloc_len() > 0 {
             memory.storage().spare(_hold.resource());
         }

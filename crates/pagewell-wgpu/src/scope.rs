@@ -8,28 +8,29 @@ use crate::aliases::{WgpuHandle, WgpuMemory};
 use crate::binding::WgpuBinding;
 use crate::storage::device::WgpuStorage;
 
-/// Stands for one command encoder. What is bound through it is held until the encoder has been
-/// submitted or dropped, so encoders can be submitted in any order.
+/// Stands for one command encoder. Memory that is bound through the scope is not reused elsewhere
+/// until the encoder has been submitted or dropped, so encoders can be submitted in any order.
 ///
-/// wgpu tells of a submission only once its work is done and the device has been polled. Call
+/// wgpu reports a submission only once its work is done and the device has been polled. Call
 /// [`submitted`](Self::submitted) to free the memory sooner.
 ///
-/// A call that is also given an encoder fails unless it is this one, and every call fails once the
-/// encoder is known to be submitted or dropped. A binding that is recorded in another encoder cannot
-/// be seen.
+/// A call that takes both a scope and an encoder fails if the scope was made for another encoder.
+/// Every call fails once the encoder is known to be submitted or dropped. The scope cannot detect
+/// that you record one of its bindings in another encoder.
 #[derive(Clone, Debug)]
 pub struct EncoderScope {
     scope: Scope,
-    /// Its `identity`.
+    /// The `identity` of the encoder that the scope was made for.
     encoder: u64,
 }
 
-/// Tells an encoder from the others that exist.
+/// A number that distinguishes `encoder` from every other live encoder.
 fn identity(encoder: &wgpu::CommandEncoder) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(encoder)
 }
 
-/// wgpu drops a callback after running it, or unrun along with its encoder.
+/// Ends the scope when wgpu drops the callback that owns this value. wgpu does so after running the
+/// callback, or without running it if the encoder is dropped, so both cases end the scope.
 struct EndOnDrop(Scope);
 
 impl Drop for EndOnDrop {
@@ -61,8 +62,9 @@ impl EncoderScope {
         Ok(())
     }
 
-    /// Reserves a temporary, which may be memory that this encoder's earlier commands use. Until the
-    /// encoder is submitted, no other encoder can bind it, and `queue.write_buffer` must not write it.
+    /// Reserves a temporary for this encoder. It may reuse memory that the encoder's earlier
+    /// commands use, because commands run in order. Until the encoder is submitted, no other
+    /// encoder can bind the temporary, and `queue.write_buffer` must not write it.
     pub fn reserve<'a>(
         &'a self,
         memory: &WgpuMemory,
@@ -71,8 +73,8 @@ impl EncoderScope {
         memory.reserve_with(request.into().within(self.open()?))
     }
 
-    /// Like [`reserve`](Self::reserve), and records in `encoder`, which is this scope's, a command that
-    /// zeroes the memory.
+    /// Like [`reserve`](Self::reserve), and records a command in `encoder` that zeroes the memory.
+    /// `encoder` must be the encoder of this scope.
     pub fn reserve_zeroed<'a>(
         &'a self,
         memory: &WgpuMemory,
@@ -91,7 +93,8 @@ impl EncoderScope {
 
     /// Binds a sub-range, which must start at a multiple of the device's offset alignment.
     pub fn bind_slice(&self, slice: &Slice<WgpuStorage>) -> Result<WgpuBinding, Error> {
-        // The word that an empty binding shows must lie in the allocation, even at its very end.
+        // Even an empty binding covers one word. An empty slice at the allocation's end would put
+        // that word outside the allocation, so every empty slice is bound at the start.
         let binding =
             if slice.is_empty() { slice.handle().slice(..0)?.bind()? } else { slice.bind()? };
         slice.handle().use_in(self.open()?).map(|()| WgpuBinding::new(&binding))
@@ -105,8 +108,8 @@ impl EncoderScope {
         buffer.use_in(self.open()?).map(|()| WgpuBinding::new(&buffer.bind()))
     }
 
-    /// Says that the encoder's commands have been passed to `queue.submit`. Calling it earlier
-    /// would let their memory be reused under them.
+    /// Says that the encoder's commands have been passed to `queue.submit`. If you call this before
+    /// the submit, memory that the commands still need may be reused.
     pub fn submitted(self) {
         self.scope.end();
     }

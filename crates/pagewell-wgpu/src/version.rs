@@ -1,5 +1,6 @@
-//! All that differs between versions of wgpu. Each item has one form for the newest, and names the
-//! older versions that need another; so a new version that changes none of them needs no line here.
+//! All the code that differs between versions of wgpu. Each function's default branch is for the
+//! newest version, and `cfg` attributes name the older versions that need another. So a new version
+//! of wgpu needs no edit here, unless it changes one of these calls.
 
 use wgpu::{Buffer, BufferUsages, BufferView, BufferViewMut, Device};
 
@@ -19,7 +20,7 @@ pub(crate) fn mapped(buffer: &Buffer) -> Result<BufferView, String> {
     buffer.get_mapped_range(..).map_err(|error| error.to_string())
 }
 
-/// The first `size` bytes.
+/// A writable view of the first `size` bytes of a mapped buffer.
 pub(crate) fn mapped_mut(buffer: &Buffer, size: u64) -> Result<BufferViewMut, String> {
     #[cfg(wgpu = "29")]
     return crate::outcome::contain(|| buffer.get_mapped_range_mut(..size));
@@ -27,11 +28,13 @@ pub(crate) fn mapped_mut(buffer: &Buffer, size: u64) -> Result<BufferViewMut, St
     buffer.get_mapped_range_mut(..size).map_err(|error| error.to_string())
 }
 
-/// Whether the device is known to be lost. A browser tells that only to the device-lost callback.
+/// Whether the device is known to be lost. In a browser this is always false, because a browser
+/// reports a loss only to the device-lost callback.
 pub(crate) fn is_lost(device: &Device) -> bool {
     #[cfg(any(wgpu = "29", wgpu = "30", target_family = "wasm"))]
     return cfg!(not(target_family = "wasm")) && {
-        // A lost device reports no errors, not even that a buffer has no usage.
+        // Creating a buffer with no usage is an error on a working device. A lost device reports no
+        // errors, so silence means that the device is lost.
         let (scope, usage) =
             (device.push_error_scope(wgpu::ErrorFilter::Validation), BufferUsages::empty());
         let _ = device.create_buffer(&wgpu::BufferDescriptor {
@@ -46,8 +49,8 @@ pub(crate) fn is_lost(device: &Device) -> bool {
     device.as_core().is_some_and(|device| !device.is_valid())
 }
 
-/// Polls the device, until all submitted work is done if `wait`. Where that finds the device lost,
-/// `Device::poll` panics, and this returns the error.
+/// Polls the device. If `wait` is true, it blocks until all submitted work is done. `Device::poll`
+/// panics when it finds the device lost; this function returns an error instead.
 pub(crate) fn poll(device: &Device, wait: bool) -> Result<(), String> {
     fn how<T>(wait: bool) -> wgpu::wgt::PollType<T> {
         if wait { wgpu::wgt::PollType::wait_indefinitely() } else { wgpu::wgt::PollType::Poll }
@@ -59,7 +62,7 @@ pub(crate) fn poll(device: &Device, wait: bool) -> Result<(), String> {
     match std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| device.poll(how(wait)))) {
         Ok(outcome) => outcome.map(drop).map_err(|error| error.to_string()),
         Err(_) if is_lost(device) => Err("the device is lost".into()),
-        // It is a panic of the caller's own callback.
+        // The device works, so the panic came from one of the caller's own callbacks.
         Err(panic) => std::panic::resume_unwind(panic),
     }
 }

@@ -16,8 +16,9 @@ use crate::faulty::Fault;
 /// A size that has a page, or whole frames, to itself under every preset.
 const PAGE: u64 = 4 * MIB;
 
-/// The preset, such that a request of `PAGE` has a page to itself. Over a storage's own blocks,
-/// `sliced` would have it share one.
+/// The preset's configuration, adjusted so that a request of `PAGE` bytes has a page to itself. On
+/// a storage that states a block size, `sliced` would otherwise put several such requests in one
+/// page.
 fn paged<S: ComputeStorage>(bench: &Bench<'_, S>) -> MemoryConfiguration {
     if bench.preset == Preset::Sliced && bench.limits.block_size.is_some() {
         return MemoryConfiguration::new().pool(PoolConfiguration::sliced().page_size(PAGE));
@@ -42,7 +43,7 @@ pub(super) fn cache_yields_to_the_limit<S: ComputeStorage>(bench: &Bench<'_, S>)
 }
 
 pub(super) fn refusal_is_retried<S: ComputeStorage>(bench: &Bench<'_, S>) -> Checked {
-    // With so much headroom, nothing but a refusal makes the cache go.
+    // With this much headroom, the manager releases cached memory only after a refusal.
     let pools = bench.preset.pools(&bench.limits).into_iter().map(|pool| pool.headroom(100.0));
     let config = pools.fold(MemoryConfiguration::new(), MemoryConfiguration::pool);
     let memory = bench.manager_with(config)?;
@@ -148,7 +149,8 @@ pub(super) fn handle_outlives_its_manager<S: ComputeStorage>(bench: &Bench<'_, S
 }
 
 pub(super) fn locked_page_is_left_alone<S: ComputeStorage>(bench: &Bench<'_, S>) -> Checked {
-    // Whichever end of its list a pool takes from, one order puts the locked page there.
+    // A pool may take pages from either end of its free list. Trying both orders ensures that the
+    // locked page is once the first candidate.
     for locked in [0, 1] {
         let memory = bench.manager_with(paged(bench))?;
         let handles = reserve_many(&memory, 2, PAGE)?;

@@ -16,7 +16,7 @@ use crate::failure::{Checked, Failure, ensure};
 use crate::faulty::FaultyStorage;
 
 const MIB: u64 = 1 << 20;
-/// The least budget, and the least largest page, with which the cases mean anything.
+/// The smallest budget, and the smallest `max_page_size`, with which the cases still test anything.
 const LEAST_BUDGET: u64 = 1 << 30;
 const LEAST_PAGE: u64 = 128 * MIB;
 
@@ -57,7 +57,7 @@ impl<S: ComputeStorage> CaseSuite<S> {
         Self { storage: Arc::new(storage), budget: LEAST_BUDGET, streams: None }
     }
 
-    /// Lets the cases hold about this many bytes. With 42 GiB each runs at its full size.
+    /// Lets the cases hold about this many bytes. With 42 GiB, every case runs at its full size.
     pub fn budget(self, bytes: u64) -> Self {
         Self { budget: bytes.max(LEAST_BUDGET), ..self }
     }
@@ -70,7 +70,7 @@ impl<S: ComputeStorage> CaseSuite<S> {
     /// Runs every case under every preset that it applies to, up to the first that fails.
     pub fn run(&self) -> Result<(), Failure> {
         for number in 1..=Self::cases().len() as u32 {
-            // `Auto` is one of the others.
+            // `Auto` resolves to one of the other presets, so it needs no run of its own.
             for &preset in Preset::ALL.iter().filter(|&&preset| preset != Preset::Auto) {
                 self.run_case(number, preset)?;
             }
@@ -137,7 +137,7 @@ struct Bench<'a, S: ComputeStorage> {
 }
 
 impl<S: ComputeStorage> Bench<'_, S> {
-    /// The storage, with accounts of its own.
+    /// A new wrapper of the suite's storage, whose counts start at zero.
     fn storage(&self) -> FaultyStorage<S> {
         FaultyStorage::sharing(self.suite.storage.clone())
     }
@@ -154,7 +154,7 @@ impl<S: ComputeStorage> Bench<'_, S> {
         Ok(MemoryManagement::new(self.storage(), config)?)
     }
 
-    /// So many MiB, or as many as one buffer can have here.
+    /// `mebibytes` in bytes, reduced if need be to fit the largest page and half the budget.
     fn at_most(&self, mebibytes: u64) -> u64 {
         let largest = self.limits.max_page_size.min(self.suite.budget / 2);
         mebibytes.min(largest / (2 * MIB) * 2) * MIB

@@ -6,7 +6,8 @@ use pagewell::{Binding, GrowableBuffer, Handle, Slice};
 use super::device::{Storage, Stream};
 use super::ledger::Span;
 
-/// An allocation as another process has it. That closes it before the share ends.
+/// An allocation that another process has opened. `theirs` is declared first, so that the other
+/// process closes the allocation before the share ends.
 #[derive(Debug)]
 pub(super) struct Opened {
     pub(super) theirs: Handle<SimStorage>,
@@ -35,28 +36,32 @@ impl Keeper {
     }
 }
 
-/// It claims its bytes while it is live, and after that while a batch has yet to run over them.
+/// An allocation claims its bytes while it is live. After its drop, it still claims them for as
+/// long as a batch (an encoder or a graph) may use them.
 #[derive(Debug)]
 pub(super) struct Allocation {
-    /// The model's own name for it, and the tag in its bytes.
+    /// Identifies the allocation in the model. The model also fills the allocation's bytes with it.
     pub(super) tag: u64,
     pub(super) keepers: Vec<Keeper>,
-    /// Locks that keep it alive, as they do where it has no page of its own to name.
+    /// The number of locks that keep it alive. A lock holds the allocation itself if the allocation
+    /// lies in no page that could be locked.
     pub(super) locks: usize,
     pub(super) len: u64,
     pub(super) align: u64,
     pub(super) stream: Stream,
-    /// The least and the most that it adds to the bytes in use.
+    /// The lower and upper bound on what it adds to `bytes_in_use`.
     pub(super) counted: (u64, u64),
-    /// Its address, and the physical bytes behind it. `None` while a call may be moving it.
+    /// Its address, or `None` while a call may be moving it. `physical` has the bytes behind the
+    /// address.
     pub(super) place: Option<Span>,
     pub(super) physical: Vec<Span>,
-    /// The encoders and graphs that use it, and the one that it was made in.
+    /// The serial numbers of the batches that use it. `born_in` is the batch that it was reserved
+    /// in.
     pub(super) batches: Vec<u64>,
     pub(super) born_in: Option<u64>,
     /// The pool of the graph that it was made in, or zero.
     pub(super) graph_pool: u64,
-    /// What a sleep chooses by: whether it is persistent, and whether it has a label.
+    /// Whether it is persistent, and whether it has a label. A sleep decides by these what to keep.
     pub(super) hints: (bool, bool),
     /// A sleep has discarded its bytes, and they have not been written since.
     pub(super) discarded: bool,
@@ -99,8 +104,9 @@ impl Allocation {
         bound || self.locks > 0 || !self.batches.is_empty()
     }
 
-    /// Whether it was made in another graph of the pool that a dropped allocation was made in, and
-    /// nothing else uses that one.
+    /// Whether this allocation may overlap the dropped allocation `old` by way of a graph pool. The
+    /// two must come from different graphs of one pool, and only `old`'s own graph may still use
+    /// `old`.
     pub(super) fn may_share_with(&self, old: &Self) -> bool {
         self.graph_pool != 0
             && self.graph_pool == old.graph_pool
@@ -118,7 +124,7 @@ impl Allocation {
         }
     }
 
-    /// Lets go of its claim, for a call that may move it. Returns where it was.
+    /// Gives up the claim on its bytes, before a call that may move it. Returns where it was.
     pub(super) fn unplace(&mut self) -> Option<Span> {
         self.physical.clear();
         self.place.take()

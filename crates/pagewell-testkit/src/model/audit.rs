@@ -22,7 +22,8 @@ impl Model {
                     _ = fresh.insert(resource)
                 }
                 Event::HostWaited if !self.may_wait => return Err(Failure::new("the host waited")),
-                // What a failed request has only just created was never in the graph's way.
+                // A failed request may release what it has just created, even during a capture,
+                // because no graph can have used that memory.
                 Event::Released(resource) if fresh.contains(&resource) => {}
                 Event::Mapped { .. } => {}
                 _ => ensure!(!capturing, "{event:?} would break the capture"),

@@ -15,7 +15,7 @@ pub(super) struct Encoder {
 /// A graph capture in progress.
 pub(super) struct Recording {
     pub(super) serial: u64,
-    /// Zero for none.
+    /// The number of its graph pool, or zero for none.
     pub(super) pool: u64,
     pub(super) capture: Capture<Storage>,
     pub(super) streams: Vec<Stream>,

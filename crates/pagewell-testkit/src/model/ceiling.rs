@@ -21,8 +21,9 @@ pub(super) fn factor(config: &MemoryConfiguration) -> f64 {
 }
 
 impl Model {
-    /// Call it after a `reserve` that may wait, with the bytes that the storage held before it, and
-    /// the size of its block.
+    /// Checks that a `reserve` grew past the ceiling only as a last resort. Call it only for a
+    /// request that may wait. `held_before` is the bytes that the storage held before the request,
+    /// and `block` is the size of the block that the request got.
     pub(super) fn check_ceiling(&mut self, held_before: u64, block: u64) -> Checked {
         let Some(memory) = &self.memory else { return Ok(()) };
         let held = self.storage.bytes_reserved();

@@ -7,7 +7,8 @@ use crate::faulty::FaultyStorage;
 
 pub(super) type Storage = FaultyStorage<SimStorage>;
 
-/// A stream that never has work, so reading on it finishes none.
+/// The stream on which the model reads bytes. It never has work, so a read on it does not make the
+/// simulated device finish any.
 pub(super) const INSPECTOR: SimStream = SimStream::new(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -40,7 +40,7 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    /// Takes note of a call, and returns the bytes that it took away.
+    /// Records a storage call, and returns the bytes that the call released or unmapped.
     pub(super) fn apply(&mut self, event: &Event<SimResource>) -> Option<Span> {
         match *event {
             Event::Created(page) => drop(self.pages.insert(page)),

@@ -13,11 +13,13 @@ use super::state::Model;
 use crate::failure::{Checked, Failure, ensure};
 use crate::sequence::op::{Op, Verb};
 
-/// Memory of the runtime's own. The device notices if it is dropped too early.
+/// A page that the runtime owns and the manager adopts. The simulated device notices if the manager
+/// drops it too early.
 struct Foreign {
     device: SimStorage,
     page: Option<SimPage>,
-    /// Counts the waits that freeing such pages takes. They are the runtime's, and not the manager's.
+    /// Counts the host waits that releasing such pages causes, so that they are not blamed on the
+    /// manager.
     waits: Arc<AtomicU64>,
 }
 
@@ -147,8 +149,9 @@ impl Model {
         self.settle(self.allocations.len() - 1, None, true)
     }
 
-    /// Learns where an allocation is now, checks that it may be there, and gives it work. `before`
-    /// is where it was.
+    /// Records where an allocation now lies, checks that it may lie there, and gives the device
+    /// work on it. `before` is its previous place. If `fill` is true, its bytes are filled with its
+    /// tag.
     fn settle(&mut self, at: usize, before: Option<Span>, fill: bool) -> Checked {
         let allocation = &self.allocations[at];
         let Some(binding) = allocation.bind() else { return Ok(()) };
@@ -212,8 +215,10 @@ impl Model {
         Ok(())
     }
 
-    /// Whether a new allocation may have the bytes of a dropped one: only if the commands of one
-    /// batch use both, in order. A graph runs again, so it may not overwrite what came before it.
+    /// Whether `new` may take the bytes of the dropped allocation `old`, which a batch still uses.
+    /// That is safe only if the same batch uses both, since a batch's commands run in order. If the
+    /// batch is a graph, `old` must also have been reserved in it: a graph runs repeatedly, so it
+    /// must not overwrite older memory that its next run reads.
     fn may_succeed(&self, new: &Allocation, old: &Allocation) -> bool {
         let same_batch = new.born_in.is_some_and(|batch| old.batches == [batch]);
         let in_graph = new.born_in == self.recording.as_ref().map(|recording| recording.serial);

@@ -12,7 +12,8 @@ use crate::sequence::op::{Op, Verb};
 /// A sleep keeps an allocation of up to this many bytes, whatever the caller chooses.
 const ALWAYS_KEPT: u64 = 1 << 20;
 
-/// Whether the model wakes the manager before this. A `reserve` does, and a `try-reserve` is refused.
+/// Whether the model wakes the manager before an operation with this verb. `TryReserve` is left out
+/// on purpose, to check that a sleeping manager refuses requests.
 pub(super) fn needs_memory(verb: Verb) -> bool {
     use Verb as V;
     matches!(verb, V::Reserve | V::Adopt | V::Growable | V::Resize | V::Compact | V::Share)
@@ -22,7 +23,8 @@ pub(super) fn needs_memory(verb: Verb) -> bool {
         )
 }
 
-/// The bits of `choice` keep what is persistent, what has a label, and the rest.
+/// Whether a sleep keeps an allocation's bytes. Bit 0 of `choice` keeps persistent allocations, bit
+/// 1 keeps labelled ones, and bit 2 keeps all.
 fn keeps(choice: u64, (persistent, labelled): (bool, bool)) -> bool {
     persistent && choice & 1 != 0 || labelled && choice & 2 != 0 || choice & 4 != 0
 }
@@ -74,7 +76,8 @@ impl Model {
         self.take_stock(!woke)
     }
 
-    /// Once the manager is awake, learns what lies behind each address, and checks what was kept.
+    /// Updates the model after a sleep or a wake. If the manager is now awake, this finds the new
+    /// physical bytes behind each address, and checks the contents that should have been kept.
     fn take_stock(&mut self, asleep: bool) -> Checked {
         self.may_empty = true;
         self.asleep = asleep;

@@ -16,7 +16,8 @@ use crate::faulty::FaultyStorage;
 use crate::reach::Reach;
 use crate::sequence::device::Device;
 
-/// What a lock names: a page, or else the allocation with this tag.
+/// A lock, and what it holds: `page` if the allocation lies in one, or else the allocation with
+/// `tag`.
 pub(super) struct Lock {
     pub(super) _guard: MemoryLock<Storage>,
     pub(super) page: Option<SimResource>,
@@ -27,37 +28,39 @@ pub(super) struct Model {
     pub(super) device: SimStorage,
     pub(super) storage: Storage,
     pub(super) limits: Limits,
-    /// `None` once the sequence has dropped it.
+    /// The manager, or `None` once the sequence has dropped it.
     pub(super) memory: Option<MemoryManagement<Storage>>,
     pub(super) ledger: Ledger,
     pub(super) allocations: Vec<Allocation>,
     pub(super) locks: Vec<Lock>,
-    /// Each is registered when it is first named.
+    /// The streams that operations can name. Each is registered when an operation first names it.
     pub(super) streams: [Option<Stream>; 4],
-    /// Registrations so far.
+    /// The number of streams that have been registered so far, including retired ones.
     pub(super) registered: u16,
-    /// The streams whose memory may be used anywhere, with the undeclared work that each has yet to wait for.
+    /// The streams that allow undeclared uses. Each has the fences of the undeclared uses of its
+    /// memory that it has not yet waited for.
     pub(super) undeclared: HashMap<SimStream, Vec<SimFence>>,
     pub(super) fences: Vec<SimFence>,
     pub(super) encoders: [Option<Encoder>; 2],
     pub(super) recording: Option<Recording>,
     pub(super) graphs: Vec<Graph>,
     pub(super) graph_pools: [GraphPool; 2],
-    /// The last work on memory of those pools. All such work is kept in one order, as they require.
+    /// The fence of the latest work on any graph pool's memory. The next such work waits for it,
+    /// because the graphs of a pool must run one at a time.
     pub(super) pooled_work: Option<SimFence>,
     pub(super) asleep: bool,
-    /// The present operation may take memory from under live allocations, as a sleep does.
+    /// Whether the present operation may unmap the memory of live allocations, as a sleep does.
     pub(super) may_empty: bool,
     /// The devices that have been granted access.
     pub(super) peers: Vec<u32>,
-    /// Names allocations and batches.
+    /// The latest serial number. Each allocation and each batch gets a new one.
     pub(super) serial: u64,
     pub(super) handle_ids: HashSet<u64>,
     /// The resource of each page id that was seen, and whether its release was announced.
     pub(super) page_ids: HashMap<PageId, (SimResource, bool)>,
     pub(super) announced: Arc<Mutex<Vec<PageId>>>,
     pub(super) limit: Option<u64>,
-    /// A multiple of the live peak.
+    /// The ceiling on the footprint, as a multiple of the peak of live bytes.
     pub(super) ceiling: f64,
     /// The configuration promises that a request adds no wait while there is room.
     pub(super) never_waits: bool,
@@ -65,9 +68,10 @@ pub(super) struct Model {
     pub(super) max_cached: Option<u64>,
     pub(super) peak_live: u64,
     pub(super) peak_held: u64,
-    /// No growable buffer has copied, so the model knows every reserve that was made.
+    /// True until a growable buffer that copies is resized. Such a resize reserves memory that the
+    /// model does not see, so some counters can no longer be checked exactly.
     pub(super) exact: bool,
-    /// Injected faults before the present operation.
+    /// The number of faults that had been injected before the present operation.
     pub(super) faults_before: u64,
     /// The present operation may wait for the device.
     pub(super) may_wait: bool,
@@ -123,7 +127,8 @@ impl Model {
         self.storage.faults() > self.faults_before
     }
 
-    /// Lets a storage error pass if it was injected. Returns true if the call succeeded.
+    /// Returns true if the call succeeded, and false if an injected fault made it fail. Any other
+    /// error fails the run.
     pub(super) fn tolerate(&self, outcome: Result<(), Error>) -> Checked<bool> {
         match outcome {
             Err(Error::Storage(_)) if self.faulted() => Ok(false),
@@ -142,25 +147,26 @@ impl Model {
         admitted().nth(index(item, admitted().count())?)
     }
 
-    /// The graph that a stream's work is being captured into.
+    /// The serial number of the graph that `stream` is being captured into, if there is one.
     pub(super) fn capture_on(&self, stream: Stream) -> Option<u64> {
         let recording = self.recording.as_ref()?;
         recording.streams.contains(&stream).then_some(recording.serial)
     }
 
-    /// Whether a graph or an encoder exists, which may hold freed memory that no wait would bring back.
+    /// Whether a graph or an encoder exists. Either may hold dropped memory, which waiting for the
+    /// device would not free.
     pub(super) fn has_batches(&self) -> bool {
         !self.graphs.is_empty() || self.encoders.iter().any(Option::is_some)
     }
 
-    /// Forgets the allocations that claim nothing any more.
+    /// Forgets the allocations that are neither live nor used by a batch.
     pub(super) fn forget_unclaimed(&mut self) {
         self.allocations
             .retain(|allocation| allocation.is_live() || !allocation.batches.is_empty());
     }
 }
 
-/// What `item` picks among `count` things.
+/// The index that `item` picks among `count` things, or `None` if there are none.
 pub(super) fn index(item: u64, count: usize) -> Option<usize> {
     item.checked_rem(count as u64).map(|at| at as usize)
 }

@@ -57,7 +57,8 @@ impl Model {
             V::Trim => self.trim()?,
             V::Cap => self.set_max_cached(op)?,
             V::Limit => self.set_limit(op)?,
-            // At its end a manager rightly leaks what a failing storage keeps it from releasing.
+            // Inject no fault once the manager is dropped. It would rightly leak the memory that
+            // the storage then fails to release, and the final check would report the leak.
             V::Fail if self.memory.is_none() => {}
             V::Fail => self.storage.inject(fault(op.item, op.kind)),
             V::Heal => self.storage.heal(),

@@ -1,7 +1,8 @@
 //! Uses that the manager is not told of, as PyTorch and CuPy allow.
 //!
-//! Such a program promises only one thing: the allocation's own stream waits for the use before it touches
-//! that memory again. The model makes that wait as late as it can, just before the stream's next work.
+//! A program that makes such a use promises only one thing: the allocation's own stream waits for
+//! the use before that stream touches the memory again. The model adds this wait as late as it can,
+//! just before the stream's next work.
 
 use pagewell::ComputeStorage;
 use pagewell::storage::SimStream;

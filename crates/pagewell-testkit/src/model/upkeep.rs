@@ -60,8 +60,9 @@ impl Model {
         Ok(())
     }
 
-    /// Ends a run whose manager was dropped half made, while the storage refused to unmap. A frame
-    /// that is mapped may not be released, but all others must have been.
+    /// Ends a run in which creating the manager failed, and the storage also refused to unmap. The
+    /// manager cannot release a frame that is still mapped, but it must have released all other
+    /// pages.
     pub(super) fn finish_stranded(mut self) -> Checked<Reach> {
         self.reach.calls = self.storage.calls();
         self.reach.faults = self.storage.faults();
@@ -70,7 +71,7 @@ impl Model {
         Ok(self.reach)
     }
 
-    /// Lets go of everything, with the device still at work.
+    /// Drops everything while the device still has work, and checks that no memory is leaked.
     pub(super) fn finish(mut self) -> Checked<Reach> {
         self.faults_before = self.storage.faults();
         self.may_wait = true;

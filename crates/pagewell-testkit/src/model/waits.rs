@@ -1,4 +1,5 @@
-//! While there is room, `auto` on a device like CUDA makes no stream wait, and does not wait itself.
+//! Checks that `auto`, on a device like CUDA, makes neither a stream nor the host wait while there
+//! is room.
 
 use std::sync::atomic::Ordering;
 
@@ -12,10 +13,11 @@ use crate::sequence::op::Op;
 /// What a configuration promises of a miss.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Promise {
-    /// It waits rather than pass the ceiling.
+    /// A miss waits rather than grow past the ceiling.
     Ceiling,
+    /// A miss adds no wait while there is room.
     NoWait,
-    /// Some of its pools promise the one, and some the other.
+    /// Some pools promise `Ceiling` and others `NoWait`, so the model checks neither.
     Neither,
 }
 
@@ -50,7 +52,8 @@ impl Model {
             .saturating_add(self.limits.granularity.unwrap_or(2 << 20));
         let has_room =
             self.device.stats().bytes_reserved.saturating_add(wanted.saturating_mul(4)) <= most;
-        // Where freeing a page waits, a cap can force that, and so can a page that is already on its way out.
+        // On a device where releasing a page blocks, a request may have to wait despite the room: a
+        // cap on the cache can force a release, and an evicted page may still be due for one.
         let is_leaving =
             || self.memory.as_ref().is_some_and(|memory| memory.totals().bytes_pending > 0);
         let must_free = self.limits.release_blocks && (self.max_cached.is_some() || is_leaving());

@@ -11,7 +11,8 @@ use crate::failure::{Checked, ensure};
 use crate::sequence::op::Op;
 
 impl Model {
-    /// The stream in a position, which is registered if need be. `None` if the manager is gone.
+    /// The stream with this number, which is registered first if need be. Returns `None` if it is
+    /// not registered and the manager has been dropped.
     pub(super) fn stream(&mut self, number: u64) -> Checked<Option<Stream>> {
         let slot = &mut self.streams[number as usize % 4];
         let Some(memory) = &self.memory else { return Ok(*slot) };
@@ -45,7 +46,7 @@ impl Model {
         Ok(())
     }
 
-    /// Whether only an encoder's own commands may touch the allocation.
+    /// Whether the allocation is a temporary of an open encoder, whose commands alone may touch it.
     fn is_temporary(&self, allocation: &Allocation) -> bool {
         self.encoders.iter().flatten().any(|encoder| allocation.born_in == Some(encoder.serial))
     }
@@ -57,7 +58,7 @@ impl Model {
         }
         match self.capture_on(stream) {
             Some(graph) => {
-                // Binding it is what tells the manager.
+                // Binding memory during a capture tells the manager that the graph uses it.
                 drop(self.allocations[at].bind());
                 self.allocations[at].join(graph);
                 Ok(())
@@ -66,7 +67,8 @@ impl Model {
         }
     }
 
-    /// Queues work on the allocations that `admit` lets through, each after its own stream's.
+    /// Queues work on `stream` for each allocation that `admit` accepts. The work first waits for
+    /// the allocation's own stream.
     fn run_work(&mut self, admit: impl Fn(usize, &Allocation) -> bool, stream: Stream) -> Checked {
         let owners = self.allocations.iter().enumerate().filter(|(at, it)| admit(*at, it));
         let owners: Vec<Stream> = owners.map(|(_, allocation)| allocation.stream).collect();
@@ -80,7 +82,8 @@ impl Model {
             }
             match (allocation.bind(), allocation.place) {
                 (Some(binding), _) => device.launch(stream.device, &binding),
-                // Nothing is left to bind, so the work is a copy of the bytes onto themselves.
+                // The allocation has been dropped and cannot be bound. To touch its bytes all the
+                // same, copy them onto themselves.
                 (None, Some(place)) if self.limits.can_copy && place.start < place.end => {
                     let end = (place.resource, place.start);
                     let copy = CopyRange::new(end, end, place.end - place.start);
@@ -104,7 +107,7 @@ impl Model {
         Ok(uses.try_for_each(|used| self.device.wait_on_device(&stream.device, &used))?)
     }
 
-    /// Lets the device finish one piece of work, and all that it follows.
+    /// Lets the device finish one piece of work, and all the work that this piece waits for.
     pub(super) fn finish_fence(&mut self, op: &Op) {
         if let Some(at) = index(op.item, self.fences.len()) {
             self.device.finish(&self.fences.remove(self.fences.len() - 1 - at));
@@ -133,7 +136,7 @@ impl Model {
         self.launch(at, stream)
     }
 
-    /// The encoder in a position, which is opened on `stream` if need be.
+    /// The encoder with this number, which is opened on `stream` if need be.
     pub(super) fn encoder(&mut self, number: u64, stream: Stream) -> Encoder {
         let serial = self.next_serial();
         let open = || Encoder { serial, scope: Scope::new(), stream };

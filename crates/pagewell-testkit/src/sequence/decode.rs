@@ -11,7 +11,8 @@ use super::op::{Op, Verb};
 pub(crate) const HEADER: usize = 16;
 pub(crate) const WORD: usize = 6;
 
-/// The features that a sequence may use. Leaving some out lets the rest go deeper.
+/// The features that a sequence may use, as bits. A sequence that leaves some features out spends
+/// more operations on the others, and so tests them more deeply.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Mix(pub(super) u8);
 
@@ -46,7 +47,8 @@ impl Mix {
     }
 }
 
-/// A size that crowds around the limits of classes, pages, the device and integers.
+/// A request size. Most sizes lie at or next to a boundary: that of a size class, a page, the
+/// device or an integer type.
 fn size(device: &Device, mix: Mix, shape: u8, value: u8) -> u64 {
     let (unit, limits, value) = (device.unit, device.limits, u64::from(value));
     let near = |edge: u64| match shape % 4 {
@@ -77,7 +79,8 @@ pub(super) fn op(device: &Device, mix: Mix, word: [u8; WORD]) -> Op {
         within
     });
     let plain = if draw % 2 == 0 { Verb::Reserve } else { Verb::Drop };
-    // The manager's end leaves little to do, so it is rarer than the smallest weight.
+    // Few operations do anything once the manager is dropped, so `Close` is admitted only half the
+    // times that it is drawn.
     let admitted = |verb: &Verb| mix.allows(*verb) && (*verb != Verb::Close || rare >= 128);
     let verb = drawn.map(|(verb, _)| *verb).filter(admitted).unwrap_or(plain);
     let given = |feature: u8, value: u8| if mix.has(feature) { u64::from(value) } else { 0 };

@@ -8,15 +8,15 @@ const MIB: u64 = 1 << 20;
 pub(crate) struct Device {
     pub(crate) name: &'static str,
     pub(crate) limits: Limits,
-    /// The size that requests crowd around.
+    /// The typical size of a request. Most sizes are drawn as multiples or fractions of it.
     pub(super) unit: u64,
-    /// A limit on its address ranges. Only `auto` copes with one.
+    /// A limit on the total size of its address ranges. Only `auto` copes with such a limit.
     pub(super) addresses: Option<u64>,
     /// A fence over the whole device can be polled.
     has_device_events: bool,
 }
 
-/// The other devices that can be given access to each.
+/// The number of peer devices that each simulated device can grant access to.
 pub(crate) const PEERS: u32 = 2;
 
 impl Device {
@@ -71,7 +71,8 @@ pub(crate) const DEVICES: [Device; 9] = [
     },
     // Its requests dwarf the ceiling's margin of 64 MiB.
     device("vast", 128 * MIB, mapping(256, 128 << 30, 128 << 30, 16 * MIB)),
-    // Like CUDA on an old driver, it cannot map, poll the whole device, or free a page without waiting.
+    // Like CUDA on an old driver: it cannot map, it cannot poll a fence over the whole device, and
+    // releasing a page blocks.
     Device {
         has_device_events: false,
         ..device(

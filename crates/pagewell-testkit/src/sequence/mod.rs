@@ -18,9 +18,9 @@ use crate::faulty::Fault;
 
 /// Operations on a manager over a simulated device, which run against the shadow model.
 ///
-/// It is made from random bytes, by a [`Search`](crate::Search) or a fuzzer, or from text. It
-/// displays as that text, and a failure quotes it as Rust that can be pasted into a test. The
-/// project's docs/testing.md lists the operations.
+/// A [`Search`](crate::Search) or a fuzzer makes a sequence from random bytes. A sequence can also
+/// be parsed from text, and `Display` prints that text. A failure quotes its sequence as Rust code
+/// that can be pasted into a test. The project's docs/testing.md lists the operations.
 ///
 /// ```
 /// use pagewell_testkit::Sequence;
@@ -42,15 +42,15 @@ use crate::faulty::Fault;
 pub struct Sequence {
     pub(crate) device: Device,
     pub(crate) config: MemoryConfiguration,
-    /// The counters are read only at the end. Reading them samples the streams, which could hide a
-    /// fault.
+    /// If true, the counters are read only at the end. Reading them makes the manager take a census
+    /// of its streams, which could hide a bug.
     pub(crate) quiet: bool,
     pub(crate) ops: Vec<Op>,
 }
 
 impl Sequence {
-    /// Makes a sequence from any bytes: sixteen choose the device and configuration, and each six
-    /// after them an operation.
+    /// Makes a sequence from any bytes. The first sixteen choose the device and the configuration,
+    /// and each further six make one operation.
     pub fn from_bytes(bytes: &[u8]) -> Self {
         Self::decode(bytes, &DEVICES)
     }
@@ -65,20 +65,21 @@ impl Sequence {
         Self { device, config: decode::config(&device, &header[2..]), quiet: mix >= 128, ops }
     }
 
-    /// Like [`from_bytes`](Self::from_bytes) with the configuration given, on one of the devices
-    /// that can serve it. It fails if none can.
+    /// Like [`from_bytes`](Self::from_bytes), but under `config`. The bytes choose among the
+    /// devices that support `config`, and it is an error if there is none.
     pub fn from_bytes_with(bytes: &[u8], config: &MemoryConfiguration) -> Result<Self, Failure> {
         Ok(Self::decode(bytes, &devices_for(config)?).config(config.clone()))
     }
 
-    /// Replaces the configuration, as for one that registers a custom pool.
+    /// Replaces the configuration. A custom pool needs this, since text cannot register its
+    /// factory.
     pub fn config(self, config: impl Into<MemoryConfiguration>) -> Self {
         Self { config: config.into(), ..self }
     }
 }
 
-/// Fails a call after `calls` others. The low bit of `kind` makes it last, and the next makes it a
-/// lack of memory.
+/// A fault that lets `calls` calls through and fails the next. If bit 0 of `kind` is set, all later
+/// calls fail too. If bit 1 is set, the error is `OutOfMemory`.
 pub(crate) fn fault(calls: u64, kind: u64) -> Fault {
     let fault = if kind & 1 == 0 { Fault::after(calls) } else { Fault::after(calls).for_good() };
     if kind & 2 == 0 { fault } else { fault.error(StorageError::OutOfMemory) }

@@ -17,11 +17,11 @@ const SMALL_DEVICE: u64 = 256 << 20;
 
 /// The conformance suite for a [`ComputeStorage`].
 ///
-/// It checks the limits, pages, fences and each ability that the limits declare, and then runs every
-/// preset that the storage can serve. Sleep, peers and sharing are checked as far as the storage does not
-/// refuse them as unsupported. It needs a few tens of MiB, and reads and writes only whole
-/// 4-byte words. A device that states a capacity of at most 256 MiB is also filled, to see that it
-/// refuses properly and gives back what is released.
+/// The suite checks the limits, pages, fences and each ability that the limits declare, and then
+/// runs every preset that the storage can serve. It also checks sleep, peers and sharing, unless
+/// the storage answers `Unsupported`. It needs a few tens of MiB, and reads and writes only whole
+/// 4-byte words. If the device states a capacity of at most 256 MiB, the suite fills it, to check
+/// that the storage refuses properly and that released memory can be used again.
 ///
 /// ```
 /// use pagewell::storage::HostStorage;
@@ -175,7 +175,8 @@ impl<S: ComputeStorage> StorageSuite<S> {
         if limits.can_access {
             (0..2).try_for_each(|at| self.write(&resources[at], 0, &expected[at]))?;
         }
-        // Each is a page and offset to read, the same to write, and a size, in units.
+        // Each copy is `((source page, offset), (target page, offset), size)`. Offsets and sizes
+        // are multiples of `unit`.
         let plan = [((0, 1), (1, 0), 2), ((1, 7), (0, 7), 1), ((0, 0), (0, 4), 2)];
         let copies = plan.map(|(from, to, count): ((usize, u64), (usize, u64), u64)| {
             let bytes = &expected[from.0][(from.1 * unit) as usize..][..(count * unit) as usize];

@@ -22,7 +22,8 @@ impl<S: ComputeStorage> StorageSuite<S> {
         Ok(MemoryManagement::new(FaultyStorage::sharing(self.storage.clone()), Preset::Auto)?)
     }
 
-    /// A small allocation and two that span frames, each stamped with its id if it can be.
+    /// Reserves one small allocation and two that span frames. If the storage can write bytes, each
+    /// is stamped with its id.
     fn stamped(
         &self,
         memory: &Memory<S>,
@@ -65,7 +66,8 @@ impl<S: ComputeStorage> StorageSuite<S> {
         Ok(())
     }
 
-    /// Device 0 may be the storage's own. No other is named, since that could open it.
+    /// Grants access only to device 0, which may be the storage's own. Naming any other real device
+    /// could make the driver open it.
     pub(super) fn peers(&self, limits: &Limits) -> Checked {
         let memory = self.manager()?;
         let mut handles = self.stamped(&memory, limits)?;
@@ -86,7 +88,8 @@ impl<S: ComputeStorage> StorageSuite<S> {
         Ok(())
     }
 
-    /// It opens only frames: a driver may refuse a plain page in the process that exported it.
+    /// Opens only shared frames, and no plain pages, because a driver may refuse to open a plain
+    /// page in the process that exported it.
     #[cfg(unix)]
     pub(super) fn sharing(&self, limits: &Limits) -> Checked {
         let (memory, other) = (self.manager()?, self.manager()?);

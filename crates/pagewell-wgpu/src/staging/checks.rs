@@ -1,4 +1,4 @@
-//! What a transfer must satisfy before anything is recorded, since wgpu would panic later.
+//! Checks a transfer before any command is recorded. wgpu would otherwise panic at a later call.
 
 use pagewell::Error;
 use pagewell::storage::StorageError;
@@ -33,7 +33,8 @@ pub(super) fn download(source: &WgpuHandle, offset: u64, len: u64) -> Result<(),
     Ok(())
 }
 
-/// An encoder that is submitted without a word to its scope is seen to be so once its work is done.
+/// Fails if an unsubmitted encoder uses `handle`. If the caller submitted the encoder but did not
+/// call `submitted`, its scope ends only once the work is done. So this first waits for the device.
 pub(super) fn submitted(storage: &WgpuStorage, handle: &WgpuHandle) -> Result<(), Error> {
     if handle.is_in_open_scope()
         && let Err(lost @ StorageError::DeviceLost(_)) = storage.wait()

@@ -1,4 +1,5 @@
-//! A staging buffer on loan, which goes back to its pool in the state that the next user expects.
+//! A lease is a staging buffer in use. The buffer returns to its pool in the state that the next
+//! user expects: mapped for an upload, and unmapped for a read-back.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
@@ -8,22 +9,25 @@ use wgpu::{Buffer, MapMode};
 
 use crate::aliases::WgpuHandle;
 
-/// How long another thread is given to run a callback that it may have taken...
+/// How long to wait for a callback once the device is idle. Another thread's poll may have taken
+/// the callback and not run it yet.
 pub(super) const PATIENCE: Duration = Duration::from_millis(100);
-/// ...and one that is sure to come, unless it is queued behind the very caller.
+/// The same wait, while a brief lease is out. The callback of a brief lease is sure to run, so the
+/// wait is longer. It is still bounded, because that callback may be queued behind another callback
+/// that is itself the waiting caller.
 const BRIEF_PATIENCE: Duration = Duration::from_secs(10);
 pub(super) const PAUSE: Duration = Duration::from_micros(100);
 
 /// What a lease waits for before it comes back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Term {
-    /// Only the device.
+    /// Only the device, which has yet to finish the copy.
     Brief,
-    /// Also the caller, who has yet to submit an encoder or take a result.
+    /// The device and the caller, who has yet to submit an encoder or take a result.
     Callers,
 }
 
-/// Tells those who wait for a staging buffer when one may have come back.
+/// Counts the staging buffers that come back, and wakes the tasks that are waiting for one.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Returns(Arc<Mutex<Loans>>);
 
@@ -52,8 +56,9 @@ impl Returns {
         self.lock().returned
     }
 
-    /// Whether a buffer has come back since the count was `seen`, or does so soon. The device is done,
-    /// but another thread's poll may have taken the callbacks and not yet have run them.
+    /// Waits a while for `count` to differ from `seen`, and returns whether it does. Call it once
+    /// the device is idle. The wait is for another thread, whose poll may have taken the callbacks
+    /// that return buffers and not run them yet.
     pub(super) fn await_one(&self, seen: u64) -> bool {
         let start = Instant::now();
         loop {
@@ -68,7 +73,8 @@ impl Returns {
     }
 }
 
-/// Announces a return when it is dropped. It is the field after the handle, so that comes first.
+/// Announces the return of a buffer when it is dropped. In `Lease` this field comes after the
+/// handle, so the buffer is already back in the pool when the waiters wake.
 #[derive(Debug)]
 struct Announce {
     returns: Returns,
@@ -101,8 +107,8 @@ impl Lease {
         Self { buffer: handle.export().0, _handle: handle, _announce }
     }
 
-    /// Returns an upload buffer once it is mapped again: after the encoder's work, or after the
-    /// encoder has been dropped.
+    /// Gives an upload buffer back to the pool once it is mapped again. It is mapped after the
+    /// encoder's work is done, or after the encoder has been dropped without a submit.
     pub(super) fn return_after(self, encoder: &wgpu::CommandEncoder) {
         let buffer = self.buffer.clone();
         let mut unmapped = MapOnDrop(Some(self));
@@ -110,6 +116,7 @@ impl Lease {
     }
 }
 
+/// Maps the buffer and then ends the lease, if the encoder is dropped and so never runs its callback.
 struct MapOnDrop(Option<Lease>);
 
 impl MapOnDrop {

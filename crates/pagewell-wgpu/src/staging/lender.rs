@@ -33,7 +33,9 @@ impl Lender {
         Self { memory, returns: Returns::default() }
     }
 
-    /// Blocks for as long as buffers are coming back, and fails once only callers can return any.
+    /// Reserves a staging buffer. At the limit, it waits and retries for as long as buffers keep
+    /// coming back. It fails once every buffer waits for the caller to submit an encoder or take a
+    /// result.
     pub(super) fn lease(&self, kind: MemoryKind, size: u64, term: Term) -> Result<Lease, Error> {
         loop {
             let seen = self.returns.count();

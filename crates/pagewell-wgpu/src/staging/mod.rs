@@ -23,19 +23,22 @@ use crate::version;
 /// The largest piece that a transfer is cut into.
 const PIECE: u64 = 16 << 20;
 
-/// Moves bytes to and from the GPU through pooled staging buffers, of which it never holds more
-/// than its limit. That limit is apart from the device memory's.
+/// Moves bytes to and from the GPU through pooled staging buffers. The buffers never total more
+/// than the limit given to [`new`](Self::new), and do not count against the limit of your own
+/// manager.
 ///
 /// | | in an encoder of yours | blocking | async |
 /// |---|---|---|---|
 /// | to the GPU | [`upload`](Self::upload) | [`write`](Self::write) | [`write_async`](Self::write_async) |
 /// | from it | [`read_back`](Self::read_back) | [`read`](Self::read) | [`read_async`](Self::read_async) |
 ///
-/// The blocking and async calls submit copies of their own, piece by piece, so they take data of any
-/// size. On native, the async ones make progress only while something polls the device.
+/// The blocking and async calls split the data into pieces and submit a copy for each, so the data
+/// may be larger than the limit. On native, the async calls make progress only while something
+/// polls the device.
 ///
-/// An upload must start at a multiple of four bytes, and end at one or at the allocation's end. On
-/// native, the drop of the last clone waits for the transfers that have been submitted.
+/// An upload must start at a multiple of four bytes. It must end at a multiple of four bytes, or at
+/// the end of the allocation. On native, dropping the last clone of a `Staging` waits for the
+/// transfers that have been submitted.
 ///
 /// ```no_run
 /// # fn run(memory: pagewell_wgpu::WgpuMemory) -> Result<(), pagewell::Error> {
@@ -52,8 +55,9 @@ pub struct Staging {
     _settle: Arc<SettleOnDrop>,
 }
 
-/// Buffers in flight are held by callbacks that the device holds, and they hold the device. Unless
-/// those run, none of it is ever freed.
+/// Waits for the device when the last `Staging` is dropped, to break a cycle of references. The
+/// device owns its pending callbacks, the callbacks own the buffers in flight, and the buffers keep
+/// the device alive. None of them is freed until the callbacks have run.
 #[derive(Debug)]
 struct SettleOnDrop(WgpuMemory);
 
@@ -70,7 +74,8 @@ impl Staging {
     pub fn new(storage: &WgpuStorage, limit: u64) -> Result<Self, Error> {
         let pool =
             PoolConfiguration::size_class().classes(Classes::Steps(4)).smallest(limit.min(256));
-        // Reuse matters more here than a lean footprint, and the limit bounds that.
+        // The headroom is generous because reuse matters more here than a small footprint, which
+        // the limit bounds anyway.
         let config = MemoryConfiguration::new().limit(limit).pool(pool.headroom(4.0));
         let memory = WgpuMemory::new(storage.clone(), config)?;
         let piece =
@@ -156,7 +161,8 @@ impl Staging {
     }
 
     /// Records a copy of `len` bytes at `offset` of `source`, in order with the other commands of
-    /// `encoder`, whose scope is `scope`. They must fit in the limit.
+    /// `encoder`, whose scope is `scope`. The copy uses one staging buffer, so `len` must fit in
+    /// the limit.
     pub fn read_back(
         &self,
         encoder: &mut CommandEncoder,

@@ -32,7 +32,8 @@ fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The callback's end. If it is dropped unrun, the encoder was.
+/// The callback's side of the shared state. If it is dropped without having sent a stage, the
+/// encoder was dropped without a submit.
 struct Sender(Arc<Mutex<Shared>>);
 
 impl Sender {
@@ -88,14 +89,15 @@ impl ReadBack {
         self.take(<[u8]>::to_vec)
     }
 
-    /// The same, for a copy that is known to be submitted.
+    /// Waits for a copy that is known to be submitted, and lends the mapped bytes to `read`. The
+    /// callback is sure to run, so the wait has no time limit.
     pub(super) fn wait_submitted<T>(self, read: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
         self.settle(Duration::MAX)?;
         self.take(read)
     }
 
-    /// Waits for the device. Another thread's poll may have taken the callback and be about to run
-    /// it, so it then waits up to `patience` for that.
+    /// Waits for the device, and then up to `patience` for the mapping callback. Another thread's
+    /// poll may have taken the callback and not run it yet.
     fn settle(&self, patience: Duration) -> Result<(), Error> {
         let waiting = || matches!(lock(&self.shared).stage, Stage::Waiting);
         if !waiting() {

@@ -22,7 +22,8 @@ impl WgpuStorage {
         self.catch(|| self.device().create_buffer(&descriptor))
     }
 
-    /// Has the release of a page leave its memory to any encoder or bind group that still uses it.
+    /// Marks a page so that its release only drops the buffer, and does not destroy it. wgpu then
+    /// keeps the memory for any encoder or bind group that still uses the buffer.
     pub(crate) fn spare(&self, page: &Buffer) {
         self.spared.lock().unwrap_or_else(PoisonError::into_inner).insert(page.clone());
     }
@@ -31,8 +32,9 @@ impl WgpuStorage {
         if self.spared.lock().unwrap_or_else(PoisonError::into_inner).remove(&buffer) {
             return;
         }
-        // A drop would leave the memory to any bind group that still names it. Only a mapped view
-        // that is still alive makes this panic, and the memory then goes with that view.
+        // Destroy the buffer, because after a mere drop any bind group that names it would keep its
+        // memory. `destroy` panics only if a mapped view is still alive. The memory is then freed
+        // when that view is dropped.
         let _ = contain(|| buffer.destroy());
     }
 }

@@ -75,7 +75,8 @@ impl ComputeStorage for WgpuStorage {
     }
 
     fn reset(&self, buffer: &Buffer) -> Result<(), StorageError> {
-        // Older versions of wgpu report it as an error if the buffer is not mapped.
+        // Older versions of wgpu report an error for unmapping a buffer that is not mapped. That
+        // error is harmless, so only a panic counts as a failure.
         match self.catch(|| contain(|| buffer.unmap())) {
             Ok(Err(_)) => Err(StorageError::Failed(
                 "a mapped view of a dropped allocation is still alive".into(),

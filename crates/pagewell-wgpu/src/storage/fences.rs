@@ -49,7 +49,8 @@ impl WgpuStorage {
     pub(super) fn block_until_passed(&self, fence: &WgpuFence) -> Result<(), StorageError> {
         if !self.has_passed(fence)? {
             self.wait()?;
-            // Another thread's poll may have taken the callback, and not yet have run it.
+            // The work is done, so set the flag here. Another thread's poll may have taken the
+            // fence's callback and not run it yet.
             fence.0.store(true, Ordering::Release);
         }
         Ok(())
@@ -68,7 +69,8 @@ impl WgpuStorage {
         if IN_BROWSER {
             self.queue().on_submitted_work_done(move || waker.wake());
         } else {
-            // A callback would run only if something else polled the device.
+            // On native, a callback runs only when something polls the device. So wake the task at
+            // once, and let its next call poll the device.
             waker.wake();
         }
         Poll::Pending

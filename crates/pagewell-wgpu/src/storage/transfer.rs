@@ -46,7 +46,8 @@ impl WgpuStorage {
         if IN_BROWSER {
             return Err(StorageError::Unsupported("writing part of a four-byte word in a browser"));
         }
-        // The bytes that share a word with either end must be kept.
+        // wgpu writes only whole words. So read the first and last word, and write back the bytes
+        // in them that lie outside `data`.
         let mut whole = vec![0; len as usize];
         self.read_bytes(to, start, &mut whole[..WORD as usize])?;
         self.read_bytes(to, start + len - WORD, &mut whole[(len - WORD) as usize..])?;
@@ -82,7 +83,7 @@ impl WgpuStorage {
     }
 
     pub(crate) fn copy_ranges(&self, copies: &[CopyRange<Buffer>]) -> Result<(), StorageError> {
-        // wgpu refuses a copy within one buffer, so that goes by way of another.
+        // wgpu refuses a copy within one buffer, so such a copy goes through a temporary buffer.
         let within = copies.iter().filter(|copy| copy.from == copy.to).map(|copy| copy.size).max();
         let relay = within
             .map(|size| {
