@@ -6,7 +6,8 @@ use cubecl_server::memory_management::{
 use pagewell::snapshot::{PageSnapshot, Snapshot};
 use pagewell::{Lifetime, PoolUsage, StreamId};
 
-/// pagewell keeps no peak of a stream's pages, so that is given as their present number.
+/// Adds up `pages`. pagewell keeps no peak number of pages for a stream, so `pages_peak` is the
+/// present number.
 fn of_pages<'a>(
     kind: MemoryPoolKind,
     pages: impl Iterator<Item = &'a PageSnapshot>,
@@ -14,7 +15,8 @@ fn of_pages<'a>(
 ) -> MemoryPoolReport {
     let (mut usage, mut count) = (MemoryUsage::default(), 0);
     for page in pages {
-        (usage.bytes_reserved, count) = (usage.bytes_reserved + page.size, count + 1);
+        usage.bytes_reserved += page.size;
+        count += 1;
         for block in page.blocks.iter().filter(|block| !block.pending) {
             usage.number_allocs += 1;
             usage.bytes_in_use += block.requested;

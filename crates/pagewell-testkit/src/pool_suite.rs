@@ -7,8 +7,10 @@ use pagewell::storage::SimStorage;
 use pagewell::{MemoryConfiguration, MemoryManagement, MemoryPool, PoolConfiguration};
 
 use crate::bytes::mix;
-use crate::failure::{Checked, ensure};
-use crate::{Failure, FaultyStorage, Reach, Search};
+use crate::failure::{Checked, Failure, ensure};
+use crate::faulty::FaultyStorage;
+use crate::reach::Reach;
+use crate::search::Search;
 
 /// The conformance suite for a [`MemoryPool`], which it tests under a manager.
 ///
@@ -44,9 +46,9 @@ pub struct PoolSuite {
 }
 
 impl PoolSuite {
-    /// The suite for the pools that `make` returns, as it would be given to
-    /// [`register`](MemoryConfiguration::register). Where the limits say that pages are never
-    /// shared, a pool that shares them should return an error.
+    /// The suite for a custom pool. `make` is the factory that you would give to
+    /// [`register`](MemoryConfiguration::register). If your pool puts several allocations in a
+    /// page, `make` should return an error when the limits forbid sharing pages.
     pub fn new<P: MemoryPool>(
         make: impl Fn(&PoolOptions<'_>) -> Result<P, ConfigError> + Send + Sync + 'static,
     ) -> Self {
@@ -58,11 +60,6 @@ impl PoolSuite {
     pub fn from_config(config: impl Into<MemoryConfiguration>) -> Self {
         let config = config.into();
         Self { search: Search::new().config(config.clone()), config }
-    }
-
-    /// See [`Search::seed`].
-    pub fn seed(self, seed: u64) -> Self {
-        Self { search: self.search.seed(seed), ..self }
     }
 
     /// See [`Search::sequences`].
@@ -79,8 +76,9 @@ impl PoolSuite {
         Ok(reach)
     }
 
-    /// A page that has been cut up and wholly freed must serve the request that it was made for.
-    /// A pool that loses a block or a merge fails this, though it never overlaps.
+    /// Checks that a page which was split and then wholly freed can again serve the request that it
+    /// was made for. This catches a pool that loses a block or misses a merge, which no check for
+    /// overlaps would.
     fn page_serves_again(&self, size: u64, order: u64) -> Checked {
         let storage = FaultyStorage::new(SimStorage::new());
         let config = self.config.clone().cleanup(Period::Never);

@@ -7,7 +7,8 @@ use pagewell::Activity;
 
 use crate::bytes::mix;
 
-/// What one or more runs reached. A search that reaches no stitch proves nothing about stitches.
+/// Counts how often one or more runs exercised each mechanism of the manager. Use it to check a
+/// test's coverage: a search that made no stitch proves nothing about stitches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Reach {
@@ -23,7 +24,7 @@ pub struct Reach {
     pub merges: u64,
     /// Pages that cleanup passes gave up.
     pub pages_swept: u64,
-    /// Refusals after which the manager gathered memory.
+    /// Times that memory was refused, and the manager reclaimed some and tried again.
     pub reclaims: u64,
     /// Stitches mapped or reused.
     pub stitches: u64,
@@ -53,8 +54,10 @@ pub struct Reach {
 
 impl Reach {
     pub(crate) fn note_activity(&mut self, activity: &Activity) {
-        (self.splits, self.merges) = (activity.splits, activity.merges);
-        (self.pages_swept, self.reclaims) = (activity.pages_swept, activity.reclaims);
+        self.splits = activity.splits;
+        self.merges = activity.merges;
+        self.pages_swept = activity.pages_swept;
+        self.reclaims = activity.reclaims;
         self.stitches = activity.stitches + activity.stitches_reused;
         self.transfers = activity.transfers;
     }

@@ -4,11 +4,10 @@ use std::collections::HashSet;
 
 use pagewell::Usage;
 
-use super::Model;
-use super::ledger::Span;
-use super::placing::span_of;
-use crate::Failure;
-use crate::failure::{Checked, ensure};
+use super::allocation::{Allocation, Keeper};
+use super::ledger::{Span, span_of};
+use super::state::Model;
+use crate::failure::{Checked, Failure, ensure};
 use crate::faulty::Event;
 
 impl Model {
@@ -23,7 +22,8 @@ impl Model {
                     _ = fresh.insert(resource)
                 }
                 Event::HostWaited if !self.may_wait => return Err(Failure::new("the host waited")),
-                // What a failed request has only just created was never in the graph's way.
+                // A failed request may release what it has just created, even during a capture,
+                // because no graph can have used that memory.
                 Event::Released(resource) if fresh.contains(&resource) => {}
                 Event::Mapped { .. } => {}
                 _ => ensure!(!capturing, "{event:?} would break the capture"),
@@ -68,6 +68,19 @@ impl Model {
             "`is_unique` is wrong, with {} owners",
             allocation.owners()
         );
+        Ok(())
+    }
+
+    fn verify_shares(&self, allocation: &Allocation) -> Checked {
+        for keeper in &allocation.keepers {
+            if let Keeper::Shared(opened, _) = keeper {
+                ensure!(
+                    self.device.holds(&opened.theirs.bind(), allocation.tag),
+                    "another process sees other bytes in {:?}",
+                    allocation.place
+                );
+            }
+        }
         Ok(())
     }
 

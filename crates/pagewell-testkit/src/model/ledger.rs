@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use pagewell::Binding;
 use pagewell::storage::SimResource;
 
+use super::device::Storage;
 use crate::failure::{Checked, Failure};
 use crate::faulty::Event;
 
@@ -25,6 +27,11 @@ impl Span {
     }
 }
 
+pub(super) fn span_of(binding: &Binding<Storage>) -> Span {
+    let start = binding.offset();
+    Span { resource: *binding.resource(), start, end: start + binding.size() }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Ledger {
     pages: HashSet<SimResource>,
@@ -33,7 +40,7 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    /// Takes note of a call, and returns the bytes that it took away.
+    /// Records a storage call, and returns the bytes that the call released or unmapped.
     pub(super) fn apply(&mut self, event: &Event<SimResource>) -> Option<Span> {
         match *event {
             Event::Created(page) => drop(self.pages.insert(page)),

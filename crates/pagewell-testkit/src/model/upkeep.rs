@@ -2,10 +2,10 @@
 
 use pagewell::Error;
 
-use super::Model;
-use crate::Reach;
+use super::state::Model;
 use crate::failure::{Checked, ensure};
-use crate::sequence::Op;
+use crate::reach::Reach;
+use crate::sequence::op::Op;
 
 /// In an operation, the largest size stands for no cap at all.
 fn cap(op: &Op) -> Option<u64> {
@@ -60,19 +60,23 @@ impl Model {
         Ok(())
     }
 
-    /// Ends a run whose manager was dropped half made, while the storage refused to unmap. A frame
-    /// that is mapped may not be released, but all others must have been.
+    /// Ends a run in which creating the manager failed, and the storage also refused to unmap. The
+    /// manager cannot release a frame that is still mapped, but it must have released all other
+    /// pages.
     pub(super) fn finish_stranded(mut self) -> Checked<Reach> {
-        (self.reach.calls, self.reach.faults) = (self.storage.calls(), self.storage.faults());
+        self.reach.calls = self.storage.calls();
+        self.reach.faults = self.storage.faults();
         let stats = self.device.stats();
         ensure!(stats.pages == stats.mappings, "after a failed start, the device holds {stats:?}");
         Ok(self.reach)
     }
 
-    /// Lets go of everything, with the device still at work.
+    /// Drops everything while the device still has work, and checks that no memory is leaked.
     pub(super) fn finish(mut self) -> Checked<Reach> {
-        (self.faults_before, self.may_wait) = (self.storage.faults(), true);
-        (self.reach.calls, self.reach.faults) = (self.storage.calls(), self.faults_before);
+        self.faults_before = self.storage.faults();
+        self.may_wait = true;
+        self.reach.calls = self.storage.calls();
+        self.reach.faults = self.faults_before;
         self.storage.heal();
         self.audit(true)?;
         self.end_capture(true)?;

@@ -7,7 +7,8 @@ use pagewell::{Error, MemoryKind, Request};
 use wgpu::BufferUsages;
 
 use super::lease::{Lease, Returns, Term};
-use crate::{WgpuMemory, kind};
+use crate::aliases::WgpuMemory;
+use crate::storage::kinds::kind;
 
 pub(super) const UPLOAD: MemoryKind = kind(BufferUsages::MAP_WRITE.union(BufferUsages::COPY_SRC));
 pub(super) const DOWNLOAD: MemoryKind = kind(BufferUsages::MAP_READ.union(BufferUsages::COPY_DST));
@@ -32,7 +33,9 @@ impl Lender {
         Self { memory, returns: Returns::default() }
     }
 
-    /// Blocks for as long as buffers are coming back, and fails once only callers can return any.
+    /// Reserves a staging buffer. At the limit, it waits and retries for as long as buffers keep
+    /// coming back. It fails once every buffer waits for the caller to submit an encoder or take a
+    /// result.
     pub(super) fn lease(&self, kind: MemoryKind, size: u64, term: Term) -> Result<Lease, Error> {
         loop {
             let seen = self.returns.count();

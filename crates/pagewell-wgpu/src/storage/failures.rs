@@ -1,58 +1,48 @@
 //! Turns wgpu's failures, which it reports to a handler or by a panic, into errors.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::pin;
-use std::task::{Context, Poll, Waker};
+use std::task::Poll;
 
 use pagewell::storage::StorageError;
 use wgpu::ErrorFilter;
 
-use super::{IN_BROWSER, WgpuStorage};
+use super::device::{IN_BROWSER, WgpuStorage};
+use crate::outcome::poll_once;
 use crate::version;
 
-/// On native, an error scope has its answer at once.
-pub(crate) fn poll_once<T>(future: impl Future<Output = T>) -> Poll<T> {
-    pin!(future).poll(&mut Context::from_waker(Waker::noop()))
-}
-
-/// Runs a wgpu call that panics where it fails, and returns the message.
-pub(crate) fn contain<T>(call: impl FnOnce() -> T) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(call))
-        .map_err(|panic| panic.downcast().map_or_else(|_| "wgpu panicked".into(), |text| *text))
-}
-
 impl WgpuStorage {
-    /// Runs wgpu calls, and returns their error where it would have been a panic.
+    /// Runs wgpu calls in error scopes, and returns the error that would otherwise cause a panic.
     pub(crate) fn catch<T>(&self, calls: impl FnOnce() -> T) -> Result<T, StorageError> {
-        // A browser answers later, and by then a scope would only hide the error.
+        // A browser resolves an error scope only after this function has returned. A scope would
+        // then do nothing but hide the error from the device's handler.
         if IN_BROWSER {
             return Ok(calls());
         }
         let [invalid, exhausted] = [ErrorFilter::Validation, ErrorFilter::OutOfMemory]
-            .map(|filter| self.device.push_error_scope(filter));
+            .map(|filter| self.device().push_error_scope(filter));
         let value = calls();
         match (poll_once(exhausted.pop()), poll_once(invalid.pop())) {
-            // Outside `create_buffer`, wgpu gives up the device when it runs out.
+            // Running out of memory anywhere but in `create_buffer` makes wgpu lose the device.
             (Poll::Ready(Some(_)), _) => self.check_alive().and(Err(StorageError::OutOfMemory)),
             (_, Poll::Ready(Some(error))) => Err(StorageError::Failed(error.to_string())),
             _ => Ok(value),
         }
     }
 
-    /// A lost device reports no errors, and makes invalid buffers that look like any others.
+    /// Fails if the device is lost. This needs a check of its own, because a lost device reports no
+    /// errors, and creates invalid buffers that look like valid ones.
     pub(crate) fn check_alive(&self) -> Result<(), StorageError> {
-        if version::is_lost(&self.device) {
+        if version::is_lost(self.device()) {
             let _ = self.lost.set("it was destroyed, or its driver failed".into());
         }
         self.check_not_known_lost()
     }
 
-    /// Like `check_alive`, and asks wgpu nothing.
+    /// Fails if a loss has already been noticed. Unlike `check_alive`, it makes no call to wgpu.
     pub(super) fn check_not_known_lost(&self) -> Result<(), StorageError> {
         self.lost.get().map_or(Ok(()), |why| Err(StorageError::DeviceLost(why.clone())))
     }
 
-    /// Blames a failure on the loss of the device, if it is lost.
+    /// Turns a failure into an error: `DeviceLost` if the device is lost, and `Failed` otherwise.
     pub(crate) fn explain(&self, failure: impl std::fmt::Display) -> StorageError {
         self.check_alive().err().unwrap_or_else(|| StorageError::Failed(failure.to_string()))
     }

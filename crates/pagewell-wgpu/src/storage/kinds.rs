@@ -4,11 +4,12 @@ use pagewell::MemoryKind;
 use pagewell::storage::StorageError;
 use wgpu::BufferUsages;
 
-use super::WgpuStorage;
+use super::device::WgpuStorage;
 use crate::version::usage_bits;
 
 pub(super) const MAPPABLE: BufferUsages = BufferUsages::MAP_READ.union(BufferUsages::MAP_WRITE);
 pub(super) const COPYABLE: BufferUsages = BufferUsages::COPY_SRC.union(BufferUsages::COPY_DST);
+const DEFAULT_USAGE: BufferUsages = BufferUsages::STORAGE.union(COPYABLE);
 
 /// The kind of memory whose buffers have these usage flags. Its number has WebGPU's flags in the low
 /// 16 bits, and wgpu's own above them.
@@ -24,8 +25,7 @@ fn usage_of(wanted: MemoryKind) -> Option<BufferUsages> {
 
 impl WgpuStorage {
     pub(super) fn usage(&self, kind: MemoryKind) -> Result<BufferUsages, StorageError> {
-        let usage =
-            if kind == MemoryKind::DEFAULT { Some(self.default_usage) } else { usage_of(kind) };
+        let usage = if kind == MemoryKind::DEFAULT { Some(DEFAULT_USAGE) } else { usage_of(kind) };
         let usage = usage.filter(|usage| !usage.is_empty()).ok_or_else(|| {
             StorageError::Failed(format!("kind {} is not a set of usage flags", kind.bits()))
         })?;
@@ -34,7 +34,7 @@ impl WgpuStorage {
             BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
         ];
         let allowed = staging.iter().any(|flags| flags.contains(usage))
-            || self.device.features().contains(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS);
+            || self.device().features().contains(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS);
         if usage.intersects(MAPPABLE) && !allowed {
             return Err(StorageError::Failed(format!(
                 "{usage:?}: MAP_READ goes only with COPY_DST, and MAP_WRITE only with COPY_SRC"

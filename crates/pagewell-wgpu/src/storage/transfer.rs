@@ -3,7 +3,7 @@
 use pagewell::storage::{CopyRange, StorageError};
 use wgpu::{Buffer, BufferUsages};
 
-use super::{IN_BROWSER, LABEL, WgpuStorage};
+use super::device::{IN_BROWSER, LABEL, WgpuStorage};
 use crate::version;
 
 /// wgpu copies whole words.
@@ -46,7 +46,8 @@ impl WgpuStorage {
         if IN_BROWSER {
             return Err(StorageError::Unsupported("writing part of a four-byte word in a browser"));
         }
-        // The bytes that share a word with either end must be kept.
+        // wgpu writes only whole words. So read the first and last word, and write back the bytes
+        // in them that lie outside `data`.
         let mut whole = vec![0; len as usize];
         self.read_bytes(to, start, &mut whole[..WORD as usize])?;
         self.read_bytes(to, start + len - WORD, &mut whole[(len - WORD) as usize..])?;
@@ -69,7 +70,8 @@ impl WgpuStorage {
             ));
         }
         let (start, len) = words(offset, data.len() as u64);
-        let staging = self.buffer(BufferUsages::MAP_READ | BufferUsages::COPY_DST, len, LABEL)?;
+        let staging =
+            self.create_buffer(BufferUsages::MAP_READ | BufferUsages::COPY_DST, len, LABEL)?;
         self.submit(|encoder| {
             encoder.copy_buffer_to_buffer(from, start, &staging, 0, len);
             encoder.map_buffer_on_submit(&staging, wgpu::MapMode::Read, .., drop);
@@ -81,10 +83,12 @@ impl WgpuStorage {
     }
 
     pub(crate) fn copy_ranges(&self, copies: &[CopyRange<Buffer>]) -> Result<(), StorageError> {
-        // wgpu refuses a copy within one buffer, so that goes by way of another.
+        // wgpu refuses a copy within one buffer, so such a copy goes through a temporary buffer.
         let within = copies.iter().filter(|copy| copy.from == copy.to).map(|copy| copy.size).max();
         let relay = within
-            .map(|size| self.buffer(BufferUsages::COPY_SRC | BufferUsages::COPY_DST, size, LABEL))
+            .map(|size| {
+                self.create_buffer(BufferUsages::COPY_SRC | BufferUsages::COPY_DST, size, LABEL)
+            })
             .transpose()?;
         self.submit(|encoder| {
             for CopyRange { from, from_offset, to, to_offset, size, .. } in copies {
