@@ -55,7 +55,7 @@ for part in "$@"; do
       run "$here/pagewell" replay --backend wgpu --verify --preset auto
       ;;
     direct) run "$here/pagewell" replay --backend cuda --verify --preset direct ;;
-    python) wheel && run python3 -m pytest -q -p no:cacheprovider crates/pagewell-ffi/tests ;;
+    python) wheel && run python3 -m pytest -q -p no:cacheprovider python/tests ;;
     bench) run "$here/pagewell-bench" --only short,hits --chart docs/images/benchmark.svg ;;
     long) run "$here/pagewell-bench" --only long --long "$here/long" ;;
     traces) run "$here/pagewell-bench" --only short crates/pagewell-bench/traces/*.csv.gz ;;
@@ -68,8 +68,8 @@ for part in "$@"; do
       ;;
     sleep) run "$here/sleep_speed" ;;
     overlap) run "$here/overlap" ;;
-    workloads) wheel && run python3 crates/pagewell-ffi/bench/compare.py ;;
-    warm) wheel && run python3 crates/pagewell-ffi/bench/warm.py ;;
+    workloads) wheel && run python3 python/bench/compare.py ;;
+    warm) wheel && run python3 python/bench/warm.py ;;
     candle)
       # The driver compiles candle's kernels at their first use, and keeps them for later runs.
       for program in transformer convolution generation; do

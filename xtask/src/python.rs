@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crate::setup;
 use crate::shell::{Run, command, target};
 
-const PACKAGE: &str = "crates/pagewell-ffi";
+const PACKAGE: &str = "python";
 
 /// Makes a virtual environment, unless it exists, and returns its interpreter.
 pub fn environment(folder: &Path) -> Result<PathBuf> {

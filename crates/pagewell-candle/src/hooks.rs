@@ -4,14 +4,14 @@
 
 use std::cell::Cell;
 use std::ptr;
-use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use pagewell_cuda::cudarc::driver::sys::{self, CUdeviceptr, CUresult, CUstream};
 
 use crate::driver::{find, next};
 use crate::pools;
 
-static INSTALLED: Once = Once::new();
+static INSTALLED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     /// Set while `install` looks for where cudarc's calls go. The hook that gets the call clears it.
@@ -32,8 +32,7 @@ pub(crate) fn install() -> Result<(), &'static str> {
             "cudarc calls the driver directly, because it loads it at run time or links it statically; turn on its feature `dynamic-linking`",
         );
     }
-    // SAFETY: the function makes no driver call, so it is safe however late it runs.
-    INSTALLED.call_once(|| _ = unsafe { libc::atexit(pools::finish_recordings) });
+    INSTALLED.store(true, Ordering::Release);
     Ok(())
 }
 
@@ -46,7 +45,7 @@ unsafe extern "C" fn cuMemAllocAsync(
     if size == 0 && PROBING.replace(false) {
         return CUresult::CUDA_SUCCESS;
     }
-    let ours = INSTALLED.is_completed() && size > 0 && !out.is_null();
+    let ours = INSTALLED.load(Ordering::Acquire) && size > 0 && !out.is_null();
     // SAFETY: see the module.
     unsafe {
         match ours.then(|| pools::allocate(size as u64, stream)).flatten() {

@@ -8,6 +8,7 @@
 //! This crate defines the driver's `cuMemAllocAsync` and `cuMemFreeAsync`, which is how cudarc
 //! allocates. So it serves any program on cudarc that links the driver dynamically, as candle does. It
 //! needs Linux. `PAGEWELL_PRESET`, `PAGEWELL_CONFIG` and `PAGEWELL_RECORD` configure each device.
+//! The memory comes from the same pool as that of [`pagewell_cuda::CudaPool::shared`].
 //!
 //! These stay with the driver, which also gets their frees:
 //!
@@ -25,7 +26,7 @@ mod pools;
 
 use pagewell::MemoryManagement;
 use pagewell_cuda::CudaStorage;
-use pagewell_ffi::internal::Cuda;
+use pagewell_cuda::raw::RawPool;
 
 /// Why pagewell could not be installed, or a device opened.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,7 +57,5 @@ pub fn install() -> Result<(), Error> {
 
 /// The manager of the device with this ordinal, for its usage, its limit or a trim.
 pub fn memory(device: usize) -> Result<MemoryManagement<CudaStorage>, Error> {
-    let device =
-        device.try_into().map_err(|_| Error(format!("there is no CUDA device {device}")))?;
-    Cuda::shared(device).map(|pool| pool.memory().clone()).map_err(|failure| Error(failure.1))
+    RawPool::shared(device).map(|pool| pool.memory().clone()).map_err(|why| Error(why.to_string()))
 }

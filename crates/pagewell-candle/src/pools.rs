@@ -5,11 +5,9 @@ use std::io::Write;
 use std::ptr;
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use pagewell::Request;
+use pagewell::{Error, Request};
 use pagewell_cuda::cudarc::driver::sys::{self, CUresult, CUstream};
-use pagewell_ffi::internal::{
-    Cuda, Failure, PAGEWELL_INVALID_STATE, PAGEWELL_OUT_OF_MEMORY, PAGEWELL_TOO_LARGE, Raw,
-};
+use pagewell_cuda::raw::{RawError, RawPool, RawStream};
 
 /// Handles up to this one stand for the default and per-thread streams of the current context.
 const BUILT_IN: usize = 2;
@@ -20,14 +18,14 @@ type Context = usize;
 struct Stream {
     context: Context,
     /// The pool that it is registered with.
-    pool: Option<&'static Cuda>,
+    pool: Option<&'static RawPool>,
     /// The program has destroyed it, but its pool could not yet let go of it.
     doomed: bool,
 }
 
 struct Table {
     /// `None` for a context that is not a primary one.
-    pools: Vec<(Context, Option<&'static Cuda>)>,
+    pools: Vec<(Context, Option<&'static RawPool>)>,
     /// The streams whose end this crate will see.
     streams: BTreeMap<usize, Stream>,
 }
@@ -51,16 +49,18 @@ fn current_context() -> Context {
 }
 
 /// The driver's code has no room for the explanation, so that is printed.
-fn report(Failure(status, why): Failure) -> CUresult {
-    let _ = writeln!(std::io::stderr(), "pagewell: {why}");
-    match status {
-        PAGEWELL_OUT_OF_MEMORY | PAGEWELL_TOO_LARGE => CUresult::CUDA_ERROR_OUT_OF_MEMORY,
+fn report(error: RawError) -> CUresult {
+    let _ = writeln!(std::io::stderr(), "pagewell: {error}");
+    match error {
+        RawError::Manager(Error::OutOfMemory(_) | Error::TooLarge { .. }) => {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY
+        }
         _ => CUresult::CUDA_ERROR_INVALID_VALUE,
     }
 }
 
 /// The pool of a context, which is opened if that is the current one.
-fn pool_of(context: Context) -> Result<Option<&'static Cuda>, Failure> {
+fn pool_of(context: Context) -> Result<Option<&'static RawPool>, RawError> {
     if let Some(&(_, pool)) = read().pools.iter().find(|(known, _)| *known == context) {
         return Ok(pool);
     }
@@ -70,7 +70,7 @@ fn pool_of(context: Context) -> Result<Option<&'static Cuda>, Failure> {
     {
         return Ok(None);
     }
-    let pool = Cuda::shared(device)?;
+    let pool = RawPool::shared(device as usize)?;
     let pool = (pool.memory().storage().in_context(current_context)? == context).then_some(pool);
     write().pools.push((context, pool));
     Ok(pool)
@@ -81,7 +81,7 @@ fn pool_of(context: Context) -> Result<Option<&'static Cuda>, Failure> {
 /// # Safety
 ///
 /// `stream` is live.
-unsafe fn pool_for(stream: CUstream) -> Result<Option<&'static Cuda>, Failure> {
+unsafe fn pool_for(stream: CUstream) -> Result<Option<&'static RawPool>, RawError> {
     if stream.addr() <= BUILT_IN {
         return pool_of(current_context());
     }
@@ -98,8 +98,8 @@ unsafe fn pool_for(stream: CUstream) -> Result<Option<&'static Cuda>, Failure> {
     before.map_or(Ok(()), |pool| pool.retire(raw(stream))).map(|()| Some(pool))
 }
 
-fn raw(stream: CUstream) -> Raw {
-    Raw(stream.expose_provenance())
+fn raw(stream: CUstream) -> RawStream {
+    RawStream(stream.expose_provenance())
 }
 
 /// `None` if the driver should serve the request.
@@ -114,7 +114,7 @@ pub(crate) unsafe fn allocate(size: u64, stream: CUstream) -> Option<Result<u64,
     };
     match served {
         // The per-thread stream is being captured, or the pool has all the streams that it can have.
-        Err(Failure(PAGEWELL_INVALID_STATE, _)) => None,
+        Err(RawError::Manager(Error::InvalidState(_))) => None,
         served => Some(served.map_err(report)),
     }
 }
@@ -166,7 +166,7 @@ pub(crate) fn remove_stream(stream: CUstream, destroy: impl Fn(CUstream) -> CUre
     drop(table);
     let mut result = CUresult::CUDA_SUCCESS;
     for (handle, known) in doomed {
-        if known.pool.is_some_and(|pool| pool.retire(Raw(handle)).is_err()) {
+        if known.pool.is_some_and(|pool| pool.retire(RawStream(handle)).is_err()) {
             write().streams.insert(handle, known);
         } else {
             let destroyed = destroy(ptr::with_exposed_provenance_mut(handle));
@@ -174,10 +174,4 @@ pub(crate) fn remove_stream(stream: CUstream, destroy: impl Fn(CUstream) -> CUre
         }
     }
     result
-}
-
-/// The pools are never dropped, so this writes out the end of their traces.
-pub(crate) extern "C" fn finish_recordings() {
-    let pools: Vec<_> = read().pools.iter().filter_map(|(_, pool)| *pool).collect();
-    pools.into_iter().for_each(Cuda::finish_recording);
 }

@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Mutex, OnceLock, RwLock, RwLockReadGuard, Weak};
 
 use cudarc::driver::sys::{self, CUdevice, CUstream, CUstreamCaptureStatus};
 use pagewell::storage::StorageError;
 
 use crate::driver::{call, enter_raw};
-use crate::pool::lock;
 use crate::stream::LEGACY;
+use crate::sync::{lock, write};
 
 static DEVICES: Mutex<BTreeMap<CUdevice, Arc<Captures>>> = Mutex::new(BTreeMap::new());
 static ANNOUNCED: AtomicBool = AtomicBool::new(false);
@@ -57,8 +57,8 @@ pub(crate) struct Captures {
     open: Arc<()>,
     /// Read for the length of each call that would invalidate a capture.
     calls: RwLock<()>,
-    /// The handles of the streams that are asked, in case one is captured with no announcement.
-    watched: Mutex<Vec<usize>>,
+    /// The stream tables of the device's pools.
+    watched: Mutex<Vec<Weak<dyn WatchedStreams>>>,
 }
 
 /// While it lives, every storage of the device knows that a graph is being captured.
@@ -66,9 +66,10 @@ pub(crate) struct Captures {
 #[must_use]
 pub struct KnownCapture(#[expect(dead_code, reason = "it is counted")] Arc<()>);
 
-/// While it lives, a capture of its stream is noticed although it was not announced.
-#[derive(Debug)]
-pub struct WatchedStream(Arc<Captures>, usize);
+/// A pool's registered streams, any of which may be captured with no announcement.
+pub(crate) trait WatchedStreams: Send + Sync {
+    fn any_is_captured(&self) -> bool;
+}
 
 impl Captures {
     pub(crate) fn of(device: CUdevice) -> Arc<Self> {
@@ -82,15 +83,13 @@ impl Captures {
     }
 
     fn outwait_calls(&self) {
-        drop(self.calls.write().unwrap_or_else(PoisonError::into_inner));
+        drop(write(&self.calls));
     }
 
-    /// # Safety
-    ///
-    /// `stream` outlives the result.
-    pub(crate) unsafe fn watch(self: &Arc<Self>, stream: CUstream) -> WatchedStream {
-        lock(&self.watched).push(stream.expose_provenance());
-        WatchedStream(self.clone(), stream.addr())
+    pub(crate) fn watch(&self, streams: Weak<dyn WatchedStreams>) {
+        let mut watched = lock(&self.watched);
+        watched.retain(|streams| streams.strong_count() > 0);
+        watched.push(streams);
     }
 
     /// Fails if a capture is known. Otherwise no announced one begins until the result is dropped. The
@@ -98,25 +97,18 @@ impl Captures {
     pub(crate) fn exclude(&self) -> Result<RwLockReadGuard<'_, ()>, StorageError> {
         let guard = self.calls.try_read().ok().filter(|_| Arc::strong_count(&self.open) == 1);
         // The legacy stream tells of a capture on any blocking stream.
-        // SAFETY: a watched stream is live, and the lock keeps it watched.
-        let any_captured = || unsafe {
-            is_captured(LEGACY)
+        let any_captured = || {
+            // SAFETY: the context is current.
+            let legacy = unsafe { is_captured(LEGACY) };
+            legacy
                 || lock(&self.watched)
                     .iter()
-                    .any(|&it| is_captured(ptr::with_exposed_provenance_mut(it)))
+                    .filter_map(Weak::upgrade)
+                    .any(|it| it.any_is_captured())
         };
         guard
             .filter(|_| !any_captured())
             .ok_or(StorageError::Unsupported("a fence over the whole context during a capture"))
-    }
-}
-
-impl Drop for WatchedStream {
-    fn drop(&mut self) {
-        let mut watched = lock(&self.0.watched);
-        if let Some(at) = watched.iter().position(|&handle| handle == self.1) {
-            watched.swap_remove(at);
-        }
     }
 }
 

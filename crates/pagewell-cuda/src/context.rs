@@ -32,6 +32,10 @@ impl Context {
         self.opened.get().is_some()
     }
 
+    pub(crate) fn is_primary(&self) -> bool {
+        self.opened.get().is_none_or(|context| context.is_primary())
+    }
+
     pub(crate) fn get(&self) -> Result<&Arc<CudaContext>, StorageError> {
         match self.opened.get() {
             Some(context) => Ok(context),

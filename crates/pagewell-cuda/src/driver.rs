@@ -23,7 +23,7 @@ fn library() -> Option<&'static libloading::Library> {
 /// # Safety
 ///
 /// `F` is its type.
-pub unsafe fn symbol<F: Copy>(name: &CStr) -> Option<F> {
+pub(crate) unsafe fn symbol<F: Copy>(name: &CStr) -> Option<F> {
     // SAFETY: the caller vouches for the type, and the library is never unloaded.
     unsafe { library()?.get(name.to_bytes_with_nul()) }.ok().map(|found| *found)
 }
@@ -99,7 +99,7 @@ const FATAL: [u32; 16] = [
 ];
 
 /// Turns the result of a driver call into ours.
-pub fn check(call: &str, result: CUresult) -> Result<(), StorageError> {
+pub(crate) fn check(call: &str, result: CUresult) -> Result<(), StorageError> {
     if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(call, result as u32)) }
 }
 

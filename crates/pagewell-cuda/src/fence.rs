@@ -12,8 +12,8 @@ use pagewell::storage::StorageError;
 use crate::captures::{self, Captures, is_captured};
 use crate::context::Context;
 use crate::driver::{call, check, ctx_record_event, enter_raw};
-use crate::pool::lock;
 use crate::stream::{Kind, Stream};
+use crate::sync::lock;
 
 /// How long an event takes to pass on a context that has no work. Unlike a stream, a context cannot be asked
 /// whether it is idle, so a new event is polled for this long. That costs less than growing would.

@@ -27,12 +27,15 @@ mod context;
 mod driver;
 mod fence;
 mod graph;
-#[doc(hidden)]
-pub mod internal;
 mod pinned;
 mod pool;
+#[doc(hidden)]
+pub mod raw;
+mod raw_error;
 mod storage;
 mod stream;
+mod streams;
+mod sync;
 
 pub use buffer::{BufferView, BufferViewMut, CudaBuffer};
 pub use captures::{KnownCapture, captures_are_announced};

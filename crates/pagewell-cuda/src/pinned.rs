@@ -9,7 +9,8 @@ use cudarc::driver::{CudaStream, DeviceRepr, HostSlice, SyncOnDrop, ValidAsZeroB
 use pagewell::{ComputeStorage, Error, Handle};
 
 use crate::captures::ContextHandle;
-use crate::pool::{lock, request_for};
+use crate::pool::request_for;
+use crate::sync::lock;
 use crate::{CudaPool, CudaStorage, PINNED, PoolStream, Stream};
 
 /// Pinned host memory for `len` elements of `T`, for copies that overlap with the host's work.
@@ -66,7 +67,7 @@ impl<T> PinnedBuffer<T> {
     /// `fill` initialises all `len` elements.
     unsafe fn new(pool: &CudaPool, len: usize, fill: impl FnOnce(*mut T)) -> Result<Self, Error> {
         // On the host's own stream, no work uses new memory.
-        let request = request_for::<T>(len).kind(PINNED).on(pool.host_stream()?);
+        let request = request_for::<T>(len).kind(PINNED).on(pool.streams().host()?);
         let handle = pool.memory().reserve_with(request)?;
         let (resource, offset) = handle.export();
         let buffer = Self {

@@ -1,9 +1,7 @@
 //! The pool of a device, and its view from one stream.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread::{self, ThreadId};
+use std::sync::{Arc, Mutex, Weak};
 
 use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaContext, CudaStream};
@@ -12,44 +10,23 @@ use pagewell::{Error, Handle, MemoryConfiguration, MemoryManagement, Request, St
 use crate::captures::{ContextHandle, is_captured};
 use crate::driver::enter;
 use crate::graph::Launches;
-use crate::stream::{LEGACY, PER_THREAD};
-use crate::{CudaStorage, Stream};
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-enum Slot {
-    Configured(MemoryConfiguration),
-    Made(CudaPool),
-}
-
-/// The shared pools, by device ordinal.
-static SHARED: Mutex<BTreeMap<usize, Slot>> = Mutex::new(BTreeMap::new());
+use crate::storage::CudaStorage;
+use crate::stream::LEGACY;
+use crate::streams::{NoticedCaptures, Streams, TypedKey};
+use crate::sync::lock;
 
 /// The memory of one CUDA context, for typed buffers. Clones share it.
 #[derive(Clone, Debug)]
 pub struct CudaPool(Arc<Pool>);
 
-/// A stream's handle and, for the per-thread stream, whose it is. A registered stream is kept alive,
-/// so its handle cannot come back as another's.
-type Key = (usize, Option<ThreadId>);
-
-fn key(stream: CUstream) -> Key {
-    let handle = if stream.is_null() { LEGACY } else { stream };
-    (handle.addr(), (handle == PER_THREAD).then(|| thread::current().id()))
-}
-
 #[derive(Debug)]
 struct Pool {
-    memory: MemoryManagement<CudaStorage>,
-    streams: Mutex<Vec<(Key, Weak<Registered>)>>,
-    host: Mutex<Option<StreamId>>,
-    /// Streams that were dropped during a capture, when none can be retired.
-    unretired: Mutex<Vec<StreamId>>,
+    /// The captures on raw streams. They come first, so that they end before their streams are forgotten.
+    noticed: NoticedCaptures,
+    streams: Streams<View>,
     /// Memory that waits for a capture to end, since the context cannot be waited for until then.
     unfreed: Mutex<Vec<(ContextHandle, Handle<CudaStorage>)>>,
-    /// The captures in progress, and whether there are any.
+    /// The captures that [`PoolStream::begin_capture`] has begun, and whether there are any.
     captures: Mutex<Vec<Arc<Launches>>>,
     has_captures: AtomicBool,
 }
@@ -60,59 +37,39 @@ impl CudaPool {
         context: &Arc<CudaContext>,
         config: impl Into<MemoryConfiguration>,
     ) -> Result<Self, Error> {
-        let memory = MemoryManagement::new(CudaStorage::new(context)?, config)?;
+        Self::on_storage(CudaStorage::new(context)?, config.into())
+    }
+
+    pub(crate) fn on_storage(
+        storage: CudaStorage,
+        config: MemoryConfiguration,
+    ) -> Result<Self, Error> {
         Ok(Self(Arc::new(Pool {
-            memory,
-            streams: Mutex::default(),
-            host: Mutex::default(),
-            unretired: Mutex::default(),
+            noticed: NoticedCaptures::default(),
+            streams: Streams::new(MemoryManagement::new(storage, config)?),
             unfreed: Mutex::default(),
             captures: Mutex::default(),
             has_captures: AtomicBool::new(false),
         })))
     }
 
-    /// The pool that the whole process shares for the device of `context`, made on first use. It
-    /// is apart from the one that the C library and the Python package share.
-    pub fn shared(context: &Arc<CudaContext>) -> Result<Self, Error> {
-        let mut shared = lock(&SHARED);
-        let pool = match shared.get(&context.ordinal()) {
-            Some(Slot::Made(pool)) if pool.context() == context => return Ok(pool.clone()),
-            Some(Slot::Made(_)) => {
-                return Err(Error::InvalidState(
-                    "the device's shared pool belongs to another context; make a pool with `CudaPool::new`",
-                ));
-            }
-            Some(Slot::Configured(config)) => Self::new(context, config.clone())?,
-            None => Self::new(context, MemoryConfiguration::default())?,
-        };
-        shared.insert(context.ordinal(), Slot::Made(pool.clone()));
-        Ok(pool)
-    }
-
-    /// Sets the configuration of a device's shared pool, which must not have been used yet.
-    pub fn configure_shared(
-        ordinal: usize,
-        config: impl Into<MemoryConfiguration>,
-    ) -> Result<(), Error> {
-        let mut shared = lock(&SHARED);
-        if let Some(Slot::Made(_)) = shared.get(&ordinal) {
-            return Err(Error::InvalidState(
-                "the device's shared pool is already in use; configure it before its first use",
-            ));
-        }
-        shared.insert(ordinal, Slot::Configured(config.into()));
-        Ok(())
-    }
-
     /// The manager, for usage, trimming, limits and untyped memory.
     pub fn memory(&self) -> &MemoryManagement<CudaStorage> {
-        &self.0.memory
+        self.0.noticed.update(&self.0.streams, true);
+        &self.0.streams.memory
+    }
+
+    pub(crate) fn streams(&self) -> &Streams<View> {
+        &self.0.streams
+    }
+
+    pub(crate) fn noticed_captures(&self) -> &NoticedCaptures {
+        &self.0.noticed
     }
 
     /// The context.
     pub fn context(&self) -> &Arc<CudaContext> {
-        self.memory().storage().context()
+        self.0.streams.memory.storage().context()
     }
 
     /// The pool as one stream uses it. Keep the result: the stream stays registered, and alive,
@@ -125,34 +82,14 @@ impl CudaPool {
         if stream.context() != self.context() {
             return Err(Error::UnknownStream);
         }
-        let (key, mut streams) = (key(stream.cu_stream()), lock(&self.0.streams));
-        if let Some(known) = find(&streams, key) {
-            return Ok(known);
-        }
-        let id = if key.0 == LEGACY.addr() {
-            StreamId::DEFAULT
-        } else {
-            self.memory().register_stream(stream.clone().into())?
-        };
-        let registered = Arc::new(Registered {
+        let view = |id| View {
             pool: self.clone(),
             stream: stream.clone(),
             id,
-            key,
+            key: TypedKey::of(stream.cu_stream()),
             capture_origin: Mutex::default(),
-        });
-        streams.retain(|(_, known)| known.strong_count() > 0);
-        streams.push((key, Arc::downgrade(&registered)));
-        Ok(PoolStream(registered))
-    }
-
-    /// Retires `stream`, and those that could not be retired before. Meanwhile the manager keeps them
-    /// alive, which is just as safe.
-    pub(crate) fn retire(&self, stream: Option<StreamId>) {
-        let mut due = std::mem::take(&mut *lock(&self.0.unretired));
-        due.extend(stream);
-        due.retain(|&id| matches!(self.memory().retire_stream(id), Err(Error::InvalidState(_))));
-        lock(&self.0.unretired).extend(due);
+        };
+        self.0.streams.view_or_add(stream, view).map(PoolStream)
     }
 
     /// Frees memory once these contexts have done all their work. While one of them has a capture, which
@@ -173,7 +110,7 @@ impl CudaPool {
 
     /// The stream with this handle, which is one of the pool's context.
     pub(crate) fn registered_as(&self, stream: CUstream) -> Option<PoolStream> {
-        find(&lock(&self.0.streams), key(stream))
+        self.0.streams.view(TypedKey::of(stream)).map(PoolStream)
     }
 
     /// Changes the list of the captures in progress.
@@ -210,21 +147,6 @@ impl CudaPool {
         });
         captures
     }
-
-    /// The host's own stream, which pinned memory is reserved on.
-    pub(crate) fn host_stream(&self) -> Result<StreamId, Error> {
-        let mut host = lock(&self.0.host);
-        let stream = host.map_or_else(|| self.memory().register_stream(Stream::host()), Ok)?;
-        Ok(*host.insert(stream))
-    }
-}
-
-fn find(streams: &[(Key, Weak<Registered>)], key: Key) -> Option<PoolStream> {
-    streams
-        .iter()
-        .filter(|(known, _)| *known == key)
-        .find_map(|(_, registered)| registered.upgrade())
-        .map(PoolStream)
 }
 
 /// A size that overflows saturates, and is then refused as too large.
@@ -232,26 +154,25 @@ pub(crate) fn request_for<T>(len: usize) -> Request<'static> {
     Request::new((len as u64).saturating_mul(size_of::<T>() as u64)).align(align_of::<T>() as u64)
 }
 
+/// What the clones of a [`PoolStream`] share.
 #[derive(Debug)]
-struct Registered {
+pub(crate) struct View {
     pool: CudaPool,
     stream: Arc<CudaStream>,
     id: StreamId,
-    key: Key,
-    capture_origin: Mutex<Weak<Registered>>,
+    key: TypedKey,
+    capture_origin: Mutex<Weak<View>>,
 }
 
-impl Drop for Registered {
+impl Drop for View {
     fn drop(&mut self) {
-        if self.id != StreamId::DEFAULT {
-            self.pool.retire(Some(self.id));
-        }
+        self.pool.streams().retire_unviewed();
     }
 }
 
 /// A [`CudaPool`] as one stream uses it: where buffers come from. Clones are cheap.
 #[derive(Clone, Debug)]
-pub struct PoolStream(Arc<Registered>);
+pub struct PoolStream(Arc<View>);
 
 impl PoolStream {
     /// The pool.
@@ -264,6 +185,12 @@ impl PoolStream {
         &self.0.stream
     }
 
+    /// The stream's context. Several `CudaContext`s can wrap one context of the driver, and each has its own
+    /// setting for event tracking, so this may differ in that from the pool's.
+    pub(crate) fn context(&self) -> &Arc<CudaContext> {
+        self.0.stream.context()
+    }
+
     /// The stream, as the pool's manager knows it.
     pub fn id(&self) -> StreamId {
         self.0.id
@@ -271,28 +198,24 @@ impl PoolStream {
 
     /// Whether work that this thread gives to `stream` goes to this stream.
     pub(crate) fn is(&self, stream: &CudaStream) -> bool {
-        self.has_handle(stream.cu_stream()) && stream.context() == self.pool().context()
+        self.has_handle(stream.cu_stream()) && stream.context() == self.context()
     }
 
     /// The same for a handle of the pool's context.
     pub(crate) fn has_handle(&self, stream: CUstream) -> bool {
-        self.0.key == key(stream)
+        self.0.key == TypedKey::of(stream)
     }
 
     /// The stream, as this thread can reach it: another thread's per-thread stream is reached through the
     /// legacy stream.
     pub(crate) fn reachable(&self) -> Arc<CudaStream> {
-        if self.is(self.stream()) {
-            self.stream().clone()
-        } else {
-            self.pool().context().default_stream()
-        }
+        if self.is(self.stream()) { self.stream().clone() } else { self.context().default_stream() }
     }
 
     /// Whether the driver says that the stream is in a capture, or refuses to say because of one.
     pub(crate) fn is_capturing(&self) -> bool {
         // SAFETY: the stream is alive, and its context is current.
-        enter(self.pool().context())
+        enter(self.context())
             .is_ok_and(|_entered| unsafe { is_captured(self.stream().cu_stream()) })
     }
 

@@ -266,7 +266,8 @@ pagewell_status pagewell_retire_stream(struct pagewell_manager *manager,
 /**
  * Has the capture that a registered stream is in share its temporaries with the other graphs that are
  * given the same number as `pool`. Call it once the capture has begun, before its first allocation.
- * Capture the graphs on one stream and the largest first, and all of them take what that one does.
+ * Capture the graphs on one stream, largest first. Together they then need only as much memory as the
+ * largest.
  *
  * The caller promises that no two of them run at the same time. What one of them allocated, such as its
  * output, may be overwritten whenever another runs. The exception is a chain: graphs that run in the
@@ -354,8 +355,8 @@ pagewell_status pagewell_start_recording(struct pagewell_manager *manager, const
 pagewell_status pagewell_record_step(struct pagewell_manager *manager);
 
 /**
- * Ends the recording, if there is one. It fails if the recording was cut short. A shared manager is
- * never destroyed, so call this before the program exits.
+ * Ends the recording, if there is one. It fails if the recording was cut short. The recording of a
+ * shared manager also ends when the program exits.
  */
 pagewell_status pagewell_stop_recording(struct pagewell_manager *manager);
 
@@ -398,11 +399,9 @@ pagewell_status pagewell_configure_shared(const char *config);
 
 /**
  * Gets the manager that the whole process shares for a CUDA device, made on first use. It opens
- * the device's context only once it needs memory. The Python package uses it too; the shared `CudaPool`
- * of Rust is another.
+ * the device's context only once it needs memory. The Python package uses it too.
  */
-pagewell_status pagewell_shared(int32_t device,
-                                struct pagewell_manager **out);
+pagewell_status pagewell_shared(int32_t device, struct pagewell_manager **out);
 
 /**
  * Returns the lowest device from `from` on whose shared manager has been made, or -1.

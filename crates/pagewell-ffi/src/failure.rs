@@ -5,6 +5,7 @@ use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pagewell::Error;
+use pagewell_cuda::raw::RawError;
 
 /// What a call returns: `PAGEWELL_OK`, or why it failed. Later releases may add codes.
 pub type Status = i32;
@@ -34,7 +35,7 @@ pub const PAGEWELL_ASLEEP: Status = 10;
 
 /// A status, and its message.
 #[derive(Debug)]
-pub struct Failure(pub Status, pub String);
+pub(crate) struct Failure(pub(crate) Status, pub(crate) String);
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
@@ -44,17 +45,18 @@ impl Failure {
     }
 }
 
-impl<E: Into<Error>> From<E> for Failure {
+impl<E: Into<RawError>> From<E> for Failure {
     fn from(error: E) -> Self {
         let error = error.into();
         let status = match error {
-            Error::OutOfMemory(_) => PAGEWELL_OUT_OF_MEMORY,
-            Error::TooLarge { .. } => PAGEWELL_TOO_LARGE,
-            Error::Config(_) => PAGEWELL_INVALID_CONFIG,
-            Error::Storage(_) => PAGEWELL_DEVICE_ERROR,
-            Error::InvalidState(_) => PAGEWELL_INVALID_STATE,
-            Error::Asleep => PAGEWELL_ASLEEP,
-            _ => PAGEWELL_INVALID_ARGUMENT,
+            RawError::Manager(Error::OutOfMemory(_)) => PAGEWELL_OUT_OF_MEMORY,
+            RawError::Manager(Error::TooLarge { .. }) => PAGEWELL_TOO_LARGE,
+            RawError::Manager(Error::Config(_)) => PAGEWELL_INVALID_CONFIG,
+            RawError::Manager(Error::Storage(_)) => PAGEWELL_DEVICE_ERROR,
+            RawError::Manager(Error::InvalidState(_)) => PAGEWELL_INVALID_STATE,
+            RawError::Manager(Error::Asleep) => PAGEWELL_ASLEEP,
+            RawError::Manager(_) | RawError::Argument(_) => PAGEWELL_INVALID_ARGUMENT,
+            RawError::UnknownAddress(_) => PAGEWELL_UNKNOWN_POINTER,
         };
         Self(status, error.to_string())
     }

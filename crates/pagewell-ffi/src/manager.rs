@@ -1,15 +1,16 @@
 //! A manager of either backend, and the shared one of each device.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 use std::sync::Mutex;
 
 use pagewell::storage::HostStorage;
-use pagewell::{Error, Lifetime, MemoryConfiguration, MemoryManagement};
-use pagewell_cuda::CudaStorage;
+use pagewell::{Lifetime, MemoryConfiguration, MemoryManagement};
+use pagewell_cuda::CudaPool;
+use pagewell_cuda::raw::{Addresses, RawPool};
 
-use crate::cuda::Cuda;
 use crate::failure::{Failure, Result};
-use crate::pointers::{Pointers, lock};
+use crate::sync::lock;
 
 /// A memory manager.
 pub struct Manager {
@@ -17,7 +18,6 @@ pub struct Manager {
     #[cfg(unix)]
     pub(crate) shares: Mutex<BTreeMap<u64, Box<dyn Send>>>,
     pub(crate) backend: Backend,
-    pub(crate) shared: bool,
     /// By [`LimitOf`].
     limits: Mutex<[Option<u64>; 3]>,
 }
@@ -34,8 +34,24 @@ pub(crate) enum LimitOf {
 }
 
 pub(crate) enum Backend {
-    Host(Box<Pointers<HostStorage, ()>>),
-    Cuda(Box<Cuda>),
+    Host(Box<Addresses<HostStorage, ()>>),
+    Cuda(Cuda),
+}
+
+pub(crate) enum Cuda {
+    Own(Box<RawPool>),
+    Shared(&'static RawPool),
+}
+
+impl Deref for Cuda {
+    type Target = RawPool;
+
+    fn deref(&self) -> &RawPool {
+        match self {
+            Self::Own(pool) => pool,
+            Self::Shared(pool) => pool,
+        }
+    }
 }
 
 /// Evaluates an expression with the `MemoryManagement` of either backend, brought up to date.
@@ -55,12 +71,8 @@ macro_rules! with_memory {
 }
 pub(crate) use with_memory;
 
-struct Shared {
-    config: Option<MemoryConfiguration>,
-    managers: BTreeMap<i32, &'static Manager>,
-}
-
-static SHARED: Mutex<Shared> = Mutex::new(Shared { config: None, managers: BTreeMap::new() });
+/// What C callers are given for the shared pool of each device.
+static SHARED: Mutex<BTreeMap<i32, &'static Manager>> = Mutex::new(BTreeMap::new());
 
 /// The configuration in `toml` or, with none, the one that the environment gives.
 pub(crate) fn configuration(toml: Option<&str>) -> Result<MemoryConfiguration> {
@@ -81,7 +93,6 @@ impl Manager {
             #[cfg(unix)]
             shares: Mutex::default(),
             backend,
-            shared: false,
             limits: Mutex::new([configured, None, None]),
         }
     }
@@ -107,47 +118,29 @@ impl Manager {
 
     pub(crate) fn host(config: MemoryConfiguration) -> Result<Self> {
         let memory = MemoryManagement::new(HostStorage::new(), config)?;
-        Ok(Self::new(Backend::Host(Box::new(Pointers::new(memory)))))
+        Ok(Self::new(Backend::Host(Box::new(Addresses::new(memory)))))
     }
 
     pub(crate) fn cuda(device: i32, config: MemoryConfiguration) -> Result<Self> {
-        Self::on(CudaStorage::new(&pagewell_cuda::context(ordinal(device)? as usize)?)?, config)
+        let pool = CudaPool::new(&pagewell_cuda::context(ordinal(device)? as usize)?, config)?;
+        Ok(Self::new(Backend::Cuda(Cuda::Own(Box::new(RawPool::new(pool))))))
     }
 
-    fn on(storage: CudaStorage, config: MemoryConfiguration) -> Result<Self> {
-        Ok(Self::new(Backend::Cuda(Box::new(Cuda::new(storage, config)?))))
-    }
-
-    /// It is never dropped: at exit the driver may already be gone.
     pub(crate) fn shared(device: i32) -> Result<&'static Self> {
-        let mut shared = lock(&SHARED);
-        if let Some(manager) = shared.managers.get(&device) {
-            return Ok(manager);
-        }
-        let config = shared.config.clone().map_or_else(|| configuration(None), Ok)?;
-        let storage = CudaStorage::for_device(ordinal(device)? as usize)?;
-        let manager = Box::leak(Box::new(Self { shared: true, ..Self::on(storage, config)? }));
-        shared.managers.insert(device, manager);
-        Ok(manager)
+        let pool = RawPool::shared(ordinal(device)? as usize)?;
+        let make = || &*Box::leak(Box::new(Self::new(Backend::Cuda(Cuda::Shared(pool)))));
+        Ok(lock(&SHARED).entry(device).or_insert_with(make))
     }
 
     pub(crate) fn shared_devices() -> Vec<i32> {
-        lock(&SHARED).managers.keys().copied().collect()
+        lock(&SHARED).keys().copied().collect()
     }
 
-    pub(crate) fn configure_shared(config: MemoryConfiguration) -> Result<()> {
-        let mut shared = lock(&SHARED);
-        if !shared.managers.is_empty() {
-            return Err(Error::InvalidState(
-                "it is too late to configure the shared pools: one is already in use",
-            )
-            .into());
-        }
-        shared.config = Some(config);
-        Ok(())
+    pub(crate) fn is_shared(&self) -> bool {
+        matches!(self.backend, Backend::Cuda(Cuda::Shared(_)))
     }
 
-    pub(crate) fn as_cuda(&self) -> Option<&Cuda> {
+    pub(crate) fn as_cuda(&self) -> Option<&RawPool> {
         if let Backend::Cuda(cuda) = &self.backend { Some(cuda) } else { None }
     }
 }

@@ -3,9 +3,9 @@
 use pagewell::Request;
 use pagewell::storage::StorageError;
 
-use crate::cuda::Raw;
 use crate::failure::Result;
 use crate::manager::Manager;
+use pagewell_cuda::raw::RawStream;
 
 const UNSUPPORTED: StorageError =
     StorageError::Unsupported("sharing between processes on this system");
@@ -18,7 +18,7 @@ pub(crate) fn end(_: &Manager, _: u64) -> Result<()> {
     Err(UNSUPPORTED.into())
 }
 
-pub(crate) fn open(_: &Manager, _: i32, _: Raw) -> Result<(u64, u64)> {
+pub(crate) fn open(_: &Manager, _: i32, _: RawStream) -> Result<(u64, u64)> {
     Err(UNSUPPORTED.into())
 }
 

@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use pagewell::{ComputeStorage, Handle, MemoryManagement, Request, Share};
 
-use crate::cuda::Raw;
 use crate::failure::{Failure, Result};
 use crate::manager::{Backend, Manager};
-use crate::pointers::lock;
+use crate::sync::lock;
+use pagewell_cuda::raw::RawStream;
 
 /// # Safety
 ///
@@ -79,15 +79,15 @@ pub(crate) fn end(manager: &Manager, share: u64) -> Result<()> {
 /// # Safety
 ///
 /// `socket` is negative or open, `stream` is live, and the sender keeps its share until the free.
-pub(crate) unsafe fn open(manager: &Manager, socket: i32, stream: Raw) -> Result<(u64, u64)> {
+pub(crate) unsafe fn open(manager: &Manager, socket: i32, stream: RawStream) -> Result<(u64, u64)> {
     // SAFETY: the caller's promises are the same.
     unsafe {
         let socket = borrow(socket)?;
-        match &manager.backend {
+        Ok(match &manager.backend {
             Backend::Host(host) => host.insert_foreign(host.memory.open_shared(&socket, 0)?, ()),
             Backend::Cuda(cuda) => cuda.insert(stream, |memory, stream| {
                 Ok(memory.open_shared(&socket, Request::new(0).on(stream))?)
             }),
-        }
+        }?)
     }
 }

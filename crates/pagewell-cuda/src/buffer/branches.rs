@@ -49,7 +49,7 @@ impl Branches {
 ///
 /// Both streams are alive.
 unsafe fn join(capture: &Launches, later: CUstream, earlier: CUstream) -> Result<(), StorageError> {
-    let context = capture.stream().pool().context();
+    let context = capture.stream().context();
     let (_entered, event) = (enter(context)?, lift("cuEventCreate", context.new_event(None))?);
     // SAFETY: the caller vouches for the streams, and the event is ours.
     unsafe {

@@ -49,8 +49,7 @@ impl Tracked {
         let mut slice = Box::new(unsafe { home.stream().upgrade_device_ptr::<T>(address, len) });
         // A stream that is being captured has finished its work, and must get none of this.
         let is_captured = home.capture_origin().is_some();
-        let stream =
-            if is_captured { home.pool().context().default_stream() } else { home.reachable() };
+        let stream = if is_captured { home.context().default_stream() } else { home.reachable() };
         let read = disarm(slice.device_ptr(&stream).1);
         let guard = slice.device_ptr_mut(&stream).1;
         let write = if let SyncOnDrop::Record(Some((event, _))) = &guard {
@@ -116,7 +115,7 @@ impl Drop for Tracked {
             return unsafe { (self.leak)(slice) };
         };
         // No wait can reach out of a capture, so the host waits in the stream's place.
-        let _entered = enter(self.home.pool().context());
+        let _entered = enter(self.home.context());
         for &event in self.events.iter().flatten() {
             // SAFETY: the slice owns the event.
             let _ = unsafe { call!(cuEventSynchronize(event)) };

@@ -13,7 +13,7 @@ use super::branches::Branches;
 use crate::captures::ContextHandle;
 use crate::driver::{enter, lift};
 use crate::graph::Launches;
-use crate::pool::lock;
+use crate::sync::lock;
 use crate::{CudaStorage, PoolStream};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,7 +67,7 @@ impl Pooled {
     }
 
     pub(super) fn has_events(&self) -> bool {
-        self.home.pool().context().is_managing_stream_synchronization()
+        self.home.context().is_managing_stream_synchronization()
     }
 
     /// The slice and its events, made at the first call.
@@ -80,7 +80,7 @@ impl Pooled {
     /// Like `tracked`, with an error in place of cudarc's panic.
     pub(super) fn try_track(&self) -> Result<&Arc<Tracked>, Error> {
         if self.tracked.get().is_none() {
-            lift("tracking a buffer", self.home.pool().context().bind_to_thread())?;
+            lift("tracking a buffer", self.home.context().bind_to_thread())?;
         }
         Ok(self.tracked())
     }
@@ -126,7 +126,7 @@ impl Pooled {
         if is_home && access == Access::Read {
             self.note_peer();
         }
-        let in_context = stream.context() == self.home.pool().context();
+        let in_context = stream.context() == self.home.context();
         // SAFETY: the stream is alive, and is one of the pool's context.
         if in_context && (unsafe { self.note(stream.cu_stream(), access) }) == Order::Events {
             return Order::Events;
@@ -142,7 +142,7 @@ impl Pooled {
         };
         let followed = self.tracked.get().filter(|_| !in_context).map_or(Ok(()), follow);
         if followed.is_err() || self.join_home(stream).is_err() {
-            stream.context().record_err(self.home.pool().context().synchronize());
+            stream.context().record_err(self.home.context().synchronize());
         }
         let pool = self.home.pool();
         // SAFETY: as above.
@@ -225,7 +225,7 @@ impl Pooled {
     ///
     /// `stream` is live.
     unsafe fn follow_graphs(&self, stream: CUstream, events: &Arc<Tracked>, access: Access) {
-        let (graphs, context) = (&mut lock(&self.users).graphs, self.home.pool().context());
+        let (graphs, context) = (&mut lock(&self.users).graphs, self.home.context());
         graphs.retain(|(graph, _)| !graph.are_finished());
         for (graph, theirs) in graphs.iter() {
             if !graph.stream().has_handle(stream) && [access, *theirs].contains(&Access::Write) {
@@ -249,7 +249,7 @@ impl Pooled {
         graphs.iter().for_each(|(graph, _)| graph.follow(events));
         let mut writers = graphs.iter().filter(|(_, theirs)| *theirs == Access::Write).peekable();
         if writers.peek().is_some() && self.home.capture_origin().is_none() {
-            let (stream, context) = (self.home.reachable(), self.home.pool().context());
+            let (stream, context) = (self.home.reachable(), self.home.context());
             // SAFETY: the stream is alive, and its context is current.
             let covered = enter(context).and_then(|_entered| unsafe {
                 writers.try_for_each(|(graph, _)| graph.precede(stream.cu_stream()))?;
@@ -267,7 +267,7 @@ impl Pooled {
         let mut current = ptr::null_mut();
         // SAFETY: the pointer is to a local, which a failure leaves null.
         let _ = unsafe { sys::cuCtxGetCurrent(&mut current) };
-        if !current.is_null() && current != self.home.pool().context().cu_ctx() {
+        if !current.is_null() && current != self.home.context().cu_ctx() {
             let (peers, peer) = (&mut lock(&self.users).peers, ContextHandle::of(current));
             peers.retain(|&known| known != peer);
             peers.push(peer);

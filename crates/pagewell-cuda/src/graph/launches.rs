@@ -14,7 +14,7 @@ use pagewell::storage::StorageError;
 use crate::PoolStream;
 use crate::buffer::Tracked;
 use crate::driver::{call, enter, lift};
-use crate::pool::lock;
+use crate::sync::lock;
 
 /// The launches of one graph, from the start of its capture.
 #[derive(Debug)]
@@ -32,7 +32,7 @@ pub(crate) struct Launches {
 
 impl Launches {
     pub(super) fn new(stream: &PoolStream) -> Result<Arc<Self>, StorageError> {
-        let latest = lift("cuEventCreate", stream.pool().context().new_event(None))?;
+        let latest = lift("cuEventCreate", stream.context().new_event(None))?;
         let (due, rivals, parked, is_over) = Default::default();
         Ok(Arc::new(Self { stream: stream.clone(), latest, due, rivals, parked, is_over }))
     }
@@ -72,15 +72,14 @@ impl Launches {
     pub(crate) fn are_finished(&self) -> bool {
         // SAFETY: the event is ours.
         let is_done = |_entered| unsafe { result::event::query(self.latest.cu_event()) }.is_ok();
-        self.is_over.load(Ordering::Acquire)
-            && enter(self.stream.pool().context()).is_ok_and(is_done)
+        self.is_over.load(Ordering::Acquire) && enter(self.stream.context()).is_ok_and(is_done)
     }
 
     pub(super) fn launch(
         &self,
         launch: impl FnOnce() -> Result<(), StorageError>,
     ) -> Result<(), StorageError> {
-        let (stream, _entered) = (self.stream.stream(), enter(self.stream.pool().context())?);
+        let (stream, _entered) = (self.stream.stream(), enter(self.stream.context())?);
         let due = std::mem::take(&mut *lock(&self.due));
         let rivals: Vec<_> = lock(&self.rivals).iter().filter_map(Weak::upgrade).collect();
         // SAFETY: the stream is alive, and its context is current.

@@ -109,7 +109,7 @@ impl GraphCapture {
     pub fn finish(mut self) -> Result<PooledGraph, Error> {
         let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
         // Another capture that this thread has open would otherwise forbid the instantiation.
-        let _entered = enter(self.stream.pool().context())?;
+        let _entered = enter(self.stream.context())?;
         // cudarc may return a deferred error without ending the capture, which the drop then does.
         let graph = lift("cuStreamEndCapture", self.stream.stream().end_capture(flags))?;
         let (graph, capture) = graph
@@ -144,7 +144,7 @@ impl Drop for GraphCapture {
             self.launches.end();
         }
         drop((abandoned, self.known.take()));
-        pool.retire(None);
+        pool.streams().retire_unviewed();
         pool.drop_after_all_work(None);
     }
 }

@@ -12,7 +12,7 @@ use pagewell::storage::StorageError;
 use super::page::{CudaPage, CudaResource, Owned};
 use crate::context::Context;
 use crate::driver::{self, call, check, enter};
-use crate::pool::lock;
+use crate::sync::lock;
 
 /// A network card can reach the frame. NCCL needs this and the next in order to register it.
 const RDMA: u8 = 1;

@@ -125,6 +125,13 @@ impl CudaStorage {
         outcome
     }
 
+    /// Waits for all the work of the context, unless a graph is being captured.
+    pub(crate) fn finish_all_work(&self) {
+        if self.events.context.is_open() {
+            let _ = self.events.synchronise();
+        }
+    }
+
     pub(crate) fn events(&self) -> &Events {
         &self.events
     }

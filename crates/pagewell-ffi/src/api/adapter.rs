@@ -3,10 +3,9 @@
 
 use std::collections::HashSet;
 use std::ffi::c_void;
+use std::{mem, ptr};
 
-use pagewell_cuda::internal::plain_page;
-
-use super::{store, with};
+use super::arguments::{raw, store, with};
 use crate::failure::{Failure, Status};
 use crate::manager::{Manager, with_memory};
 use crate::sharing;
@@ -30,6 +29,34 @@ unsafe extern "C" fn pagewell_internal_share(
     }
 }
 
+/// Registers a stream that is never destroyed. Repeating the call changes nothing.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pagewell_internal_register_permanently(
+    manager: *mut Manager,
+    stream: *mut c_void,
+) -> Status {
+    // SAFETY: see the module; the caller makes the promise.
+    unsafe {
+        with(manager, |manager| {
+            Ok(manager.as_cuda().map_or(Ok(()), |cuda| cuda.register_permanently(raw(stream)))?)
+        })
+    }
+}
+
+/// The adapter's record of the allocation at `pointer`, or null. With a `replacement`, that takes its place.
+#[unsafe(no_mangle)]
+extern "C" fn pagewell_internal_record(
+    manager: &Manager,
+    pointer: *const c_void,
+    replacement: Option<&*mut c_void>,
+) -> *mut c_void {
+    let visit = |tag: &mut usize| {
+        mem::replace(tag, replacement.map_or(*tag, |new| new.expose_provenance()))
+    };
+    let tag = manager.as_cuda().and_then(|cuda| cuda.with_tag(pointer.addr() as u64, visit));
+    ptr::with_exposed_provenance_mut(tag.unwrap_or(0))
+}
+
 /// Whether the graphs of a capture group are known to be gone. One that allocated nothing never is.
 #[unsafe(no_mangle)]
 extern "C" fn pagewell_internal_graphs_are_destroyed(manager: &Manager, group: u64) -> bool {
@@ -44,7 +71,7 @@ unsafe extern "C" fn pagewell_internal_plain_page(
     size: &mut usize,
 ) -> Status {
     let find = |manager: &Manager| {
-        let page = manager.as_cuda().and_then(|cuda| plain_page(cuda.memory().storage(), *base));
+        let page = manager.as_cuda().and_then(|cuda| cuda.plain_page(*base));
         (*base, *size) = page.unwrap_or((*base, *size));
         Ok(())
     };

@@ -4,18 +4,41 @@ use std::ffi::c_void;
 use std::ptr;
 
 use pagewell::Error;
+use pagewell::storage::HostStorage;
+use pagewell_cuda::raw::{Addresses, RawError, RawPool};
 
+use super::arguments::{raw, store, with};
 use super::options::Options;
-use super::{store, with};
-use crate::cuda::{Cuda, Raw};
 use crate::failure::Status;
 use crate::manager::{Backend, Manager};
 use crate::python::labels;
 
 const NO_GRAPHS: Error = Error::InvalidState("host memory has no graphs");
 
-pub(super) fn raw(stream: *mut c_void) -> Raw {
-    Raw(stream.expose_provenance())
+/// Runs a call on a CUDA manager, and `on_host` on any other.
+///
+/// # Safety
+///
+/// `manager` is null or valid.
+unsafe fn dispatch(
+    manager: *mut Manager,
+    on_host: impl FnOnce(&Addresses<HostStorage, ()>) -> Result<(), RawError>,
+    on_cuda: impl FnOnce(&RawPool) -> Result<(), RawError>,
+) -> Status {
+    let call = |manager: &Manager| match &manager.backend {
+        Backend::Host(host) => Ok(on_host(host)?),
+        Backend::Cuda(cuda) => Ok(on_cuda(cuda)?),
+    };
+    // SAFETY: the caller's promise is the same.
+    unsafe { with(manager, call) }
+}
+
+/// Runs `free` on the address of a pointer, unless that is null.
+fn unless_null<T>(
+    pointer: *mut c_void,
+    free: impl FnOnce(u64) -> Result<T, RawError>,
+) -> Result<(), RawError> {
+    if pointer.is_null() { Ok(()) } else { free(pointer.addr() as u64).map(drop) }
 }
 
 /// Allocates `size` bytes for work on `stream`. The memory never moves, and is aligned to 512 bytes on
@@ -64,13 +87,14 @@ pub unsafe extern "C" fn pagewell_alloc_with(
 /// other pointer that is not live is an error, and changes nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_free(manager: *mut Manager, pointer: *mut c_void) -> Status {
-    let free = |manager: &Manager| match &manager.backend {
-        _ if pointer.is_null() => Ok(()),
-        Backend::Host(host) => host.remove(pointer.addr() as u64).map(drop),
-        Backend::Cuda(cuda) => cuda.free(pointer.addr() as u64).map(drop),
-    };
     // SAFETY: see the module.
-    unsafe { with(manager, free) }
+    unsafe {
+        dispatch(
+            manager,
+            |host| unless_null(pointer, |at| host.remove(at)),
+            |cuda| unless_null(pointer, |at| cuda.free(at)),
+        )
+    }
 }
 
 /// Frees an allocation after the work of `stream` too, as `cudaFreeAsync` does.
@@ -82,11 +106,11 @@ pub unsafe extern "C" fn pagewell_free_on_stream(
 ) -> Status {
     // SAFETY: see the module.
     unsafe {
-        with(manager, |manager| match &manager.backend {
-            _ if pointer.is_null() => Ok(()),
-            Backend::Host(host) => host.remove(pointer.addr() as u64).map(drop),
-            Backend::Cuda(cuda) => cuda.free_on(pointer.addr() as u64, raw(stream)),
-        })
+        dispatch(
+            manager,
+            |host| unless_null(pointer, |at| host.remove(at)),
+            |cuda| unless_null(pointer, |at| cuda.free_on(at, raw(stream))),
+        )
     }
 }
 
@@ -111,10 +135,11 @@ pub unsafe extern "C" fn pagewell_use_on_stream(
 ) -> Status {
     // SAFETY: see the module.
     unsafe {
-        with(manager, |manager| match &manager.backend {
-            Backend::Host(host) => host.with(pointer.addr() as u64, |_, ()| Ok(())),
-            Backend::Cuda(cuda) => cuda.use_on(pointer.addr() as u64, raw(stream)),
-        })
+        dispatch(
+            manager,
+            |host| host.with(pointer.addr() as u64, |_, ()| Ok(())),
+            |cuda| cuda.use_on(pointer.addr() as u64, raw(stream)),
+        )
     }
 }
 
@@ -125,9 +150,7 @@ pub unsafe extern "C" fn pagewell_use_on_stream(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_allow_undeclared_uses(manager: *mut Manager) -> Status {
     // SAFETY: see the module.
-    unsafe {
-        with(manager, |manager| manager.as_cuda().map_or(Ok(()), Cuda::allow_undeclared_uses))
-    }
+    unsafe { dispatch(manager, |_| Ok(()), RawPool::allow_undeclared_uses) }
 }
 
 /// Says, with other than zero, that every graph capture of this process lies within a capture group of its
@@ -153,10 +176,8 @@ pub unsafe extern "C" fn pagewell_register_stream(
     manager: *mut Manager,
     stream: *mut c_void,
 ) -> Status {
-    // SAFETY: see the module; the caller makes the promise.
-    unsafe {
-        with(manager, |manager| manager.as_cuda().map_or(Ok(()), |cuda| cuda.register(raw(stream))))
-    }
+    // SAFETY: see the module.
+    unsafe { dispatch(manager, |_| Ok(()), |cuda| cuda.register(raw(stream))) }
 }
 
 /// Ends a registration. After the last, the stream may be destroyed, and must get no more work on the
@@ -167,14 +188,13 @@ pub unsafe extern "C" fn pagewell_retire_stream(
     stream: *mut c_void,
 ) -> Status {
     // SAFETY: see the module.
-    unsafe {
-        with(manager, |manager| manager.as_cuda().map_or(Ok(()), |cuda| cuda.retire(raw(stream))))
-    }
+    unsafe { dispatch(manager, |_| Ok(()), |cuda| cuda.retire(raw(stream))) }
 }
 
 /// Has the capture that a registered stream is in share its temporaries with the other graphs that are
 /// given the same number as `pool`. Call it once the capture has begun, before its first allocation.
-/// Capture the graphs on one stream and the largest first, and all of them take what that one does.
+/// Capture the graphs on one stream, largest first. Together they then need only as much memory as the
+/// largest.
 ///
 /// The caller promises that no two of them run at the same time. What one of them allocated, such as its
 /// output, may be overwritten whenever another runs. The exception is a chain: graphs that run in the
@@ -187,9 +207,11 @@ pub unsafe extern "C" fn pagewell_capture_into_pool(
 ) -> Status {
     // SAFETY: see the module.
     unsafe {
-        with(manager, |manager| {
-            manager.as_cuda().ok_or(NO_GRAPHS)?.capture_into_pool(raw(stream), pool)
-        })
+        dispatch(
+            manager,
+            |_| Err(NO_GRAPHS.into()),
+            |cuda| cuda.capture_into_pool(raw(stream), pool),
+        )
     }
 }
 
@@ -204,7 +226,9 @@ pub unsafe extern "C" fn pagewell_begin_capture_group(
 ) -> Status {
     // SAFETY: see the module.
     unsafe {
-        with(manager, |manager| store(out, || manager.as_cuda().ok_or(NO_GRAPHS)?.begin_group()))
+        with(manager, |manager| {
+            store(out, || Ok(manager.as_cuda().ok_or(NO_GRAPHS)?.begin_group()?))
+        })
     }
 }
 
@@ -212,7 +236,7 @@ pub unsafe extern "C" fn pagewell_begin_capture_group(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_end_capture_group(manager: *mut Manager, group: u64) -> Status {
     // SAFETY: see the module.
-    unsafe { with(manager, |manager| manager.as_cuda().ok_or(NO_GRAPHS)?.end_group(group, false)) }
+    unsafe { dispatch(manager, |_| Err(NO_GRAPHS.into()), |cuda| cuda.end_group(group, false)) }
 }
 
 /// Ends a group, and lets each of its graphs' memory go once that graph has been destroyed.
@@ -222,5 +246,5 @@ pub unsafe extern "C" fn pagewell_release_capture_group(
     group: u64,
 ) -> Status {
     // SAFETY: see the module.
-    unsafe { with(manager, |manager| manager.as_cuda().ok_or(NO_GRAPHS)?.end_group(group, true)) }
+    unsafe { dispatch(manager, |_| Err(NO_GRAPHS.into()), |cuda| cuda.end_group(group, true)) }
 }

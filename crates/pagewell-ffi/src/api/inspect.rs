@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char};
 
 use pagewell::{ComputeStorage, MemoryKind, Recorder};
 
-use super::{store, text, with};
+use super::arguments::{store, text, with};
 use crate::failure::{Failure, PAGEWELL_INTERNAL_ERROR, PAGEWELL_IO_ERROR, Status};
 use crate::manager::{LimitOf, Manager, with_memory};
 
@@ -222,8 +222,8 @@ pub unsafe extern "C" fn pagewell_record_step(manager: *mut Manager) -> Status {
     unsafe { with(manager, step) }
 }
 
-/// Ends the recording, if there is one. It fails if the recording was cut short. A shared manager is
-/// never destroyed, so call this before the program exits.
+/// Ends the recording, if there is one. It fails if the recording was cut short. The recording of a
+/// shared manager also ends when the program exits.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_stop_recording(manager: *mut Manager) -> Status {
     let cut_short =

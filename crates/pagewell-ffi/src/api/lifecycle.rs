@@ -2,7 +2,9 @@
 
 use std::ffi::c_char;
 
-use super::{store, text};
+use pagewell_cuda::raw::RawPool;
+
+use super::arguments::{store, text};
 use crate::failure::{self, Failure, Status, barrier};
 use crate::manager::{Manager, configuration};
 
@@ -53,7 +55,7 @@ pub unsafe extern "C" fn pagewell_create_cuda(
 pub unsafe extern "C" fn pagewell_destroy(manager: *mut Manager) -> Status {
     // SAFETY: see the module. One that is not shared came from `Box::into_raw`.
     barrier(|| unsafe {
-        match manager.as_ref().map(|manager| manager.shared) {
+        match manager.as_ref().map(Manager::is_shared) {
             Some(true) => return Err(Failure::argument("a shared manager cannot be destroyed")),
             Some(false) => drop(Box::from_raw(manager)),
             None => {}
@@ -67,12 +69,11 @@ pub unsafe extern "C" fn pagewell_destroy(manager: *mut Manager) -> Status {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_configure_shared(config: *const c_char) -> Status {
     // SAFETY: see the module.
-    barrier(|| Manager::configure_shared(configuration(unsafe { text(config) }?)?))
+    barrier(|| Ok(RawPool::configure_all_shared(configuration(unsafe { text(config) }?)?)?))
 }
 
 /// Gets the manager that the whole process shares for a CUDA device, made on first use. It opens
-/// the device's context only once it needs memory. The Python package uses it too; the shared `CudaPool`
-/// of Rust is another.
+/// the device's context only once it needs memory. The Python package uses it too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_shared(device: i32, out: *mut *mut Manager) -> Status {
     // SAFETY: see the module. Nothing is ever written through the pointer that is stored.

@@ -5,7 +5,7 @@ use std::{mem, ptr, slice};
 
 use pagewell::{Lifetime, Request};
 
-use super::text;
+use super::arguments::text;
 use crate::failure::{Failure, Result};
 
 /// The options of `pagewell_alloc_with`. Zero is the default of each, so start from `{0}`. Later

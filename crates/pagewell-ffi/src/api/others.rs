@@ -3,8 +3,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use super::allocate::raw;
-use super::{store, with};
+use super::arguments::{raw, store, with};
 use crate::failure::Status;
 use crate::manager::{Manager, ordinal, with_memory};
 use crate::sharing;

@@ -2,22 +2,68 @@
 //!
 //! None of them calls back into Python, where an exception from a signal's handler would be lost.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::slice;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use pagewell_cuda::internal::open_mappings_to_all_peers;
+use pagewell::MemoryConfiguration;
+use pagewell_cuda::raw::RawPool;
 
+use super::arguments::{text, with};
 use super::inspect::cap;
-use super::{text, with};
-use crate::cuda::Cuda;
-use crate::failure::{Status, barrier};
+use crate::failure::{Failure, PAGEWELL_INVALID_CONFIG, Status, barrier};
 use crate::manager::{LimitOf, Manager};
 use crate::python::{INTERPRETER, Interpreter, labels};
+use crate::sync::lock;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pagewell_internal_introduce_python(interpreter: &Interpreter) -> Status {
     barrier(|| Ok(_ = INTERPRETER.set(*interpreter)))
+}
+
+/// How the package gives a configuration.
+#[repr(u32)]
+#[expect(dead_code, reason = "the package names them by number")]
+enum ConfigForm {
+    Toml,
+    Json,
+    Path,
+}
+
+/// Configures the shared pools. Each library that is installed calls it, and may repeat the first one's settings.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pagewell_internal_configure(
+    form: ConfigForm,
+    config: *const c_char,
+) -> Status {
+    static APPLIED: Mutex<Option<String>> = Mutex::new(None);
+    barrier(|| {
+        // SAFETY: see the module; the package never passes null.
+        let (bytes, text) = unsafe {
+            (CStr::from_ptr(config).to_bytes(), text(config).map(Option::unwrap_or_default))
+        };
+        let config = match form {
+            ConfigForm::Toml => MemoryConfiguration::from_toml(text?)?,
+            ConfigForm::Json => serde_json::from_str(text?)
+                .map_err(|error| Failure(PAGEWELL_INVALID_CONFIG, error.to_string()))?,
+            // SAFETY: the package has encoded the path as the system does.
+            ConfigForm::Path => MemoryConfiguration::from_file(unsafe {
+                OsStr::from_encoded_bytes_unchecked(bytes)
+            })?,
+        };
+        let (settings, mut applied) = (config.to_toml(), lock(&APPLIED));
+        match &*applied {
+            None => RawPool::configure_all_shared(config)?,
+            Some(first) if *first == settings => {}
+            Some(_) => {
+                let why = "pagewell already has another configuration, and the pools are shared";
+                return Err(Failure(PAGEWELL_INVALID_CONFIG, why.into()));
+            }
+        }
+        *applied = Some(settings);
+        Ok(())
+    })
 }
 
 /// Labels the allocations with no options that are made in a `contextvars.Context`, until `key` is left.
@@ -73,7 +119,7 @@ unsafe extern "C" fn pagewell_internal_set_limit(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pagewell_internal_open_to_all_peers(manager: *mut Manager) -> Status {
-    let open = |cuda: &Cuda| Ok(open_mappings_to_all_peers(cuda.memory())?);
+    let open = |cuda: &RawPool| Ok(cuda.open_mappings_to_all_peers()?);
     // SAFETY: see the module.
     unsafe { with(manager, |manager| manager.as_cuda().map_or(Ok(()), open)) }
 }

@@ -5,7 +5,7 @@ use std::ptr;
 
 use pagewell::Lifetime;
 
-use super::with;
+use super::arguments::with;
 use crate::failure::Status;
 use crate::manager::{Manager, with_memory};
 

@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::INTERPRETER;
-use crate::pointers::lock;
+use super::interpreter::INTERPRETER;
+use crate::sync::lock;
 
 struct Label {
     /// The address of the Python object that stands for this use of it.

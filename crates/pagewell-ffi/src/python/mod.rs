@@ -1,45 +1,6 @@
 //! What the library knows of the Python interpreter that has loaded it.
 
+mod interpreter;
 pub(crate) mod labels;
 
-use std::ffi::c_void;
-use std::sync::OnceLock;
-
-/// Functions of CPython's, and the layout that the package has found.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub(crate) struct Interpreter {
-    /// `PyGILState_GetThisThreadState`, `PyEval_SaveThread` and `PyEval_RestoreThread`.
-    this_thread: unsafe extern "C" fn() -> *const usize,
-    release_lock: unsafe extern "C" fn() -> *mut c_void,
-    take_lock: unsafe extern "C" fn(*mut c_void),
-    /// The word of a thread's state that points to its `contextvars.Context`.
-    context_word: usize,
-}
-
-pub(crate) static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
-
-impl Interpreter {
-    /// The address of the context that this thread runs in. Each asyncio task has its own. It needs no lock,
-    /// since only this thread changes it.
-    fn context(&self) -> Option<usize> {
-        // SAFETY: the package vouches for the function and the word, and a thread's state outlives its calls.
-        unsafe {
-            let state = (self.this_thread)();
-            (!state.is_null()).then(|| state.add(self.context_word).read())
-        }
-    }
-
-    /// Lets other Python threads run during `work`.
-    ///
-    /// # Safety
-    ///
-    /// This thread holds the interpreter's lock.
-    pub(crate) unsafe fn unlocked(&self, work: impl FnOnce()) {
-        // SAFETY: the caller's promise is the same.
-        let state = unsafe { (self.release_lock)() };
-        work();
-        // SAFETY: the state is this thread's.
-        unsafe { (self.take_lock)(state) };
-    }
-}
+pub(crate) use self::interpreter::{INTERPRETER, Interpreter};

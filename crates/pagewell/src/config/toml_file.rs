@@ -6,6 +6,7 @@ use std::string::{String, ToString};
 use std::vec::Vec;
 use std::{env, format, fs};
 
+use encoding_rs::{DecoderResult, UTF_8};
 use toml::de::{DeTable, DeValue};
 
 use super::value::Value;
@@ -52,18 +53,17 @@ impl MemoryConfiguration {
         if bytes.len() as u64 > MAX_FILE {
             return Err(fail(&"a configuration may have at most 1 MiB"));
         }
-        let wide = |read: fn([u8; 2]) -> u16| {
-            String::from_utf16(
-                &bytes.chunks_exact(2).map(|pair| read([pair[0], pair[1]])).collect::<Vec<_>>(),
-            )
-            .ok()
-        };
-        let text = match bytes[..] {
-            [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
-            [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
-            _ => String::from_utf8(bytes).ok(),
-        };
-        Self::from_toml(&text.ok_or_else(|| fail(&"it is not UTF-8 text"))?)
+        let mut text = String::with_capacity(3 * bytes.len() + 4);
+        let decoded =
+            UTF_8.new_decoder().decode_to_string_without_replacement(&bytes, &mut text, true);
+        if decoded.0 != DecoderResult::InputEmpty {
+            let line = Some(text.matches('\n').count() as u64 + 1);
+            return Err(ConfigError {
+                line,
+                ..fail(&"the text is not valid; save the file as UTF-8")
+            });
+        }
+        Self::from_toml(&text)
     }
 
     /// The default configuration, [with the environment](Self::with_env) applied.
@@ -82,7 +82,8 @@ impl MemoryConfiguration {
         };
         if let Some(path) = variable("PAGEWELL_CONFIG") {
             let file = Self::from_file(path).map_err(|error| blame("PAGEWELL_CONFIG", error))?;
-            (self.table, self.lines) = (file.table, file.lines);
+            self.table = file.table;
+            self.lines = file.lines;
         }
         if let Some(name) = variable("PAGEWELL_PRESET") {
             self = self.preset(

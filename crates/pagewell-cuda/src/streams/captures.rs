@@ -1,19 +1,21 @@
-//! Graph captures that C callers begin without telling us.
+//! Graph captures that callers begin on raw streams, without telling the pool.
 //!
 //! A capture is noticed at the first call on one of its streams, is seen to have ended at a later
 //! call, and keeps its memory until the driver reports that its graph is gone.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use pagewell::{Capture, GraphMemory, GraphPool, MemoryManagement};
-use pagewell_cuda::{CudaStorage, KnownCapture};
 
-use super::probe::Capturing;
-use super::streams::{Known, Streams};
-use crate::failure::{Failure, Result};
-use crate::pointers::lock;
+use super::handle::Capturing;
+use super::table::{Known, Streams};
+use crate::captures::KnownCapture;
+use crate::raw_error::{RawError, Result};
+use crate::storage::CudaStorage;
+use crate::sync::lock;
 
 /// Finished graphs are checked once in this many allocations, and whenever it matters.
 const CHECK_EVERY: u32 = 64;
@@ -76,20 +78,26 @@ impl State {
 }
 
 #[derive(Default)]
-pub(super) struct Graphs {
+pub(crate) struct NoticedCaptures {
     state: Mutex<State>,
     /// False while there is no graph, so that programs with none take no lock.
     any: AtomicBool,
 }
 
-impl Graphs {
+impl fmt::Debug for NoticedCaptures {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("NoticedCaptures").finish_non_exhaustive()
+    }
+}
+
+impl NoticedCaptures {
     /// Says that a registered stream is in a capture and, with a `pool`, that the capture shares that
     /// from now on.
     ///
     /// # Safety
     ///
     /// The capture is still in progress.
-    pub(super) unsafe fn join(
+    pub(crate) unsafe fn join(
         &self,
         memory: &MemoryManagement<CudaStorage>,
         stream: &Arc<Known>,
@@ -122,9 +130,13 @@ impl Graphs {
         Ok(())
     }
 
-    /// Ends the captures that are over. Frees the memory of the graphs that are gone, if `thorough`
-    /// and otherwise now and then. Returns true if it freed any.
-    pub(super) fn update(&self, streams: &Streams, thorough: bool) -> bool {
+    /// Ends the captures that are over, and frees the memory of the graphs that have been destroyed. Unless it is
+    /// `thorough`, it looks for those graphs only now and then. Returns true if it freed any.
+    pub(crate) fn update<V: Send + Sync + 'static>(
+        &self,
+        streams: &Streams<V>,
+        thorough: bool,
+    ) -> bool {
         if !self.any.load(Ordering::Acquire) {
             return false;
         }
@@ -147,7 +159,7 @@ impl Graphs {
         state.finished.len() < before
     }
 
-    pub(super) fn begin_group(&self, memory: &MemoryManagement<CudaStorage>) -> Result<u64> {
+    pub(crate) fn begin_group(&self, memory: &MemoryManagement<CudaStorage>) -> Result<u64> {
         let state = &mut *lock(&self.state);
         state.last_group += 1;
         // No capture has begun yet, so the manager may first learn what the device has finished.
@@ -157,7 +169,7 @@ impl Graphs {
     }
 
     /// Whether a group is known to have had graphs of its own, and they have all been destroyed.
-    pub(super) fn are_destroyed(&self, group: u64) -> bool {
+    pub(crate) fn are_destroyed(&self, group: u64) -> bool {
         let state = lock(&self.state);
         let mut lives = state
             .finished
@@ -168,10 +180,10 @@ impl Graphs {
         lives.peek().is_some() && lives.all(|life| life.destroyed.load(Ordering::Acquire))
     }
 
-    pub(super) fn end_group(&self, group: u64, release: bool) -> Result<()> {
+    pub(crate) fn end_group(&self, group: u64, release: bool) -> Result<()> {
         let mut state = lock(&self.state);
         *state.groups.get_mut(&group).ok_or_else(|| {
-            Failure::argument(format!("{group} is not a capture group of this manager"))
+            RawError::Argument(format!("{group} is not a capture group of this manager"))
         })? = None;
         if release {
             state.groups.remove(&group);

@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 from ._errors import PagewellError
-from ._native import FOLDER
+from ._native import FOLDER, LIBRARY
 
 OLDEST = (2, 10)
 SOURCES = FOLDER / "adapter"
@@ -55,7 +55,7 @@ def command(torch: Path, new_abi: bool) -> list[str]:
         *(f"-isystem{folder}" for folder in _cuda_headers(torch.parent)),
         *(str(SOURCES / "allocator.cpp"), f"-L{torch / 'lib'}", "-lc10", "-lc10_cuda"),
         *_workspace_flags(torch),
-        *(f"-L{FOLDER}", "-lpagewell_ffi", "-Xlinker", "-rpath", "-Xlinker", str(FOLDER)),
+        *(f"-L{FOLDER}", f"-l:{LIBRARY.name}", "-Xlinker", "-rpath", "-Xlinker", str(FOLDER)),
     ]
 
 
@@ -67,7 +67,7 @@ def _cache() -> Path:
 def build(torch: Path, version: str, new_abi: bool) -> Path:
     """The compiled adapter. Of the processes that start at once, one compiles and the rest wait."""
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir())]
-    key = hashlib.sha256(repr((version, new_abi, str(FOLDER), sources)).encode()).hexdigest()
+    key = hashlib.sha256(repr((version, new_abi, str(LIBRARY), sources)).encode()).hexdigest()
     folder = _cache() / key[:24]
     library = folder / "adapter.so"
     if not library.exists():

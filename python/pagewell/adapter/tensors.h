@@ -3,8 +3,8 @@
 #pragma once
 
 #include <c10/core/impl/GPUTrace.h>
-#include <c10/util/flat_hash_map.h>
 
+#include <memory>
 #include <optional>
 
 #include "device.h"
@@ -41,8 +41,8 @@ class Tensors {
     if (is_lack_of_memory(status) || status == PAGEWELL_INVALID_STATE) return allocate_natively(device, size, stream);
     check(status);
 
-    Block block{size, stream, device.index, route.pool, history.gather(Level::STATE)};
-    history.record(Entry::ALLOC, address(pointer), block, block.context);
+    std::unique_ptr<Block> block(new Block{size, stream, device.index, route.pool, history.gather(Level::STATE)});
+    history.record(Entry::ALLOC, address(pointer), *block, block->context);
     put(device, pointer, std::move(block));
     report(device, pointer, size, 1);
     return pointer;
@@ -51,7 +51,7 @@ class Tensors {
   // `otherwise` frees a pointer that is not pagewell's.
   void free(void *pointer, c10::DeleterFnPtr otherwise) {
     if (!pointer) return;
-    std::optional<Block> block = take(pointer);
+    std::unique_ptr<Block> block = take(pointer);
     if (!block) {
       otherwise(pointer);
       return observe_native();
@@ -100,19 +100,16 @@ class Tensors {
   template <typename Visit>
   bool with_block(const void *pointer, Visit visit) {
     std::lock_guard lock(mutex_);
-    auto found = blocks_.find(pointer);
-    if (found != blocks_.end()) visit(found->second);
-    return found != blocks_.end();
+    Block *block = find(pointer);
+    if (block) visit(*block);
+    return block;
   }
 
   // Shows `visit` a function that finds the block at an address, under a lock.
   template <typename Visit>
   auto with_blocks(Visit visit) {
     std::lock_guard lock(mutex_);
-    return visit([&](uint64_t address) -> const Block * {
-      auto found = blocks_.find(reinterpret_cast<void *>(address));
-      return found == blocks_.end() ? nullptr : &found->second;
-    });
+    return visit([&](uint64_t address) -> const Block * { return find(reinterpret_cast<void *>(address)); });
   }
 
   void observe_native() {
@@ -137,19 +134,26 @@ class Tensors {
     return status == PAGEWELL_OUT_OF_MEMORY || status == PAGEWELL_TOO_LARGE;
   }
 
-  void put(Device &device, void *pointer, Block &&block) {
-    std::lock_guard lock(mutex_);
-    device.statistics(lock).count(block.requested, 1);
-    blocks_.emplace(pointer, std::move(block));
+  // The block at `pointer` on any device, which `replacement` replaces if it is given. The caller holds the lock.
+  Block *find(const void *pointer, void *const *replacement = nullptr) {
+    for (auto &device : devices) {
+      if (void *block = pagewell_internal_record(device->manager, pointer, replacement)) return static_cast<Block *>(block);
+    }
+    return nullptr;
   }
 
-  std::optional<Block> take(void *pointer) {
+  void put(Device &device, void *pointer, std::unique_ptr<Block> block) {
     std::lock_guard lock(mutex_);
-    auto found = blocks_.find(pointer);
-    if (found == blocks_.end()) return {};
-    std::optional<Block> block = std::move(found->second);
-    blocks_.erase(found);
-    devices[block->device]->statistics(lock).count(block->requested, -1);
+    device.statistics(lock).count(block->requested, 1);
+    void *record = block.release();
+    pagewell_internal_record(device.manager, pointer, &record);
+  }
+
+  std::unique_ptr<Block> take(void *pointer) {
+    std::lock_guard lock(mutex_);
+    void *none = nullptr;
+    std::unique_ptr<Block> block(find(pointer, &none));
+    if (block) devices[block->device]->statistics(lock).count(block->requested, -1);
     return block;
   }
 
@@ -211,8 +215,8 @@ class Tensors {
     C10_THROW_ERROR(OutOfMemoryError, message);
   }
 
+  // It guards the blocks, the devices' statistics and the observers.
   std::mutex mutex_;
-  ska::flat_hash_map<const void *, Block> blocks_;
   std::vector<torch_api::OutOfMemoryObserver> observers_;
 };
 

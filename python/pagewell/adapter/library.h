@@ -12,7 +12,7 @@
 
 extern "C" {
 
-// These match `src/api/adapter.rs` and `src/api/python.rs`.
+// These match `api/adapter.rs` and `api/python.rs` in the crate `pagewell-ffi`.
 struct pagewell_internal_pool {
   uint64_t reserved, peak_reserved, pages, in_holes;
 };
@@ -29,6 +29,8 @@ enum class pagewell_internal_limit : uint32_t { pagewell, pytorch, cupy };
 
 pagewell_status pagewell_internal_set_limit(pagewell_manager *, pagewell_internal_limit, uint64_t);
 pagewell_status pagewell_internal_share(pagewell_manager *, void *, int32_t, uint64_t *);
+pagewell_status pagewell_internal_register_permanently(pagewell_manager *, void *);
+void *pagewell_internal_record(pagewell_manager *, const void *, void *const *);
 bool pagewell_internal_graphs_are_destroyed(pagewell_manager *, uint64_t);
 pagewell_status pagewell_internal_plain_page(pagewell_manager *, void **, size_t *);
 pagewell_status pagewell_internal_figures(pagewell_manager *, pagewell_internal_counts *);
@@ -68,7 +70,7 @@ inline pagewell_usage usage_of(pagewell_manager *manager) {
   return usage;
 }
 
-// What the adapter knows of a live allocation of pagewell's.
+// What the adapter knows of a live allocation of pagewell's. The library keeps a pointer to it with the allocation.
 struct Block {
   size_t requested;
   cudaStream_t stream;

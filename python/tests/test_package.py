@@ -11,7 +11,7 @@ import pytest
 
 import pagewell
 from pagewell import _adapter
-from pagewell._config import to_toml
+from pagewell._config import configure
 
 HEADER = Path(__file__).parents[1] / "include" / "pagewell.h"
 
@@ -46,16 +46,39 @@ def test_a_wrong_size_is_refused(size):
         pagewell.set_limit(size)
 
 
-def test_a_config_is_a_preset_text_a_file_or_a_mapping(tmp_path):
-    path = tmp_path / "a=b"
-    path.write_text('limit = "1G"', encoding="utf-16")
-    assert to_toml("sliced") == 'preset = "sliced"'
-    assert to_toml('limit = "1G"') == to_toml(path) == to_toml(str(path)) == 'limit = "1G"'
-    mapping = {"limit": 5, "record": None, "pool": [{"type": 'a"b'}]}
-    assert to_toml(mapping) == '"limit" = 5\n"pool" = [{"type" = "a\\"b"}]'
-    for wrong in [7, "missing.toml", {"limit": object()}]:
-        with pytest.raises(pagewell.ConfigError):
-            to_toml(wrong)
+def test_a_config_is_a_preset_text_a_file_or_a_mapping_and_may_be_repeated(python, tmp_path):
+    (tmp_path / "a=b").write_text('preset = "sliced"', encoding="utf-16")
+    python("""
+        import pathlib, pagewell, pytest
+        from pagewell._config import configure
+        same = ['preset = "sliced"', "a=b", pathlib.Path("a=b"), {"preset": "sliced", "limit": None}]
+        for config in [None, "sliced", *same, None]:
+            configure(config)
+        with pytest.raises(pagewell.ConfigError, match="already has another"):
+            configure({"pool": [{"type": "sliced", "up_to": 5}, {"type": "direct"}]})
+    """)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (7, "is not a preset"),
+        ("missing.toml", "cannot read"),
+        ({"limit": object()}, "cannot be a value"),
+        ({"ceiling": float("nan")}, "float"),
+        ({"limt": 5}, "^`limt`: unknown key; did you mean `limit`\\?$"),
+        ("\nlimit = 'x'", "^line 2: `limit`"),
+    ],
+)
+def test_a_wrong_config_is_explained(config, message):
+    with pytest.raises(pagewell.ConfigError, match=message):
+        configure(config)
+
+
+def test_a_config_file_that_is_not_utf_8_is_refused_with_its_line(tmp_path):
+    (tmp_path / "old.toml").write_text('limit = "1G"\nrecord = "café.csv"', encoding="cp1252")
+    with pytest.raises(pagewell.ConfigError, match="line 2.*save .* as UTF-8"):
+        configure(tmp_path / "old.toml")
 
 
 def test_the_launcher_runs_a_script_as_python_would(python):
@@ -80,10 +103,10 @@ def test_the_launcher_installs_at_import_and_never_falls_back_silently(python, t
 def test_spawned_children_get_the_launchers_configuration(python, method):
     script = f"""
         import multiprocessing, sys
-        from pagewell._config import _Applied
+        from pagewell._config import _applied
 
         def report(depth):
-            print(depth, _Applied.toml, type(sys.meta_path[0]).__name__, flush=True)
+            print(depth, _applied[0].text, type(sys.meta_path[0]).__name__, flush=True)
             if depth < 2:
                 context = multiprocessing.get_context("{method}")
                 child = context.Process(target=report, args=[depth + 1])
@@ -93,7 +116,7 @@ def test_spawned_children_get_the_launchers_configuration(python, method):
             report(0)
     """
     output = python(script, "-m", "pagewell", "--config", "sliced")
-    assert output.splitlines() == [f'{depth} preset = "sliced" _AfterImport' for depth in range(3)]
+    assert output.splitlines() == [f'{n} {{"preset": "sliced"}} _AfterImport' for n in range(3)]
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@
 import ctypes
 from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
 
-from pagewell._native import FOLDER
+from pagewell._native import LIBRARY
 
 MIB = 1 << 20
-library = ctypes.CDLL(str(FOLDER / "libpagewell_ffi.so"))
+library = ctypes.CDLL(str(LIBRARY))
 library.pagewell_last_error.restype = c_char_p
 
 

@@ -6,22 +6,29 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use cudarc::driver::sys::{self, CUgraph, CUresult};
 use pagewell::storage::StorageError;
-use pagewell_cuda::cudarc::driver::sys::{self, CUgraph, CUresult};
-use pagewell_cuda::internal::{check, symbol};
 
-/// A stream as C passes it.
+use crate::driver::{call, check, enter_raw, symbol};
+use crate::storage::CudaStorage;
+
+/// A stream as C passes it: the address of a `CUstream`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Raw(pub usize);
+pub struct RawStream(pub usize);
 
-impl Raw {
-    pub(super) const PER_THREAD: Self = Self(2);
+impl RawStream {
+    pub(crate) const PER_THREAD: Self = Self(2);
 
-    pub(super) fn is_legacy(self) -> bool {
+    pub(crate) fn is_legacy(self) -> bool {
         self.0 <= 1
     }
 
-    pub(super) fn pointer(self) -> *mut c_void {
+    /// Whether it is the legacy or the per-thread stream, which are never destroyed.
+    pub(crate) fn is_built_in(self) -> bool {
+        self.0 <= Self::PER_THREAD.0
+    }
+
+    pub(crate) fn pointer(self) -> *mut c_void {
         std::ptr::with_exposed_provenance_mut(self.0)
     }
 }
@@ -60,18 +67,44 @@ fn functions() -> &'static Functions {
 /// # Safety
 ///
 /// `stream` is live, and is not being captured.
-pub(super) unsafe fn unique_id(stream: Raw) -> Option<u64> {
+pub(crate) unsafe fn unique_id(stream: RawStream) -> Option<u64> {
     let mut id = 0;
     // SAFETY: the caller vouches for the stream, and the pointer is to a local.
     (unsafe { functions().get_id?(stream.pointer(), &mut id) } == CUresult::CUDA_SUCCESS)
         .then_some(id)
 }
 
+/// Whether a fence over the storage's context covers `stream`: that is so for its own streams, and for
+/// those of the green contexts on its device.
+///
+/// # Safety
+///
+/// `stream` is live.
+pub(super) unsafe fn is_within_context(
+    storage: &CudaStorage,
+    stream: RawStream,
+) -> Result<bool, StorageError> {
+    type GetGreen = unsafe extern "C" fn(*mut c_void, *mut *mut c_void) -> CUresult;
+    let stream = stream.pointer();
+    let (mut home, mut green, mut device) = (ptr::null_mut(), ptr::null_mut(), -1);
+    // SAFETY: the caller vouches for the stream, the pointers are to locals, and that is the signature.
+    storage.in_context(|| unsafe {
+        call!(cuStreamGetCtx(stream.cast(), &mut home))?;
+        if home == storage.context().cu_ctx() {
+            return Ok(true);
+        }
+        symbol::<GetGreen>(c"cuStreamGetGreenCtx").map(|get| get(stream, &mut green));
+        let _entered = enter_raw(home)?;
+        call!(cuCtxGetDevice(&mut device))?;
+        Ok(!green.is_null() && device == storage.context().cu_device())
+    })?
+}
+
 /// A capture that a stream is in.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Capturing {
+pub(crate) struct Capturing {
     /// Unique in the process.
-    pub(super) id: u64,
+    pub(crate) id: u64,
     /// Null if the capture has been invalidated.
     graph: CUgraph,
 }
@@ -79,7 +112,7 @@ pub(super) struct Capturing {
 /// # Safety
 ///
 /// `stream` is live, and is not the legacy stream.
-pub(super) unsafe fn capturing(stream: Raw) -> Result<Option<Capturing>, StorageError> {
+pub(crate) unsafe fn capturing(stream: RawStream) -> Result<Option<Capturing>, StorageError> {
     let ask =
         functions().capture_info.ok_or(StorageError::Unsupported("drivers before CUDA 11.3"))?;
     let (mut status, mut id, mut graph) = (0, 0, ptr::null_mut());
@@ -98,7 +131,7 @@ impl Capturing {
     /// # Safety
     ///
     /// The capture is still in progress.
-    pub(super) unsafe fn watch(self) -> Result<Arc<AtomicBool>, StorageError> {
+    pub(crate) unsafe fn watch(self) -> Result<Arc<AtomicBool>, StorageError> {
         unsafe extern "C" fn destroyed(flag: *mut c_void) {
             // SAFETY: the pointer is from `Arc::into_raw` below, and the driver calls this once.
             unsafe { Arc::from_raw(flag.cast::<AtomicBool>()) }.store(true, Ordering::Release);

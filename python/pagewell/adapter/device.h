@@ -4,8 +4,6 @@
 
 #include <c10/cuda/CUDAGuard.h>
 
-#include <set>
-
 #include "pools.h"
 #include "statistics.h"
 
@@ -23,9 +21,7 @@ class Device {
     if (!raw || stream.id() == reinterpret_cast<c10::StreamId>(raw)) return false;
     static thread_local std::pair<Device *, cudaStream_t> last;
     if (last == std::pair(this, raw)) return true;
-    std::lock_guard lock(mutex_);
-    if (!streams_.count(raw)) check(pagewell_register_stream(manager, raw));
-    streams_.insert(raw);
+    check(pagewell_internal_register_permanently(manager, raw));
     last = {this, raw};
     return true;
   }
@@ -141,7 +137,6 @@ class Device {
   std::mutex &books_;
   Statistics statistics_;
   std::mutex mutex_;
-  std::set<cudaStream_t> streams_;
   std::vector<void *> parked_;
   // The bytes that the memory fraction allows both allocators together.
   std::atomic<uint64_t> allowed_ = PAGEWELL_UNLIMITED;

@@ -5,7 +5,7 @@ import os
 import runpy
 import sys
 
-from ._config import to_toml
+from ._config import source_of
 from ._errors import PagewellError
 from ._launcher import serve
 
@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     try:
-        serve(to_toml(options.config))
+        serve(source_of(options.config))
     except PagewellError as error:
         parser.error(str(error))
     if not options.module and not os.path.exists(options.script):

@@ -8,6 +8,8 @@ from typing import Any
 from ._errors import ConfigError, OutOfMemoryError, PagewellError, StateError
 
 FOLDER = Path(__file__).resolve().parent
+# Its suffix is that of an extension module, which depends on how it was built.
+LIBRARY = max(FOLDER.glob("libpagewell_ffi*.so"), default=FOLDER / "libpagewell_ffi.so")
 UNLIMITED = 2**64 - 1
 # `LimitOf::CuPy` in the library.
 LIMIT_OF_CUPY = 2
@@ -20,6 +22,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "configure_shared": [c_char_p],
     "free": [c_void_p, c_void_p],
     "get_usage": [c_void_p, c_void_p, c_size_t],
+    "internal_configure": [c_int32, c_char_p],
     "internal_enter_label": [c_size_t, c_size_t, c_char_p],
     "internal_introduce_python": [c_void_p],
     "internal_leave_label": [c_size_t],
@@ -45,7 +48,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
 }
 
 try:
-    _library = ctypes.CDLL(str(FOLDER / "libpagewell_ffi.so"))
+    _library = ctypes.CDLL(str(LIBRARY))
 except OSError as error:
     raise ImportError(f"pagewell's library cannot be loaded; install with pip: {error}") from error
 _library.pagewell_version.restype = c_char_p

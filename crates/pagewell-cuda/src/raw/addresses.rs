@@ -1,38 +1,29 @@
 //! Finds the handle behind a raw address.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use hashbrown::HashMap;
 use pagewell::{ComputeStorage, Handle, MemoryManagement, Request};
 
-use crate::failure::{Failure, PAGEWELL_UNKNOWN_POINTER, Result};
+use crate::raw_error::{RawError, Result};
+use crate::sync::lock;
 
 const SHARDS: usize = 16;
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// An allocation, and what its backend keeps with it.
 type Entry<S, T> = (Handle<S>, T);
 
 /// The live allocations of a manager, by address.
-pub(crate) struct Pointers<S: ComputeStorage, T> {
+#[expect(missing_debug_implementations, reason = "it would list every allocation")]
+pub struct Addresses<S: ComputeStorage, T> {
     shards: [Mutex<HashMap<u64, Entry<S, T>>>; SHARDS],
-    pub(crate) memory: MemoryManagement<S>,
+    /// The manager that they come from.
+    pub memory: MemoryManagement<S>,
 }
 
-fn unknown(address: u64) -> Failure {
-    Failure(
-        PAGEWELL_UNKNOWN_POINTER,
-        format!(
-            "{address:#x} is not a live allocation of this manager: it was freed already, or never came from here"
-        ),
-    )
-}
-
-impl<S: ComputeStorage, T> Pointers<S, T> {
-    pub(crate) fn new(memory: MemoryManagement<S>) -> Self {
+impl<S: ComputeStorage, T> Addresses<S, T> {
+    /// An empty map.
+    pub fn new(memory: MemoryManagement<S>) -> Self {
         Self { shards: Default::default(), memory }
     }
 
@@ -41,7 +32,7 @@ impl<S: ComputeStorage, T> Pointers<S, T> {
     }
 
     /// Reserves memory that never moves, and returns its address.
-    pub(crate) fn alloc(&self, request: Request<'_>, extra: T) -> Result<u64> {
+    pub fn alloc(&self, request: Request<'_>, extra: T) -> Result<u64> {
         let mut handle = self.memory.reserve_with(request)?;
         // With no room, a request for nothing takes no block, and so has no address of its own.
         if handle.alloc_len() == 0 {
@@ -58,8 +49,7 @@ impl<S: ComputeStorage, T> Pointers<S, T> {
     }
 
     /// Adds memory of another process, and returns its address and size.
-    #[cfg(unix)]
-    pub(crate) fn insert_foreign(&self, handle: Handle<S>, extra: T) -> Result<(u64, u64)> {
+    pub fn insert_foreign(&self, handle: Handle<S>, extra: T) -> Result<(u64, u64)> {
         let (address, len) = (self.address_of(&handle), handle.len());
         let mut shard = self.shard(address);
         // The driver opens a page once, so this address could not tell two allocations apart.
@@ -73,16 +63,16 @@ impl<S: ComputeStorage, T> Pointers<S, T> {
         Ok((address, len))
     }
 
-    #[cfg(unix)]
-    pub(crate) fn handle(&self, address: u64) -> Result<Handle<S>> {
+    /// A clone of the handle at an address.
+    pub fn handle(&self, address: u64) -> Result<Handle<S>> {
         self.shard(address)
             .get(&address)
             .map(|(handle, _)| handle.clone())
-            .ok_or_else(|| unknown(address))
+            .ok_or(RawError::UnknownAddress(address))
     }
 
     /// The address of each allocation and the bytes that it takes, by its id.
-    pub(crate) fn addresses_by_id(&self) -> HashMap<u64, (u64, u64)> {
+    pub fn addresses_by_id(&self) -> HashMap<u64, (u64, u64)> {
         let mut found = HashMap::new();
         for shard in &self.shards {
             found.extend(
@@ -94,22 +84,25 @@ impl<S: ComputeStorage, T> Pointers<S, T> {
         found
     }
 
-    pub(crate) fn contains(&self, address: u64) -> bool {
+    /// Whether a live allocation starts at `address`.
+    pub fn contains(&self, address: u64) -> bool {
         self.shard(address).contains_key(&address)
     }
 
     /// Takes an allocation out, for the caller to drop.
-    pub(crate) fn remove(&self, address: u64) -> Result<Entry<S, T>> {
-        self.shard(address).remove(&address).ok_or_else(|| unknown(address))
+    pub fn remove(&self, address: u64) -> Result<Entry<S, T>> {
+        self.shard(address).remove(&address).ok_or(RawError::UnknownAddress(address))
     }
 
-    pub(crate) fn with(
+    /// Shows `call` the allocation at an address, under a lock.
+    pub fn with<R>(
         &self,
         address: u64,
-        call: impl FnOnce(&Handle<S>, &mut T) -> Result<()>,
-    ) -> Result<()> {
-        self.shard(address)
-            .get_mut(&address)
-            .map_or_else(|| Err(unknown(address)), |(handle, extra)| call(handle, extra))
+        call: impl FnOnce(&Handle<S>, &mut T) -> Result<R>,
+    ) -> Result<R> {
+        self.shard(address).get_mut(&address).map_or_else(
+            || Err(RawError::UnknownAddress(address)),
+            |(handle, extra)| call(handle, extra),
+        )
     }
 }

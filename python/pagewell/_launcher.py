@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import cupy, torch
-from ._config import apply
+from ._config import Source, apply
 from ._errors import PagewellError
 from ._imports import after_import
 
@@ -25,15 +25,15 @@ def _install_at_import(name: str, install: Callable[[], None]) -> None:
 class _ServeChild:
     """Unpickling it calls `serve`."""
 
-    def __init__(self, toml: str | None) -> None:
-        self._toml = toml
+    def __init__(self, source: Source | None) -> None:
+        self._source = source
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return serve, (self._toml,)
+        return serve, (self._source,)
 
 
-def serve(toml: str | None) -> None:
-    apply(toml)
+def serve(source: Source | None) -> None:
+    apply(source)
     _install_at_import("torch", torch.install)
     _install_at_import("cupy", cupy.install)
 
@@ -41,6 +41,6 @@ def serve(toml: str | None) -> None:
     prepare = multiprocessing.spawn.get_preparation_data
 
     def prepare_with_pagewell(name: str) -> dict[str, Any]:
-        return {**prepare(name), "pagewell": _ServeChild(toml)}
+        return {**prepare(name), "pagewell": _ServeChild(source)}
 
     multiprocessing.spawn.get_preparation_data = prepare_with_pagewell

@@ -1,0 +1,288 @@
+//! A pool for callers that pass raw streams and addresses, and may capture a stream at any time.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::CUpointer_attribute;
+use pagewell::storage::StorageError;
+use pagewell::{Error, Handle, MemoryManagement, Request, StreamId};
+
+use super::addresses::Addresses;
+use crate::driver::{call, lift};
+use crate::pool::CudaPool;
+use crate::raw_error::{RawError, Result};
+use crate::storage::CudaStorage;
+use crate::streams::{Known, RawStream, capturing};
+
+/// What is kept with an allocation.
+#[derive(Default)]
+struct Details {
+    /// The stream that it was made on, and the others that use it. The legacy stream is left out.
+    home: Option<Arc<Known>>,
+    others: Vec<Arc<Known>>,
+    /// A word of the caller's.
+    tag: usize,
+}
+
+/// A [`CudaPool`], with its allocations by address.
+#[expect(missing_debug_implementations, reason = "it would list every allocation")]
+pub struct RawPool {
+    addresses: Addresses<CudaStorage, Details>,
+    pool: CudaPool,
+}
+
+fn id_of(stream: Option<&Arc<Known>>) -> StreamId {
+    stream.map_or(StreamId::DEFAULT, |known| known.id)
+}
+
+impl RawPool {
+    /// Serves raw allocations from `pool`.
+    pub fn new(pool: CudaPool) -> Self {
+        Self { addresses: Addresses::new(pool.memory().clone()), pool }
+    }
+
+    pub(crate) fn typed(&self) -> &CudaPool {
+        &self.pool
+    }
+
+    /// The manager, once it has been told of the captures and graphs that have ended.
+    pub fn memory(&self) -> &MemoryManagement<CudaStorage> {
+        self.pool.memory()
+    }
+
+    /// See [`NoticedCaptures::update`](crate::streams::NoticedCaptures::update).
+    fn update_captures(&self, thorough: bool) -> bool {
+        self.pool.noticed_captures().update(self.pool.streams(), thorough)
+    }
+
+    /// Finds a stream, and notices a capture on it.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    unsafe fn enter(&self, stream: RawStream) -> Result<Option<Arc<Known>>> {
+        self.update_captures(false);
+        if stream.is_legacy() {
+            return Ok(None);
+        }
+        let memory = &self.addresses.memory;
+        // SAFETY: the stream is live, and a capture cannot end while its own stream is in this call.
+        unsafe {
+            // The per-thread handle names a stream only where a context is current, as on a new
+            // thread none is.
+            let seen = match capturing(stream) {
+                Err(_) if stream == RawStream::PER_THREAD => {
+                    memory.storage().in_context(|| capturing(stream))?
+                }
+                seen => seen,
+            };
+            match (self.pool.streams().registered(stream), seen?) {
+                (Some(known), None) => Ok(Some(known)),
+                (Some(known), Some(seen)) => self.pool.noticed_captures().join(memory, &known, seen, None).map(|()| Some(known)),
+                (None, None) => self.pool.streams().unregistered(stream).map(Some),
+                (None, Some(_)) if stream == RawStream::PER_THREAD => Err(Error::InvalidState("the per-thread stream cannot allocate during a graph capture; capture a stream of your own").into()),
+                (None, Some(_)) => Err(Error::InvalidState("only a stream that has been passed to `pagewell_register_stream` can allocate during a graph capture").into()),
+            }
+        }
+    }
+
+    /// Reserves memory for work on `stream`, and returns its address.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub unsafe fn alloc(&self, request: Request<'_>, stream: RawStream) -> Result<u64> {
+        // SAFETY: the caller's promise is the same.
+        let home = unsafe { self.enter(stream) }?;
+        self.pool.streams().note_turn(id_of(home.as_ref()));
+        let alloc = || {
+            self.addresses.alloc(
+                request.on(id_of(home.as_ref())),
+                Details { home: home.clone(), ..Details::default() },
+            )
+        };
+        match alloc() {
+            Err(RawError::Manager(Error::OutOfMemory(_))) if self.update_captures(true) => alloc(),
+            outcome => outcome,
+        }
+    }
+
+    /// Makes an allocation of the handle that `make` gives for a stream.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub unsafe fn insert(
+        &self,
+        stream: RawStream,
+        make: impl FnOnce(&MemoryManagement<CudaStorage>, StreamId) -> Result<Handle<CudaStorage>>,
+    ) -> Result<(u64, u64)> {
+        // SAFETY: the caller's promise is the same.
+        let home = unsafe { self.enter(stream) }?;
+        let handle = make(&self.addresses.memory, id_of(home.as_ref()))?;
+        self.addresses.insert_foreign(handle, Details { home, ..Details::default() })
+    }
+
+    /// A clone of the handle at an address.
+    pub fn handle(&self, address: u64) -> Result<Handle<CudaStorage>> {
+        self.addresses.handle(address)
+    }
+
+    /// Has the capture that a registered stream is in share the pool with this number.
+    pub fn capture_into_pool(&self, stream: RawStream, pool: u64) -> Result<()> {
+        self.update_captures(false);
+        let known = self.pool.streams().registered(stream);
+        let (known, seen) = known.and_then(|known| self.pool.streams().capture_of(&known).map(|seen| (known, seen))).ok_or(
+            Error::InvalidState("the stream is not being captured, or has not been passed to `pagewell_register_stream`"),
+        )?;
+        // SAFETY: a capture cannot end while its own stream is in this call.
+        unsafe {
+            self.pool.noticed_captures().join(&self.addresses.memory, &known, seen, Some(pool))
+        }
+    }
+
+    /// Waits for the streams that the manager has never been told of, unless a graph is being captured.
+    pub fn finish_all_work(&self) {
+        self.memory().storage().finish_all_work();
+    }
+
+    /// Lets work on any stream use the allocations with no call to [`use_on`](Self::use_on).
+    pub fn allow_undeclared_uses(&self) -> Result<()> {
+        self.pool.streams().allow_undeclared_uses()
+    }
+
+    /// See [`Addresses::addresses_by_id`].
+    pub fn addresses_by_id(&self) -> hashbrown::HashMap<u64, (u64, u64)> {
+        self.addresses.addresses_by_id()
+    }
+
+    /// Whether a live allocation starts at `address`.
+    pub fn contains(&self, address: u64) -> bool {
+        self.addresses.contains(address)
+    }
+
+    /// Shows `visit` the word that the caller may keep with an allocation. It starts as zero.
+    pub fn with_tag<T>(&self, address: u64, visit: impl FnOnce(&mut usize) -> T) -> Option<T> {
+        self.addresses.with(address, |_, details| Ok(visit(&mut details.tag))).ok()
+    }
+
+    /// Frees an allocation, after the work that its streams have so far. Returns its size.
+    pub fn free(&self, address: u64) -> Result<u64> {
+        let (handle, details) = self.addresses.remove(address)?;
+        self.update_captures(false);
+        // This may be the first call since one of its streams began a capture.
+        for known in details.home.iter().chain(&details.others) {
+            if let Some(seen) = self.pool.streams().capture_of(known) {
+                // SAFETY: the capture was in progress just now. If this fails it is invalid, and has no graph.
+                let _ = unsafe {
+                    self.pool.noticed_captures().join(&self.addresses.memory, known, seen, None)
+                };
+                let _ = handle.use_on(known.id);
+            }
+        }
+        // Before `details`, so that its streams are not retired first.
+        let size = handle.len();
+        drop(handle);
+        Ok(size)
+    }
+
+    /// Frees an allocation, after the work of `stream` too.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub unsafe fn free_on(&self, address: u64, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            self.use_on(address, stream)?;
+            self.free(address)?;
+            // A stream that is not registered may be destroyed next, so this is the time to fence it.
+            let _ = self.enter(stream);
+        }
+        Ok(())
+    }
+
+    /// Says that work on `stream` uses an allocation.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub unsafe fn use_on(&self, address: u64, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        let known = unsafe { self.enter(stream) }?;
+        self.addresses.with(address, |handle, details| {
+            handle.use_on(id_of(known.as_ref()))?;
+            let new = known.filter(|known| {
+                !details.home.iter().chain(&details.others).any(|user| user.id == known.id)
+            });
+            details.others.extend(new);
+            Ok(())
+        })
+    }
+
+    /// Lets the pool fence a stream at any time, and follow its captures.
+    ///
+    /// # Safety
+    ///
+    /// `stream` stays live until it has been retired as often as it was registered.
+    pub unsafe fn register(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.pool.streams().register(stream, false) }
+    }
+
+    /// Registers a stream for good. Repeating the call is cheap, and changes nothing.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is never destroyed.
+    pub unsafe fn register_permanently(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise is stronger.
+        unsafe { self.pool.streams().register(stream, true) }
+    }
+
+    /// Ends one registration of a stream. It fails during a graph capture.
+    pub fn retire(&self, stream: RawStream) -> Result<()> {
+        self.update_captures(true);
+        self.pool.streams().retire(stream)
+    }
+
+    /// Announces captures that are about to begin, and returns the number of their group.
+    pub fn begin_group(&self) -> Result<u64> {
+        self.pool.noticed_captures().begin_group(self.memory())
+    }
+
+    /// Whether a group has had graphs, and they have all been destroyed.
+    pub fn are_destroyed(&self, group: u64) -> bool {
+        self.pool.noticed_captures().are_destroyed(group)
+    }
+
+    /// Says that the captures of a group have ended. With `release`, the memory of each goes with its graph.
+    pub fn end_group(&self, group: u64, release: bool) -> Result<()> {
+        self.pool.noticed_captures().end_group(group, release)?;
+        self.update_captures(true);
+        Ok(())
+    }
+
+    /// The start and size of the plain page that `address` lies in. It is `None` for mapped memory.
+    pub fn plain_page(&self, address: u64) -> Option<(u64, usize)> {
+        let (mut is_plain, mut base, mut size) = (0u32, 0, 0);
+        let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
+        // SAFETY: the pointers are to locals, and the address is only looked up.
+        let asked = self.memory().storage().in_context(|| unsafe {
+            call!(cuPointerGetAttribute((&raw mut is_plain).cast(), attribute, address))?;
+            call!(cuMemGetAddressRange_v2(&mut base, &mut size, address))
+        });
+        (asked == Ok(Ok(())) && is_plain != 0).then_some((base, size))
+    }
+
+    /// Opens mapped memory to every device that can reach it, and opens no context there. It is for a caller that
+    /// enables peer access without telling the pool, since the driver's call for that reaches only plain pages.
+    pub fn open_mappings_to_all_peers(&self) -> Result<()> {
+        let count = lift("cuDeviceGetCount", CudaContext::device_count())?;
+        let grant = |peer| match self.memory().grant_peer_access(peer) {
+            Err(Error::Storage(StorageError::Unsupported(_))) => Ok(()),
+            outcome => outcome,
+        };
+        Ok(self.memory().storage().with_only_mappings(|| (0..count as u32).try_for_each(grant))?)
+    }
+}

@@ -1,0 +1,1 @@
+../../../crates/pagewell-ffi/include/pagewell.h
