@@ -28,7 +28,7 @@ def run(python):
 
 @pytest.fixture
 def on_mock(run, tmp_path):
-    source = Path(__file__).parents[2] / "pagewell-candle" / "tests" / "mock_driver.c"
+    source = Path(__file__).parents[2] / "crates/pagewell-candle/tests/mock_driver.c"
     flags = ["-shared", "-fPIC", "-D_GNU_SOURCE", "-Wl,-soname,libcuda.so.1"]
     subprocess.run(["cc", *flags, source, "-o", tmp_path / "libcuda.so.1"], check=True)
     # cudarc looks for this name first, and would find a real driver.

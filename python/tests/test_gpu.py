@@ -144,7 +144,7 @@ def test_the_launcher_gives_both_libraries_one_pool_and_budget(python, tmp_path)
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
 def test_the_snippets_of_the_docs_run(python, page):
-    text = (Path(__file__).parents[3] / page).read_text()
+    text = (Path(__file__).parents[2] / page).read_text()
     snippets = [part.split("```")[0] for part in text.split("```python\n")[1:]]
     assert snippets
     for snippet in snippets:

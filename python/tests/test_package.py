@@ -13,7 +13,7 @@ import pagewell
 from pagewell import _adapter
 from pagewell._config import configure
 
-HEADER = Path(__file__).parents[1] / "include" / "pagewell.h"
+HEADER = Path(__file__).parents[2] / "crates/pagewell-ffi/include/pagewell.h"
 
 
 def test_the_package_and_its_library_have_one_version():
@@ -51,7 +51,8 @@ def test_a_config_is_a_preset_text_a_file_or_a_mapping_and_may_be_repeated(pytho
     python("""
         import pathlib, pagewell, pytest
         from pagewell._config import configure
-        same = ['preset = "sliced"', "a=b", pathlib.Path("a=b"), {"preset": "sliced", "limit": None}]
+        mapping = {"preset": "sliced", "limit": None}
+        same = ['preset = "sliced"', "a=b", pathlib.Path("a=b"), mapping]
         for config in [None, "sliced", *same, None]:
             configure(config)
         with pytest.raises(pagewell.ConfigError, match="already has another"):

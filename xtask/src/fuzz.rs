@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
 use crate::shell::{Run, cargo, root};
 
@@ -15,14 +15,20 @@ const SEQUENCES: [&str; 2] = ["pools", "manager"];
 /// Sanitizers need a nightly compiler. Overflow checks and the shadow model do not.
 const BUILD: &str = "--sanitizer none --codegen-units 16";
 
-/// Takes the seconds for each target, ten by default, and then the targets, all by default.
-pub fn run(args: &[String]) -> Result<()> {
-    let seconds: u32 = args.first().map_or(Ok(10), |text| text.parse()).context("SECONDS")?;
-    ensure!(seconds > 0, "SECONDS must be above zero");
-    let names = args.get(1..).unwrap_or_default();
-    for name in names {
-        ensure!(TARGETS.iter().any(|(target, _)| target == name), "there is no target {name:?}");
-    }
+/// The seconds for each target, unless others are asked for.
+pub const SHORT_RUN: u32 = 10;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How long to run each target
+    #[arg(default_value_t = SHORT_RUN, value_parser = clap::value_parser!(u32).range(1..))]
+    pub seconds: u32,
+    /// Run only these
+    #[arg(value_parser = TARGETS.map(|(name, _)| name))]
+    pub targets: Vec<String>,
+}
+
+pub fn run(Args { seconds, targets: names }: &Args) -> Result<()> {
     if !cargo("fuzz --version").works() {
         cargo("install --locked cargo-fuzz").run()?;
     }

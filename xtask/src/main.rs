@@ -13,50 +13,71 @@ mod setup;
 mod shell;
 mod test;
 
-use anyhow::{Result, bail};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Parser;
 
 use crate::shell::{Run, cargo};
 
-const HELP: &str = "\
-cargo xtask VERB
-
-  test [STAGE...]   install what is missing, and run every check; stages: lint rust browser c python models
-  browser [CRATE]   install Chromium, and run pagewell-wgpu, or a crate for another wgpu, on WebGPU
-  fuzz [SECONDS]    run each fuzz target
-  mutants [N SEED]  run the tests on a random sample of mutants; further words pick mutants by name
-  bench [OPTIONS]   replay traces and scenarios beside the peers; see `cargo xtask bench --help`
-  burn              compare burn with and without pagewell; on a small device, add `--divisor 8`
-  burn --into DIR   leave cubecl with pagewell in DIR, and print the lines for a project's manifest
-  burn test         run cubecl's tests with and without pagewell
-  burn build FOLDER put the comparison's programs in the folder of `gpu`
-  gpu FOLDER        put all that runs on a GPU in a folder, for a machine with no Rust
-  adapter [VERSION] compile PyTorch's adapter against 2.10 and the current release, or the versions named
-  header            write the C header
-  msrv              fetch the oldest Rust that the crates state, and build them with it
-  package           package the crates and the wheel, and use them from outside the checkout";
+/// The project's chores
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Verb {
+    /// Install what is missing, and run every check that needs no GPU
+    Test {
+        /// Run only these
+        stages: Vec<test::Stage>,
+    },
+    /// Install Chromium, and run the wgpu backend on WebGPU
+    Browser {
+        /// The backend's crate
+        #[arg(default_value = "pagewell-wgpu")]
+        package: String,
+    },
+    /// Run the fuzz targets
+    Fuzz(fuzz::Args),
+    /// Run the tests on one shard of the mutants that cargo-mutants makes
+    Mutants(mutants::Args),
+    /// Replay traces and scenarios beside the peers; see `cargo xtask bench --help`
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        options: Vec<String>,
+    },
+    /// Compare burn with and without pagewell, or prepare cubecl for a project
+    Burn(burn::Args),
+    /// Put all that runs on a GPU in a folder, for a machine with no Rust
+    Gpu { folder: PathBuf },
+    /// Compile PyTorch's adapter against 2.10 and the current release
+    Adapter {
+        /// Other versions of PyTorch, in place of those
+        versions: Vec<String>,
+    },
+    /// Write the C header
+    Header,
+    /// Fetch the oldest Rust that the crates state, and build them with it
+    Msrv,
+    /// Package the crates and the wheel, and use them from outside the checkout
+    Package,
+}
 
 fn main() -> Result<()> {
-    let args: Vec<String> = std::env::args().skip(1).collect();
-    let (verb, rest) = args.split_first().map_or(("--help", &[][..]), |(verb, rest)| (verb, rest));
-    match (verb, rest) {
-        ("test", _) => test::run(rest),
-        ("browser", []) => browser::run("pagewell-wgpu"),
-        ("browser", [package]) => browser::run(package),
-        ("fuzz", _) => fuzz::run(rest),
-        ("mutants", _) => mutants::run(rest),
-        ("bench", _) => cargo("run --release --manifest-path crates/pagewell-bench/Cargo.toml --")
-            .args(rest)
-            .run(),
-        ("burn", _) => burn::run(rest),
-        ("gpu", [folder]) => gpu::assemble(folder.as_ref()),
-        ("adapter", _) => python::adapter(rest),
-        ("header", []) => header::write(),
-        ("msrv", []) => msrv::check(),
-        ("package", []) => package::run(),
-        ("--help" | "-h" | "help", _) => {
-            println!("{HELP}");
-            Ok(())
+    match Verb::parse() {
+        Verb::Test { stages } => test::run(&stages),
+        Verb::Browser { package } => browser::run(&package),
+        Verb::Fuzz(args) => fuzz::run(&args),
+        Verb::Mutants(args) => mutants::run(&args),
+        Verb::Bench { options } => {
+            cargo("run --release --manifest-path crates/pagewell-bench/Cargo.toml --")
+                .args(options)
+                .run()
         }
-        _ => bail!("unknown verb or arguments\n\n{HELP}"),
+        Verb::Burn(args) => burn::run(&args),
+        Verb::Gpu { folder } => gpu::assemble(&folder),
+        Verb::Adapter { versions } => python::adapter(&versions),
+        Verb::Header => header::write(),
+        Verb::Msrv => msrv::check(),
+        Verb::Package => package::run(),
     }
 }

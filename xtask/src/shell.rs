@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use cargo_metadata::Message;
 
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the checkout")
@@ -30,13 +30,13 @@ pub fn cargo(words: &str) -> Command {
 /// Runs a build, and returns the programs that it made by name. A test's name starts with `test_`.
 pub fn programs(build: &mut Command) -> Result<BTreeMap<String, PathBuf>> {
     let mut programs = BTreeMap::new();
-    for line in build.arg("--message-format=json-render-diagnostics").read()?.lines() {
-        let message: Value = serde_json::from_str(line)?;
-        if let (Some(path), Some(name)) =
-            (message["executable"].as_str(), message["target"]["name"].as_str())
+    let output = build.arg("--message-format=json-render-diagnostics").read()?;
+    for message in Message::parse_stream(output.as_bytes()) {
+        if let Message::CompilerArtifact(artifact) = message?
+            && let Some(path) = artifact.executable
         {
-            let prefix = if message["profile"]["test"] == true { "test_" } else { "" };
-            programs.insert(format!("{prefix}{name}"), path.into());
+            let prefix = if artifact.profile.test { "test_" } else { "" };
+            programs.insert(format!("{prefix}{}", artifact.target.name), path.into());
         }
     }
     Ok(programs)

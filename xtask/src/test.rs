@@ -1,30 +1,32 @@
 //! Every check that needs no GPU.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use clap::ValueEnum;
 
 use crate::shell::{Run, cargo, target};
 use crate::{browser, fuzz, header, python, setup};
 
-type Stage = (&'static str, fn() -> Result<()>);
-
-const STAGES: [Stage; 6] = [
-    ("lint", lint),
-    ("rust", rust),
-    ("browser", || browser::run("pagewell-wgpu")),
-    ("c", header::check),
-    ("python", python::check),
-    ("models", models),
-];
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Stage {
+    Lint,
+    Rust,
+    Browser,
+    C,
+    Python,
+    Models,
+}
 
 /// Runs the stages that are named or, with none, all.
-pub fn run(names: &[String]) -> Result<()> {
-    for name in names {
-        ensure!(STAGES.iter().any(|(stage, _)| stage == name), "there is no stage {name:?}");
-    }
-    STAGES
-        .iter()
-        .filter(|(stage, _)| names.is_empty() || names.iter().any(|name| name == stage))
-        .try_for_each(|(_, run)| run())
+pub fn run(stages: &[Stage]) -> Result<()> {
+    let stages = if stages.is_empty() { Stage::value_variants() } else { stages };
+    stages.iter().try_for_each(|stage| match stage {
+        Stage::Lint => lint(),
+        Stage::Rust => rust(),
+        Stage::Browser => browser::run("pagewell-wgpu"),
+        Stage::C => header::check(),
+        Stage::Python => python::check(),
+        Stage::Models => models(),
+    })
 }
 
 fn lint() -> Result<()> {
@@ -68,5 +70,5 @@ fn models() -> Result<()> {
     let mut loom = cargo("test -p pagewell --test loom --target-dir");
     loom.arg(target().join("loom")).env("RUSTFLAGS", "--cfg loom").run()?;
     setup::compilers()?;
-    fuzz::run(&[])
+    fuzz::run(&fuzz::Args { seconds: fuzz::SHORT_RUN, targets: Vec::new() })
 }

@@ -18,25 +18,48 @@ const FRAMEWORKS: &str = "crates/pagewell-bench/frameworks";
 /// It reads the inner state of cubecl's adaptive pool, which is what pagewell replaces.
 const TEST_OF_CUBECLS_POOL: &str = "relocation_moves_live_bytes_off_outdated_pages";
 
-pub fn run(words: &[String]) -> Result<()> {
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Args {
+    /// Leave cubecl with pagewell in this folder, and print the lines for a project's manifest
+    #[arg(long, value_name = "DIR", conflicts_with = "divisor")]
+    into: Option<PathBuf>,
+    /// Divide the sizes of the comparison's programs by this, for a small device
+    #[arg(long)]
+    divisor: Option<u32>,
+    #[command(subcommand)]
+    verb: Option<Verb>,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Run cubecl's tests with and without pagewell
+    Test,
+    /// Put the comparison's programs in the folder of `cargo xtask gpu`
+    Build { folder: PathBuf },
+}
+
+pub fn run(args: &Args) -> Result<()> {
     let text = fs::read_to_string(root().join(OURS).join("cubecl.edits"))?;
     let packages = parse(&text)?;
-    match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["--into", folder] => {
+    match (&args.verb, &args.into) {
+        (None, Some(folder)) => {
             let patches = patch(&packages, &std::path::absolute(folder)?)?;
             println!("[patch.crates-io]\n{}", patches.join("\n"));
             Ok(())
         }
-        ["test"] => test(&packages),
-        ["build", folder] => build(&packages, folder.as_ref()).map(drop),
-        options @ ([] | ["--divisor", _]) => {
+        (Some(Verb::Test), _) => test(&packages),
+        (Some(Verb::Build { folder }), _) => build(&packages, folder).map(drop),
+        (None, None) => {
             setup::adapter_and_browser()?;
             let mut compare = command("python3", &format!("{FRAMEWORKS}/side_by_side.py"));
             let programs = build(&packages, &target().join("burn"))?;
             // The script splits each into words, as a shell would.
-            compare.args(programs.map(|path| quoted(&path))).args(options).run()
+            compare
+                .args(programs.map(|path| quoted(&path)))
+                .args(args.divisor.map(|it| format!("--divisor={it}")))
+                .run()
         }
-        _ => bail!("cargo xtask burn takes `--into DIR`, `test`, `build FOLDER` or `--divisor N`"),
     }
 }
 

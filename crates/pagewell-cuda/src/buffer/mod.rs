@@ -110,7 +110,7 @@ impl<T> CudaBuffer<T> {
     }
 
     /// Whether it came from a pool, rather than from a `CudaSlice`.
-    pub fn is_pooled(&self) -> bool {
+    fn is_pooled(&self) -> bool {
         self.pooled().is_some()
     }
 

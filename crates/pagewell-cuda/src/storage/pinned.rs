@@ -58,17 +58,13 @@ struct Alias {
 impl Alias {
     /// Linux duplicates a shared mapping when told to move none of it, and refuses a private one.
     fn of(address: u64, size: u64) -> Option<Self> {
+        use rustix::mm::{MremapFlags, mremap};
+        let lead = address % rustix::param::page_size() as u64;
+        let len = (lead + size) as usize;
         // SAFETY: the memory is mapped and stays so, and the system chooses the new addresses.
-        unsafe {
-            let lead = address % libc::sysconf(libc::_SC_PAGESIZE) as u64;
-            let len = (lead + size) as usize;
-            let start = libc::mremap(pointer(address - lead), 0, len, libc::MREMAP_MAYMOVE);
-            (start != libc::MAP_FAILED).then(|| Self {
-                start: start.expose_provenance() as u64,
-                lead,
-                len,
-            })
-        }
+        let start =
+            unsafe { mremap(pointer(address - lead), 0, len, MremapFlags::MAYMOVE) }.ok()?;
+        Some(Self { start: start.expose_provenance() as u64, lead, len })
     }
 }
 
@@ -76,7 +72,7 @@ impl Alias {
 impl Drop for Alias {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and nothing names it any more.
-        unsafe { libc::munmap(pointer(self.start), self.len) };
+        let _ = unsafe { rustix::mm::munmap(pointer(self.start), self.len) };
     }
 }
 

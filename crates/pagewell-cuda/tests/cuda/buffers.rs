@@ -105,6 +105,21 @@ fn launches_on_other_streams_need_no_call_of_ours() {
     }
 }
 
+/// Each `CudaContext` counts its own streams, and tracks events only once it has several.
+#[test]
+fn launches_are_ordered_when_the_pool_was_made_from_another_wrapper_of_the_context() {
+    let gpu = gpu!();
+    let pool = CudaPool::new(&pagewell_cuda::context(0).unwrap(), Preset::Auto).unwrap();
+    let (a, b) = (gpu.stream(), gpu.stream());
+    let on_a = pool.on(&a).unwrap();
+    let [mut old, mut seen] = [(); 2].map(|()| on_a.alloc_zeros::<u32>(1 << 20).unwrap());
+    gpu.work(&a, &mut old, None, 7, 30);
+    gpu.work(&b, &mut seen, Some(&old), 0, 60);
+    drop(old);
+    let _new = on_a.alloc_zeros::<u32>(1 << 20).unwrap();
+    assert!(a.clone_dtoh(&seen).unwrap() == vec![7; 1 << 20]);
+}
+
 /// cudarc's own event covers only the latest read.
 #[test]
 fn memory_waits_for_a_slow_reader_that_was_not_the_last() {
@@ -220,6 +235,8 @@ fn the_shared_pool_is_configurable_until_its_first_use() {
     let _held = CudaPool::shared(&gpu.context).unwrap().memory().reserve(MIB).unwrap();
     let usage = CudaPool::shared(&pagewell_cuda::context(0).unwrap()).unwrap().memory().usage();
     assert_eq!((usage.limit, usage.total.bytes_in_use), (Some(64 * MIB), MIB));
+    let raw = pagewell_cuda::raw::RawPool::shared(0).unwrap().memory();
+    assert_eq!((raw.limit(), raw.totals().bytes_in_use), (Some(64 * MIB), MIB));
     assert!(matches!(CudaPool::configure_shared(0, Preset::Direct), Err(Error::InvalidState(_))));
 }
 

@@ -46,6 +46,13 @@ impl TraceError {
         Self::new(TraceErrorKind::Invalid, cause)
     }
 
+    pub(super) fn invalid_text() -> Self {
+        Self::new(
+            TraceErrorKind::UnknownFormat,
+            "this is not valid text; if it is a trace, save the file as UTF-8",
+        )
+    }
+
     pub(super) fn limit(cause: impl fmt::Display) -> Self {
         Self::new(TraceErrorKind::Limit, cause)
     }

@@ -1,7 +1,7 @@
 //! Finds the header of a table, and from it the format and the delimiter.
 
 use super::error::shown;
-use super::rows::{Column, Rows};
+use super::rows::{Column, Rows, Splitter};
 use super::{TraceError, TraceErrorKind, limits, minimalloc, native, rmm};
 
 pub(super) enum Layout {
@@ -23,11 +23,11 @@ pub(super) fn find(rows: &mut Rows<'_>) -> Result<Layout, TraceError> {
             let header = &mut rows.header;
             header.clear();
             let line = rows.line.strip_prefix(b"#").unwrap_or(&rows.line);
-            if header.split(line, delimiter).is_err() {
+            if header.split(line, &mut Splitter::new(delimiter)).is_err() {
                 continue;
             }
             header.line = rows.number;
-            rows.delimiter = delimiter;
+            rows.splitter = Splitter::new(delimiter);
             if let Some(columns) = native::NAMES.find(header, &mut near_miss)? {
                 return Ok(Layout::Native(columns));
             }

@@ -59,6 +59,9 @@ fn explain(error: serde_json::Error, is_profile: bool) -> TraceError {
     };
     let cause = error.to_string();
     let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
+    if cause == "invalid unicode code point" {
+        return TraceError::invalid_text().at(error.line() as u64);
+    }
     let cause: String = cause.chars().take(200).collect();
     TraceError::new(kind, format_args!("{what}: {cause}")).at(error.line() as u64)
 }

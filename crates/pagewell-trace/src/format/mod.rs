@@ -96,7 +96,7 @@ impl ReadOptions {
         if matches!(source.peek()?, [0x80, 2..=9, ..]) {
             return pytorch::snapshot::read(source, self.device).map(Contents::Trace);
         }
-        let mut text = source.into_text()?;
+        let mut text = source.into_text();
         if json::is_json(text.peek()?) {
             return json::read(text, self.device);
         }

@@ -56,7 +56,7 @@ pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 8]) -> Result<Trace, T
         }
         Op::Alloc => {
             let details = Details {
-                label: read_label(row, label, &mut builder),
+                label: read_label(row, label),
                 kind: row.optional(kind, parse_kind)?.unwrap_or_default(),
                 align: row.optional(align, number::alignment)?.unwrap_or(1),
                 lifetime: row.optional(lifetime, parse_lifetime)?.unwrap_or_default(),
@@ -86,14 +86,9 @@ fn is_cut_lifetime(text: &[u8]) -> bool {
     !text.is_empty() && names.iter().any(|name| name.starts_with(text) && *name != text)
 }
 
-fn read_label(row: &Row, column: Column, builder: &mut Builder) -> Option<String> {
-    if row.exact(column).is_empty() {
-        return None;
-    }
-    let mut label = String::from_utf8(row.exact(column).to_vec()).unwrap_or_else(|error| {
-        builder.warn(Some(row.line), "labels that are not UTF-8 are read as Windows-1252");
-        encoding_rs::WINDOWS_1252.decode_without_bom_handling(error.as_bytes()).0.into_owned()
-    });
+fn read_label(row: &Row, column: Column) -> Option<String> {
+    // Each line has been checked, so only a character that the end of the file has cut can be lost here.
+    let mut label = String::from(row.exact(column).utf8_chunks().next()?.valid());
     if label.strip_prefix('\'').is_some_and(needs_guard) {
         label.remove(0);
     }

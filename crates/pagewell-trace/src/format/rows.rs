@@ -1,10 +1,13 @@
 //! Splits text into rows and cells.
 //!
-//! The `csv` crate cannot bound a row, report a quote that is never closed or allow spaces before
-//! a quote, and all three matter here.
+//! `csv-core` splits the cells. It is fed a line at a time, so that a row can be bounded, comments can be skipped and
+//! the header can be searched for.
 
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
+use std::str::Utf8Error;
+
+use csv_core::{ReadFieldResult, Reader, ReaderBuilder, Terminator};
 
 use super::error::shown;
 use super::source::Source;
@@ -27,60 +30,87 @@ pub(super) struct Row {
     pub(super) terminated: bool,
     text: Vec<u8>,
     cells: Vec<Range<usize>>,
-    /// Where the open cell starts in `text`.
+    /// Where the open cell starts in `text`, and how many bytes of the file it has taken so far.
     start: usize,
+    written_len: usize,
     in_quotes: bool,
+}
+
+/// The splitter for one delimiter.
+pub(super) struct Splitter {
+    reader: Reader,
+    delimiter: u8,
+}
+
+impl Splitter {
+    pub(super) fn new(delimiter: u8) -> Self {
+        // Lines are found before this sees them. No UTF-8 text has this byte, so only a delimiter ends a cell.
+        let reader =
+            ReaderBuilder::new().delimiter(delimiter).terminator(Terminator::Any(0xff)).build();
+        Self { reader, delimiter }
+    }
 }
 
 impl Row {
     pub(super) fn clear(&mut self) {
         self.text.clear();
         self.cells.clear();
-        (self.start, self.in_quotes) = (0, false);
+        self.start = 0;
+        self.in_quotes = false;
     }
 
-    /// Adds the cells of a line. If that ends inside quotes, the next line goes on with the cell.
-    pub(super) fn split(&mut self, mut line: &[u8], delimiter: u8) -> Result<(), TraceError> {
-        loop {
-            if self.in_quotes {
-                let Some(rest) = self.take_quoted(line) else { return Ok(()) };
-                line = rest;
+    /// Adds the cells of a line. If the line ends inside quotes, the next one goes on with that cell.
+    pub(super) fn split(
+        &mut self,
+        mut line: &[u8],
+        splitter: &mut Splitter,
+    ) -> Result<(), TraceError> {
+        let Splitter { reader, delimiter } = splitter;
+        let mut end = self.text.len();
+        self.text.resize(end + line.len(), 0);
+        let mut has_more = true;
+        while has_more {
+            if !self.in_quotes {
+                // A quote may follow spaces, and must be the first byte that the reader sees.
+                let before_delimiter =
+                    line.iter().position(|byte| byte == delimiter).unwrap_or(line.len());
+                line = &line[before_delimiter - trim_start(&line[..before_delimiter]).len()..];
+                self.written_len = 0;
             }
-            let end = line.iter().position(|&byte| byte == delimiter).unwrap_or(line.len());
-            let bare = trim(&line[..end]);
-            match (self.in_quotes, bare) {
-                (true, [_, ..]) => {
+            let is_quoted = self.in_quotes || line.starts_with(b"\"");
+            let (result, read, copied) = match line {
+                [] => (ReadFieldResult::InputEmpty, 0, 0),
+                _ => reader.read_field(line, &mut self.text[end..]),
+            };
+            has_more = result != ReadFieldResult::InputEmpty;
+            let written = &line[..read - usize::from(has_more)];
+            line = &line[read..];
+            end += copied;
+            self.written_len += written.len();
+            // A delimiter ends the line's last cell, unless that is inside quotes.
+            self.in_quotes = !has_more
+                && reader.read_field(&[*delimiter], &mut [0]).0 == ReadFieldResult::InputEmpty;
+            if !self.in_quotes {
+                let spaces = written.len() - trim_end(written).len();
+                end -= spaces;
+                let cell = &self.text[self.start..end];
+                // The reader takes text after a closing quote as part of the cell, which would hide a mistake.
+                let is_closed = || {
+                    trim_end(written).ends_with(b"\"")
+                        && self.written_len - spaces == quoted_len(cell)
+                };
+                if is_quoted && !is_closed() {
                     return Err(TraceError::invalid(format_args!(
-                        "{} follows a closing quote; inside quotes, write a quote twice",
-                        shown(bare)
+                        "text follows a closing quote in {}; inside quotes, write a quote twice",
+                        shown(trim(written))
                     )));
                 }
-                (false, [b'"', ..]) => {
-                    line = &line[line.iter().take_while(|&&byte| byte != b'"').count() + 1..];
-                    self.in_quotes = true;
-                    continue;
-                }
-                _ => self.text.extend_from_slice(bare),
+                self.cells.push(self.start..end);
+                self.start = end;
             }
-            self.cells.push(self.start..self.text.len());
-            (self.start, self.in_quotes) = (self.text.len(), false);
-            let Some(rest) = line.get(end + 1..) else { return Ok(()) };
-            line = rest;
         }
-    }
-
-    /// Takes text up to the closing quote, and returns what follows it, if there is one.
-    fn take_quoted<'a>(&mut self, mut line: &'a [u8]) -> Option<&'a [u8]> {
-        while let Some(quote) = line.iter().position(|&byte| byte == b'"') {
-            let doubled = line.get(quote + 1) == Some(&b'"');
-            self.text.extend_from_slice(&line[..quote + usize::from(doubled)]);
-            if !doubled {
-                return Some(&line[quote + 1..]);
-            }
-            line = &line[quote + 2..];
-        }
-        self.text.extend_from_slice(line);
-        None
+        self.text.truncate(end);
+        Ok(())
     }
 
     pub(super) fn cells(&self) -> impl Iterator<Item = &[u8]> {
@@ -121,16 +151,28 @@ impl Row {
     }
 }
 
+/// The length of a cell once it has quotes around it, and its own quotes are doubled.
+fn quoted_len(cell: &[u8]) -> usize {
+    cell.len() + 2 + cell.iter().filter(|&&byte| byte == b'"').count()
+}
+
 /// Takes off white space, no-break spaces and the byte-order mark of a file that was appended.
-fn trim(mut text: &[u8]) -> &[u8] {
-    loop {
-        text = match text.trim_ascii() {
-            [0xc2, 0xa0, rest @ ..] | [rest @ .., 0xc2, 0xa0] | [0xef, 0xbb, 0xbf, rest @ ..] => {
-                rest
-            }
-            trimmed => return trimmed,
-        };
+fn trim_start(mut text: &[u8]) -> &[u8] {
+    while let [0xc2, 0xa0, rest @ ..] | [0xef, 0xbb, 0xbf, rest @ ..] = text.trim_ascii_start() {
+        text = rest;
     }
+    text.trim_ascii_start()
+}
+
+fn trim_end(mut text: &[u8]) -> &[u8] {
+    while let [rest @ .., 0xc2, 0xa0] = text.trim_ascii_end() {
+        text = rest;
+    }
+    text.trim_ascii_end()
+}
+
+fn trim(text: &[u8]) -> &[u8] {
+    trim_end(trim_start(text))
 }
 
 /// The lines of a text, and after its header the rows.
@@ -140,7 +182,7 @@ pub(super) struct Rows<'a> {
     pub(super) line: Vec<u8>,
     /// Its number.
     pub(super) number: u64,
-    pub(super) delimiter: u8,
+    pub(super) splitter: Splitter,
     pub(super) header: Row,
     /// Whether a row has left its last cells out, which shows that the file was typed.
     ragged: bool,
@@ -153,7 +195,7 @@ impl<'a> Rows<'a> {
             input: BufReader::with_capacity(64 << 10, text),
             line: Vec::new(),
             number: 0,
-            delimiter: b',',
+            splitter: Splitter::new(b','),
             header: Row::default(),
             ragged: false,
             warning: None,
@@ -178,9 +220,20 @@ impl<'a> Rows<'a> {
                 return Err(TraceError::limit("a line may have at most 1 MiB").at(self.number));
             }
             if len == 0 || self.line.ends_with(b"\n") {
-                return Ok(!self.line.is_empty());
+                return self.check_text().map(|()| !self.line.is_empty());
             }
         }
+    }
+
+    /// A recording that was cut off may end within a character of a quoted label, and its row is then dropped as
+    /// unfinished. UTF-16 with no byte-order mark shows itself by its zeros.
+    fn check_text(&self) -> Result<(), TraceError> {
+        let is_cut = |error: Utf8Error| error.error_len().is_none() && self.line.contains(&b'"');
+        let is_valid = str::from_utf8(&self.line).map_or_else(is_cut, |_| true);
+        if !is_valid || self.number == 1 && self.line.contains(&0) {
+            return Err(TraceError::invalid_text().at(self.number));
+        }
+        Ok(())
     }
 
     /// Calls `visit` with each row that holds data, and adds the line to its errors.
@@ -213,7 +266,7 @@ impl<'a> Rows<'a> {
     }
 
     fn fills_a_row(&self, line: &[u8]) -> bool {
-        line.split(|&byte| byte == self.delimiter).count() >= self.header.cells.len()
+        line.split(|&byte| byte == self.splitter.delimiter).count() >= self.header.cells.len()
     }
 
     /// A cut inside a label leaves its quote open, but so does a stray quote, which swallows the
@@ -229,7 +282,7 @@ impl<'a> Rows<'a> {
         let mut len = 0;
         loop {
             row.terminated = matches!(self.line.last(), Some(b'\n' | b'\r'));
-            row.split(&self.line, self.delimiter)?;
+            row.split(&self.line, &mut self.splitter)?;
             len += self.line.len();
             if len > limits::ROW_BYTES {
                 return Err(TraceError::limit("a quote is not closed within 1 MiB"));
@@ -258,7 +311,7 @@ impl<'a> Rows<'a> {
             return Err(TraceError::invalid(format_args!(
                 "the row has {} cells and the header {width}; put quotes around a value that holds {:?}",
                 row.cells.len(),
-                char::from(self.delimiter),
+                char::from(self.splitter.delimiter),
             )));
         }
         // Files that were joined repeat their header.

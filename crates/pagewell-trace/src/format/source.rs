@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::io::{self, Cursor, Read};
 use std::rc::Rc;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
@@ -61,18 +60,11 @@ impl<'a> Source<'a> {
         Ok(self.ahead.get_ref())
     }
 
-    /// Drops a byte-order mark, and turns UTF-16 into UTF-8.
-    pub(super) fn into_text(mut self) -> Result<Self, TraceError> {
-        let start = self.peek()?;
-        let encoding = match (Encoding::for_bom(start), start) {
-            (Some((encoding, _)), _) => encoding,
-            (None, [1..=127, 0, 1..=127, 0, ..]) => UTF_16LE,
-            (None, [0, 1..=127, 0, 1..=127, ..]) => UTF_16BE,
-            (None, _) => return Ok(self),
-        };
-        let mut decoder = DecodeReaderBytesBuilder::new();
-        decoder.encoding(Some(encoding).filter(|&encoding| encoding != UTF_8));
-        Ok(self.through(|bytes| decoder.utf8_passthru(true).strip_bom(true).build(bytes)))
+    /// Drops a byte-order mark, and turns text that it marks as UTF-16 into UTF-8. Other bytes pass unchanged.
+    pub(super) fn into_text(self) -> Self {
+        self.through(|bytes| {
+            DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
+        })
     }
 }
 

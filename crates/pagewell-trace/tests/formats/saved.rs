@@ -43,7 +43,6 @@ fn variants(clean: &str) -> Vec<(&'static str, Vec<u8>)> {
     files.extend([
         ("UTF-16LE", marked.encode_utf16().flat_map(u16::to_le_bytes).collect()),
         ("UTF-16BE", marked.encode_utf16().flat_map(u16::to_be_bytes).collect()),
-        ("unmarked UTF-16", clean.encode_utf16().flat_map(u16::to_le_bytes).collect()),
         ("gzip", gzip(&marked)),
         ("joined gzip", [gzip(&clean[..30]), gzip(&clean[30..])].concat()),
     ]);
@@ -74,10 +73,22 @@ fn every_way_of_saving_gives_the_same_trace() {
 }
 
 #[test]
-fn a_label_in_a_windows_code_page_is_read_with_a_warning() {
-    let trace = read(b"op,id,bytes,label\nalloc,1,8,caf\xe9\n");
-    assert_eq!(trace.details(1).label.as_deref(), Some("café"));
-    assert_eq!(trace.warnings()[0].line, Some(2));
+fn text_that_is_not_valid_is_refused_with_its_line() {
+    let unmarked = |order: fn(u16) -> [u8; 2]| CLEAN[0].encode_utf16().flat_map(order).collect();
+    let files: [(Vec<u8>, u64); 5] = [
+        (b"op,id,bytes,label\nalloc,1,8,caf\xe9\n".into(), 2),
+        (b"op,id,bytes,label\nalloc,1,8,a\nalloc,2,8,caf\xe9".into(), 3),
+        (b"{\n\"caf\xe9\": 1}".into(), 2),
+        (unmarked(u16::to_le_bytes), 1),
+        (unmarked(u16::to_be_bytes), 1),
+    ];
+    for (file, line) in files {
+        let error = Trace::read(&file[..]).unwrap_err();
+        assert!(
+            error.line == Some(line) && error.cause.ends_with("save the file as UTF-8"),
+            "{error}"
+        );
+    }
 }
 
 #[test]

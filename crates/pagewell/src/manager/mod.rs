@@ -24,7 +24,7 @@
 //!
 //! A hit and a plain free take one lane's lock and, in a virtual pool, the lock of its range. The
 //! lock order is the central lock, then a lane's, then a range's. No thread holds the locks of two
-//! lanes at once. No lock is held while waiting for the device or running a caller's callback.
+//! lanes at once. No lock is held while waiting for a fence or running a caller's callback.
 
 mod allowances;
 mod api;

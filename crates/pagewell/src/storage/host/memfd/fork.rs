@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::ptr;
@@ -14,8 +14,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::vec::Vec;
 
-use super::anonymous_file;
+use rustix::fs::{MemfdFlags, SeekFrom, memfd_create, seek};
+use rustix::io::Errno;
+use rustix::mm::{MapFlags, ProtFlags, mmap};
+
 use crate::storage::StorageError;
+
+pub(super) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+pub(super) fn anonymous_file() -> io::Result<File> {
+    Ok(memfd_create(c"pagewell", MemfdFlags::CLOEXEC)?.into())
+}
 
 /// Part of a [`PrivateFile`] that is mapped.
 pub(super) struct Mapping {
@@ -118,6 +127,7 @@ extern "C" fn in_child() {
     let Ok(Some(Fork { registry, copies })) = FORK.try_with(RefCell::take) else { return };
     for (entry, copy) in registry.files.iter().zip(copies) {
         let descriptor = entry.file.as_raw_fd();
+        // rustix would need to borrow the descriptor mutably, and the file is shared.
         // SAFETY: both descriptors are ours, and the one that is replaced stays open.
         let replace =
             |copy: File| unsafe { libc::dup3(copy.as_raw_fd(), descriptor, libc::O_CLOEXEC) } >= 0;
@@ -128,45 +138,31 @@ extern "C" fn in_child() {
         // With no copy, private mappings at least keep the child's writes from the parent.
         let has_copy = copy.is_ok_and(replace);
         entry.is_parents.store(!has_copy, Ordering::Relaxed);
-        let flags = libc::MAP_FIXED | if has_copy { libc::MAP_SHARED } else { libc::MAP_PRIVATE };
+        let flags = MapFlags::FIXED | if has_copy { MapFlags::SHARED } else { MapFlags::PRIVATE };
         for (&address, mapping) in
             registry.mappings.iter().filter(|(_, it)| it.descriptor == descriptor)
         {
-            let (at, access) = (
-                ptr::with_exposed_provenance_mut(address as usize),
-                libc::PROT_READ | libc::PROT_WRITE,
-            );
+            let (at, size) =
+                (ptr::with_exposed_provenance_mut(address as usize), mapping.size as usize);
             // SAFETY: the addresses get the bytes that they had, and this is the child's only thread.
-            unsafe {
-                libc::mmap(
-                    at,
-                    mapping.size as usize,
-                    access,
-                    flags,
-                    descriptor,
-                    mapping.position as i64,
-                )
-            };
+            let _ = unsafe { mmap(at, size, READ_WRITE, flags, &entry.file, mapping.position) };
         }
     }
 }
 
 /// Copies the parts of a sparse file that have been written.
-fn copy_of(mut file: &File) -> io::Result<File> {
-    let (mut copy, descriptor, mut end) = (anonymous_file()?, file.as_raw_fd(), 0);
+fn copy_of(file: &File) -> io::Result<File> {
+    let (mut copy, mut end) = (anonymous_file()?, 0);
     copy.set_len(file.metadata()?.len())?;
-    let seek = |from: u64, whence| {
-        // SAFETY: a seek moves only the file's position, which nothing else uses.
-        u64::try_from(unsafe { libc::lseek(descriptor, from as i64, whence) }).ok()
-    };
-    while let Some(start) = seek(end, libc::SEEK_DATA) {
-        end = seek(start, libc::SEEK_HOLE).ok_or_else(io::Error::last_os_error)?;
-        file.seek(SeekFrom::Start(start))?;
-        copy.seek(SeekFrom::Start(start))?;
+    loop {
+        let start = match seek(file, SeekFrom::Data(end)) {
+            // There is no more data.
+            Err(Errno::NXIO) => return Ok(copy),
+            found => found?,
+        };
+        end = seek(file, SeekFrom::Hole(start))?;
+        seek(file, SeekFrom::Start(start))?;
+        seek(&copy, SeekFrom::Start(start))?;
         io::copy(&mut file.take(end - start), &mut copy)?;
-    }
-    match io::Error::last_os_error() {
-        past_the_data if past_the_data.raw_os_error() == Some(libc::ENXIO) => Ok(copy),
-        error => Err(error),
     }
 }

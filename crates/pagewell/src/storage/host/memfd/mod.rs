@@ -5,46 +5,34 @@ mod fork;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 use std::{format, io, ptr};
 
-use self::fork::PrivateFile;
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+
+use self::fork::{PrivateFile, READ_WRITE};
 use crate::storage::StorageError;
 #[cfg(feature = "share")]
 use crate::storage::{FOREIGN_TOKEN, PageToken};
 
-const RESERVED: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+/// Addresses with no memory behind them.
+const RESERVED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
-fn sysconf(name: i32) -> Option<u64> {
-    // SAFETY: `sysconf` has no preconditions.
-    unsafe { libc::sysconf(name) }.try_into().ok()
-}
-
+#[allow(clippy::useless_conversion, reason = "the types are narrower on 32-bit systems")]
 pub(super) fn physical_memory() -> Option<u64> {
-    sysconf(libc::_SC_PHYS_PAGES)?.checked_mul(system_page()?)
+    let system = rustix::system::sysinfo();
+    u64::from(system.totalram).checked_mul(system.mem_unit.into())
 }
 
 pub(super) fn system_page() -> Option<u64> {
-    sysconf(libc::_SC_PAGESIZE)
+    rustix::param::page_size().try_into().ok()
 }
 
 fn failure(call: &str, error: io::Error) -> StorageError {
     match error.kind() {
         io::ErrorKind::OutOfMemory => StorageError::OutOfMemory,
         _ => StorageError::Failed(format!("{call}: {error}")),
-    }
-}
-
-fn last_error(call: &str) -> StorageError {
-    failure(call, io::Error::last_os_error())
-}
-
-fn anonymous_file() -> io::Result<File> {
-    // SAFETY: the name is a C string.
-    match unsafe { libc::memfd_create(c"pagewell".as_ptr(), libc::MFD_CLOEXEC) } {
-        ..0 => Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        descriptor => Ok(unsafe { File::from_raw_fd(descriptor) }),
     }
 }
 
@@ -67,7 +55,7 @@ enum Place {
 #[cfg(feature = "share")]
 impl Frame {
     pub(super) fn shareable(size: u64) -> Result<Self, StorageError> {
-        let file = anonymous_file().and_then(|file| file.set_len(size).map(|()| file));
+        let file = fork::anonymous_file().and_then(|file| file.set_len(size).map(|()| file));
         Ok(Self {
             size,
             place: Place::Shareable(file.map_err(|error| failure("memfd_create", error))?),
@@ -103,10 +91,8 @@ impl Range {
     pub(super) fn new(size: u64) -> Result<Self, StorageError> {
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let start =
-            unsafe { libc::mmap(ptr::null_mut(), size as usize, libc::PROT_NONE, RESERVED, -1, 0) };
-        if start == libc::MAP_FAILED {
-            return Err(last_error("mmap"));
-        }
+            unsafe { mmap_anonymous(ptr::null_mut(), size as usize, ProtFlags::empty(), RESERVED) };
+        let start = start.map_err(|error| failure("mmap", error.into()))?;
         Ok(Self { start: start.expose_provenance() as u64, size })
     }
 
@@ -115,25 +101,21 @@ impl Range {
     }
 
     /// Puts part of a file, or with `None` nothing, behind `size` bytes at `offset`.
-    fn back(&self, offset: u64, size: u64, file: Option<(i32, u64)>) -> Result<(), StorageError> {
+    fn back(&self, offset: u64, size: u64, file: Option<(&File, u64)>) -> Result<(), StorageError> {
         if offset.checked_add(size).is_none_or(|end| end > self.size) {
             return Err(StorageError::Failed("the mapping does not lie within its range".into()));
         }
-        let (access, flags, fd, position) = match file {
-            Some((fd, position)) => {
-                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, fd, position)
-            }
-            None => (libc::PROT_NONE, RESERVED, -1, 0),
-        };
-        let at = self.base().wrapping_add(offset as usize).cast();
+        let (at, size) = (self.base().wrapping_add(offset as usize).cast(), size as usize);
         // SAFETY: the addresses lie within this range, to which no reference points.
         let mapped = unsafe {
-            libc::mmap(at, size as usize, access, flags | libc::MAP_FIXED, fd, position as i64)
+            match file {
+                Some((file, position)) => {
+                    mmap(at, size, READ_WRITE, MapFlags::SHARED | MapFlags::FIXED, file, position)
+                }
+                None => mmap_anonymous(at, size, ProtFlags::empty(), RESERVED | MapFlags::FIXED),
+            }
         };
-        if mapped == libc::MAP_FAILED {
-            return Err(last_error("mmap"));
-        }
-        Ok(())
+        mapped.map(drop).map_err(|error| failure("mmap", error.into()))
     }
 }
 
@@ -141,7 +123,7 @@ impl Drop for Range {
     fn drop(&mut self) {
         fork::forget_mappings(self.start..self.start + self.size);
         // SAFETY: the range came from `mmap`, and its last user is gone.
-        unsafe { libc::munmap(self.base().cast(), self.size as usize) };
+        let _ = unsafe { munmap(self.base().cast(), self.size as usize) };
     }
 }
 
@@ -181,9 +163,8 @@ impl Frames {
         if let (Place::Private(position), Some(Ok(file))) =
             (&frame.place, self.file.as_ref().map(PrivateFile::get))
         {
-            let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-            // SAFETY: the descriptor is ours; a mapping of the hole would read zeroes.
-            unsafe { libc::fallocate(file.as_raw_fd(), mode, *position as i64, frame.size as i64) };
+            let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = fallocate(file, mode, *position, frame.size);
         }
         if matches!(frame.place, Place::Imported(_)) { 0 } else { frame.size }
     }
@@ -233,13 +214,14 @@ impl Frames {
     fn map_one(&self, range: &Range, offset: u64, frame: &Frame) -> Result<(), StorageError> {
         match (&frame.place, &self.file) {
             (Place::Shareable(file) | Place::Imported(file), _) => {
-                range.back(offset, frame.size, Some((file.as_raw_fd(), 0)))
+                range.back(offset, frame.size, Some((file, 0)))
             }
             (&Place::Private(position), Some(file)) if position + frame.size <= self.file_size => {
-                let descriptor = file.get()?.as_raw_fd();
-                let mapping = fork::Mapping { descriptor, position, size: frame.size };
+                let file = file.get()?;
+                let mapping =
+                    fork::Mapping { descriptor: file.as_raw_fd(), position, size: frame.size };
                 fork::add_mapping(range.start.wrapping_add(offset), mapping, || {
-                    range.back(offset, frame.size, Some((descriptor, position)))
+                    range.back(offset, frame.size, Some((file, position)))
                 })
             }
             (Place::Private(_), _) => {
