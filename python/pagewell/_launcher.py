@@ -33,7 +33,7 @@ class _ServeChild:
 
 
 def serve(source: Source | None) -> None:
-    apply(source)
+    source = apply(source)
     _install_at_import("torch", torch.install)
     _install_at_import("cupy", cupy.install)
 

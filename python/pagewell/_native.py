@@ -22,7 +22,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "configure_shared": [c_char_p],
     "free": [c_void_p, c_void_p],
     "get_usage": [c_void_p, c_void_p, c_size_t],
-    "internal_configure": [c_int32, c_char_p],
+    "internal_configure": [c_int32, c_char_p, POINTER(c_char_p)],
     "internal_enter_label": [c_size_t, c_size_t, c_char_p],
     "internal_introduce_python": [c_void_p],
     "internal_leave_label": [c_size_t],
@@ -111,7 +111,7 @@ def encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def read_text(function: Any, of: c_void_p) -> str:
+def read_text(function: Any, of: c_void_p | bytes) -> str:
     """Calls a function that stores text, and frees that."""
     text = c_char_p()
     function(of, text)

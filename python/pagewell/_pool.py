@@ -1,5 +1,6 @@
 """Usage, limits, trimming and recording for the shared pool of a device."""
 
+import atexit
 import contextlib
 import dataclasses
 import json
@@ -9,7 +10,7 @@ from ctypes import c_uint64, c_void_p, sizeof
 from typing import Any
 
 from ._errors import ConfigError, PagewellError
-from ._native import UNLIMITED, api, encode, manager, read_text
+from ._native import UNLIMITED, api, devices_in_use, encode, manager, read_text
 
 device_getters: list[Callable[[], int | None]] = []
 """Each installed library's current device, if it has one yet."""
@@ -124,3 +125,13 @@ def record_step(device: int | None = None) -> None:
 def stop_recording(device: int | None = None) -> None:
     """Ends the recording. It raises if the recording was cut short."""
     api.stop_recording(manager_of(device))
+
+
+@atexit.register
+def _finish_recordings(owner: int = os.getpid()) -> None:
+    """The library does this at exit too, but after Ctrl-C Python ends before that can run."""
+    # A forked child must not write its copy of the parent's rows.
+    for device in devices_in_use() if os.getpid() == owner else []:
+        # The library has already warned of a recording that was cut short.
+        with contextlib.suppress(PagewellError):
+            stop_recording(device)

@@ -51,7 +51,7 @@ def test_a_config_is_a_preset_text_a_file_or_a_mapping_and_may_be_repeated(pytho
     python("""
         import pathlib, pagewell, pytest
         from pagewell._config import configure
-        mapping = {"preset": "sliced", "limit": None}
+        mapping = {"preset": "sliced", "page_size": None}
         same = ['preset = "sliced"', "a=b", pathlib.Path("a=b"), mapping]
         for config in [None, "sliced", *same, None]:
             configure(config)
@@ -66,7 +66,7 @@ def test_a_config_is_a_preset_text_a_file_or_a_mapping_and_may_be_repeated(pytho
         (7, "is not a preset"),
         ("missing.toml", "cannot read"),
         ({"limit": object()}, "cannot be a value"),
-        ({"ceiling": float("nan")}, "float"),
+        ({"ceiling": float("nan")}, "cannot be a value"),
         ({"limt": 5}, "^`limt`: unknown key; did you mean `limit`\\?$"),
         ("\nlimit = 'x'", "^line 2: `limit`"),
     ],
@@ -101,23 +101,25 @@ def test_the_launcher_installs_at_import_and_never_falls_back_silently(python, t
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_spawned_children_get_the_launchers_configuration(python, method):
+def test_spawned_children_get_the_launchers_configuration(python, method, tmp_path):
+    (tmp_path / "once.toml").write_text('preset = "sliced"')
     script = f"""
-        import multiprocessing, sys
+        import multiprocessing, os, sys
         from pagewell._config import _applied
 
         def report(depth):
-            print(depth, _applied[0].text, type(sys.meta_path[0]).__name__, flush=True)
+            print(depth, _applied[0].text.strip(), type(sys.meta_path[0]).__name__, flush=True)
             if depth < 2:
                 context = multiprocessing.get_context("{method}")
                 child = context.Process(target=report, args=[depth + 1])
                 child.start(), child.join()
 
         if __name__ == "__main__":
+            os.remove("once.toml")
             report(0)
     """
-    output = python(script, "-m", "pagewell", "--config", "sliced")
-    assert output.splitlines() == [f'{n} {{"preset": "sliced"}} _AfterImport' for n in range(3)]
+    output = python(script, "-m", "pagewell", "--config", "once.toml")
+    assert output.splitlines() == [f'{n} preset = "sliced" _AfterImport' for n in range(3)]
 
 
 @pytest.fixture

@@ -48,6 +48,17 @@ fn current_context() -> Context {
     context.addr()
 }
 
+fn is_primary(context: Context, device: sys::CUdevice) -> bool {
+    let mut primary = ptr::null_mut();
+    // SAFETY: the pointer is to a local, and only a context that was retained is released.
+    unsafe {
+        if sys::cuDevicePrimaryCtxRetain(&mut primary, device).result().is_ok() {
+            let _ = sys::cuDevicePrimaryCtxRelease_v2(device);
+        }
+    }
+    primary.addr() == context
+}
+
 /// The driver's code has no room for the explanation, so that is printed.
 fn report(error: RawError) -> CUresult {
     let _ = writeln!(std::io::stderr(), "pagewell: {error}");
@@ -70,8 +81,7 @@ fn pool_of(context: Context) -> Result<Option<&'static RawPool>, RawError> {
     {
         return Ok(None);
     }
-    let pool = RawPool::shared(device as usize)?;
-    let pool = (pool.memory().storage().in_context(current_context)? == context).then_some(pool);
+    let pool = is_primary(context, device).then(|| RawPool::shared(device as usize)).transpose()?;
     write().pools.push((context, pool));
     Ok(pool)
 }

@@ -55,8 +55,14 @@ impl CudaPool {
 
     /// The manager, for usage, trimming, limits and untyped memory.
     pub fn memory(&self) -> &MemoryManagement<CudaStorage> {
-        self.0.noticed.update(&self.0.streams, true);
+        self.0.noticed.try_update(&self.0.streams);
         &self.0.streams.memory
+    }
+
+    /// Retires the streams that have no [`PoolStream`] any more.
+    pub(crate) fn retire_unviewed(&self) {
+        self.0.noticed.try_update(&self.0.streams);
+        self.0.streams.retire_unviewed();
     }
 
     pub(crate) fn streams(&self) -> &Streams<View> {
@@ -166,7 +172,7 @@ pub(crate) struct View {
 
 impl Drop for View {
     fn drop(&mut self) {
-        self.pool.streams().retire_unviewed();
+        self.pool.retire_unviewed();
     }
 }
 

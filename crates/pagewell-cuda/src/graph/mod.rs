@@ -144,7 +144,7 @@ impl Drop for GraphCapture {
             self.launches.end();
         }
         drop((abandoned, self.known.take()));
-        pool.streams().retire_unviewed();
+        pool.retire_unviewed();
         pool.drop_after_all_work(None);
     }
 }

@@ -47,7 +47,8 @@ impl RawPool {
 
     /// The manager, once it has been told of the captures and graphs that have ended.
     pub fn memory(&self) -> &MemoryManagement<CudaStorage> {
-        self.pool.memory()
+        self.update_captures(true);
+        &self.addresses.memory
     }
 
     /// See [`NoticedCaptures::update`](crate::streams::NoticedCaptures::update).
@@ -226,6 +227,7 @@ impl RawPool {
     ///
     /// `stream` stays live until it has been retired as often as it was registered.
     pub unsafe fn register(&self, stream: RawStream) -> Result<()> {
+        self.update_captures(true);
         // SAFETY: the caller's promise is the same.
         unsafe { self.pool.streams().register(stream, false) }
     }

@@ -52,7 +52,9 @@ fn pool_of(
 /// Writes out the end of each pool's trace. It makes no driver call, so it is safe however late it runs.
 extern "C" fn finish_recordings() {
     if OWNER.get() == Some(&std::process::id()) {
-        for pool in lock(&SHARED).pools.values() {
+        // A recorder's sink may ask for a shared pool, so the lock is not held while it runs.
+        let pools: Vec<_> = lock(&SHARED).pools.values().copied().collect();
+        for pool in pools {
             // The recorder has already warned of any failure.
             let _ = pool.typed().streams().memory.stop_recording();
         }
@@ -95,7 +97,7 @@ impl RawPool {
     /// The shared pool of a device's primary context. It opens that context only once it needs memory.
     pub fn shared(ordinal: usize) -> Result<&'static Self, Error> {
         let pool = pool_of(ordinal, || CudaStorage::for_device(ordinal))?;
-        if !pool.memory().storage().events().context.is_primary() {
+        if !pool.typed().memory().storage().events().context.is_primary() {
             return Err(Error::InvalidState(
                 "the device's shared pool belongs to a context that is not its primary one",
             ));

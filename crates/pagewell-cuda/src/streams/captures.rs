@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use pagewell::{Capture, GraphMemory, GraphPool, MemoryManagement};
 
@@ -137,26 +137,43 @@ impl NoticedCaptures {
         streams: &Streams<V>,
         thorough: bool,
     ) -> bool {
-        if !self.any.load(Ordering::Acquire) {
-            return false;
+        self.any.load(Ordering::Acquire) && self.update_locked(lock(&self.state), streams, thorough)
+    }
+
+    /// A thorough update, unless another is in progress. That one may be running a callback which has called this.
+    pub(crate) fn try_update<V: Send + Sync + 'static>(&self, streams: &Streams<V>) {
+        if self.any.load(Ordering::Acquire)
+            && let Ok(state) = self.state.try_lock()
+        {
+            self.update_locked(state, streams, true);
         }
-        let state = &mut *lock(&self.state);
+    }
+
+    fn update_locked<V: Send + Sync + 'static>(
+        &self,
+        mut guard: MutexGuard<'_, State>,
+        streams: &Streams<V>,
+        thorough: bool,
+    ) -> bool {
+        let state = &mut *guard;
         let still_in =
             |known: &Arc<Known>, id| streams.capture_of(known).is_some_and(|seen| seen.id == id);
         let over = state
             .open
             .extract_if(.., |open| !open.streams.iter().any(|known| still_in(known, open.id)));
         state.finished.extend(over.map(|open| (open.life, open.capture.finish())));
-        let before = state.finished.len();
         state.calls = (state.calls + 1) % CHECK_EVERY;
+        let mut dead = Vec::new();
         if thorough || state.calls == 0 {
-            state.finished.retain(|(life, _)| {
-                !life.destroyed.load(Ordering::Acquire)
-                    || life.groups.iter().any(|group| state.groups.contains_key(group))
-            });
+            dead.extend(state.finished.extract_if(.., |(life, _)| {
+                life.destroyed.load(Ordering::Acquire)
+                    && !life.groups.iter().any(|group| state.groups.contains_key(group))
+            }));
         }
         self.any.store(!state.open.is_empty() || !state.finished.is_empty(), Ordering::Release);
-        state.finished.len() < before
+        // Freeing a graph's memory may run the caller's callbacks.
+        drop(guard);
+        !dead.is_empty()
     }
 
     pub(crate) fn begin_group(&self, memory: &MemoryManagement<CudaStorage>) -> Result<u64> {

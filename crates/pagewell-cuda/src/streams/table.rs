@@ -47,7 +47,7 @@ enum Key {
     Transient(u64),
     /// The host, on which pinned memory is reserved.
     Host,
-    /// A stream that is no longer used, and that could not be retired because a graph was being captured.
+    /// A stream that could not be retired, as during a capture, and whose own key has been taken by a new entry.
     Unretired(StreamId),
 }
 
@@ -148,12 +148,16 @@ impl<V: Send + Sync + 'static> Streams<V> {
         // Dropping an entry may destroy a cudarc stream, and a hook on that call may come back here.
         drop(changes);
         for (_, entry) in due {
-            let id = entry.known.id;
-            if id != StreamId::DEFAULT
-                && matches!(self.memory.retire_stream(id), Err(Error::InvalidState(_)))
+            let Known { id, key, .. } = *entry.known;
+            if id == StreamId::DEFAULT
+                || matches!(self.memory.retire_stream(id), Ok(()) | Err(Error::UnknownStream))
             {
-                write(&self.table).insert(Key::Unretired(id), entry);
+                continue;
             }
+            // The stream may be used again before it can be retired, and should then find its old lane.
+            let (_changes, mut table) = (lock(&self.changes), write(&self.table));
+            let key = if table.contains_key(&key) { Key::Unretired(id) } else { key };
+            table.insert(key, entry);
         }
     }
 

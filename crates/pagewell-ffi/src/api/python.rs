@@ -2,7 +2,7 @@
 //!
 //! None of them calls back into Python, where an exception from a signal's handler would be lost.
 
-use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_void};
 use std::slice;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -32,10 +32,12 @@ enum ConfigForm {
 }
 
 /// Configures the shared pools. Each library that is installed calls it, and may repeat the first one's settings.
+/// It stores the settings as TOML, for `pagewell_free_text`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pagewell_internal_configure(
     form: ConfigForm,
     config: *const c_char,
+    out: &mut *mut c_char,
 ) -> Status {
     static APPLIED: Mutex<Option<String>> = Mutex::new(None);
     barrier(|| {
@@ -61,6 +63,8 @@ unsafe extern "C" fn pagewell_internal_configure(
                 return Err(Failure(PAGEWELL_INVALID_CONFIG, why.into()));
             }
         }
+        // TOML writes a nul as an escape.
+        *out = CString::new(&*settings).unwrap_or_default().into_raw();
         *applied = Some(settings);
         Ok(())
     })

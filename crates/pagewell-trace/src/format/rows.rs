@@ -186,6 +186,8 @@ pub(super) struct Rows<'a> {
     pub(super) header: Row,
     /// Whether a row has left its last cells out, which shows that the file was typed.
     ragged: bool,
+    /// The next line continues a quoted cell.
+    is_within_row: bool,
     pub(super) warning: Option<Warning>,
 }
 
@@ -198,6 +200,7 @@ impl<'a> Rows<'a> {
             splitter: Splitter::new(b','),
             header: Row::default(),
             ragged: false,
+            is_within_row: false,
             warning: None,
         }
     }
@@ -228,7 +231,9 @@ impl<'a> Rows<'a> {
     /// A recording that was cut off may end within a character of a quoted label, and its row is then dropped as
     /// unfinished. UTF-16 with no byte-order mark shows itself by its zeros.
     fn check_text(&self) -> Result<(), TraceError> {
-        let is_cut = |error: Utf8Error| error.error_len().is_none() && self.line.contains(&b'"');
+        let is_cut = |error: Utf8Error| {
+            error.error_len().is_none() && (self.is_within_row || self.line.contains(&b'"'))
+        };
         let is_valid = str::from_utf8(&self.line).map_or_else(is_cut, |_| true);
         if !is_valid || self.number == 1 && self.line.contains(&0) {
             return Err(TraceError::invalid_text().at(self.number));
@@ -287,6 +292,7 @@ impl<'a> Rows<'a> {
             if len > limits::ROW_BYTES {
                 return Err(TraceError::limit("a quote is not closed within 1 MiB"));
             }
+            self.is_within_row = row.in_quotes;
             if !row.in_quotes || !self.next_line()? {
                 return Ok(());
             }

@@ -102,3 +102,11 @@ fn a_failing_disk_is_not_blamed_on_the_file() {
     let error = Trace::read(gzip(CLEAN[0])[..40].chain(Failing)).unwrap_err();
     assert_eq!((error.kind, &*error.cause), (TraceErrorKind::Io, "bad sector"));
 }
+
+#[test]
+fn a_recording_that_is_cut_within_a_character_gives_its_whole_rows() {
+    for label in [&b"caf\xc3"[..], b"one\ncaf\xc3"] {
+        let trace = read([b"op,id,bytes,label\nalloc,1,8,\nalloc,2,8,\"", label].concat());
+        assert_eq!((trace.peak_live_bytes(), trace.warnings()[0].line), (8, Some(3)));
+    }
+}

@@ -104,8 +104,12 @@ impl<S: ComputeStorage> Shared<S> {
                 "the default stream cannot be retired, nor can any stream during a capture",
             ));
         }
+        // Dropping the stream may run the caller's code, so that happens after the lock is released.
+        let retired = central.fences.stream(lane).cloned();
         central.fences.retire(lane)?;
         self.lanes[lane].lock().ledger.retire();
+        drop(central);
+        drop(retired);
         Ok(())
     }
 

@@ -87,8 +87,12 @@ fn streams_come_and_go(context: &Arc<CudaContext>) {
         (0..100).for_each(|_| drop(filled(&context.new_stream().unwrap(), 1024, 1)));
         context.synchronize().unwrap();
     }
-    pagewell_candle::memory(0).unwrap().trim().unwrap();
-    assert_eq!(pagewell_candle::memory(0).unwrap().totals().bytes_reserved, 0);
+    // The manager has the last reference to this stream, and destroying it calls the manager again.
+    let (memory, stream) = (pagewell_candle::memory(0).unwrap(), context.new_stream().unwrap());
+    drop(filled(&stream, 1024, 1));
+    memory.retire_stream(memory.register_stream(stream.into()).unwrap()).unwrap();
+    memory.trim().unwrap();
+    assert_eq!(memory.totals().bytes_reserved, 0);
 }
 
 fn a_graph_keeps_its_memory(context: &Arc<CudaContext>) {
