@@ -1,7 +1,8 @@
-//! What the process knows of its graph captures.
+//! Tracks the graph captures that are in progress in this process.
 //!
-//! An event over a whole context, or a wait for one, invalidates every capture in that context, and the
-//! driver has no call that asks whether there is one. So captures have to be announced.
+//! Recording an event on a whole context, or synchronising the context, invalidates every capture
+//! in that context. The driver has no call that asks whether a context has a capture, so captures
+//! have to be announced.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -23,10 +24,11 @@ static ANNOUNCED: AtomicBool = AtomicBool::new(false);
 /// [`PoolStream::begin_capture`](crate::PoolStream::begin_capture) or
 /// [`CudaStorage::note_capture`](crate::CudaStorage::note_capture). A process with no captures can say so too.
 ///
-/// Only then is an event recorded over a whole context, since that invalidates any capture in progress.
-/// Without such events, the memory of a stream that is [transient](crate::Stream::transient), or that
-/// [allows undeclared uses](pagewell::MemoryManagement::allow_undeclared_uses), leaves that stream only in
-/// a trim or when memory runs out. `PAGEWELL_CONTEXT_EVENTS=0` in the environment overrules this call.
+/// An event on a whole context invalidates any capture in progress, so pagewell records such events
+/// only after this promise. Without them, the memory of a stream that is
+/// [transient](crate::Stream::transient), or that [allows undeclared
+/// uses](pagewell::MemoryManagement::allow_undeclared_uses), leaves that stream only in a trim or
+/// when memory runs out. `PAGEWELL_CONTEXT_EVENTS=0` in the environment overrules this call.
 pub fn captures_are_announced(announced: bool) {
     ANNOUNCED.store(announced, Ordering::SeqCst);
     let devices: Vec<_> = lock(&DEVICES).values().cloned().collect();
@@ -40,7 +42,8 @@ pub(crate) fn allow_context_events() -> bool {
     ANNOUNCED.load(Ordering::SeqCst) && !*REFUSED.get_or_init(refused)
 }
 
-/// An event over a context has met a capture that nobody announced.
+/// Turns context events off and warns, after such an event has invalidated a capture that nobody
+/// announced.
 pub(crate) fn note_unannounced() {
     ANNOUNCED.store(false, Ordering::SeqCst);
     let _ = writeln!(
@@ -53,9 +56,10 @@ pub(crate) fn note_unannounced() {
 /// The captures of one device, which all its storages share.
 #[derive(Debug, Default)]
 pub(crate) struct Captures {
-    /// It has a clone for each [`KnownCapture`].
+    /// Each [`KnownCapture`] holds a clone, so the reference count tells whether any is alive.
     open: Arc<()>,
-    /// Read for the length of each call that would invalidate a capture.
+    /// Each call that would invalidate a capture holds this lock for reading. An announcement takes
+    /// it for writing, to wait until those calls have returned.
     calls: RwLock<()>,
     /// The stream tables of the device's pools.
     watched: Mutex<Vec<Weak<dyn WatchedStreams>>>,
@@ -92,11 +96,11 @@ impl Captures {
         watched.push(streams);
     }
 
-    /// Fails if a capture is known. Otherwise no announced one begins until the result is dropped. The
-    /// context is current.
+    /// Fails if a capture is known to be in progress. Otherwise it returns a guard, and no
+    /// announced capture can begin until the guard is dropped. The context must be current.
     pub(crate) fn exclude(&self) -> Result<RwLockReadGuard<'_, ()>, StorageError> {
         let guard = self.calls.try_read().ok().filter(|_| Arc::strong_count(&self.open) == 1);
-        // The legacy stream tells of a capture on any blocking stream.
+        // Querying the legacy stream reveals a capture on any blocking stream.
         let any_captured = || {
             // SAFETY: the context is current.
             let legacy = unsafe { is_captured(LEGACY) };
@@ -112,7 +116,7 @@ impl Captures {
     }
 }
 
-/// A context that may have been destroyed since.
+/// The handle of a context, which may have been destroyed since the handle was taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ContextHandle(usize);
 
@@ -121,10 +125,12 @@ impl ContextHandle {
         Self(context.expose_provenance())
     }
 
-    /// Waits for all its work. Returns false if a capture keeps it from that.
+    /// Waits for all the work of the context. Returns false, without waiting, if a capture is in
+    /// progress.
     pub(crate) fn finish_work(self) -> bool {
         let mut device = 0;
-        // SAFETY: the driver refuses a context that has been destroyed, and that has no work left.
+        // SAFETY: the driver refuses a context that has been destroyed. Such a context has no work
+        // left, so the refusal counts as success.
         let outcome = unsafe {
             enter_raw(ptr::with_exposed_provenance_mut(self.0)).and_then(|_entered| {
                 call!(cuCtxGetDevice(&mut device))?;
@@ -135,7 +141,8 @@ impl ContextHandle {
     }
 }
 
-/// Whether the driver says that a stream is in a capture, or refuses to say because of one.
+/// Whether the driver reports that a stream is in a capture, or refuses the query because another
+/// stream's capture is in progress.
 ///
 /// # Safety
 ///

@@ -47,7 +47,8 @@ impl Context {
         enter(self.get()?)
     }
 
-    /// Enters the context in which the handle of `stream` names it.
+    /// Enters the context of `stream`, or the storage's if the stream does not name one. A built-in
+    /// handle refers to a stream of whichever context is current.
     pub(crate) fn enter_for(&self, stream: &Stream) -> Result<Entered, StorageError> {
         stream.context().map_or_else(|| self.enter(), |context| enter(context))
     }

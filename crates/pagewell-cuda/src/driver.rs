@@ -1,4 +1,5 @@
-//! Reaching the driver with no panic, and without disturbing the caller's thread.
+//! Calls the driver without panicking, and restores the thread's context and capture mode
+//! afterwards.
 
 use std::ffi::CStr;
 use std::ptr;
@@ -22,7 +23,7 @@ fn library() -> Option<&'static libloading::Library> {
 ///
 /// # Safety
 ///
-/// `F` is its type.
+/// `F` is the type of the function.
 pub(crate) unsafe fn symbol<F: Copy>(name: &CStr) -> Option<F> {
     // SAFETY: the caller vouches for the type, and the library is never unloaded.
     unsafe { library()?.get(name.to_bytes_with_nul()) }.ok().map(|found| *found)
@@ -77,8 +78,8 @@ pub(crate) fn ctx_record_event() -> Option<RecordEvent> {
     *FUNCTION.get_or_init(|| unsafe { symbol(c"cuCtxRecordEvent") })
 }
 
-/// The errors after which the context runs nothing more. They are numbers because cudarc names only
-/// those of the CUDA version that it is built for.
+/// The errors after which the context can run no more work. They are listed by number, because
+/// cudarc has names only for the errors of the CUDA version that it is built for.
 const FATAL: [u32; 16] = [
     4,   // the driver is shutting down
     214, // an uncorrectable ECC error
@@ -135,9 +136,11 @@ macro_rules! call {
 }
 pub(crate) use call;
 
-/// While it lives, the context is current, and the thread may make the calls that a graph capture
-/// on any thread would forbid. Unlike `bind_to_thread`, it restores what was current, and leaves
-/// cudarc's deferred errors to their owner.
+/// A guard that keeps a context current. It also relaxes the thread's capture mode, so the thread
+/// may make calls that a graph capture on any thread would otherwise forbid.
+///
+/// Unlike cudarc's `bind_to_thread`, it restores the previous context, and does not consume
+/// cudarc's deferred errors.
 pub(crate) struct Entered {
     pushed: bool,
     mode: sys::CUstreamCaptureMode,

@@ -15,8 +15,9 @@ use crate::driver::{call, check, ctx_record_event, enter_raw};
 use crate::stream::{Kind, Stream};
 use crate::sync::lock;
 
-/// How long an event takes to pass on a context that has no work. Unlike a stream, a context cannot be asked
-/// whether it is idle, so a new event is polled for this long. That costs less than growing would.
+/// How long an event takes to pass on an idle context. Unlike a stream, a context cannot be asked
+/// whether it is idle, so a new context event is polled for this long. The polling costs less than
+/// growing the pool would.
 const IDLE_EVENT: Duration = Duration::from_micros(5);
 
 /// One context, and its events that no fence is using.
@@ -24,9 +25,9 @@ const IDLE_EVENT: Duration = Duration::from_micros(5);
 pub(crate) struct Events {
     pub(crate) context: Context,
     pub(crate) captures: Arc<Captures>,
-    /// The addresses of their handles.
+    /// The unused events, as the addresses of their handles.
     spare: Mutex<Vec<usize>>,
-    /// The last number of a `Mark::Synchronise`, and the last that has passed.
+    /// The number of the newest `Mark::Synchronise`. All marks up to `synchronised` have passed.
     numbered: AtomicU64,
     synchronised: AtomicU64,
 }
@@ -39,15 +40,18 @@ pub struct CudaFence(Option<(Mark, Arc<Events>)>);
 enum Mark {
     /// The address of an event of the storage's context.
     Event(usize),
-    /// The same of another context, with what keeps that alive.
+    /// The address of an event of another context, and a reference that keeps that context alive.
     Foreign(usize, #[expect(dead_code, reason = "held for its drop")] Option<Arc<CudaContext>>),
-    /// All the work of the context, where no event can be recorded for that. The manager records fences
-    /// under its lock, so the context is synchronised only when somebody waits. For a transient stream, the
-    /// fence of its next sighting does as well.
+    /// Stands for all the work of the context, when no context event can be recorded.
+    ///
+    /// The manager records fences under its lock, so the context is not synchronised until somebody
+    /// waits for the fence. For a transient stream, the second field receives the fence that is
+    /// recorded when a caller next passes that stream in, and that fence then decides.
     Synchronise(u64, Option<Arc<OnceLock<CudaFence>>>),
 }
 
-/// A transient stream can be fenced directly while a caller passes it in, since it is alive then.
+/// Lets fences wait for the next *sighting* of a transient stream: the next call that is passed the
+/// stream. The stream is certainly alive during that call, so it can be fenced directly.
 #[derive(Debug, Default)]
 pub(crate) struct Sightings {
     is_awaited: AtomicBool,
@@ -61,7 +65,7 @@ impl Sightings {
         next.clone()
     }
 
-    /// Calls `record` if any fence awaits this sighting.
+    /// Reports a sighting. If any fence is waiting for one, calls `record` to fence the stream.
     pub(crate) fn note(&self, record: impl FnOnce() -> Result<CudaFence, StorageError>) {
         if self.is_awaited.load(Ordering::Acquire)
             && let mut next = lock(&self.next)
@@ -93,7 +97,7 @@ impl CudaFence {
         }
     }
 
-    /// Whether polling alone may never see it pass.
+    /// Whether the fence may never pass unless somebody waits for it, however often it is polled.
     pub(crate) fn needs_a_wait(&self) -> bool {
         matches!(self.decisive(), Some((Mark::Synchronise(..), _)))
     }
@@ -140,7 +144,8 @@ impl CudaFence {
 
 impl Drop for CudaFence {
     fn drop(&mut self) {
-        // A wait that was queued keeps what the event held then, so it can be recorded again at once.
+        // A queued wait refers to the event's state at the time it was queued, so the event can be
+        // reused at once.
         match &self.0 {
             Some((Mark::Event(address), events)) => lock(&events.spare).push(*address),
             Some((Mark::Foreign(address, _), events)) => events.destroy(*address),
@@ -167,7 +172,7 @@ impl Events {
         CudaFence(Some((mark, self.clone())))
     }
 
-    /// A fence with an event, not yet recorded. The context is current.
+    /// Returns a fence and its event, which has not been recorded yet. The context must be current.
     fn take(self: &Arc<Self>) -> Result<(CudaFence, CUevent), StorageError> {
         let spare = lock(&self.spare).pop();
         let address = spare.map_or_else(create_event, Ok)?;
@@ -194,8 +199,9 @@ impl Events {
                     "the stream is in a graph capture that the manager was not told of".into(),
                 ));
             }
-            // A new event on an idle stream takes some microseconds to pass, and its memory is
-            // wanted now. The legacy stream may be idle while a stream that it stands for is not.
+            // An idle stream needs no event. One would take some microseconds to pass, and the
+            // memory is wanted now. A per-thread stream is excluded, because it may be reached
+            // through the legacy stream, which can be idle while the per-thread stream is busy.
             if !matches!(stream.0, Kind::PerThread(..))
                 && sys::cuStreamQuery(handle) == CUresult::CUDA_SUCCESS
             {
@@ -240,7 +246,7 @@ impl Events {
         Ok(fence)
     }
 
-    /// Waits for all the work of the context. That is `Unsupported` during a capture.
+    /// Waits for all the work of the context. It fails with `Unsupported` during a capture.
     pub(crate) fn synchronise(&self) -> Result<(), StorageError> {
         let (_entered, last) = (self.context.enter()?, self.numbered.load(Ordering::SeqCst));
         let _no_capture = self.captures.exclude()?;

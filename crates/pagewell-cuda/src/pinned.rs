@@ -15,9 +15,9 @@ use crate::{CudaPool, CudaStorage, PINNED, PoolStream, Stream};
 
 /// Pinned host memory for `len` elements of `T`, for copies that overlap with the host's work.
 ///
-/// It may be dropped while a copy is in flight. A copy on a stream that the pool does not know is
-/// waited for at once. Give a copy the buffer itself: one that is given a slice of it treats that as
-/// ordinary memory, and so does not overlap with the host's work.
+/// The buffer may be dropped while a copy is in flight. A copy on a stream that the pool does not
+/// know blocks until it is done. Pass the buffer itself to a copy: a slice of it is treated as
+/// pageable memory, so the copy would not overlap with the host's work.
 ///
 /// ```no_run
 /// # let context = pagewell_cuda::context(0)?;
@@ -33,7 +33,8 @@ pub struct PinnedBuffer<T> {
     pool: CudaPool,
     address: usize,
     len: usize,
-    /// The pinned address has been lent, so work that the buffer has not seen may use it.
+    /// Whether the pinned address has been given out, so that work unknown to the buffer may use
+    /// it.
     is_exposed: AtomicBool,
     /// The streams with copies that have not been waited for.
     busy: Mutex<Vec<Arc<(PoolStream, Stream)>>>,
@@ -66,7 +67,7 @@ impl<T> PinnedBuffer<T> {
     ///
     /// `fill` initialises all `len` elements.
     unsafe fn new(pool: &CudaPool, len: usize, fill: impl FnOnce(*mut T)) -> Result<Self, Error> {
-        // On the host's own stream, no work uses new memory.
+        // Reserving on the host's stream gives memory that no device work is still using.
         let request = request_for::<T>(len).kind(PINNED).on(pool.streams().host()?);
         let handle = pool.memory().reserve_with(request)?;
         let (resource, offset) = handle.export();
@@ -87,8 +88,9 @@ impl<T> PinnedBuffer<T> {
         ptr::with_exposed_provenance_mut(self.address)
     }
 
-    /// Where slices are lent. The driver is done with ordinary memory when a copy's call returns, so a copy
-    /// cannot outlast the borrow.
+    /// The address that slices are lent at: a second mapping, which the driver treats as pageable.
+    /// The driver is done with pageable memory when a copy call returns, so a copy from a lent
+    /// slice cannot outlast the borrow. Without a second mapping, the pinned address is exposed.
     fn lent_elements(&self) -> *mut T {
         let (resource, offset) = self.handle.export();
         match resource.pageable_address() {
@@ -109,7 +111,7 @@ impl<T> PinnedBuffer<T> {
         self.as_ptr().cast_mut()
     }
 
-    /// Its elements.
+    /// The number of elements.
     pub fn len(&self) -> usize {
         self.len
     }
@@ -135,24 +137,25 @@ impl<T> PinnedBuffer<T> {
 
     fn wait_for(&self, chosen: impl Fn(&PoolStream) -> bool) -> Result<(), Error> {
         let (storage, busy) = (self.pool.memory().storage(), lock(&self.busy));
-        // A graph copies again at each launch, so its stream stays on the list while it lives.
+        // A graph repeats its copy at each launch, so its stream stays in `busy` while the graph
+        // lives.
         let in_graph = self.handle.is_in_open_scope();
-        // A stream that is being captured has finished its earlier work, and runs none.
+        // Skip a stream that is being captured: it has finished its earlier work, and runs no more.
         let chosen = |stream: &PoolStream| chosen(stream) && stream.capture_origin().is_none();
         let due: Vec<_> = busy.iter().filter(|copy| chosen(&copy.0)).cloned().collect();
         drop(busy);
         for copy in &due {
             storage.wait_fence(&storage.record_fence(&copy.1)?)?;
         }
-        // A copy that was announced meanwhile has an entry of its own.
+        // Remove only the entries that were waited for. A copy announced meanwhile has a new entry.
         lock(&self.busy).retain(|copy| in_graph || !due.iter().any(|done| Arc::ptr_eq(done, copy)));
         Ok(())
     }
 
-    /// Notes a copy on `stream`, after those on other streams.
+    /// Records a copy on `stream`, after waiting for the buffer's copies on other streams.
     fn announce<'a>(&self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
         let known = self.pool.registered(stream);
-        // A captured copy runs where its graph is launched.
+        // A captured copy runs on the stream that its graph is launched on.
         let origin = known.as_ref().and_then(PoolStream::capture_origin);
         let runs_on = origin.as_ref().map_or(stream, |origin| origin.stream());
         if self.wait_for(|other| !other.is(runs_on)).is_err() {

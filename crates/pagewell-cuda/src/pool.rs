@@ -21,10 +21,12 @@ pub struct CudaPool(Arc<Pool>);
 
 #[derive(Debug)]
 struct Pool {
-    /// The captures on raw streams. They come first, so that they end before their streams are forgotten.
+    /// The captures on raw streams. This field is dropped first, so that the captures end while
+    /// their streams are still registered.
     noticed: NoticedCaptures,
     streams: Streams<View>,
-    /// Memory that waits for a capture to end, since the context cannot be waited for until then.
+    /// Memory that can be freed only after its context has been synchronised, which has to wait
+    /// until a capture ends.
     unfreed: Mutex<Vec<(ContextHandle, Handle<CudaStorage>)>>,
     /// The captures that [`PoolStream::begin_capture`] has begun, and whether there are any.
     captures: Mutex<Vec<Arc<Launches>>>,
@@ -32,7 +34,7 @@ struct Pool {
 }
 
 impl CudaPool {
-    /// Makes a pool of one's own.
+    /// Makes a private pool, separate from the device's shared one.
     pub fn new(
         context: &Arc<CudaContext>,
         config: impl Into<MemoryConfiguration>,
@@ -72,8 +74,8 @@ impl CudaPool {
         self.0.streams.memory.storage().context()
     }
 
-    /// The pool as one stream uses it. Keep the result: the stream stays registered, and alive,
-    /// until that and all its buffers have been dropped.
+    /// Returns the pool as one stream uses it. Keep the result: the stream stays registered, and
+    /// alive, until the result and all the buffers made from it have been dropped.
     ///
     /// # Errors
     ///
@@ -92,8 +94,9 @@ impl CudaPool {
         self.0.streams.view_or_add(stream, view).map(PoolStream)
     }
 
-    /// Frees memory once these contexts have done all their work. While one of them has a capture, which
-    /// that wait would invalidate, the memory is kept for a later call.
+    /// Waits for all the work of each context, and then drops the handle that is paired with it.
+    /// The wait would invalidate a capture, so the handle of a context that has one in progress is
+    /// kept for a later call.
     pub(crate) fn drop_after_all_work(
         &self,
         memory: impl IntoIterator<Item = (ContextHandle, Handle<CudaStorage>)>,
@@ -108,7 +111,7 @@ impl CudaPool {
         self.registered_as(stream.cu_stream()).filter(|_| stream.context() == self.context())
     }
 
-    /// The stream with this handle, which is one of the pool's context.
+    /// Finds the registered stream with this handle. The handle must belong to the pool's context.
     pub(crate) fn registered_as(&self, stream: CUstream) -> Option<PoolStream> {
         self.0.streams.view(TypedKey::of(stream)).map(PoolStream)
     }
@@ -124,8 +127,8 @@ impl CudaPool {
         self.0.has_captures.load(Ordering::Acquire)
     }
 
-    /// The capture that work on `stream` goes into. A stream that has joined one without being included
-    /// could be in any, so it gives them all.
+    /// The capture that work on `stream` is recorded into, if any. A stream that joined a capture
+    /// without a call to `include` could be in any of them, so all captures are returned for it.
     ///
     /// # Safety
     ///
@@ -133,7 +136,8 @@ impl CudaPool {
     pub(crate) unsafe fn captures_of(&self, stream: CUstream) -> Vec<Arc<Launches>> {
         // SAFETY: the caller's promise is the same, and the context is current.
         let ask = |_entered| unsafe { is_captured(stream) };
-        // The legacy stream cannot be captured, and would tell of other streams' captures.
+        // The legacy stream cannot be captured, and querying it would report other streams'
+        // captures.
         if !self.has_captures()
             || stream.addr() <= LEGACY.addr()
             || !enter(self.context()).is_ok_and(ask)
@@ -149,7 +153,8 @@ impl CudaPool {
     }
 }
 
-/// A size that overflows saturates, and is then refused as too large.
+/// The request for `len` elements of `T`. A size that overflows saturates, so the manager refuses
+/// it as too large.
 pub(crate) fn request_for<T>(len: usize) -> Request<'static> {
     Request::new((len as u64).saturating_mul(size_of::<T>() as u64)).align(align_of::<T>() as u64)
 }
@@ -185,23 +190,24 @@ impl PoolStream {
         &self.0.stream
     }
 
-    /// The stream's context. Several `CudaContext`s can wrap one context of the driver, and each has its own
-    /// setting for event tracking, so this may differ in that from the pool's.
+    /// The stream's context. Several `CudaContext`s can wrap one driver context, and each has its
+    /// own setting for event tracking, so this context's setting may differ from the pool's.
     pub(crate) fn context(&self) -> &Arc<CudaContext> {
         self.0.stream.context()
     }
 
-    /// The stream, as the pool's manager knows it.
+    /// The stream's id in the pool's manager.
     pub fn id(&self) -> StreamId {
         self.0.id
     }
 
-    /// Whether work that this thread gives to `stream` goes to this stream.
+    /// Whether `stream`, when used from the current thread, is this stream. The answer depends on
+    /// the thread because of the per-thread handle.
     pub(crate) fn is(&self, stream: &CudaStream) -> bool {
         self.has_handle(stream.cu_stream()) && stream.context() == self.context()
     }
 
-    /// The same for a handle of the pool's context.
+    /// Like `is`, for a raw handle that belongs to the pool's context.
     pub(crate) fn has_handle(&self, stream: CUstream) -> bool {
         self.0.key == TypedKey::of(stream)
     }
@@ -219,7 +225,8 @@ impl PoolStream {
             .is_ok_and(|_entered| unsafe { is_captured(self.stream().cu_stream()) })
     }
 
-    /// While the stream is in a capture: the stream that began it, where the graph will be launched.
+    /// The stream that began the capture that this stream is in, if any. The graph will be launched
+    /// on that stream.
     pub(crate) fn capture_origin(&self) -> Option<Self> {
         lock(&self.0.capture_origin).upgrade().map(Self)
     }

@@ -16,15 +16,15 @@ pub(crate) const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
 /// [`register_stream`](pagewell::MemoryManagement::register_stream). Make one from an
 /// `Arc<CudaStream>`, which it keeps alive, or from a raw handle.
 ///
-/// The per-thread stream stands for that of the thread which makes the `Stream`. A stream may be of
-/// another device, whose work reaches this one's memory as a
+/// The per-thread handle means the stream of the thread that makes the `Stream`. A stream may
+/// belong to another device, whose work reaches this device's memory as a
 /// [peer](pagewell::MemoryManagement::grant_peer_access).
 #[derive(Clone, Debug)]
 pub struct Stream(pub(crate) Kind);
 
 #[derive(Clone, Debug)]
 pub(crate) enum Kind {
-    /// The address of a handle that stays valid, and what keeps it so.
+    /// The address of a handle that stays valid, and the cudarc stream that keeps it valid, if any.
     Handle(usize, Option<Arc<CudaStream>>),
     PerThread(ThreadId, Option<Arc<CudaStream>>),
     /// A stream that may have been destroyed, so that only its whole context can be fenced.
@@ -38,15 +38,17 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// `stream` is a `CUstream`. The built-in handles stand for the streams of the storage's context. It
-    /// is not destroyed while the result or a clone of it is used. A manager uses it until it is retired,
-    /// or until the manager and all its handles have been dropped; its context must outlive those.
+    /// `stream` is a `CUstream`. The built-in handles mean the streams of the storage's context.
+    /// The stream must not be destroyed while the result or a clone of it is in use. A manager uses
+    /// the stream until it is retired, or until the manager and all its handles have been dropped.
+    /// The stream's context must outlive the manager and its handles.
     pub unsafe fn from_raw(stream: *mut std::ffi::c_void) -> Self {
         Self::of(stream.cast(), None)
     }
 
-    /// Stands for one stream of the storage's context that may be destroyed at any time. Its memory reaches
-    /// other streams only after all the work of the context, so this is safe but shares less readily. See
+    /// Stands for one stream of the storage's context that may be destroyed at any time. Other
+    /// streams can reuse its memory only after all the work of the context has finished. So it
+    /// needs no `unsafe`, but its memory is shared less readily. See
     /// [`captures_are_announced`](crate::captures_are_announced).
     pub fn transient() -> Self {
         Self(Kind::Transient(Arc::default()))
@@ -67,7 +69,8 @@ impl Stream {
         })
     }
 
-    /// Its context, if it came from cudarc. That must be current for a built-in handle to name it.
+    /// The stream's context, if the stream came from cudarc. A built-in handle refers to this
+    /// stream only while that context is current.
     pub(crate) fn context(&self) -> Option<&Arc<CudaContext>> {
         match &self.0 {
             Kind::Handle(_, owner) | Kind::PerThread(_, owner) => {

@@ -1,4 +1,4 @@
-//! Where buffers come from.
+//! The methods that allocate typed buffers.
 
 use cudarc::driver::sys::CUpointer_attribute;
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
@@ -30,7 +30,7 @@ impl PoolStream {
         len: usize,
         refine: impl FnOnce(Request<'a>) -> Request<'a>,
     ) -> Result<CudaBuffer<T>, Error> {
-        // Another thread would queue the work on its own per-thread stream.
+        // On any other thread, the per-thread handle would queue work on that thread's own stream.
         if !self.is(self.stream()) {
             return Err(Error::InvalidState("this is another thread's per-thread stream"));
         }
@@ -78,7 +78,8 @@ impl PoolStream {
     }
 }
 
-/// Whether the driver knows nothing of the memory. It then reads it before a copy's call returns.
+/// Whether `data` is pageable, that is, unknown to the driver. The driver finishes reading pageable
+/// memory before a copy call returns.
 fn is_pageable<T>(data: &[T]) -> bool {
     let mut attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
     let mut memory_type = 0u32;

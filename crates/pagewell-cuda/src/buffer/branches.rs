@@ -11,7 +11,8 @@ use crate::captures::is_captured;
 use crate::driver::{call, enter, lift};
 use crate::graph::Launches;
 
-/// The streams that have used a buffer in its latest capture: the last that wrote, and the readers since.
+/// The streams that have used a buffer in its latest capture: the last writer, and the streams that
+/// have read the buffer since.
 #[derive(Default)]
 pub(super) struct Branches {
     capture: Weak<Launches>,

@@ -30,8 +30,9 @@ use crate::{CudaStorage, PoolStream};
 /// orders those uses with events, as it does for a `CudaSlice`. Unlike a `CudaSlice`, the buffer can be used
 /// in a [capture](PoolStream::begin_capture) all the same.
 ///
-/// With cudarc's event tracking turned off it costs no event. Then call [`use_on`](Self::use_on) before each
-/// kernel that uses it on another stream, or order the streams yourself.
+/// With cudarc's event tracking turned off, the buffer records no events. In that case, call
+/// [`use_on`](Self::use_on) before each kernel that uses the buffer on another stream, or order the
+/// streams yourself.
 pub struct CudaBuffer<T> {
     address: CUdeviceptr,
     len: usize,
@@ -48,7 +49,8 @@ impl<T> CudaBuffer<T> {
         let (resource, offset) = handle.export();
         let address = resource.address() + offset;
         let pooled = Pooled::new::<T>(home, handle, address, len);
-        // Another stream that uses it first then waits for no more work than the memory's last owner had.
+        // Record the write event now. If the buffer's first use is on another stream, that stream
+        // then waits only for the work queued so far, which covers the memory's previous owner.
         if pooled.has_events() && pooled.home.capture_origin().is_none() {
             pooled.try_track()?;
         }
@@ -68,7 +70,8 @@ impl<T> CudaBuffer<T> {
         }
     }
 
-    /// It is never lent to the caller, who could swap it for one that frees its memory.
+    /// The mutable slice is never lent to the caller, who could swap it out and drop it, which
+    /// would free the pool's memory.
     fn as_slice_mut(&mut self) -> &mut CudaSlice<T> {
         match &mut self.memory {
             // SAFETY: the slice is this buffer's, and is borrowed with it.
@@ -77,7 +80,8 @@ impl<T> CudaBuffer<T> {
         }
     }
 
-    /// Notes a kernel's argument, and says whether it must go through cudarc's slice.
+    /// Records that a kernel takes the buffer as an argument. Returns true if the argument must be
+    /// passed as cudarc's slice, so that cudarc's events order the launch.
     fn is_tracked_in(&self, launch: &LaunchArgs<'_>, access: Access) -> bool {
         self.pooled().is_none_or(|pooled| pooled.note_argument(launch, access) == Order::Events)
     }
@@ -86,12 +90,13 @@ impl<T> CudaBuffer<T> {
         self.pooled().map_or(Order::Events, |pooled| pooled.note_call(stream, access))
     }
 
-    /// The elements that were asked for.
+    /// The number of elements that were requested.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// The elements that its block has room for. Copies and views cover only `len`.
+    /// The number of elements that the buffer's block has room for. Copies and views cover only
+    /// `len` elements.
     pub fn alloc_len(&self) -> usize {
         let room = self
             .pooled()
@@ -131,11 +136,12 @@ impl<T> CudaBuffer<T> {
         self.as_slice()
     }
 
-    /// Makes another stream follow the work so far on the buffer's own. After the drop, the memory is not
-    /// reused until that stream is done with it.
+    /// Makes `other` wait for the work queued so far on the buffer's own stream. After the buffer
+    /// is dropped, its memory is not reused until `other` is done with it.
     ///
-    /// It is needed only where cudarc's events do not see a use: for a kernel while event tracking is off,
-    /// or for one that is given the bare address. An unpooled buffer is left to cudarc.
+    /// This call is needed only for a use that cudarc's events do not see: a kernel launched while
+    /// event tracking is off, or a kernel that is given the bare address. It does nothing for an
+    /// unpooled buffer, which cudarc manages.
     pub fn use_on(&self, other: &PoolStream) -> Result<(), Error> {
         let Some(pooled) = self.pooled().filter(|pooled| pooled.home.id() != other.id()) else {
             return Ok(());

@@ -9,9 +9,9 @@ use super::CudaBuffer;
 use crate::{CudaStorage, PoolStream};
 
 impl<T> CudaBuffer<T> {
-    /// Makes a buffer from [`alloc_shareable`](PoolStream::alloc_shareable) ready for other processes. Unlike
-    /// [`share`](pagewell::MemoryManagement::share), it also waits for the work that the buffer's stream has
-    /// so far.
+    /// Makes a buffer from [`alloc_shareable`](PoolStream::alloc_shareable) ready for other
+    /// processes. Unlike [`share`](pagewell::MemoryManagement::share), it also waits for the work
+    /// queued so far on the buffer's stream.
     pub fn share(&self) -> Result<Share<CudaStorage>, Error> {
         let pooled =
             self.pooled().ok_or(Error::InvalidState("only a pooled buffer can be shared"))?;
@@ -38,7 +38,7 @@ impl PoolStream {
     ///
     /// # Errors
     ///
-    /// Also [`Error::Misaligned`] if its bytes are no whole number of elements.
+    /// Also [`Error::Misaligned`] if the buffer's size is not a multiple of the size of `T`.
     pub unsafe fn open_shared<T: DeviceRepr>(
         &self,
         socket: &UnixStream,

@@ -9,14 +9,17 @@ use pagewell::storage::StorageError;
 use crate::PoolStream;
 use crate::driver::{call, enter};
 
-/// A `CudaSlice` over pooled memory, whose type of element is forgotten so that a graph can keep its events.
-/// Its drop makes the buffer's own stream wait for them, as the slice's would, and frees nothing.
+/// A `CudaSlice` over pooled memory, which gives a buffer cudarc's read and write events.
+///
+/// The element type is erased, so that a graph can keep the events of any buffer. As with a
+/// `CudaSlice`, the drop makes the buffer's own stream wait for the events, but it frees no device
+/// memory.
 #[derive(Debug)]
 pub(crate) struct Tracked {
     /// `None` once it has been moved to another `Tracked`.
     slice: Option<NonNull<()>>,
     leak: unsafe fn(NonNull<()>),
-    /// Those of the latest read and the latest write, if cudarc made any.
+    /// The events of the latest read and the latest write, if cudarc created any.
     events: Option<[CUevent; 2]>,
     home: PoolStream,
 }
@@ -26,7 +29,7 @@ unsafe impl Send for Tracked {}
 // SAFETY: as above.
 unsafe impl Sync for Tracked {}
 
-/// The event that a guard would record.
+/// Returns the event that `guard` would record when dropped, and stops the guard from recording it.
 fn disarm(mut guard: SyncOnDrop<'_>) -> Option<CUevent> {
     let SyncOnDrop::Record(target) = &mut guard else { return None };
     target.take().map(|(event, _)| event.cu_event())
@@ -47,7 +50,8 @@ impl Tracked {
         }
         // SAFETY: the caller's promise is the same.
         let mut slice = Box::new(unsafe { home.stream().upgrade_device_ptr::<T>(address, len) });
-        // A stream that is being captured has finished its work, and must get none of this.
+        // If the buffer's stream is being captured, these waits and records must stay out of its
+        // graph, so they use the default stream. The captured stream has finished its earlier work.
         let is_captured = home.capture_origin().is_some();
         let stream = if is_captured { home.context().default_stream() } else { home.reachable() };
         let read = disarm(slice.device_ptr(&stream).1);
@@ -57,7 +61,8 @@ impl Tracked {
         } else {
             None
         };
-        // All work so far counts as a write, that of the memory's last owner included.
+        // Dropping the guard records the write event, so all the stream's work so far counts as a
+        // write. That includes the work of the memory's previous owner.
         if is_captured {
             _ = disarm(guard)
         } else {
@@ -71,7 +76,8 @@ impl Tracked {
         }
     }
 
-    /// The slice. Only its buffer may reach it, with the borrow that the buffer has, and as the same `T`.
+    /// The slice. Only the buffer that owns it may dereference the pointer, with the same kind of
+    /// borrow as it has of itself, and with the `T` that the slice was created for.
     pub(super) fn slice<T>(&self) -> NonNull<CudaSlice<T>> {
         self.slice.expect("it is moved only by the drop").cast()
     }
@@ -89,7 +95,8 @@ impl Tracked {
             .try_for_each(|&event| unsafe { call!(cuStreamWaitEvent(stream, event, 0)) })
     }
 
-    /// Counts all the work of `stream` so far as a write, after the latest.
+    /// Records the write event again, so that it covers both the previous write and all the work
+    /// queued so far on `stream`.
     ///
     /// # Safety
     ///
@@ -114,7 +121,9 @@ impl Drop for Tracked {
             // SAFETY: this is the slice's last use.
             return unsafe { (self.leak)(slice) };
         };
-        // No wait can reach out of a capture, so the host waits in the stream's place.
+        // The buffer's stream is being captured, and cannot wait for events recorded outside the
+        // capture. So the host waits for them instead, and the slice is kept until the capture
+        // ends.
         let _entered = enter(self.home.context());
         for &event in self.events.iter().flatten() {
             // SAFETY: the slice owns the event.

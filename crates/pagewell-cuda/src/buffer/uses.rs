@@ -22,19 +22,23 @@ pub(super) enum Access {
     Write,
 }
 
-/// What orders a use with the buffer's other uses, and with the next owner of its memory.
+/// How one use of a buffer is ordered against the buffer's other uses, and against the next owner
+/// of its memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Order {
-    /// cudarc's events, so the use goes through the slice.
+    /// cudarc's events order the use, so it must go through cudarc's slice.
     Events,
     /// Nothing more is needed.
     Settled,
-    /// The host must wait for the stream, which nothing else can follow.
+    /// The host must wait for the stream, because the pool has no other way to track its work.
     HostWait,
 }
 
-/// The memory of a buffer. The fields are dropped in this order: the buffer's own stream waits for the
-/// events before it can reuse the memory, and the memory is freed while its streams are still registered.
+/// The memory of a pooled buffer.
+///
+/// The order of the fields is their drop order, and it matters. `tracked` goes first, so that the
+/// buffer's own stream waits for the events before it can reuse the memory. `handle` goes before
+/// `home` and `users`, so that the memory is freed while its streams are still registered.
 pub(super) struct Pooled {
     tracked: OnceLock<Arc<Tracked>>,
     pub(super) handle: Handle<CudaStorage>,
@@ -85,7 +89,8 @@ impl Pooled {
         Ok(self.tracked())
     }
 
-    /// Keeps the memory from reuse until `other` has done the work that it has at the drop.
+    /// Keeps the memory from reuse until `other` has finished the work that is queued on it when
+    /// the buffer is dropped.
     pub(super) fn hold_for(&self, other: &PoolStream) -> Result<(), Error> {
         self.handle.use_on(other.id())?;
         let streams = &mut lock(&self.users).streams;
@@ -95,8 +100,11 @@ impl Pooled {
         Ok(())
     }
 
-    /// Makes `stream` wait for the buffer's own. No wait can reach into a capture or out of one, and a stream
-    /// has finished its work before it is captured.
+    /// Makes `stream` wait for the buffer's own stream.
+    ///
+    /// It does nothing if the two streams differ in which capture they are in, because a wait
+    /// cannot cross the boundary of a capture. A captured stream has already finished its earlier
+    /// work.
     pub(super) fn join_home(&self, stream: &CudaStream) -> Result<(), Error> {
         let capture = |stream: &CudaStream| {
             // SAFETY: the stream is alive, and one of another context is in no capture of the pool's.
@@ -108,7 +116,7 @@ impl Pooled {
         Ok(lift("ordering two streams", stream.join(&self.home.reachable()))?)
     }
 
-    /// Notes a kernel's argument.
+    /// Records that a kernel takes the buffer as an argument.
     pub(super) fn note_argument(&self, launch: &LaunchArgs<'_>, access: Access) -> Order {
         if !self.has_events() && !self.home.pool().has_captures() {
             self.await_peers(access);
@@ -120,7 +128,7 @@ impl Pooled {
         unsafe { self.note(stream, access) }
     }
 
-    /// Notes a copy, or a library's call.
+    /// Records that a copy or a library call uses the buffer on `stream`.
     pub(super) fn note_call(&self, stream: &CudaStream, access: Access) -> Order {
         let is_home = self.home.is(stream);
         if is_home && access == Access::Read {
@@ -157,7 +165,8 @@ impl Pooled {
     pub(super) unsafe fn note(&self, stream: CUstream, access: Access) -> Order {
         let pool = self.home.pool();
         self.await_peers(access);
-        // cudarc's event covers only the latest read, and the pool's fences cover them all.
+        // cudarc's read event covers only the latest read, so it can miss a reader on another
+        // stream. Holding the memory for each stream makes the pool's fences cover every reader.
         if !self.home.has_handle(stream)
             && let Some(other) = pool.registered_as(stream)
             && self.has_events()
@@ -180,8 +189,9 @@ impl Pooled {
         if captures.is_empty() { Order::Events } else { Order::Settled }
     }
 
-    /// Counts the work that the buffer's stream has in a capture as a write, since the memory may be a
-    /// temporary of that work. It is called at the buffer's birth and at its drop.
+    /// If the buffer's stream is being captured, counts the work captured on it so far as a write
+    /// to the buffer. This is called when the buffer is created and when it is dropped, because
+    /// other temporaries of the same capture may use the memory before and after the buffer does.
     pub(super) fn note_turnover(&self) {
         let home = self.home.stream().cu_stream();
         // SAFETY: the stream is alive, and is one of the pool's context.
@@ -196,7 +206,7 @@ impl Pooled {
 
     /// Notes that a graph uses the buffer.
     fn link(&self, graph: &Arc<Launches>, access: Access) {
-        // A stream that is being captured is registered.
+        // This cannot fail, because a stream that is being captured is registered.
         let _ = self.hold_for(graph.stream());
         if !self.has_events() {
             return;
@@ -219,7 +229,8 @@ impl Pooled {
         graphs.push((graph.clone(), access));
     }
 
-    /// Orders a use on `stream` after the latest launch of each graph that it conflicts with, and before the next.
+    /// Orders a use on `stream` against each graph that also uses the buffer, if either of them
+    /// writes. The use comes after the graph's latest launch, and before its next one.
     ///
     /// # Safety
     ///
@@ -238,7 +249,8 @@ impl Pooled {
         }
     }
 
-    /// Notes that cudarc's slice is lent, for uses that the buffer will not see.
+    /// Records that cudarc's slice has been lent out. The buffer will not see the uses of that
+    /// slice, so this orders them against the buffer's graphs in advance.
     pub(super) fn note_loan(&self) {
         let home = self.home.stream().cu_stream();
         // SAFETY: the stream is alive, and is one of the pool's context.
@@ -261,8 +273,10 @@ impl Pooled {
         }
     }
 
-    /// For a copy to another context, cudarc names the source's own stream, and not the one that copies.
-    /// All that gives it away is that the other context is current.
+    /// Detects a copy to another context, and remembers that context.
+    ///
+    /// For such a copy, cudarc passes the source buffer's own stream, and not the stream that does
+    /// the copying. The only sign of the copy is that the other context is current.
     fn note_peer(&self) {
         let mut current = ptr::null_mut();
         // SAFETY: the pointer is to a local, which a failure leaves null.
@@ -291,17 +305,18 @@ impl Drop for Pooled {
                 .pool()
                 .drop_after_all_work(peers.into_iter().map(|peer| (peer, self.handle.clone())));
         }
-        // On another thread, the handle of a per-thread stream has named that thread's. The legacy stream
-        // covers both.
+        // The buffer belongs to another thread's per-thread stream, so work that this thread queued
+        // through the same handle went to this thread's stream. The legacy stream covers both.
         if !self.home.is(self.home.stream()) {
             let _ = self.handle.use_on(StreamId::DEFAULT);
         }
     }
 }
 
-/// The stream of a launch. cudarc keeps it private, but it is the first thing that `Debug` shows.
+/// Finds the stream of a launch. cudarc keeps that field private, so this parses it from the start
+/// of the `Debug` output.
 fn stream_of(launch: &LaunchArgs<'_>) -> Option<CUstream> {
-    // The formatting stops once this is full.
+    // Formatting stops once this array is full, so the rest of the launch is never formatted.
     let mut text = [0; 96];
     let _ = write!(&mut text[..], "{launch:?}");
     let (_, rest) = text.utf8_chunks().next()?.valid().split_once("cu_stream: 0x")?;

@@ -14,7 +14,8 @@ use pagewell::Error;
 
 use super::{Access, CudaBuffer};
 
-/// The elements that `range` names, within the `len` that start at `start`.
+/// Converts `range`, which is relative to a view of `len` elements at `start`, to a range of the
+/// whole buffer. It fails if `range` is out of bounds.
 fn resolve(
     start: usize,
     len: usize,
@@ -35,7 +36,7 @@ pub struct BufferView<'a, T> {
     buffer: &'a CudaBuffer<T>,
     range: Range<usize>,
     address: CUdeviceptr,
-    /// For a launch, if cudarc tracks the buffer.
+    /// cudarc's view of the same elements, which is passed to a launch if cudarc tracks the buffer.
     tracked: OnceLock<CudaView<'a, T>>,
 }
 
@@ -50,7 +51,7 @@ impl<'a, T> BufferView<'a, T> {
         Ok(Self { buffer, address: address_of(buffer, &range), range, tracked: OnceLock::new() })
     }
 
-    /// Its elements.
+    /// The number of elements.
     pub fn len(&self) -> usize {
         self.range.len()
     }
@@ -69,7 +70,8 @@ impl<'a, T> BufferView<'a, T> {
 /// Some elements of a [`CudaBuffer`], for writing.
 pub struct BufferViewMut<'a, T> {
     buffer: &'a mut CudaBuffer<T>,
-    /// For a launch. It borrows the buffer's slice, so it is used only until the buffer is used again.
+    /// cudarc's view of the same elements, which is passed to a launch. It borrows the buffer's
+    /// slice, so it must not be used after the next use of the buffer.
     tracked: Option<CudaViewMut<'a, T>>,
     range: Range<usize>,
     address: CUdeviceptr,
@@ -84,7 +86,7 @@ impl<'a, T> BufferViewMut<'a, T> {
         Ok(Self { address: address_of(buffer, &range), buffer, tracked: None, range })
     }
 
-    /// Its elements.
+    /// The number of elements.
     pub fn len(&self) -> usize {
         self.range.len()
     }

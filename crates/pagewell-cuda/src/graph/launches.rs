@@ -1,7 +1,8 @@
 //! Orders the launches of a graph with other work on the buffers that the graph uses.
 //!
-//! A graph may use thousands of buffers, so a launch does not go through their events. It records one of
-//! its own. Other work on one of those buffers waits for that, and has the next launch wait in turn.
+//! A graph may use thousands of buffers, so a launch does not record each buffer's events. It
+//! records a single event for the whole graph. Other work on one of the buffers waits for that
+//! event, and adds the buffer to a list that the next launch waits for.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,11 +22,14 @@ use crate::sync::lock;
 pub(crate) struct Launches {
     stream: PoolStream,
     latest: CudaEvent,
-    /// The buffers that other streams have used since the latest launch, by the address of their events.
+    /// The buffers that other streams have used since the latest launch, which the next launch must
+    /// wait for. The key is the address of the `Tracked`.
     due: Mutex<HashMap<usize, Arc<Tracked>>>,
-    /// The graphs of other streams that share a buffer with this one, which either writes.
+    /// The graphs on other streams that share a buffer with this graph, where at least one of the
+    /// two writes the buffer.
     rivals: Mutex<Vec<Weak<Self>>>,
-    /// Buffers whose own stream was in this capture at their drop, and could not wait for their events.
+    /// Buffers that were dropped while their own stream was in this capture. That stream could not
+    /// wait for their events then, so they are kept until the capture ends.
     parked: Mutex<Vec<Tracked>>,
     is_over: AtomicBool,
 }
@@ -42,14 +46,15 @@ impl Launches {
         &self.stream
     }
 
-    /// Has the next launch follow the work that a buffer's events cover by then.
+    /// Makes the next launch wait for the buffer's events, as they stand at the time of that
+    /// launch.
     pub(crate) fn follow(&self, buffer: &Arc<Tracked>) {
         if !self.is_over.load(Ordering::Acquire) {
             lock(&self.due).insert(Arc::as_ptr(buffer).addr(), buffer.clone());
         }
     }
 
-    /// Has each of two graphs follow the other's latest launch.
+    /// Makes every launch of either graph wait for the latest launch of the other.
     pub(crate) fn take_turns_with(self: &Arc<Self>, other: &Arc<Self>) {
         for (later, earlier) in [(self, other), (other, self)] {
             let (mut rivals, earlier) = (lock(&later.rivals), Arc::downgrade(earlier));

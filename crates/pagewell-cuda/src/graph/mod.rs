@@ -41,8 +41,8 @@ pub struct GraphCapture {
     this_thread: PhantomData<*const ()>,
 }
 
-/// A captured graph. Every pooled buffer that it uses stays untouched until it is dropped, even one
-/// that was dropped before.
+/// A captured graph. The memory of every pooled buffer that the graph uses is kept from reuse until
+/// the graph is dropped, even if the buffer is dropped first.
 #[must_use]
 pub struct PooledGraph {
     graph: CudaGraph,
@@ -52,17 +52,19 @@ pub struct PooledGraph {
 }
 
 impl PoolStream {
-    /// Begins capturing this stream, which is not the default one, in thread-local mode. It first waits
-    /// for the stream's work, since nothing can wait for that during the capture.
+    /// Begins capturing this stream, in thread-local mode. The default stream cannot be captured.
+    /// It first waits for the stream's work, since nothing can wait for that work during the
+    /// capture.
     pub fn begin_capture(&self) -> Result<GraphCapture, Error> {
         self.finish_work()?;
         self.start(self.pool().memory().begin_capture(&[self.id()])?)
     }
 
-    /// Like [`begin_capture`](Self::begin_capture), and reuses the temporaries of the earlier graphs of
-    /// `pool`. The caller makes the promises of
-    /// [`begin_capture_in`](pagewell::MemoryManagement::begin_capture_in). Graphs of one stream are launched
-    /// on it, so those never run at the same time.
+    /// Like [`begin_capture`](Self::begin_capture), and reuses the temporaries of the earlier
+    /// graphs of `pool`. The caller makes the promises of
+    /// [`begin_capture_in`](pagewell::MemoryManagement::begin_capture_in). A graph is launched on
+    /// the stream that it was captured on, so graphs captured on one stream never run at the same
+    /// time.
     pub fn begin_capture_in(&self, pool: &GraphPool) -> Result<GraphCapture, Error> {
         self.finish_work()?;
         self.start(self.pool().memory().begin_capture_in(pool, &[self.id()])?)
@@ -95,8 +97,8 @@ impl PoolStream {
 }
 
 impl GraphCapture {
-    /// Says that another stream joins the capture, before it does so by waiting for this one. It
-    /// first waits for that stream's work.
+    /// Declares that `other` will join the capture. Call it before `other` joins by waiting for the
+    /// capturing stream. It first waits for the work of `other`.
     pub fn include(&self, other: &PoolStream) -> Result<(), Error> {
         other.finish_work()?;
         self.capture.as_ref().map_or(Ok(()), |capture| capture.include(other.id()))?;
@@ -105,12 +107,12 @@ impl GraphCapture {
         Ok(())
     }
 
-    /// Ends the capture, and instantiates the graph. If that fails, the capture has ended too.
+    /// Ends the capture, and instantiates the graph. The capture ends even if this call fails.
     pub fn finish(mut self) -> Result<PooledGraph, Error> {
         let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
         // Another capture that this thread has open would otherwise forbid the instantiation.
         let _entered = enter(self.stream.context())?;
-        // cudarc may return a deferred error without ending the capture, which the drop then does.
+        // cudarc may return a deferred error without ending the capture. Our `Drop` then ends it.
         let graph = lift("cuStreamEndCapture", self.stream.stream().end_capture(flags))?;
         let (graph, capture) = graph
             .zip(self.capture.take())
@@ -156,16 +158,19 @@ impl Drop for PooledGraph {
 }
 
 impl PooledGraph {
-    /// Launches the graph on the stream that it was captured on. While cudarc tracks events, the launch is
-    /// ordered with other streams' work on its buffers, as a kernel's would be. The later work of the streams
-    /// that were included follows it.
+    /// Launches the graph on the stream that it was captured on. While cudarc tracks events, the
+    /// launch is ordered against other streams' work on the graph's buffers, as a kernel would be.
+    /// Later work on the streams that were included in the capture waits for the launch.
     ///
     /// # Safety
     ///
-    /// A launch borrows nothing, so the caller sees to this: all memory that the graph uses and the
-    /// pool did not give is still alive, and no slice of a [`PinnedBuffer`](crate::PinnedBuffer) that
-    /// it uses is borrowed, nor the [`inner`](crate::CudaBuffer::inner) slice of a buffer. No copy to another
-    /// GPU still reads a buffer that it writes. If it shares a [`GraphPool`], no other graph of that is running.
+    /// A launch borrows nothing, so the caller must ensure all of the following.
+    ///
+    /// Any memory that the graph uses and that did not come from the pool is still alive. No slice
+    /// of a [`PinnedBuffer`](crate::PinnedBuffer) that the graph uses is borrowed, nor is the
+    /// [`inner`](crate::CudaBuffer::inner) slice of any of its buffers. No copy to another GPU is
+    /// still reading a buffer that the graph writes. If the graph shares a [`GraphPool`], no other
+    /// graph of that pool is running.
     pub unsafe fn launch(&self) -> Result<(), Error> {
         self.launches.launch(|| lift("cuGraphLaunch", self.graph.launch()))?;
         let follow = |other: &PoolStream| other.stream().join(self.launches.stream().stream());
@@ -176,7 +181,8 @@ impl PooledGraph {
     ///
     /// # Safety
     ///
-    /// A launch through it needs what [`launch`](Self::launch) does, and is ordered with no other stream.
+    /// Launching the returned graph has the same requirements as [`launch`](Self::launch), and such
+    /// a launch is not ordered against any other stream.
     pub unsafe fn inner(&self) -> &CudaGraph {
         &self.graph
     }

@@ -34,7 +34,8 @@ impl<S: ComputeStorage, T> Addresses<S, T> {
     /// Reserves memory that never moves, and returns its address.
     pub fn alloc(&self, request: Request<'_>, extra: T) -> Result<u64> {
         let mut handle = self.memory.reserve_with(request)?;
-        // With no room, a request for nothing takes no block, and so has no address of its own.
+        // When there is no room, a zero-byte request gets no block, and so no unique address. The
+        // map needs one, so ask for one byte instead.
         if handle.alloc_len() == 0 {
             handle = self.memory.reserve_with(request.size(1))?;
         }
@@ -52,7 +53,8 @@ impl<S: ComputeStorage, T> Addresses<S, T> {
     pub fn insert_foreign(&self, handle: Handle<S>, extra: T) -> Result<(u64, u64)> {
         let (address, len) = (self.address_of(&handle), handle.len());
         let mut shard = self.shard(address);
-        // The driver opens a page once, so this address could not tell two allocations apart.
+        // The driver gives the same address each time a page is opened, so the map could not tell
+        // the two allocations apart.
         if shard.contains_key(&address) {
             return Err(pagewell::Error::InvalidState(
                 "this process already has that allocation open",
@@ -71,7 +73,7 @@ impl<S: ComputeStorage, T> Addresses<S, T> {
             .ok_or(RawError::UnknownAddress(address))
     }
 
-    /// The address of each allocation and the bytes that it takes, by its id.
+    /// Maps the id of each allocation to its address and the size of its block.
     pub fn addresses_by_id(&self) -> HashMap<u64, (u64, u64)> {
         let mut found = HashMap::new();
         for shard in &self.shards {
@@ -94,7 +96,7 @@ impl<S: ComputeStorage, T> Addresses<S, T> {
         self.shard(address).remove(&address).ok_or(RawError::UnknownAddress(address))
     }
 
-    /// Shows `call` the allocation at an address, under a lock.
+    /// Runs `call` on the allocation at `address`, with its shard locked.
     pub fn with<R>(
         &self,
         address: u64,

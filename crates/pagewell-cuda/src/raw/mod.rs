@@ -1,6 +1,6 @@
 //! Memory by raw address, on raw streams. The C library and the candle hook are built on it.
 //!
-//! It is no public interface, so those crates depend on exactly this version.
+//! This module is not a public interface, so those crates depend on exactly this version.
 
 mod addresses;
 mod pool;

@@ -17,10 +17,11 @@ use crate::streams::{Known, RawStream, capturing};
 /// What is kept with an allocation.
 #[derive(Default)]
 struct Details {
-    /// The stream that it was made on, and the others that use it. The legacy stream is left out.
+    /// The stream that the allocation was made on, and the other streams that use it. The legacy
+    /// stream is not stored.
     home: Option<Arc<Known>>,
     others: Vec<Arc<Known>>,
-    /// A word of the caller's.
+    /// A word that the caller may store with the allocation.
     tag: usize,
 }
 
@@ -45,7 +46,7 @@ impl RawPool {
         &self.pool
     }
 
-    /// The manager, once it has been told of the captures and graphs that have ended.
+    /// Returns the manager, after telling it which captures and graphs have ended.
     pub fn memory(&self) -> &MemoryManagement<CudaStorage> {
         self.pool.memory()
     }
@@ -68,8 +69,8 @@ impl RawPool {
         let memory = &self.addresses.memory;
         // SAFETY: the stream is live, and a capture cannot end while its own stream is in this call.
         unsafe {
-            // The per-thread handle names a stream only where a context is current, as on a new
-            // thread none is.
+            // The per-thread handle is valid only while a context is current, and a new thread has
+            // none. So if the query fails, retry it in the storage's context.
             let seen = match capturing(stream) {
                 Err(_) if stream == RawStream::PER_THREAD => {
                     memory.storage().in_context(|| capturing(stream))?
@@ -107,7 +108,8 @@ impl RawPool {
         }
     }
 
-    /// Makes an allocation of the handle that `make` gives for a stream.
+    /// Adds the handle that `make` returns for `stream` to the map, and returns its address and
+    /// size.
     ///
     /// # Safety
     ///
@@ -128,7 +130,7 @@ impl RawPool {
         self.addresses.handle(address)
     }
 
-    /// Has the capture that a registered stream is in share the pool with this number.
+    /// Makes the capture in progress on a registered stream share the graph pool numbered `pool`.
     pub fn capture_into_pool(&self, stream: RawStream, pool: u64) -> Result<()> {
         self.update_captures(false);
         let known = self.pool.streams().registered(stream);
@@ -141,7 +143,8 @@ impl RawPool {
         }
     }
 
-    /// Waits for the streams that the manager has never been told of, unless a graph is being captured.
+    /// Waits for all the work of the context, which includes streams that the manager does not
+    /// know. It does nothing while a graph is being captured.
     pub fn finish_all_work(&self) {
         self.memory().storage().finish_all_work();
     }
@@ -161,32 +164,36 @@ impl RawPool {
         self.addresses.contains(address)
     }
 
-    /// Shows `visit` the word that the caller may keep with an allocation. It starts as zero.
+    /// Runs `visit` on the word that the caller may store with an allocation. The word starts as
+    /// zero.
     pub fn with_tag<T>(&self, address: u64, visit: impl FnOnce(&mut usize) -> T) -> Option<T> {
         self.addresses.with(address, |_, details| Ok(visit(&mut details.tag))).ok()
     }
 
-    /// Frees an allocation, after the work that its streams have so far. Returns its size.
+    /// Frees an allocation, and returns its size. The free is ordered after the work queued so far
+    /// on the streams that use the allocation.
     pub fn free(&self, address: u64) -> Result<u64> {
         let (handle, details) = self.addresses.remove(address)?;
         self.update_captures(false);
-        // This may be the first call since one of its streams began a capture.
+        // One of the allocation's streams may have begun a capture that the pool has not noticed
+        // yet.
         for known in details.home.iter().chain(&details.others) {
             if let Some(seen) = self.pool.streams().capture_of(known) {
-                // SAFETY: the capture was in progress just now. If this fails it is invalid, and has no graph.
+                // SAFETY: the capture was in progress just now. If `join` fails, the capture has
+                // been invalidated and gives no graph, so the error can be ignored.
                 let _ = unsafe {
                     self.pool.noticed_captures().join(&self.addresses.memory, known, seen, None)
                 };
                 let _ = handle.use_on(known.id);
             }
         }
-        // Before `details`, so that its streams are not retired first.
+        // Drop the handle before `details`, so that the allocation's streams are not retired first.
         let size = handle.len();
         drop(handle);
         Ok(size)
     }
 
-    /// Frees an allocation, after the work of `stream` too.
+    /// Like `free`, and also orders the free after the work queued so far on `stream`.
     ///
     /// # Safety
     ///
@@ -196,7 +203,7 @@ impl RawPool {
         unsafe {
             self.use_on(address, stream)?;
             self.free(address)?;
-            // A stream that is not registered may be destroyed next, so this is the time to fence it.
+            // An unregistered stream may be destroyed after this call, so fence it now.
             let _ = self.enter(stream);
         }
         Ok(())
@@ -230,7 +237,7 @@ impl RawPool {
         unsafe { self.pool.streams().register(stream, false) }
     }
 
-    /// Registers a stream for good. Repeating the call is cheap, and changes nothing.
+    /// Registers a stream permanently. Repeating the call is cheap, and changes nothing.
     ///
     /// # Safety
     ///
@@ -256,7 +263,8 @@ impl RawPool {
         self.pool.noticed_captures().are_destroyed(group)
     }
 
-    /// Says that the captures of a group have ended. With `release`, the memory of each goes with its graph.
+    /// Declares that the captures of a group have ended. The group keeps their memory until a call
+    /// with `release`, after which each capture's memory is freed when its graph is destroyed.
     pub fn end_group(&self, group: u64, release: bool) -> Result<()> {
         self.pool.noticed_captures().end_group(group, release)?;
         self.update_captures(true);
@@ -275,8 +283,11 @@ impl RawPool {
         (asked == Ok(Ok(())) && is_plain != 0).then_some((base, size))
     }
 
-    /// Opens mapped memory to every device that can reach it, and opens no context there. It is for a caller that
-    /// enables peer access without telling the pool, since the driver's call for that reaches only plain pages.
+    /// Lets every device that is capable of peer access reach the mapped memory, without opening a
+    /// context on any of them.
+    ///
+    /// This is for a caller that enables peer access without telling the pool, because
+    /// `cuCtxEnablePeerAccess` covers only plain pages.
     pub fn open_mappings_to_all_peers(&self) -> Result<()> {
         let count = lift("cuDeviceGetCount", CudaContext::device_count())?;
         let grant = |peer| match self.memory().grant_peer_access(peer) {

@@ -1,4 +1,4 @@
-//! Frames: what they are made with, and which devices can reach their mappings.
+//! Creates and maps frames, and controls which devices can reach the mappings.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::driver::{self, call, check, enter};
 use crate::sync::lock;
 
-/// A network card can reach the frame. NCCL needs this and the next in order to register it.
+/// A network card can reach the frame. NCCL needs both this and `EXPORTABLE` to register a frame.
 const RDMA: u8 = 1;
 /// The frame can be exported as a file descriptor.
 const EXPORTABLE: u8 = 2;
@@ -23,10 +23,10 @@ const EXPORTABLE: u8 = 2;
 pub(super) struct Frames {
     device: CUdevice,
     shares_host_memory: bool,
-    /// Those of `RDMA` and `EXPORTABLE` that the device states, and has not refused.
+    /// The bits, of `RDMA` and `EXPORTABLE`, that the device advertises and has not yet refused.
     abilities: AtomicU8,
-    /// The other devices that can reach the mappings. One that has its context here can reach plain pages
-    /// too, for as long as that lives.
+    /// The other devices that can reach the mappings. If a device's context is stored here, the
+    /// device can also reach plain pages for as long as that context lives.
     peers: Mutex<BTreeMap<CUdevice, Option<Arc<CudaContext>>>>,
     /// While it is set, a new peer gets only the mappings, and its context is not opened.
     pub(super) adds_only_mappings: AtomicBool,
@@ -80,8 +80,8 @@ impl Frames {
         }
     }
 
-    /// The bytes that the device has free. The context must be current. A device that shares the host's memory
-    /// does not tell, since it counts the host's page cache as used.
+    /// The bytes that the device has free. The context must be current. Returns `None` for a device
+    /// that shares the host's memory, because its figure counts the host's page cache as used.
     pub(super) fn free_memory(&self) -> Option<u64> {
         if self.shares_host_memory {
             return None;
@@ -91,7 +91,7 @@ impl Frames {
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.ok().map(|()| free as u64)
     }
 
-    /// `None` if the device cannot map.
+    /// The smallest unit of mapping, or `None` if the device cannot map memory.
     pub(super) fn granularity(&self) -> Option<u64> {
         let (mut bytes, least) =
             (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
@@ -125,7 +125,8 @@ impl Frames {
         properties
     }
 
-    /// Creates a frame with as many abilities as the driver gives. WSL2 states some that it then refuses.
+    /// Creates a frame with as many abilities as the driver allows. WSL2 advertises some abilities
+    /// that it then refuses, so this retries with fewer.
     pub(super) fn create(&self, size: u64) -> Result<CudaPage, StorageError> {
         let (stated, mut handle, mut outcome) = (self.abilities.load(Ordering::Relaxed), 0, Ok(()));
         for abilities in (0..=stated).rev().filter(|abilities| abilities & !stated == 0) {
@@ -168,7 +169,8 @@ impl Frames {
         outcome
     }
 
-    /// Plain pages are opened by the peer's context, all at once. Mappings are opened one by one.
+    /// Gives a device peer access to all plain pages and to later mappings. Existing mappings need
+    /// a separate `set_access` each.
     pub(super) fn add_peer(&self, own: &Context, ordinal: usize) -> Result<(), StorageError> {
         let (device, mut reaches) = (driver::device(ordinal)?, 0);
         if device == self.device {
@@ -183,7 +185,8 @@ impl Frames {
             lock(&self.peers).entry(device).or_default();
             return Ok(());
         }
-        // With a context current, opening the peer's leaves the thread as it was.
+        // Enter our context first, so that opening the peer's leaves the thread's context
+        // unchanged.
         let (_own, peer) = (own.enter()?, driver::open(ordinal)?);
         let _entered = enter(&peer)?;
         // SAFETY: both contexts are alive.

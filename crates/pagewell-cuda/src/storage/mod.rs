@@ -32,7 +32,8 @@ use crate::stream::{LEGACY, Stream};
 /// Page-locked host memory, cached for reading, for uploads and read-back. See [`Stream::host`].
 pub const PINNED: MemoryKind = MemoryKind::new(1);
 
-/// What `cuMemAlloc` gives, and what PyTorch's kernels and the CUDA libraries count on.
+/// The alignment that `cuMemAlloc` gives, and that PyTorch's kernels and the CUDA libraries rely
+/// on.
 const ALIGNMENT: u64 = 512;
 const MAX_PINNED: u64 = 1 << 40;
 
@@ -94,7 +95,7 @@ impl CudaStorage {
             let _ = sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
             borrowed?
         };
-        // cudarc would destroy the context along with its last reference.
+        // cudarc destroys the context when its last reference is dropped, so leak one reference.
         mem::forget(borrowed.clone());
         Self::new(&borrowed)
     }
@@ -111,13 +112,16 @@ impl CudaStorage {
     /// Announces a graph capture on the device. Until the result is dropped, no storage fences or waits for
     /// its whole context, which would invalidate the capture.
     ///
-    /// Call it just after [`begin_capture`](pagewell::MemoryManagement::begin_capture), and before the
-    /// driver's capture begins. If that has begun already, call it first.
+    /// Call it just after the manager's
+    /// [`begin_capture`](pagewell::MemoryManagement::begin_capture), and before the driver's
+    /// capture begins. If the driver's capture has already begun, call it before the manager's
+    /// `begin_capture` instead.
     pub fn note_capture(&self) -> KnownCapture {
         self.events.captures.note()
     }
 
-    /// During `grant`, a peer that is added gets only the mappings.
+    /// Runs `grant`. Any peer added meanwhile gets access to mapped memory only, not to plain
+    /// pages.
     pub(crate) fn with_only_mappings<T>(&self, grant: impl FnOnce() -> T) -> T {
         self.frames.adds_only_mappings.store(true, Ordering::Relaxed);
         let outcome = grant();
@@ -145,7 +149,8 @@ impl CudaStorage {
         self.events.context.enter()
     }
 
-    /// Runs copies in order with `stream`. If it has no handle, or if `wait`, they are done on return.
+    /// Queues `copies` after the work of `stream`. If the stream has no handle, or if `wait` is
+    /// set, the copies have finished when this returns.
     fn on(
         &self,
         stream: &Stream,

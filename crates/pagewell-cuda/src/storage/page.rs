@@ -51,7 +51,7 @@ impl CudaResource {
         self.address
     }
 
-    /// For pinned memory: the base of a second mapping of it, which the driver takes for ordinary memory.
+    /// For pinned memory, the base address of a second mapping that the driver treats as pageable.
     pub(crate) fn pageable_address(&self) -> Option<u64> {
         self.pinned.as_ref()?.alias()
     }

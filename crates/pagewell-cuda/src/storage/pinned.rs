@@ -45,7 +45,8 @@ impl Drop for Pinned {
     }
 }
 
-/// A mapping of whole pages of the system. The memory starts `lead` bytes into it.
+/// A second mapping of pinned memory. It covers whole system pages, so the memory starts `lead`
+/// bytes into it.
 #[derive(Debug)]
 #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
 struct Alias {
@@ -56,7 +57,7 @@ struct Alias {
 
 #[cfg(target_os = "linux")]
 impl Alias {
-    /// Linux duplicates a shared mapping when told to move none of it, and refuses a private one.
+    /// With an old size of zero, `mremap` duplicates a shared mapping. It fails for a private one.
     fn of(address: u64, size: u64) -> Option<Self> {
         use rustix::mm::{MremapFlags, mremap};
         let lead = address % rustix::param::page_size() as u64;

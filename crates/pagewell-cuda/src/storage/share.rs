@@ -1,5 +1,5 @@
-//! Memory that crosses between processes: a frame as a file descriptor, and a plain page as the driver's
-//! IPC handle. The context is current in every free function.
+//! Shares memory between processes: a frame as a file descriptor, and a plain page as the driver's
+//! IPC handle. The functions here that are not methods need the context to be current.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr;
@@ -22,7 +22,8 @@ pub(super) const PINNED_MEMORY: StorageError =
 /// The driver cuts smaller pages out of blocks of this size, and an IPC handle opens the whole block.
 pub(super) const IPC_UNIT: u64 = 2 << 20;
 
-/// Zeroes new memory, which may hold what this process had there before. It waits for no other work.
+/// Zeroes new memory, which may still hold earlier data of this process. It uses a temporary
+/// stream, so it waits for no other work.
 pub(super) fn clear(address: u64, size: u64) -> Result<(), StorageError> {
     let mut stream = ptr::null_mut();
     // SAFETY: the memory is new and has that size, and the stream is ours until it is destroyed.
@@ -35,7 +36,7 @@ pub(super) fn clear(address: u64, size: u64) -> Result<(), StorageError> {
 }
 
 impl CudaStorage {
-    /// Zeroes a new frame, through addresses of its own.
+    /// Zeroes a new frame, by mapping it into a temporary address range.
     pub(super) fn clear_frame(&self, frame: &CudaPage, size: u64) -> Result<(), StorageError> {
         let range = self.reserve_range(MemoryKind::DEFAULT, size)?;
         let cleared = self.map(&range, 0, &[frame]).and_then(|()| {
@@ -46,7 +47,7 @@ impl CudaStorage {
         cleared
     }
 
-    /// Releases a new page if the rest of its making has failed.
+    /// Returns a new page if `outcome` is `Ok`. Otherwise releases the page, and returns the error.
     pub(super) fn unless_failed(
         &self,
         page: CudaPage,

@@ -1,7 +1,8 @@
 //! Graph captures that callers begin on raw streams, without telling the pool.
 //!
-//! A capture is noticed at the first call on one of its streams, is seen to have ended at a later
-//! call, and keeps its memory until the driver reports that its graph is gone.
+//! The pool notices a capture at the first call that involves one of its streams, and finds at a
+//! later call that the capture has ended. It keeps the capture's memory until the driver reports
+//! that the graph has been destroyed.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -17,7 +18,7 @@ use crate::raw_error::{RawError, Result};
 use crate::storage::CudaStorage;
 use crate::sync::lock;
 
-/// Finished graphs are checked once in this many allocations, and whenever it matters.
+/// An `update` looks for destroyed graphs once in this many calls, or whenever it is `thorough`.
 const CHECK_EVERY: u32 = 64;
 
 struct Open {
@@ -28,11 +29,12 @@ struct Open {
     _known: KnownCapture,
 }
 
-/// What keeps a graph's memory.
+/// What decides how long a graph's memory is kept: until the graph has been destroyed, and all its
+/// groups have been released.
 struct Life {
     destroyed: Arc<AtomicBool>,
     groups: Vec<u64>,
-    /// The pool that it shares, with the caller's number for that.
+    /// The graph pool that the graph shares, and the caller's number for that pool.
     pool: Option<(u64, GraphPool)>,
 }
 
@@ -40,8 +42,8 @@ struct Life {
 struct State {
     open: Vec<Open>,
     finished: Vec<(Life, GraphMemory<CudaStorage>)>,
-    /// The groups that are not released. An open one has a capture of no stream, which keeps the
-    /// manager from touching fences.
+    /// The groups that have not been released. An open group holds a capture with no streams, which
+    /// stops the manager from touching fences while the group's captures may be in progress.
     groups: BTreeMap<u64, Option<(Capture<CudaStorage>, KnownCapture)>>,
     last_group: u64,
     calls: u32,
@@ -91,8 +93,8 @@ impl fmt::Debug for NoticedCaptures {
 }
 
 impl NoticedCaptures {
-    /// Says that a registered stream is in a capture and, with a `pool`, that the capture shares that
-    /// from now on.
+    /// Records that a registered stream is in a capture. If `pool` is given, the capture shares
+    /// that graph pool from now on.
     ///
     /// # Safety
     ///
@@ -112,7 +114,8 @@ impl NoticedCaptures {
         if !at.is_some_and(suits) {
             // SAFETY: the caller's promise is the same.
             let mut new = unsafe { state.open_capture(memory, seen, pool) }?;
-            // What the capture has so far stays its own, as if that were a graph by itself.
+            // The capture is changing pools. What it has reserved so far stays out of the new pool,
+            // and is kept as if it belonged to a separate graph.
             if let Some(old) = at.map(|at| state.open.remove(at)) {
                 state.finished.push((old.life, old.capture.finish()));
                 new.streams = old.streams;
@@ -130,8 +133,9 @@ impl NoticedCaptures {
         Ok(())
     }
 
-    /// Ends the captures that are over, and frees the memory of the graphs that have been destroyed. Unless it is
-    /// `thorough`, it looks for those graphs only now and then. Returns true if it freed any.
+    /// Ends the captures that are over, and frees the memory of the graphs that have been
+    /// destroyed. Unless `thorough` is set, it looks for destroyed graphs only once in
+    /// `CHECK_EVERY` calls. Returns true if it freed any graph's memory.
     pub(crate) fn update<V: Send + Sync + 'static>(
         &self,
         streams: &Streams<V>,
@@ -162,7 +166,8 @@ impl NoticedCaptures {
     pub(crate) fn begin_group(&self, memory: &MemoryManagement<CudaStorage>) -> Result<u64> {
         let state = &mut *lock(&self.state);
         state.last_group += 1;
-        // No capture has begun yet, so the manager may first learn what the device has finished.
+        // No driver capture has begun yet, so the manager may still poll its fences. That is why
+        // `begin_capture` comes before `note_capture`.
         let open = (memory.begin_capture(&[])?, memory.storage().note_capture());
         state.groups.insert(state.last_group, Some(open));
         Ok(state.last_group)

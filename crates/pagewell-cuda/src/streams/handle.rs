@@ -1,5 +1,5 @@
-//! Asks the driver about raw streams. cudarc has these calls, if at all, under another name in each
-//! CUDA version, so they are looked up here.
+//! Asks the driver about raw streams. cudarc lacks these functions, or names them differently in
+//! each CUDA version, so they are looked up in the driver's library.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -74,8 +74,8 @@ pub(crate) unsafe fn unique_id(stream: RawStream) -> Option<u64> {
         .then_some(id)
 }
 
-/// Whether a fence over the storage's context covers `stream`: that is so for its own streams, and for
-/// those of the green contexts on its device.
+/// Whether a fence over the storage's context covers `stream`. It covers the context's own streams,
+/// and the streams of green contexts on the same device.
 ///
 /// # Safety
 ///
