@@ -1,6 +1,6 @@
 //! The driver's functions that this crate defines. The linker gives cudarc these in place of the driver's.
 //!
-//! Each has the driver's contract, which is what its caller promises.
+//! Each function has the same contract as the driver's, so its caller makes the same promises.
 
 use std::cell::Cell;
 use std::ptr;
@@ -14,7 +14,8 @@ use crate::pools;
 static INSTALLED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    /// Set while `install` looks for where cudarc's calls go. The hook that gets the call clears it.
+    /// Set while `install` tests whether cudarc's calls reach these hooks. The hook clears it when
+    /// the test call arrives.
     static PROBING: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -25,7 +26,7 @@ pub(crate) fn install() -> Result<(), &'static str> {
         "the program does not link the CUDA driver dynamically; turn on cudarc's feature `dynamic-linking`, as candle's `cuda` does",
     )?;
     PROBING.set(true);
-    // SAFETY: the pointer is to a local, and a request for nothing makes nothing.
+    // SAFETY: the pointer is to a local, and a request for zero bytes allocates nothing.
     let _ = unsafe { sys::cuMemAllocAsync(&mut 0, 0, ptr::null_mut()) };
     if PROBING.replace(false) {
         return Err(
@@ -68,7 +69,8 @@ unsafe extern "C" fn cuMemFreeAsync(address: CUdeviceptr, stream: CUstream) -> C
     }
 }
 
-/// The driver lets this free what `cuMemAllocAsync` gave, once all work on it is done.
+/// This is hooked because the driver lets `cuMemFree` free memory from `cuMemAllocAsync`, once all
+/// work on that memory is done.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemFree_v2(address: CUdeviceptr) -> CUresult {
     // SAFETY: see the module.

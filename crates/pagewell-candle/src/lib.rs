@@ -10,7 +10,7 @@
 //! needs Linux. `PAGEWELL_PRESET`, `PAGEWELL_CONFIG` and `PAGEWELL_RECORD` configure each device.
 //! The memory comes from the same pool as that of [`pagewell_cuda::CudaPool::shared`].
 //!
-//! These stay with the driver, which also gets their frees:
+//! The driver still serves and frees these allocations:
 //!
 //! - what was allocated before [`install`];
 //! - what is allocated while the per-thread stream is being captured;

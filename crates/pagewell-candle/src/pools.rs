@@ -1,4 +1,4 @@
-//! Finds the pool for a call, and keeps that pool told of the streams that come and go.
+//! Finds the pool for a call, and tells that pool when streams are created and destroyed.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -19,18 +19,20 @@ struct Stream {
     context: Context,
     /// The pool that it is registered with.
     pool: Option<&'static RawPool>,
-    /// The program has destroyed it, but its pool could not yet let go of it.
+    /// The program has destroyed the stream, but its pool could not retire it yet, so the driver's
+    /// stream still exists.
     doomed: bool,
 }
 
 struct Table {
-    /// `None` for a context that is not a primary one.
+    /// The pool of each context that has been seen, or `None` if the context is not a primary one.
     pools: Vec<(Context, Option<&'static RawPool>)>,
-    /// The streams whose end this crate will see.
+    /// The streams that were created through the hooks, and whose destruction the hooks will see.
     streams: BTreeMap<usize, Stream>,
 }
 
-/// It is never held while a pool may free a page, since that call comes back here.
+/// Never hold this lock while a pool may free a page. The pool would call `cuMemFree`, whose hook
+/// takes the lock again.
 static TABLE: RwLock<Table> = RwLock::new(Table { pools: Vec::new(), streams: BTreeMap::new() });
 
 fn read() -> RwLockReadGuard<'static, Table> {
@@ -48,7 +50,8 @@ fn current_context() -> Context {
     context.addr()
 }
 
-/// The driver's code has no room for the explanation, so that is printed.
+/// Converts an error to a `CUresult`. A result code cannot carry the explanation, so this prints
+/// it.
 fn report(error: RawError) -> CUresult {
     let _ = writeln!(std::io::stderr(), "pagewell: {error}");
     match error {
@@ -59,7 +62,8 @@ fn report(error: RawError) -> CUresult {
     }
 }
 
-/// The pool of a context, which is opened if that is the current one.
+/// The pool of a context. If the context has not been seen before, its pool is opened only if the
+/// context is current.
 fn pool_of(context: Context) -> Result<Option<&'static RawPool>, RawError> {
     if let Some(&(_, pool)) = read().pools.iter().find(|(known, _)| *known == context) {
         return Ok(pool);
@@ -76,7 +80,8 @@ fn pool_of(context: Context) -> Result<Option<&'static RawPool>, RawError> {
     Ok(pool)
 }
 
-/// The pool that can order memory on a stream, if there is one. The stream is registered with it.
+/// Returns the pool that can serve allocations on `stream`, if there is one, and registers the
+/// stream with that pool.
 ///
 /// # Safety
 ///
@@ -94,7 +99,7 @@ unsafe fn pool_for(stream: CUstream) -> Result<Option<&'static RawPool>, RawErro
     // SAFETY: `remove_stream` retires it before it is destroyed.
     unsafe { pool.register(raw(stream)) }?;
     let before = write().streams.get_mut(&stream.addr()).and_then(|known| known.pool.replace(pool));
-    // Another thread has registered it too.
+    // If another thread registered the stream meanwhile, undo the extra registration.
     before.map_or(Ok(()), |pool| pool.retire(raw(stream))).map(|()| Some(pool))
 }
 
@@ -113,13 +118,15 @@ pub(crate) unsafe fn allocate(size: u64, stream: CUstream) -> Option<Result<u64,
         pool_for(stream).transpose()?.and_then(|pool| pool.alloc(Request::new(size), raw(stream)))
     };
     match served {
-        // The per-thread stream is being captured, or the pool has all the streams that it can have.
+        // Leave the request to the driver: the per-thread stream is being captured, or the pool has
+        // reached its maximum number of streams.
         Err(RawError::Manager(Error::InvalidState(_))) => None,
         served => Some(served.map_err(report)),
     }
 }
 
-/// Frees an allocation after the work of its own stream and of `stream`. `None` if it is the driver's.
+/// Frees an allocation after the work of its own stream and of `stream`. Returns `None` if the
+/// allocation is the driver's.
 ///
 /// # Safety
 ///
@@ -129,7 +136,7 @@ pub(crate) unsafe fn free(address: u64, stream: CUstream) -> Option<CUresult> {
         read().pools.iter().filter_map(|(_, pool)| *pool).find(|pool| pool.contains(address))?;
     // SAFETY: the caller's promise is the same.
     let ordered = unsafe {
-        // A thread with no context can have no work but on the owner's built-in streams.
+        // A thread with no current context can have work only on the owner's built-in streams.
         let no_context = stream.addr() <= BUILT_IN && current_context() == 0;
         if no_context
             || pool_for(stream).is_ok_and(|pool| pool.is_some_and(|pool| ptr::eq(pool, owner)))
@@ -153,8 +160,8 @@ pub(crate) fn add_stream(stream: CUstream) {
     write().streams.insert(stream.expose_provenance(), new);
 }
 
-/// Destroys a stream once its pool has let go of it. That cannot be done during a graph capture, and
-/// is then left to a later call.
+/// Retires a stream from its pool, and then destroys it. A stream cannot be retired during a graph
+/// capture, so it is then left for a later call to destroy.
 pub(crate) fn remove_stream(stream: CUstream, destroy: impl Fn(CUstream) -> CUresult) -> CUresult {
     let mut table = write();
     let Some(known) = table.streams.get_mut(&stream.addr()) else { return destroy(stream) };

@@ -84,7 +84,8 @@ pub(crate) fn barrier(body: impl FnOnce() -> Result<()>) -> Status {
             )
         }
     };
-    // A thread that is ending has no place for the message.
+    // A thread that is exiting may have lost its thread-locals already. The message is then
+    // dropped.
     let _ = LAST_ERROR.try_with(|error| {
         error.replace(CString::new(message.replace('\0', "\\0")).unwrap_or_default())
     });

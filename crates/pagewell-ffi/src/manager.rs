@@ -14,15 +14,15 @@ use crate::sync::lock;
 
 /// A memory manager.
 pub struct Manager {
-    /// What keeps allocations for other processes, by number.
+    /// The shares that keep allocations alive for other processes, by share number.
     #[cfg(unix)]
     pub(crate) shares: Mutex<BTreeMap<u64, Box<dyn Send>>>,
     pub(crate) backend: Backend,
-    /// By [`LimitOf`].
+    /// The limit that each party has set, indexed by [`LimitOf`].
     limits: Mutex<[Option<u64>; 3]>,
 }
 
-/// Who has set a limit. Each keeps its own, and the tightest holds.
+/// The party that has set a limit. Each party's limit is stored separately, and the lowest applies.
 #[derive(Clone, Copy)]
 #[repr(u32)]
 #[expect(dead_code, reason = "the Python package names two of them by number")]
@@ -54,7 +54,8 @@ impl Deref for Cuda {
     }
 }
 
-/// Evaluates an expression with the `MemoryManagement` of either backend, brought up to date.
+/// Evaluates an expression with the `MemoryManagement` of either backend. A CUDA manager is first
+/// told which captures and graphs have ended.
 macro_rules! with_memory {
     ($manager:expr, $memory:ident => $body:expr) => {
         match &$manager.backend {

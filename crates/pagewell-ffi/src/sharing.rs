@@ -1,4 +1,4 @@
-//! Allocations that cross between processes, on a socket that stays the caller's.
+//! Shares allocations between processes, over a socket that the caller continues to own.
 
 use std::mem::ManuallyDrop;
 use std::os::fd::FromRawFd;

@@ -1,5 +1,5 @@
-//! What only PyTorch's adapter calls. It ships with this library, so these are in no public header.
-//! `adapter/library.h` declares them.
+//! The functions that only PyTorch's adapter calls. The adapter ships with this library, so they
+//! are in no public header. `adapter/library.h` declares them.
 
 use std::collections::HashSet;
 use std::ffi::c_void;
@@ -13,7 +13,8 @@ use crate::sharing;
 /// PyTorch calls a request of up to this many bytes small.
 const SMALL: u64 = 1 << 20;
 
-/// Like `pagewell_share`, for any allocation. PyTorch's allocator shows a tensor's neighbours too.
+/// Like `pagewell_share`, but accepts any allocation. That exposes the allocation's neighbours to
+/// the other process, as PyTorch's own allocator does.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pagewell_internal_share(
     manager: *mut Manager,
@@ -43,7 +44,8 @@ unsafe extern "C" fn pagewell_internal_register_permanently(
     }
 }
 
-/// The adapter's record of the allocation at `pointer`, or null. With a `replacement`, that takes its place.
+/// Returns the adapter's record of the allocation at `pointer`, or null. If `replacement` is given,
+/// it becomes the new record.
 #[unsafe(no_mangle)]
 extern "C" fn pagewell_internal_record(
     manager: &Manager,
@@ -57,13 +59,15 @@ extern "C" fn pagewell_internal_record(
     ptr::with_exposed_provenance_mut(tag.unwrap_or(0))
 }
 
-/// Whether the graphs of a capture group are known to be gone. One that allocated nothing never is.
+/// Whether the graphs of a capture group are known to have been destroyed. It is never true of a
+/// group that allocated nothing, because the pool has not seen its graphs.
 #[unsafe(no_mangle)]
 extern "C" fn pagewell_internal_graphs_are_destroyed(manager: &Manager, group: u64) -> bool {
     manager.as_cuda().is_some_and(|cuda| cuda.are_destroyed(group))
 }
 
-/// If an address lies in a plain page, which legacy IPC would send whole, stores that page's start and size.
+/// If the address in `base` lies in a plain page, stores that page's start in `base` and its size
+/// in `size`. Legacy IPC sends such a page whole.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pagewell_internal_plain_page(
     manager: *mut Manager,
@@ -91,7 +95,7 @@ struct PoolFigures {
 #[repr(C)]
 #[derive(Default)]
 struct Figures {
-    /// All pools, those of small requests, and the rest.
+    /// The figures of all pools together, of the pools for small requests, and of the other pools.
     pools: [PoolFigures; 3],
     pages_created: u64,
     pages_released: u64,
@@ -130,8 +134,8 @@ enum State {
     Pending,
 }
 
-/// Shows `visit` all reserved memory, in no order. A live allocation is shown at its own address, even if
-/// that is in a stitch.
+/// Calls `visit` on each range of reserved memory, in no particular order. A live allocation is
+/// reported at the address that its owner has, even if that address is in a stitch.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pagewell_internal_visit_ranges(
     manager: *mut Manager,

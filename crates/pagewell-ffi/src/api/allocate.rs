@@ -15,7 +15,7 @@ use crate::python::labels;
 
 const NO_GRAPHS: Error = Error::InvalidState("host memory has no graphs");
 
-/// Runs a call on a CUDA manager, and `on_host` on any other.
+/// Runs `on_cuda` if the manager is on CUDA, and otherwise `on_host`.
 ///
 /// # Safety
 ///
@@ -44,8 +44,8 @@ fn unless_null<T>(
 /// Allocates `size` bytes for work on `stream`. The memory never moves, and is aligned to 512 bytes on
 /// CUDA and 256 on the host. Even for a size of zero, the pointer is unique and not null.
 ///
-/// During a graph capture the stream must be registered. The memory is then untouched until the graph
-/// and its executables have been destroyed, even if it is freed before.
+/// During a graph capture the stream must be registered. The memory is then not reused until the
+/// graph and its executables have been destroyed, even if it is freed earlier.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_alloc(
     manager: *mut Manager,
@@ -125,8 +125,9 @@ pub unsafe extern "C" fn pagewell_owns(manager: *mut Manager, pointer: *mut c_vo
     owns.into()
 }
 
-/// Says that work on another stream uses an allocation, so that after its free it is not reused until
-/// that work is done. It orders nothing.
+/// Declares that work on another stream uses an allocation. After the allocation is freed, its
+/// memory is not reused until that work is done. This call does not make any stream wait for
+/// another.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_use_on_stream(
     manager: *mut Manager,
@@ -143,22 +144,24 @@ pub unsafe extern "C" fn pagewell_use_on_stream(
     }
 }
 
-/// Says that from now on, work on any stream may use an allocation with no call to
-/// `pagewell_use_on_stream`, as programs for PyTorch's and CuPy's allocators do. The stream that allocated
-/// the memory still reuses it at once. It goes anywhere else only after all the work that the device had
-/// at the free: see `pagewell_captures_are_announced`.
+/// Declares that from now on, work on any stream may use an allocation with no call to
+/// `pagewell_use_on_stream`, as programs written for PyTorch's and CuPy's allocators do. The stream
+/// that allocated the memory still reuses it at once. The memory leaves that stream only after the
+/// device has finished all the work that was queued at the time of the free: see
+/// `pagewell_captures_are_announced`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_allow_undeclared_uses(manager: *mut Manager) -> Status {
     // SAFETY: see the module.
     unsafe { dispatch(manager, |_| Ok(()), RawPool::allow_undeclared_uses) }
 }
 
-/// Says, with other than zero, that every graph capture of this process lies within a capture group of its
-/// device. A process with no captures can say so too.
+/// With a nonzero argument, promises that every graph capture of this process lies within a capture
+/// group of its device. A process with no captures can promise that too.
 ///
-/// Only then does pagewell record events over a whole context, since one invalidates any capture in
-/// progress. Without them, memory that needs all the work of the device to be done is passed on only by a
-/// trim, or when memory runs out. `PAGEWELL_CONTEXT_EVENTS=0` in the environment overrules this call.
+/// An event on a whole context invalidates any capture in progress, so pagewell records such events
+/// only after this promise. Without them, memory that must wait for all the work of the device
+/// leaves its stream only in a trim, or when memory runs out. `PAGEWELL_CONTEXT_EVENTS=0` in the
+/// environment overrules this call.
 #[unsafe(no_mangle)]
 pub extern "C" fn pagewell_captures_are_announced(announced: i32) {
     pagewell_cuda::captures_are_announced(announced != 0);
@@ -180,8 +183,9 @@ pub unsafe extern "C" fn pagewell_register_stream(
     unsafe { dispatch(manager, |_| Ok(()), |cuda| cuda.register(raw(stream))) }
 }
 
-/// Ends a registration. After the last, the stream may be destroyed, and must get no more work on the
-/// allocations that it has used. It fails during a graph capture.
+/// Ends one registration of a stream. After the last one has ended, the stream may be destroyed,
+/// and must be given no more work on the allocations that it has used. It fails during a graph
+/// capture.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_retire_stream(
     manager: *mut Manager,
@@ -191,14 +195,15 @@ pub unsafe extern "C" fn pagewell_retire_stream(
     unsafe { dispatch(manager, |_| Ok(()), |cuda| cuda.retire(raw(stream))) }
 }
 
-/// Has the capture that a registered stream is in share its temporaries with the other graphs that are
-/// given the same number as `pool`. Call it once the capture has begun, before its first allocation.
-/// Capture the graphs on one stream, largest first. Together they then need only as much memory as the
-/// largest.
+/// Makes the capture in progress on a registered stream share its temporaries with the other graphs
+/// that are given the same `pool` number. Call it once the capture has begun, before its first
+/// allocation. Capture the graphs on one stream, largest first. Together they then need only as
+/// much memory as the largest.
 ///
-/// The caller promises that no two of them run at the same time. What one of them allocated, such as its
-/// output, may be overwritten whenever another runs. The exception is a chain: graphs that run in the
-/// order of their capture may pass results on, in allocations that have not been freed.
+/// The caller promises that no two graphs of a pool run at the same time. Memory that one graph
+/// allocated, such as its output, may be overwritten whenever another runs. The exception is a
+/// chain: graphs that run in the order of their capture may pass results on, in allocations that
+/// have not been freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_capture_into_pool(
     manager: *mut Manager,
@@ -216,9 +221,9 @@ pub unsafe extern "C" fn pagewell_capture_into_pool(
 }
 
 /// Announces graph captures, before they begin. Until `pagewell_end_capture_group`, the manager
-/// touches no fence and releases nothing; the memory of the captures that begin meanwhile is kept at
-/// least until `pagewell_release_capture_group`. It is needed where one graph reads what another freed,
-/// and after `pagewell_captures_are_announced`.
+/// touches no fence and releases nothing. The memory of the captures that begin meanwhile is kept
+/// at least until `pagewell_release_capture_group`. A group is needed where one graph reads memory
+/// that another freed, and around every capture after `pagewell_captures_are_announced`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_begin_capture_group(
     manager: *mut Manager,
@@ -239,7 +244,8 @@ pub unsafe extern "C" fn pagewell_end_capture_group(manager: *mut Manager, group
     unsafe { dispatch(manager, |_| Err(NO_GRAPHS.into()), |cuda| cuda.end_group(group, false)) }
 }
 
-/// Ends a group, and lets each of its graphs' memory go once that graph has been destroyed.
+/// Ends a group if it is still open, and releases it. The memory of each of its graphs is freed
+/// once that graph has been destroyed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_release_capture_group(
     manager: *mut Manager,

@@ -21,7 +21,7 @@ pub(super) unsafe fn with(
     barrier(|| body(manager.ok_or_else(|| Failure::argument("the manager is null"))?))
 }
 
-/// Stores a result, which is made only if there is somewhere to store it.
+/// Calls `make`, and stores its result in `out`. If `out` is null, it fails without calling `make`.
 ///
 /// # Safety
 ///

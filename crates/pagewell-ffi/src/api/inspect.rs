@@ -19,7 +19,7 @@ pub struct Usage {
     pub number_allocs: u64,
     /// Bytes that live allocations asked for.
     pub bytes_in_use: u64,
-    /// Bytes that they take beyond that.
+    /// Bytes that live allocations take beyond what they asked for.
     pub bytes_padding: u64,
     /// Bytes held from the device.
     pub bytes_reserved: u64,
@@ -35,7 +35,7 @@ pub struct Usage {
     pub peak_bytes_reserved: u64,
     /// Requests served from what the pool had.
     pub hits: u64,
-    /// Requests that needed more.
+    /// Requests that the pool could not serve from what it had.
     pub misses: u64,
     /// The limit, or `PAGEWELL_UNLIMITED`.
     pub limit: u64,
@@ -139,7 +139,7 @@ pub unsafe extern "C" fn pagewell_free_text(text: *mut c_char) {
     }
 }
 
-/// Starts every peak again from its present value.
+/// Resets every peak to its counter's current value.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_reset_peaks(manager: *mut Manager) -> Status {
     let reset = |manager: &Manager| {
@@ -192,7 +192,8 @@ pub unsafe extern "C" fn pagewell_parse_size(size: *const c_char, out: *mut u64)
     crate::failure::barrier(|| unsafe { store(out, || parse(text(size)?)) })
 }
 
-/// Records a CSV trace to the file at `path`, replacing what is there. It starts with what is live.
+/// Records a CSV trace to the file at `path`, replacing any existing file. The trace starts with
+/// the allocations that are already live.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_start_recording(
     manager: *mut Manager,

@@ -20,9 +20,9 @@ pub extern "C" fn pagewell_last_error() -> *const c_char {
     failure::last_error()
 }
 
-/// Makes a manager of host memory. `config` is TOML; with null, `PAGEWELL_CONFIG`, `PAGEWELL_PRESET`
-/// and `PAGEWELL_RECORD` apply. A forked child has its own copy of the memory, as with `malloc`, except
-/// for what is `shareable`. It must not call the manager.
+/// Makes a manager of host memory. `config` is TOML; with null, `PAGEWELL_CONFIG`,
+/// `PAGEWELL_PRESET` and `PAGEWELL_RECORD` apply. A forked child has its own copy of the memory, as
+/// with `malloc`, except for `shareable` allocations. The child must not call the manager.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_create_host(
     config: *const c_char,
@@ -53,7 +53,7 @@ pub unsafe extern "C" fn pagewell_create_cuda(
 /// on it may be running or follow. A shared manager is refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_destroy(manager: *mut Manager) -> Status {
-    // SAFETY: see the module. One that is not shared came from `Box::into_raw`.
+    // SAFETY: see the module. A manager that is not shared came from `Box::into_raw`.
     barrier(|| unsafe {
         match manager.as_ref().map(Manager::is_shared) {
             Some(true) => return Err(Failure::argument("a shared manager cannot be destroyed")),
@@ -82,7 +82,8 @@ pub unsafe extern "C" fn pagewell_shared(device: i32, out: *mut *mut Manager) ->
     })
 }
 
-/// Returns the lowest device from `from` on whose shared manager has been made, or -1.
+/// Returns the lowest device ordinal, at or above `from`, whose shared manager has been made, or
+/// -1.
 #[unsafe(no_mangle)]
 pub extern "C" fn pagewell_next_shared_device(from: i32) -> i32 {
     Manager::shared_devices().into_iter().find(|&device| device >= from).unwrap_or(-1)

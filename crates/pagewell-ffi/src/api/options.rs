@@ -1,4 +1,4 @@
-//! What C can say about an allocation, in a struct that can grow.
+//! The options of an allocation, in a C struct that later releases can extend.
 
 use std::ffi::c_char;
 use std::{mem, ptr, slice};
@@ -15,11 +15,13 @@ use crate::failure::{Failure, Result};
 pub struct Options {
     /// An alignment, which is a power of two.
     pub align: u64,
-    /// One for memory that outlives many steps, such as weights. It shares no page with the rest.
+    /// Set to 1 for memory that outlives many steps, such as weights. Such memory shares no page
+    /// with other allocations.
     pub persistent: u64,
     /// Names the allocation in errors, snapshots and traces.
     pub label: *const c_char,
-    /// One for memory that `pagewell_share` can send. It has pages of its own, and is never cached.
+    /// Set to 1 for memory that `pagewell_share` can send. Such memory has pages of its own, and is
+    /// never cached.
     pub shareable: u64,
 }
 

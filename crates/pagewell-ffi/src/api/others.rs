@@ -20,13 +20,13 @@ pub unsafe extern "C" fn pagewell_grant_peer_access(manager: *mut Manager, devic
     }
 }
 
-/// Sends an allocation to the process that calls `pagewell_open_shared` on the other end of `socket`, a
-/// connected Unix stream socket that blocks. It must have been made with the option `shareable`, so that
-/// the other process can reach nothing else.
+/// Sends an allocation to the process that calls `pagewell_open_shared` on the other end of
+/// `socket`, a connected Unix stream socket that blocks. The allocation must have been made with
+/// the option `shareable`, so that the other process can reach nothing else.
 ///
-/// It orders nothing: have that process wait for the allocation's stream before it touches the memory. The
-/// memory stays alive, in place and awake until `pagewell_end_share` is given the number that is stored in
-/// `out`, even if it is freed before.
+/// This call waits for no stream, so have the other process wait for the allocation's stream before
+/// it touches the memory. Even if the allocation is freed, its memory stays alive, in place and
+/// awake until `pagewell_end_share` is given the number that is stored in `out`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_share(
     manager: *mut Manager,

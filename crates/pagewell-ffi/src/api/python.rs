@@ -1,4 +1,5 @@
-//! What only the Python package calls. It ships with this library, so these are in no public header.
+//! The functions that only the Python package calls. The package ships with this library, so they
+//! are in no public header.
 //!
 //! None of them calls back into Python, where an exception from a signal's handler would be lost.
 
@@ -31,7 +32,8 @@ enum ConfigForm {
     Path,
 }
 
-/// Configures the shared pools. Each library that is installed calls it, and may repeat the first one's settings.
+/// Configures the shared pools. The `install` of both PyTorch and CuPy may call it, so a later call
+/// is accepted if it repeats the settings of the first.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pagewell_internal_configure(
     form: ConfigForm,
@@ -66,7 +68,8 @@ unsafe extern "C" fn pagewell_internal_configure(
     })
 }
 
-/// Labels the allocations with no options that are made in a `contextvars.Context`, until `key` is left.
+/// Gives `label` to the allocations that are made without options in a `contextvars.Context`, until
+/// `pagewell_internal_leave_label` is called with `key`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pagewell_internal_enter_label(
     key: usize,
@@ -88,7 +91,8 @@ extern "C" fn pagewell_internal_leave_label(key: usize) -> Status {
     })
 }
 
-/// Like `pagewell_sleep`, and keeps every allocation that has none of these labels.
+/// Like `pagewell_sleep`, and keeps the contents of every allocation whose label is not in
+/// `discard`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pagewell_internal_sleep(
     manager: *mut Manager,
@@ -124,15 +128,18 @@ unsafe extern "C" fn pagewell_internal_open_to_all_peers(manager: *mut Manager) 
     unsafe { with(manager, |manager| manager.as_cuda().map_or(Ok(()), open)) }
 }
 
-/// CuPy's share of one device's manager. The package keeps it for good, and passes it as the `param` of
-/// CuPy's `CFunctionAllocatorMemory`. CuPy holds the interpreter's lock when it calls the two functions below.
+/// Counts CuPy's use of one device's manager. The package never frees an account, and passes it as
+/// the `param` of CuPy's `CFunctionAllocatorMemory`. CuPy holds the GIL when it calls the two
+/// functions below.
 #[repr(C)]
 struct CuPyAccount {
     manager: *mut Manager,
     live_bytes: AtomicU64,
 }
 
-/// Counts an allocation. The package has made it, so that it can raise if that fails, and sets the pointer.
+/// The allocation function that CuPy calls, which only counts the bytes and returns null. The
+/// package allocates the memory itself beforehand, so that a failure can raise an exception, and
+/// sets the pointer afterwards.
 #[unsafe(no_mangle)]
 extern "C" fn pagewell_internal_cupy_count(
     account: &CuPyAccount,
@@ -154,7 +161,7 @@ unsafe extern "C" fn pagewell_internal_cupy_free(
         account.live_bytes.fetch_sub(size, Ordering::Relaxed);
         Ok(())
     };
-    // A release may wait for the device, which may be waiting for a callback in Python.
+    // Release the GIL: a free may wait for the device, which may be waiting for a Python callback.
     // SAFETY: see the module, and the account.
     INTERPRETER
         .get()

@@ -9,18 +9,19 @@ use super::arguments::with;
 use crate::failure::Status;
 use crate::manager::{Manager, with_memory};
 
-/// Returns other than zero if the bytes of an allocation with these options are to be kept during a sleep.
-/// `label` is null if it has none.
+/// Returns nonzero if the contents of an allocation with these options must be kept during a sleep.
+/// `label` is null if the allocation has no label.
 pub type Keep =
     Option<unsafe extern "C" fn(user: *mut c_void, persistent: u64, label: *const c_char) -> i32>;
 
-/// Waits for the device, and releases the memory behind all mapped pages. Pointers and graphs stay valid
-/// for `pagewell_wake`. Until then nothing may touch the memory, allocations can be freed, and a request
-/// gives `PAGEWELL_ASLEEP`. The usage's `bytes_reserved` is what has stayed on the device.
+/// Waits for the device, and releases the memory behind all mapped pages. Pointers and graphs can
+/// be used again after `pagewell_wake`. Until then nothing may touch the memory, allocations can be
+/// freed, and a request gives `PAGEWELL_ASLEEP`. The usage's `bytes_reserved` is what has stayed on
+/// the device.
 ///
-/// `keep` is called with `user` for each allocation, and chooses those whose bytes are copied to pinned
-/// host memory. With null, all are, and those of up to 1 MiB always are.
-/// That memory is kept for the next sleep, until `pagewell_trim`.
+/// `keep` is called with `user` for each allocation, and chooses the allocations whose contents are
+/// copied to pinned host memory. If `keep` is null, all allocations are copied. Allocations of up
+/// to 1 MiB are always copied. The pinned memory is kept for the next sleep, until `pagewell_trim`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagewell_sleep(
     manager: *mut Manager,

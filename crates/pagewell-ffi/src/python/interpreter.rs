@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::OnceLock;
 
-/// Functions of CPython's, and the layout that the package has found.
+/// Pointers to CPython's functions, and the layout of a thread's state. The package supplies both.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct Interpreter {
@@ -11,15 +11,15 @@ pub(crate) struct Interpreter {
     this_thread: unsafe extern "C" fn() -> *const usize,
     release_lock: unsafe extern "C" fn() -> *mut c_void,
     take_lock: unsafe extern "C" fn(*mut c_void),
-    /// The word of a thread's state that points to its `contextvars.Context`.
+    /// The index of the word in a thread's state that points to its `contextvars.Context`.
     context_word: usize,
 }
 
 pub(crate) static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
 
 impl Interpreter {
-    /// The address of the context that this thread runs in. Each asyncio task has its own. It needs no lock,
-    /// since only this thread changes it.
+    /// The address of the `contextvars.Context` that this thread runs in. Each asyncio task has its
+    /// own. Reading the pointer does not need the GIL, since only this thread changes it.
     pub(super) fn context(&self) -> Option<usize> {
         // SAFETY: the package vouches for the function and the word, and a thread's state outlives its calls.
         unsafe {

@@ -7,15 +7,15 @@ use super::interpreter::INTERPRETER;
 use crate::sync::lock;
 
 struct Label {
-    /// The address of the Python object that stands for this use of it.
+    /// The address of a Python object that identifies this `with` block.
     key: usize,
     context: usize,
     text: Arc<str>,
 }
 
-/// The innermost comes last.
+/// The labels that are in effect, with the innermost last.
 static ENTERED: Mutex<Vec<Label>> = Mutex::new(Vec::new());
-/// Their number, so that a program with none takes no lock.
+/// The length of `ENTERED`, so that a program with no labels takes no lock.
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
 fn change(labels: impl FnOnce(&mut Vec<Label>)) {
@@ -24,7 +24,8 @@ fn change(labels: impl FnOnce(&mut Vec<Label>)) {
     COUNT.store(entered.len(), Ordering::Relaxed);
 }
 
-/// The package keeps the context alive until `leave`, so that no other gets its address.
+/// Puts a label into effect. The package keeps the context alive until `leave`, so that no other
+/// context gets its address.
 pub(crate) fn enter(key: usize, context: usize, text: &str) {
     change(|entered| entered.push(Label { key, context, text: text.into() }));
 }
