@@ -32,7 +32,8 @@ const BUFFER: usize = 16 << 10;
 /// ```
 pub struct Recorder {
     rows: Mutex<String>,
-    /// Locked while the sink runs. Only `finish` waits for that; other calls leave their rows in `rows`.
+    /// Locked while the sink runs. Only `finish` blocks on this lock. Other calls that find it
+    /// taken leave their rows in `rows`.
     output: Mutex<Output>,
     /// A `step` or `trim` row waits to be written out.
     is_urgent: AtomicBool,
@@ -146,7 +147,8 @@ impl Recorder {
         }
     }
 
-    /// Writes out the last rows, and closes the sink. If a sink calls this, that is left to the drop.
+    /// Writes out the last rows, and closes the sink. A call from inside a sink does nothing, and
+    /// leaves that work to the recorder's drop.
     pub(crate) fn finish(&self) -> io::Result<()> {
         if IN_SINK.get() {
             return Ok(());
@@ -172,8 +174,8 @@ impl fmt::Debug for Recorder {
     }
 }
 
-/// A label as a CSV field. What a spreadsheet would run as a formula, or a reader would trim, gets
-/// an apostrophe in front, which the trace reader takes off again.
+/// A label as a CSV field. A label that a spreadsheet would run as a formula, or that a reader
+/// would trim, gets a leading apostrophe, which the trace reader removes.
 struct Field<'a>(&'a str);
 
 impl fmt::Display for Field<'_> {

@@ -31,7 +31,7 @@ impl ConfigError {
     }
 }
 
-/// The number of letters to add, drop or change.
+/// The edit distance: the number of letters to add, drop or change.
 fn distance(word: &[char], other: &str) -> usize {
     let mut row: Vec<usize> = (0..=word.len()).collect();
     for letter in other.chars() {

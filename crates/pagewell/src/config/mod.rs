@@ -106,10 +106,12 @@ impl MemoryConfiguration {
         self.set("limit", Value::Text(format!("{percent}%")))
     }
 
-    /// Keeps the footprint under `factor` times the recent live peak, and 64 MiB, as far as live
-    /// allocations allow, by waiting for the device. A pool's own `headroom` raises it for that pool.
+    /// Keeps the footprint under `factor` times the recent live peak, plus 64 MiB, as far as live
+    /// allocations allow, by waiting for the device. A pool's own `headroom` raises the ceiling for
+    /// that pool.
     ///
-    /// The default is 1.45. Without this call, `auto` on CUDA and virtual pools pass it rather than wait.
+    /// The default is 1.45. Without this call, `auto` on CUDA and virtual pools exceed the ceiling
+    /// rather than wait.
     pub fn ceiling(self, factor: f64) -> Self {
         self.set("ceiling", Value::Real(factor))
     }
@@ -136,7 +138,7 @@ impl MemoryConfiguration {
     }
 
     /// Gives timed cleanup a clock that never runs backwards, in place of the system's. Without
-    /// `std`, and in a browser, it needs one.
+    /// `std`, and in a browser, timed cleanup needs such a clock.
     pub fn clock(self, now: impl Fn() -> Duration + Send + Sync + 'static) -> Self {
         Self { clock: Some(Arc::new(now)), ..self }
     }
@@ -144,8 +146,9 @@ impl MemoryConfiguration {
     /// Makes `name` a type of pool. `make` is called for each stream, kind and lifetime, and once
     /// to check the keys.
     ///
-    /// Where a `[[pool]]` names it, it takes the place of a built-in type of the same name, so a type
-    /// that a later release adds changes no program. Presets always use the built-in types.
+    /// In a `[[pool]]` table, a registered type takes precedence over a built-in type of the same
+    /// name, so a type that a later release adds changes no program. Presets always use the
+    /// built-in types.
     pub fn register<P: MemoryPool>(
         mut self,
         name: &str,

@@ -13,8 +13,8 @@ use super::{ConfigError, PoolOptions};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Period {
-    /// Every 32,768 reserves at first, and less often each time that memory which a pass released
-    /// is needed again.
+    /// Every 32,768 reserves at first. The period grows whenever memory that a pass released turns
+    /// out to be needed again.
     #[default]
     Auto,
     /// Every so many reserves, over all pools and streams.

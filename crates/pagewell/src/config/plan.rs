@@ -12,8 +12,8 @@ use crate::request::Lifetime;
 use crate::storage::MemoryKind;
 
 const MAX_POOLS: usize = 64;
-/// The default ceiling. It leaves a little of one and a half times the live peak for what live
-/// allocations pin, which no eviction can release.
+/// The default ceiling. The aim is to stay within 1.5 times the live peak, and the difference is a
+/// margin for pages that live allocations pin, which no eviction can release.
 const CEILING: f64 = 1.45;
 
 #[derive(Debug)]
@@ -36,10 +36,11 @@ pub(crate) struct PoolPlan {
     pub(crate) headroom: Option<f64>,
     /// Infinite if there is none.
     pub(crate) ceiling: f64,
-    /// The preset `auto` chose it.
+    /// Whether the preset `auto` chose this pool.
     pub(crate) is_auto: bool,
-    /// A miss may make a stream or the host wait in order to hold less memory. If not, it waits only
-    /// once memory has been refused, and the ceiling bounds only the memory that it keeps to spare.
+    /// Whether a miss may make a stream or the host wait, in order to hold less memory. If not, a
+    /// miss waits only once memory has been refused, and the ceiling bounds only the spare memory
+    /// that the pool keeps.
     pub(crate) waits_to_save_memory: bool,
     /// Each of its pages is a mapped frame, where the storage can map.
     pub(crate) maps_pages: bool,
@@ -145,7 +146,7 @@ impl PoolPlan {
     }
 }
 
-/// Every request must have a pool, and every pool a request.
+/// Checks that every request is routed to some pool, and that every pool can receive a request.
 fn check_routes(pools: &[PoolPlan]) -> Result<(), ConfigError> {
     let covers = |wide: &PoolPlan, narrow: &PoolPlan| {
         (wide.kind.is_none() || wide.kind == narrow.kind)

@@ -80,7 +80,8 @@ impl PoolConfiguration {
         self.set("cleanup", period.to_value())
     }
 
-    /// Before this pool grows the footprint past `factor` times the live peak, free pages go back.
+    /// Makes this pool release free pages before it grows the footprint past `factor` times the
+    /// live peak.
     pub fn headroom(self, factor: f64) -> Self {
         self.set("headroom", Value::Real(factor))
     }

@@ -10,7 +10,8 @@ use super::options::same_word;
 use super::{ConfigError, PoolConfiguration};
 use crate::storage::{Limits, Sharing};
 
-/// With no cache to spare, a request reuses only a page that is at most half as large again.
+/// The `borrow` of a tight preset, which keeps no spare cache: a request reuses a page only if the
+/// page is at most this many times the request's size.
 const TIGHT_BORROW: f64 = 1.5;
 
 /// A ready-made strategy.
@@ -83,8 +84,9 @@ impl Preset {
         }
     }
 
-    /// Whether the preset keeps no cache beyond the live peak. A storage that has blocks of its own
-    /// holds more than is counted, and makes most pages without calling the driver.
+    /// Whether the preset keeps no cache beyond the live peak. That suits a storage that cuts pages
+    /// from blocks of its own: such a storage already holds more memory than is counted, and
+    /// creates most pages without calling the driver.
     pub(super) fn is_tight(self, limits: &Limits) -> bool {
         self == Self::Auto && self.resolve(limits) == Self::Exclusive && limits.block_size.is_some()
     }

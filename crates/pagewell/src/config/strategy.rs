@@ -165,7 +165,8 @@ impl Strategy {
     }
 
     /// How far past the live peak the pool may grow the footprint before free pages go back. A pool
-    /// that fits requests less closely needs more, or it would only trade memory for driver calls.
+    /// that fits requests less closely needs more headroom, or it would keep releasing pages only
+    /// to create them again.
     pub(crate) fn headroom(&self) -> f64 {
         match self {
             Self::Virtual { .. } => 1.0,
@@ -195,8 +196,9 @@ impl Strategy {
             }
             Self::Sliced { page_size } => {
                 let shared = page_size.or(limits.granularity).unwrap_or(SHARED_PAGE);
-                // Every request that would leave a gap in one of the storage's own blocks is sliced
-                // here instead, from pages of twice its size or more.
+                // If the storage cuts pages from blocks of its own, a small page would leave gaps
+                // in those blocks. So such requests are sliced here instead, from pages of at least
+                // twice the request's size.
                 AnyPool::Sliced(match limits.block_size.filter(|_| page_size.is_none()) {
                     Some(block) if up_to > block => {
                         SlicedPool::scaling(fit(block.saturating_mul(2)))

@@ -105,7 +105,7 @@ impl MemoryConfiguration {
 
 /// Reports the path and offset of every key, and of every table in a list.
 fn find_keys(table: &DeTable<'_>, path: &str, found: &mut dyn FnMut(String, usize)) {
-    // Keys that are longer or deeper than any valid one are blamed through their parents.
+    // No valid key is this long or deep. An error in such a key is reported at its parent's line.
     if path.len() > 100 {
         return;
     }

@@ -94,8 +94,9 @@ impl<'de> Deserialize<'de> for Value {
     }
 }
 
-/// One level of a `Value` in its derived form. Binary formats set no bound on nesting, so the type
-/// does: a configuration, its pools, a pool, its `cleanup`, and the period.
+/// One level of a `Value` in its derived form. Binary formats set no bound on nesting, so this type
+/// sets one. The five levels are a configuration, its list of pools, a pool, the pool's `cleanup`
+/// table, and the period.
 #[derive(Deserialize)]
 #[serde(rename = "Value")]
 enum Level<T> {

@@ -43,7 +43,7 @@ pub struct HostPage(Owned);
 #[derive(Debug)]
 enum Owned {
     Memory(HostResource),
-    /// A page for a sleep, which takes none of the capacity.
+    /// A page that holds saved contents during a sleep. It does not count against the capacity.
     Uncounted(HostResource),
     Frame(mapping::Frame),
 }
@@ -70,7 +70,8 @@ unsafe impl Send for Heap {}
 unsafe impl Sync for Heap {}
 
 impl Heap {
-    /// Aligns by hand, because the system allocator zeroes lazily only at its own alignment.
+    /// Allocates extra bytes and aligns within them, because the system allocator zeroes memory
+    /// lazily only for its default alignment.
     fn new(size: u64) -> Option<Self> {
         let layout =
             Layout::array::<u8>(usize::try_from(size).ok()?.checked_add(ALIGNMENT)?).ok()?;

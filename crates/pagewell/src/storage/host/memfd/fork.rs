@@ -1,7 +1,8 @@
 //! Gives a forked child its own copy of mapped memory, so that neither process sees the other's later writes.
 //!
-//! A frame can be mapped twice only if it is a shared mapping of a file, and the kernel does not copy those
-//! on write. So each file is copied just before a fork, and the child maps the copy in its place.
+//! A frame can be mapped twice only if it is a shared mapping of a file, and shared mappings are
+//! not copy-on-write. So each file is copied just before a fork, and the child maps the copy
+//! instead.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -36,7 +37,8 @@ pub(super) struct Mapping {
 #[derive(Debug)]
 struct Entry {
     file: File,
-    /// This process is a child that got no copy, so the file is still its parent's.
+    /// Whether this process is a forked child that got no copy of the file, which therefore still
+    /// belongs to its parent.
     is_parents: AtomicBool,
 }
 
@@ -87,7 +89,8 @@ impl Drop for PrivateFile {
     }
 }
 
-/// Notes the mapping that `map` makes. No fork comes between the two.
+/// Calls `map`, and records the mapping. The registry stays locked, so no fork can happen in
+/// between.
 pub(super) fn add_mapping(
     address: u64,
     mapping: Mapping,
@@ -127,15 +130,17 @@ extern "C" fn in_child() {
     let Ok(Some(Fork { registry, copies })) = FORK.try_with(RefCell::take) else { return };
     for (entry, copy) in registry.files.iter().zip(copies) {
         let descriptor = entry.file.as_raw_fd();
-        // rustix would need to borrow the descriptor mutably, and the file is shared.
+        // This uses libc, because rustix's `dup3` needs a mutable borrow of the file, which is
+        // shared.
         // SAFETY: both descriptors are ours, and the one that is replaced stays open.
         let replace =
             |copy: File| unsafe { libc::dup3(copy.as_raw_fd(), descriptor, libc::O_CLOEXEC) } >= 0;
         if entry.is_parents.load(Ordering::Relaxed) {
-            // Its mappings are private already, and the kernel has copied those.
+            // The file's mappings are already private, so the kernel copies them on write.
             continue;
         }
-        // With no copy, private mappings at least keep the child's writes from the parent.
+        // If the copy failed, map the file privately, so that at least the parent does not see the
+        // child's writes.
         let has_copy = copy.is_ok_and(replace);
         entry.is_parents.store(!has_copy, Ordering::Relaxed);
         let flags = MapFlags::FIXED | if has_copy { MapFlags::SHARED } else { MapFlags::PRIVATE };
@@ -144,7 +149,8 @@ extern "C" fn in_child() {
         {
             let (at, size) =
                 (ptr::with_exposed_provenance_mut(address as usize), mapping.size as usize);
-            // SAFETY: the addresses get the bytes that they had, and this is the child's only thread.
+            // SAFETY: the new mapping has the same contents as the old, and this is the child's
+            // only thread.
             let _ = unsafe { mmap(at, size, READ_WRITE, flags, &entry.file, mapping.position) };
         }
     }

@@ -100,7 +100,8 @@ impl Range {
         ptr::with_exposed_provenance_mut(self.start as usize)
     }
 
-    /// Puts part of a file, or with `None` nothing, behind `size` bytes at `offset`.
+    /// Maps part of a file over the `size` bytes at `offset`. With `None`, the addresses go back to
+    /// being only reserved.
     fn back(&self, offset: u64, size: u64, file: Option<(&File, u64)>) -> Result<(), StorageError> {
         if offset.checked_add(size).is_none_or(|end| end > self.size) {
             return Err(StorageError::Failed("the mapping does not lie within its range".into()));
@@ -169,7 +170,8 @@ impl Frames {
         if matches!(frame.place, Place::Imported(_)) { 0 } else { frame.size }
     }
 
-    /// Forgets a range's mappings. Returns the bytes that went back, which are none.
+    /// Forgets a range's mappings. Returns the bytes that went back to the system, which is always
+    /// zero.
     pub(super) fn forget(&mut self, range: &Range) -> u64 {
         self.mapped.retain(|at, _| !(range.start..range.start + range.size).contains(at));
         0
