@@ -30,7 +30,7 @@ from ._sleep import label, sleep, wake
 
 __version__: str = _version()
 
-# Without `torch` and `cupy`, so that a star import does not hide the real ones.
+# `torch` and `cupy` are left out, so that a star import does not hide the real modules.
 __all__ = [
     "Config",
     "ConfigError",

@@ -33,7 +33,7 @@ def _cuda_headers(site: Path) -> list[Path]:
 
 
 def _workspace_flags(torch: Path) -> list[str]:
-    """What `adapter/workspaces.h` needs, if this PyTorch shows cuBLAS's workspaces."""
+    """The flags for `adapter/workspaces.h`, if this PyTorch exposes cuBLAS's workspaces."""
     for header in sorted(torch.glob("include/ATen/cuda/*.h")):
         text = re.sub(r"//.*", "", header.read_text("utf-8"))
         if found := re.search(r"struct WorkspaceMapWithMutex \{([^{}]*)\};", text):
@@ -42,7 +42,7 @@ def _workspace_flags(torch: Path) -> list[str]:
 
 
 def command(torch: Path, new_abi: bool) -> list[str]:
-    """The compiler's command line for the PyTorch in a folder, but for the output."""
+    """The compiler's command line for the PyTorch in a folder, without the output path."""
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if (found := shutil.which(compiler[0])) is None:
         raise PagewellError(f"there is no C++ compiler {compiler[0]!r}; install one, or set CXX")
@@ -83,7 +83,7 @@ def build(torch: Path, version: str, new_abi: bool) -> Path:
 def _compile(arguments: list[str], library: Path) -> None:
     log, partial = library.with_name("failure.log"), library.with_name(f"{os.urandom(8).hex()}.so")
     line = os.fsencode(shlex.join(arguments) + "\n")
-    # The same command would only fail again, as slowly.
+    # Skip a command that has failed before: it would take as long, and fail again.
     if not (log.exists() and log.read_bytes().startswith(line)):
         done = subprocess.run(
             [*arguments, "-o", partial],

@@ -1,8 +1,9 @@
-"""Has the graph captures of this process announced to the library, before they begin.
+"""Announces the graph captures of this process to the library, before they begin.
 
 The library learns that freed memory is safe to move from an event over the whole context, and such
-an event invalidates any capture in progress. PyTorch tells the adapter of a capture, and CuPy is
-made to. Once a library is imported that does not, pagewell does without the event.
+an event invalidates any capture in progress. PyTorch tells the adapter of each capture, and CuPy's
+capture functions are wrapped here to do the same. Once a library that may capture without
+announcing it is imported, pagewell stops recording such events.
 """
 
 import functools

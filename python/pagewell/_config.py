@@ -1,4 +1,4 @@
-"""Hands what `install` is given to the library, which reads it and configures the shared pools."""
+"""Passes the configuration of `install` to the library, which applies it to the shared pools."""
 
 import enum
 import json

@@ -36,7 +36,10 @@ def _is_alone() -> bool:
 
 
 class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
-    """It stands in for `former`, whose arrays stay there, and which reads and keeps the limits."""
+    """Replaces CuPy's pool `former`.
+
+    `former` keeps the arrays that it has allocated, and still parses and stores CuPy's limits.
+    """
 
     def __init__(self, former: Any) -> None:
         super().__init__()
@@ -46,9 +49,10 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
     def _account(self, device: int) -> _Account:
         if device not in self._accounts:
             account = self._accounts.setdefault(device, _Account(manager(device)))
-            # Arrays are still freed while the interpreter clears its modules.
+            # Leak the account, because arrays are still freed while the interpreter clears its
+            # modules.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(account))
-            # CuPy enables peer access whenever it needs to, and tells nobody.
+            # CuPy enables peer access whenever it needs to, without telling the allocator.
             api.internal_open_to_all_peers(account.manager)
             self._apply_limit(account)
         return self._accounts[device]
@@ -68,7 +72,7 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
             try:
                 return _allocate(account, size, device, stream.ptr)
             except _errors.OutOfMemoryError:
-                # Reference cycles may be all that keeps some arrays.
+                # Some arrays may be kept alive only by reference cycles.
                 gc.collect()
                 self._former.free_all_blocks()
                 return _allocate(account, size, device, stream.ptr)
@@ -115,7 +119,7 @@ def _allocate(account: _Account, size: int, device: int, stream: int) -> Any:
     try:
         api.alloc(account.manager, size, stream, pointer)
     finally:
-        # Even if a signal's handler has raised, the memory gets the owner that frees it.
+        # Give the memory an owner that will free it, even if a signal handler has raised.
         if pointer.value:
             arguments = (size, ctypes.addressof(account), _COUNT, _FREE, device)
             memory = cupy.cuda.memory.CFunctionAllocatorMemory(*arguments)

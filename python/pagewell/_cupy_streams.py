@@ -1,4 +1,4 @@
-"""Keeps the library told of CuPy's streams."""
+"""Registers CuPy's streams with the library, and retires them once they are unused."""
 
 import contextlib
 import sys
@@ -13,7 +13,10 @@ _BUILT_IN = 2
 
 
 def _owns_its_handle(cupy: Any, stream: Any) -> bool:
-    """An `ExternalStream` or one `from_external` does not, so keeping it cannot keep that alive."""
+    """Whether keeping `stream` alive keeps its CUDA stream alive.
+
+    That is not so for an `ExternalStream`, or for a stream made by `from_external`.
+    """
     return type(stream) is cupy.cuda.Stream and getattr(stream, "_foreign_stream_ref", None) is None
 
 
@@ -38,7 +41,7 @@ class _Streams:
         alone = [object()]
         for key, kept in list(self._kept.items()):
             if sys.getrefcount(kept[0]) <= sys.getrefcount(alone[0]):
-                # During a graph capture it fails, and is tried again later.
+                # Retiring fails during a graph capture, and is tried again later.
                 with contextlib.suppress(PagewellError):
                     api.retire_stream(manager(key[0]), kept[0].ptr)
                     del self._kept[key]

@@ -1,7 +1,7 @@
 """Lets the library tell which thread or asyncio task allocates, without the interpreter's lock.
 
 Python has no call for that. Each task runs in a `contextvars.Context` of its own, and a thread's
-state points to the present one, so the library reads that pointer.
+state points to its current context, so the library reads that pointer.
 """
 
 import contextvars

@@ -11,7 +11,7 @@ from ._imports import after_import
 
 
 def _install_at_import(name: str, install: Callable[[], None]) -> None:
-    """It waits for the script's import, so that the script can set the library up first."""
+    """Defers `install` until the script imports the library, which the script may set up first."""
 
     def install_or_exit(_module: object) -> None:
         try:

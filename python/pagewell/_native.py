@@ -112,7 +112,7 @@ def encode(text: str) -> bytes:
 
 
 def read_text(function: Any, of: c_void_p) -> str:
-    """Calls a function that stores text, and frees that."""
+    """Calls a function that stores text, and returns a copy after freeing the original."""
     text = c_char_p()
     function(of, text)
     try:

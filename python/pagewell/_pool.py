@@ -71,7 +71,7 @@ def snapshot(device: int | None = None) -> dict[str, Any]:
 
 
 def reset_peaks(device: int | None = None) -> None:
-    """Starts every peak again from its present value."""
+    """Resets every peak to its counter's current value."""
     api.reset_peaks(manager_of(device))
 
 
@@ -112,7 +112,7 @@ def set_max_cached(cap: int | str | None, device: int | None = None) -> None:
 
 
 def start_recording(path: str | os.PathLike[str], device: int | None = None) -> None:
-    """Records a CSV trace to `path`, replacing what is there. It starts with what is live."""
+    """Records a CSV trace to `path`, replacing any file there. Live allocations come first."""
     api.start_recording(manager_of(device), encode(os.fspath(path)))
 
 

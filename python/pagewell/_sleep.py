@@ -12,9 +12,10 @@ from ._pool import check_served, manager_of
 
 @contextlib.contextmanager
 def label(name: str) -> Iterator[None]:
-    """Names what this thread or asyncio task allocates meanwhile, and nothing that another does.
+    """Labels the allocations that this thread or asyncio task makes inside the `with` block.
 
-    `sleep` goes by the name, and errors, snapshots and traces show it.
+    Other threads and tasks are not affected. `sleep` can discard allocations by label, and errors,
+    snapshots and traces show the label.
     """
     key, context = object(), present_context()
     try:

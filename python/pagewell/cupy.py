@@ -44,8 +44,8 @@ def _replace_default_pool(cupy: Any) -> Any:
 def record_stream(array: Any, stream: Any) -> None:
     """Says that `stream` uses an array that was made on another, as PyTorch's method does.
 
-    Not even the stream that made the array then reuses its memory, until the work that `stream` has
-    at the free is done.
+    Once the array is freed, no stream reuses its memory until `stream` has finished the work that
+    was queued on it at the free. That includes the stream that made the array.
     """
     memory = array.data.mem
     if memory.size > 0:

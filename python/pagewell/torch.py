@@ -16,7 +16,7 @@ from ._native import LIMIT_OF_CUPY, UNLIMITED, api, devices_in_use, manager
 
 __all__ = ["install"]
 
-# Child processes inherit it, and so do not repeat the warning.
+# The variable that records the warning. Child processes inherit it, and so do not warn again.
 _WARNED = "_PAGEWELL_WARNED"
 
 _installed: list[object] = []
@@ -77,7 +77,7 @@ def _replace_allocator(torch: Any) -> None:
             warnings.warn(f"{reason}. PyTorch keeps its own allocator", stacklevel=3)
         return
     _captures.note_announcing("torch")
-    # Until now, CuPy's limit could bound all that is reserved.
+    # CuPy's limit may have capped all reserved memory. Lift it, now that PyTorch shares the pool.
     for device in devices_in_use():
         api.internal_set_limit(manager(device), LIMIT_OF_CUPY, UNLIMITED)
     cuda = torch.cuda

@@ -1,6 +1,7 @@
 // PyTorch's `CUDAAllocator`, over pagewell. It is compiled against the PyTorch that is installed.
 //
-// `HAS_name` is defined for each method that the installed header has, and only some versions do.
+// The build defines `HAS_name` for each virtual method in the installed header, because some
+// methods exist only in some versions of PyTorch.
 
 #include <c10/util/env.h>
 
@@ -15,7 +16,8 @@ namespace {
 // Never destroyed, because tensors are still freed while the process exits.
 Tensors &tensors = *new Tensors;
 
-// `torch.compile` tells a tensor that it may free by its deleter, so both allocators' have this one.
+// `torch.compile` checks a tensor's deleter to decide whether it may free the tensor. So tensors
+// from both allocators get this same deleter.
 void release(void *pointer) { tensors.free(pointer, native_deleter); }
 
 c10::DataPtr with_our_deleter(c10::DataPtr owned) {
@@ -32,7 +34,7 @@ Device &current_device() {
 
 class Allocator final : public torch_api::CUDAAllocator {
  public:
-  // Some of PyTorch, and of what is built on it, turns features off under any other name.
+  // Parts of PyTorch, and libraries built on it, turn features off if the name is not "native".
   std::string name() override { return "native"; }
   bool initialized() override { return native->initialized(); }
 
@@ -79,7 +81,7 @@ class Allocator final : public torch_api::CUDAAllocator {
 
   void recordStream(const c10::DataPtr &owned, c10::cuda::CUDAStream stream) override {
     if (!owned.get() || tensors.use_on(owned.get(), stream) || owned.get_deleter() != &release) return;
-    // PyTorch's allocator heeds only a pointer that has its own deleter.
+    // PyTorch's allocator ignores a pointer that does not carry that allocator's deleter.
     c10::DataPtr lent(owned.get(), owned.get(), native_deleter, owned.device());
     auto disown = c10::make_scope_exit([&] { lent.release_context(); });
     native->recordStream(lent, stream);
@@ -263,7 +265,7 @@ class Allocator final : public torch_api::CUDAAllocator {
 
   cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device, size_t size,
                           cudaStream_t stream, bool are_peers) override {
-    // The driver cannot work out by itself how to copy mapped memory between devices that are no peers.
+    // `cudaMemcpyAsync` cannot copy mapped memory between devices that are not peers.
     if (are_peers || to_device == from_device) return cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream);
     return cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
   }

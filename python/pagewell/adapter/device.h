@@ -11,11 +11,12 @@ namespace pagewell {
 
 class Device {
  public:
-  // `books` guards the statistics, and the caller's own records, so that an allocation locks once for both.
+  // The mutex `books` guards both the statistics and the caller's own records, so that an
+  // allocation takes one lock for both.
   Device(DeviceIndex index, std::mutex &books) : index(index), manager(shared_manager(index)), pools(manager), books_(books) {}
 
-  // Registers a stream of PyTorch's own, which is never destroyed. Returns false for one that it only
-  // wraps, and for a default stream.
+  // Registers a stream that PyTorch created, since PyTorch never destroys those. Returns false for
+  // an external stream that PyTorch only wraps, and for a default stream.
   bool introduce(c10::cuda::CUDAStream stream) {
     cudaStream_t raw = stream.stream();
     if (!raw || stream.id() == reinterpret_cast<c10::StreamId>(raw)) return false;
@@ -26,8 +27,9 @@ class Device {
     return true;
   }
 
-  // Keeps an allocation from reuse until the present work of another device's stream is done. A stream of
-  // the adapter's own waits for that one, and stands in for it.
+  // Keeps an allocation from reuse until the work queued so far on another device's stream is done.
+  // The adapter makes a stream of its own wait for the foreign stream, and declares the use on its
+  // own stream instead.
   void hold_for(void *pointer, c10::cuda::CUDAStream foreign) {
     c10::cuda::CUDAGuard guard(foreign.device_index());
     cudaEvent_t event;
@@ -43,7 +45,7 @@ class Device {
     check(pagewell_use_on_stream(manager, pointer, stand_in_));
   }
 
-  // Frees an allocation once no graph is left.
+  // Defers the free of an allocation until a trim finds that no graph is left.
   void park(void *pointer) {
     std::lock_guard lock(mutex_);
     parked_.push_back(pointer);
@@ -67,7 +69,7 @@ class Device {
     return visit(statistics(std::lock_guard(books_)));
   }
 
-  // For a caller that has locked the books.
+  // The caller must hold `books_`.
   Statistics &statistics(const std::lock_guard<std::mutex> &) { return statistics_; }
 
   pagewell_internal_counts counts() const {
@@ -99,7 +101,8 @@ class Device {
     limit_pagewell();
   }
 
-  // Leaves PyTorch's allocator what pagewell does not hold of the fraction.
+  // Limits PyTorch's allocator to the bytes that the fraction allows, minus those that pagewell
+  // holds.
   void limit_native() {
     if (allowed_ == PAGEWELL_UNLIMITED) return;
     pagewell_usage usage = usage_of(manager);
@@ -118,7 +121,7 @@ class Device {
   const DeviceIndex index;
   pagewell_manager *const manager;
   Pools pools;
-  // PyTorch's allocator has served a request here.
+  // Whether PyTorch's allocator has served a request on this device.
   std::atomic<bool> uses_native = false;
 
  private:

@@ -37,7 +37,8 @@ class History {
     watched_ = true;
   }
 
-  // The caller's stack, if stacks are kept at `level`. It may take Python's lock, so hold no other.
+  // The caller's stack, if stacks are kept at `level`. This may take the GIL, so hold no other
+  // lock.
   Context gather(Level level) const {
     if (level_.load(std::memory_order_relaxed) < level) return nullptr;
     auto function = gather_.load();
@@ -53,7 +54,7 @@ class History {
     std::lock_guard lock(mutex_);
     for (const auto &tracker : trackers_) tracker(entry);
     if (!enabled_ || std::count(skipped_.begin(), skipped_.end(), action)) return;
-    // A snapshot has microseconds of the Unix epoch.
+    // Snapshots give times in microseconds since the Unix epoch.
     entry.time_.t_ = c10::getTime() / 1000;
     auto &entries = entries_[block.device];
     entries.push_back(std::move(entry));
@@ -73,7 +74,7 @@ class History {
   }
 
  private:
-  // A tracker may allocate.
+  // Recursive, because a tracker may allocate while the lock is held.
   std::recursive_mutex mutex_;
   std::atomic<bool> watched_ = false;
   std::atomic<Level> level_ = Level::NEVER;

@@ -1,8 +1,9 @@
 // Tensors that cross between processes.
 //
-// PyTorch passes only bytes, and mapped memory travels as file descriptors. So the bytes name a socket of
-// this process and a random key. A thread, started at the first tensor, answers that key with the memory.
-// The socket is in Linux's abstract namespace, and answers only processes of the same user.
+// PyTorch sends an IPC handle as plain bytes, but mapped memory must be sent as file descriptors.
+// So the handle holds the name of a socket of this process, and a random key. A thread, started
+// when the first tensor is shared, sends the memory to a client that presents the key. The socket
+// is in Linux's abstract namespace, and answers only processes of the same user.
 
 #pragma once
 
@@ -39,7 +40,8 @@ class Ipc {
     return handle.size() == kNameBytes + kKeyBytes && handle.starts_with(kPrefix);
   }
 
-  // The handle of a live allocation. It is the same each time, since PyTorch caches by it.
+  // The IPC handle of a live allocation. It is the same on each call, because PyTorch uses it as a
+  // cache key.
   std::string offer(pagewell_manager *manager, void *pointer) {
     std::lock_guard lock(mutex_);
     if (name_.empty()) listen();
@@ -48,7 +50,8 @@ class Ipc {
     return name_ + key;
   }
 
-  // PyTorch frees a tensor that was sent only once every receiver has let go of it.
+  // Ends the shares of an allocation. That is safe at its free, because PyTorch frees a tensor that
+  // was sent only once every receiver has released it.
   void withdraw(void *pointer) {
     std::lock_guard lock(mutex_);
     Offer offer = std::move(offers_.extract(keys_.extract(pointer).mapped()).mapped());
@@ -136,7 +139,8 @@ class Ipc {
   }
 
   void close(pagewell_manager *manager, DeviceIndex device, const std::string &handle) noexcept {
-    // Any stream may have used the memory, and the sender is about to be told that it is free.
+    // Wait for the device: any stream may have used the memory, and the sender is about to be told
+    // that the memory is free.
     int before = device;
     if (cudaGetDevice(&before) == cudaSuccess && cudaSetDevice(device) == cudaSuccess) {
       cudaDeviceSynchronize();
@@ -155,7 +159,7 @@ class Ipc {
   std::map<void *, std::string> keys_;
 
   std::mutex opening_;
-  // What this process has open, with the number of its users, by handle.
+  // The allocations that this process has open, each with its number of users, by handle.
   std::map<std::string, std::pair<void *, int>> opened_;
 };
 

@@ -45,9 +45,9 @@ using c10::DeviceIndex;
 using c10::MempoolId_t;
 using Context = std::shared_ptr<c10::GatheredContext>;
 
-// PyTorch's own allocator, which keeps `MemPool` and the graphs of `torch.compile`.
+// PyTorch's own allocator, which still serves `MemPool` and the graphs of `torch.compile`.
 inline torch_api::CUDAAllocator *native = nullptr;
-// It frees a block of that allocator. Unlike `raw_delete`, it does so even while caching is turned off.
+// Frees a block of PyTorch's allocator. Unlike `raw_delete`, it works even while caching is off.
 inline c10::DeleterFnPtr native_deleter = nullptr;
 
 constexpr size_t kAlignment = 512;
@@ -59,7 +59,7 @@ inline void check(pagewell_status status) {
   TORCH_CHECK(status == PAGEWELL_OK, "pagewell: ", pagewell_last_error());
 }
 
-// For what is called from destructors.
+// Like `check`, but prints the error instead of throwing, for use in destructors.
 inline void warn(pagewell_status status) noexcept {
   if (status != PAGEWELL_OK) std::fprintf(stderr, "pagewell: %s\n", pagewell_last_error());
 }
@@ -79,7 +79,8 @@ struct Block {
   Context context;
   // Another process has been given a handle for it.
   bool shared = false;
-  // A captured stream that pagewell cannot follow uses it, so it must outlive the graph.
+  // A captured stream that pagewell cannot track uses the block, so the block must outlive the
+  // graph.
   bool outlives_graphs = false;
   // It was a workspace of cuBLAS at the end of a capture.
   bool is_workspace = false;

@@ -1,8 +1,10 @@
 // PyTorch's private pools on one device, and which allocator serves each.
 //
-// PyTorch opens a *bracket* on a pool, with a filter that picks the streams whose requests go there. A
-// pool that only graph captures use is one of pagewell's graph pools. Any other stays with PyTorch's
-// allocator, whose blocks `torch.compile` saves and restores. That allocator is told of every bracket.
+// A *bracket* is the span from `beginAllocateToPool` to `endAllocateToPool`. It has a filter that
+// picks the streams whose requests go to the pool. A pool that only graph captures use becomes one
+// of pagewell's graph pools. Any other pool stays with PyTorch's allocator, because `torch.compile`
+// saves and restores that allocator's blocks. PyTorch's allocator is told of every bracket either
+// way.
 
 #pragma once
 
@@ -23,17 +25,17 @@ class Pools {
   struct Bracket {
     MempoolId_t id;
     std::function<bool(cudaStream_t)> filter;
-    // pagewell's capture group, or zero if the bracket is for no capture.
+    // pagewell's capture group, or zero if the bracket is not for a capture.
     uint64_t group;
   };
 
   struct Pool {
     int uses = 0;
-    // pagewell's number for it, from its first allocation there.
+    // The pool's number in pagewell, or zero until its first request is routed there.
     uint64_t number = 0;
     bool is_native = false;
     bool serves_others = false;
-    // They keep the graphs' memory until the pool's last use ends.
+    // The capture groups that keep the graphs' memory until the pool's last use ends.
     std::vector<uint64_t> groups;
   };
 
@@ -49,7 +51,8 @@ class Pools {
   void begin(MempoolId_t id, std::function<bool(cudaStream_t)> filter, cudaStream_t current) {
     workspaces.free_unused();
     uint64_t group = 0;
-    // A graph's filter takes no stream until its capture has begun.
+    // A graph's filter accepts no stream until its capture has begun, so a filter that rejects the
+    // current stream marks the bracket as a capture.
     if (!filter(current)) check(pagewell_begin_capture_group(manager_, &group));
     std::lock_guard lock(mutex_);
     Pool &pool = pools_[id];
@@ -69,7 +72,8 @@ class Pools {
     if (group) warn(pagewell_end_capture_group(manager_, group));
     brackets_.erase(std::next(last).base());
     any_bracket_ = !brackets_.empty();
-    // `torch.compile` starts its pool with a graph that allocates nothing.
+    // A pool whose first bracket allocated nothing goes to PyTorch's allocator, because that is how
+    // `torch.compile` starts its pool.
     if (auto pool = pools_.find(id); pool != pools_.end()) pool->second.is_native |= !pool->second.number;
     return group;
   }
@@ -79,13 +83,15 @@ class Pools {
     auto pool = pools_.find(id);
     if (pool == pools_.end() || --pool->second.uses > 0) return;
     for (uint64_t group : pool->second.groups) warn(pagewell_release_capture_group(manager_, group));
-    // A capture that failed has not ended its bracket.
+    // A capture that failed leaves its bracket open, and that bracket's group has just been
+    // released.
     for (Bracket &bracket : brackets_) bracket.group = bracket.id == id ? 0 : bracket.group;
     for (uint64_t group : pool->second.groups) workspaces.forget(group);
     pools_.erase(pool);
   }
 
-  // Says who serves a request. If that is a graph pool, pagewell is told.
+  // Decides which allocator serves a request. If the request goes to a graph pool, this also puts
+  // the stream's capture into that pool.
   Route route(cudaStream_t stream) {
     if (!any_bracket_.load(std::memory_order_acquire)) return {};
     std::lock_guard lock(mutex_);
@@ -95,7 +101,8 @@ class Pools {
     if (found == pools_.end() || found->second.is_native) return {true, last->id};
     uint64_t &number = found->second.number;
     if (!number) number = ++last_number_;
-    // It refuses a stream that is not registered, and a capture that has failed.
+    // The call fails for an unregistered stream or a failed capture. PyTorch's allocator then
+    // serves.
     return {pagewell_capture_into_pool(manager_, stream, number) != PAGEWELL_OK, last->id};
   }
 
@@ -136,7 +143,7 @@ class Pools {
   std::vector<Bracket> brackets_;
   std::atomic<bool> any_bracket_ = false;
   std::map<MempoolId_t, Pool> pools_;
-  // Far from the numbers that a program would give the C library itself.
+  // Pool numbers start far above any that a program would itself pass to the C library.
   uint64_t last_number_ = uint64_t(1) << 63;
 };
 

@@ -12,7 +12,8 @@ class Statistics {
   using Stat = c10::CachingAllocator::Stat;
   using Field = c10::CachingAllocator::StatArray DeviceStats::*;
 
-  // These are counted at each call, so their peaks are those of the sum.
+  // These fields are updated at each allocation and free, so their peaks are the true peaks of both
+  // allocators together.
   static constexpr Field kCounted[] = {&DeviceStats::allocation, &DeviceStats::allocated_bytes,
                                        &DeviceStats::requested_bytes};
 
@@ -54,7 +55,7 @@ class Statistics {
       add_sampled(sum.segment[type], own_.segment[type], pool.pages, 0);
       add_sampled(sum.inactive_split_bytes[type], own_.inactive_split_bytes[type], pool.in_holes, 0);
     }
-    // PyTorch's allocator also counts the failures that a retry has mended.
+    // Replace PyTorch's count, which includes failures that a retry then recovered from.
     sum.num_ooms = failures_;
     sum.num_sync_all_streams += own_.num_sync_all_streams;
     sum.num_alloc_retries += now.reclaims - at_reset_.reclaims;
@@ -88,7 +89,8 @@ class Statistics {
     sum.peak = std::max({sum.peak, own.peak, sum.current});
   }
 
-  // For a figure that is known only when it is read. What came and went in between is missed.
+  // Adds a figure that is only sampled when the statistics are read. Memory that came and went
+  // between two reads is missed.
   static void add_sampled(Stat &sum, Stat &own, int64_t now, int64_t peak) {
     now >= own.current ? own.increase(now - own.current) : own.decrease(own.current - now);
     add_flows(sum, own);

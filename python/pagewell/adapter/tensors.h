@@ -1,4 +1,4 @@
-// The life of an allocation: who serves it, what happens when neither can, and its free.
+// The life of an allocation: which allocator serves it, what happens when both fail, and its free.
 
 #pragma once
 
@@ -96,7 +96,8 @@ class Tensors {
     return true;
   }
 
-  // Shows `visit` the block at `pointer`, under a lock. Returns false if there is none.
+  // Calls `visit` on the block at `pointer`, under the lock. Returns false if there is no such
+  // block.
   template <typename Visit>
   bool with_block(const void *pointer, Visit visit) {
     std::lock_guard lock(mutex_);
@@ -105,7 +106,7 @@ class Tensors {
     return block;
   }
 
-  // Shows `visit` a function that finds the block at an address, under a lock.
+  // Calls `visit`, under the lock, with a function that finds the block at an address.
   template <typename Visit>
   auto with_blocks(Visit visit) {
     std::lock_guard lock(mutex_);
@@ -134,7 +135,8 @@ class Tensors {
     return status == PAGEWELL_OUT_OF_MEMORY || status == PAGEWELL_TOO_LARGE;
   }
 
-  // The block at `pointer` on any device, which `replacement` replaces if it is given. The caller holds the lock.
+  // Finds the block at `pointer` on any device. If `replacement` is given, it takes the block's
+  // place. The caller holds the lock.
   Block *find(const void *pointer, void *const *replacement = nullptr) {
     for (auto &device : devices) {
       if (void *block = pagewell_internal_record(device->manager, pointer, replacement)) return static_cast<Block *>(block);
@@ -176,7 +178,7 @@ class Tensors {
   }
 
   void make_room_for_pagewell(Device &device) {
-    // One of these frees the tensors that other processes have finished with.
+    // One of these callbacks frees the shared tensors that other processes have finished with.
     auto *callbacks = c10::FreeCudaMemoryCallbacksRegistry();
     for (const auto &name : callbacks->Keys()) callbacks->Create(name)->Execute();
     if (!device.uses_native || device.pools.is_capturing()) return;

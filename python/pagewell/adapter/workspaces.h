@@ -1,7 +1,8 @@
 // The workspaces of cuBLAS, which PyTorch keeps for each stream, and which graphs use without saying so.
 //
-// From 2.12, destroying a graph frees those of its stream, although other graphs may still use them. On
-// PyTorch's allocator only that stream could get the memory; on pagewell any could.
+// From PyTorch 2.12, destroying a graph frees the workspaces of its stream, although other graphs
+// may still use them. PyTorch's allocator would give that memory only to the same stream, but
+// pagewell could give it to any stream.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -14,8 +15,8 @@
 
 #include "library.h"
 
-// The header that declares these includes those of four CUDA libraries, which may not be installed. So the
-// build copies the fields out of it.
+// The header that declares these also includes the headers of four CUDA libraries, which may not be
+// installed. So the build copies the struct's fields from that header into `WORKSPACE_FIELDS`.
 #ifdef WORKSPACE_FIELDS
 namespace at::cuda {
 struct WorkspaceMapWithMutex {
@@ -53,7 +54,7 @@ class Workspaces {
     users_[pointer].insert(group);
   }
 
-  // PyTorch has freed it.
+  // Notes that PyTorch has freed a workspace. Its memory is freed once no graph may use it.
   void free(void *pointer) {
     std::unique_lock lock(mutex_);
     freed_.insert(pointer);
@@ -61,7 +62,7 @@ class Workspaces {
     free_unused();
   }
 
-  // The graph's pool is gone.
+  // Notes that a graph's pool is gone, so the graph no longer keeps any workspace.
   void forget(uint64_t group) {
     std::unique_lock lock(mutex_);
     for (auto &[pointer, groups] : users_) groups.erase(group);
