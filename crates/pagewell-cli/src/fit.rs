@@ -1,4 +1,5 @@
-//! What fits: a trace on the device or under a limit, and a request on which the traced program ran out of memory.
+//! Answers what fits: whether a trace fits on the device, the least limit that it runs under, and
+//! whether pagewell serves a request on which the traced program ran out of memory.
 
 use std::io::{self, Write};
 
@@ -8,13 +9,15 @@ use pagewell_trace::{Replay, SimDevice, Trace};
 
 use crate::terminal::{percent, plain};
 
-/// If the trace's live peak is more than the device has, says so on standard error and returns that.
+/// If the trace's live peak exceeds the device's capacity, prints a warning on standard error and
+/// returns its text.
 pub fn warn_if_too_large(name: &str, trace: &Trace, limits: &Limits) -> io::Result<Option<String>> {
     let peak = trace.peak_live_bytes();
     let Some(capacity) = limits.capacity.filter(|&capacity| capacity < peak) else {
         return Ok(None);
     };
-    // Half the device leaves room for any strategy's waste.
+    // Suggest a scale that fills at most half the device, which leaves room for any strategy's
+    // waste.
     let divisor = (2 * u128::from(peak)).div_ceil(capacity.max(1).into()).next_power_of_two();
     let warning = format!(
         "the device is too small: it has {}, and the trace's own live peak is {}; try --scale 1/{divisor}",

@@ -49,7 +49,7 @@ fn main() -> ExitCode {
         Command::Convert(args) => convert::run(&args),
     };
     outcome.unwrap_or_else(|error| {
-        // A reader that has seen enough, such as `head`, is no failure.
+        // A broken pipe is not a failure: a reader such as `head` has just seen enough.
         if error
             .downcast_ref::<io::Error>()
             .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)

@@ -58,11 +58,11 @@ fn folder(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Writes beside `path` and renames, so that a failure leaves what was there.
+/// Writes a temporary file and renames it to `path`, so that a failure leaves the old file intact.
 fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
     let old = fs::metadata(path).ok();
     if old.as_ref().is_some_and(|old| !old.is_file()) {
-        // A pipe or a device.
+        // A pipe or a device cannot be replaced, so write to it directly.
         return write(&mut File::create(path)?);
     }
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.into());

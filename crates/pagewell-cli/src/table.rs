@@ -25,12 +25,12 @@ fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     (values.map(f64::ln).sum::<f64>() / count).exp()
 }
 
-/// The live peak over what the device really held, where it tells.
+/// The live peak divided by the peak that the device really held, if the device reports that.
 fn true_efficiency(outcome: &Outcome) -> Option<f64> {
     Some(outcome.peak_live_bytes as f64 / outcome.peak_held_bytes?.max(1) as f64)
 }
 
-/// The peak of what was served, beside the trace's own if requests failed.
+/// The live peak of the requests that were served, and also the trace's own if requests failed.
 fn live_peak(row: &Row<'_>) -> String {
     let [served, asked] = [row.outcome.peak_live_bytes, row.trace_peak_live_bytes].map(ByteSize);
     if served == asked { served.to_string() } else { format!("{served} of {asked}") }

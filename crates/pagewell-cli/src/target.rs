@@ -28,8 +28,8 @@ impl Target {
         }
     }
 
-    /// The limits for a simulation: the device's own or, where this machine has none, those that
-    /// its kind usually has, with no bound on size.
+    /// The limits for a simulation. They are the device's own if this machine has the device.
+    /// Otherwise they are typical of that backend, with no bound on capacity.
     pub fn limits(&self) -> Result<Limits> {
         let error = match self.backend.open() {
             Ok(mut device) => return Ok(device.limits()?),

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// A user's text, with anything that a terminal would act on spelled out.
+/// Escapes the characters of a user's text that a terminal would act on.
 pub fn plain(text: &str) -> String {
     text.chars()
         .flat_map(|c| if "'\"\\".contains(c) { vec![c] } else { c.escape_debug().collect() })

@@ -69,8 +69,8 @@ impl Default for Details {
 pub struct RecordedFailure {
     /// The size of the request.
     pub bytes: u64,
-    /// The memory that the allocator had then: what it held and, where the file shows that it could
-    /// have taken it, what the device had free.
+    /// The memory that was available to the allocator at that time: what it held, plus the device's
+    /// free memory if the file shows that the allocator could have taken it.
     pub room: u64,
     pub(crate) stream: u16,
     pub(crate) events_before: usize,
@@ -166,9 +166,9 @@ impl Trace {
         peak.try_into().unwrap_or(u64::MAX)
     }
 
-    /// The most that is needed if no stream ever waits, and none finishes its work before a step ends. That
-    /// is the sum of the streams' own peaks, where an allocation that another stream uses counts until the
-    /// end of the step in which it is freed.
+    /// The most memory that is needed if no stream ever waits, and no stream finishes its work
+    /// before a step ends. It is the sum of the streams' own peaks. An allocation that another
+    /// stream uses counts until the end of the step in which it is freed.
     pub fn in_flight_peak_bytes(&self) -> u64 {
         #[derive(Clone, Copy, Default)]
         struct Level {

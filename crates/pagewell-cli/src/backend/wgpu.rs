@@ -114,7 +114,7 @@ impl Device for WgpuDevice {
 
     fn storage(&mut self) -> Result<WgpuStorage, StorageError> {
         self.storage.queue().write_buffer(&self.flag, 0, &[0; 8]);
-        // wgpu frees what the last replay released only once it is polled.
+        // wgpu frees the memory that the last replay released only when the device is polled.
         self.finish()?;
         Ok(self.storage.clone())
     }

@@ -7,11 +7,12 @@ use pagewell::ByteSize;
 use pagewell::snapshot::Snapshot;
 use serde::Serialize;
 
-/// Smaller groups share two entries, which come last: those with a label, and those with none.
+/// The most groups that are listed separately. The smaller groups are merged into two final
+/// entries, one for labelled allocations and one for unlabelled.
 const MAX_LABELS: usize = 500;
 const MAX_CHARS: usize = 200;
 
-/// Allocations with no label are told apart by their size.
+/// A group of allocations: those with one label, or the unlabelled ones of one size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Group<'a> {
     Label(&'a str),
@@ -30,7 +31,7 @@ pub struct Tally {
     /// Live at the peak.
     pub bytes: u64,
     pub count: u64,
-    /// Ever allocated, which ranks the labels that are absent from the peak.
+    /// The bytes ever allocated, which rank the groups that have nothing live at the peak.
     #[serde(skip)]
     pub turnover: u64,
 }
@@ -117,7 +118,8 @@ impl Labels {
     }
 }
 
-/// Keeps the two ends of a long text: a call site has its function in one and its line in the other.
+/// Shortens a long text by cutting out its middle, because a call site has its function at one end
+/// and its line number at the other.
 pub fn clip(text: &str) -> String {
     let chars: Vec<char> = text.chars().collect();
     if chars.len() <= MAX_CHARS {

@@ -11,8 +11,8 @@ use serde::Serialize;
 
 use super::labels::{Group, Labels, clip};
 
-/// Neighbours that are each under this share of the map are merged, which leaves at most about
-/// twice as many cells.
+/// Adjacent cells that each cover less than `1 / RESOLUTION` of the map are merged, which leaves at
+/// most about `2 * RESOLUTION` cells.
 const RESOLUTION: u64 = 4096;
 const MAX_POOLS: usize = 64;
 
@@ -26,7 +26,7 @@ const PENDING: usize = 4;
 
 #[derive(Debug, Serialize)]
 pub struct Moment {
-    /// The events played.
+    /// The number of events played before this moment.
     at: usize,
     split: Split,
     pools: Vec<Pool>,
@@ -46,12 +46,12 @@ struct Pool {
 struct Cell {
     split: Split,
     allocations: u64,
-    /// Of its largest allocation.
+    /// The label of the cell's largest allocation.
     label: usize,
     largest: u64,
-    /// The pages that start in it.
+    /// The number of pages that start in the cell.
     pages: u64,
-    /// The page that it starts in.
+    /// The size of the page that the cell starts in.
     page_size: u64,
     pool: usize,
     stream: u32,
@@ -115,7 +115,7 @@ impl Moment {
 struct Map {
     cells: Vec<Cell>,
     small: u64,
-    /// For a stitched allocation, the requested bytes that its pieces so far have not held.
+    /// For each stitched allocation, the requested bytes that the pieces seen so far do not cover.
     unplaced: HashMap<u64, u64>,
 }
 
@@ -135,7 +135,7 @@ impl Map {
         };
         let (mut end, mut cached) = (0, page.cached.iter().flatten().peekable());
         let rest = if page.blocks.is_empty() && page.cached.is_none() { CACHED } else { HOLES };
-        // A free range, in parts: whole free pages are cached, and the rest is holes.
+        // Splits a free range into parts: wholly free pages count as cached, and the rest as holes.
         let mut free = |mut start: u64, end: u64| {
             let mut parts = Vec::new();
             while let Some(&(offset, size)) = cached.next_if(|(offset, _)| *offset < end) {

@@ -15,7 +15,8 @@ const SCRIPT: &str = concat!(
     include_str!("assets/main.js"),
 );
 
-/// A user's text reaches the page only inside the JSON, where no `<` is left to end the element.
+/// Writes the page. A user's text appears only inside the JSON, where every `<` is escaped so that
+/// the text cannot close the script element.
 pub fn write(report: &Report, file: &mut dyn Write) -> io::Result<()> {
     let data = serde_json::to_string(report)?.replace('<', "\\u003c");
     write!(

@@ -1,4 +1,5 @@
-//! What a trace asks for, whatever serves it: live bytes over time, the peak, sizes and lifetimes.
+//! The facts of a trace that depend on no strategy: live bytes over time, the peak, sizes and
+//! lifetimes.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -7,7 +8,8 @@ use serde::Serialize;
 
 use super::labels::{Group, Labels, Tally};
 
-/// Points on the time axis. A longer trace has several events in each, and shows their highest.
+/// The most points on the time axis. In a longer trace each point covers several events, and shows
+/// the highest value among them.
 const MAX_SAMPLES: usize = 1 << 15;
 const MAX_DOTS: usize = 12_000;
 
@@ -28,8 +30,9 @@ pub struct Profile {
     dots: Vec<Dot>,
 }
 
-/// Allocations of about one size and lifetime: the size, the lifetime in events and the label of
-/// the first of them, their number, and whether they are never freed.
+/// A group of allocations with about the same size and lifetime. The first three fields are the
+/// size, the lifetime in events and the label of the group's first allocation. The others are the
+/// number of allocations, and whether they are never freed.
 #[derive(Clone, Copy, Debug, Serialize)]
 struct Dot(u64, usize, usize, u64, bool);
 

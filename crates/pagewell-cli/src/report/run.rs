@@ -54,8 +54,9 @@ impl Run {
         }
         let outcome = player.finish()?;
 
-        // Placement is repeatable, so a new replay can stop where the first found its peak. It cannot
-        // go on, since a snapshot tells the manager more of several streams' live peak.
+        // Placement is repeatable, so a new replay can stop where the first found its peak. Each
+        // moment needs its own replay, because taking a snapshot refines the manager's estimate of
+        // the live peak of several streams, which could change what it does next.
         let mut moment = |at| {
             let mut player = Player::new(trace, &mut device, config.clone())?;
             player.play_to(at).map(|()| Moment::of(&player.memory().snapshot(), at, labels))

@@ -4,10 +4,10 @@ use pagewell::storage::Limits;
 use pagewell::{Error, MemoryConfiguration};
 use pagewell_trace::{Outcome, Replay, SimDevice, Trace};
 
-/// The share of memory that one driver call for each allocation is worth: ten more calls in a
-/// hundred allocations must save two percent.
+/// The exchange rate between driver calls and memory: one call per allocation costs as much as this
+/// share of memory. So ten more calls per hundred allocations must save two percent of memory.
 const PRICE_OF_CALLS: f64 = 0.2;
-/// A wait lets the device's queue run dry, which a call does not.
+/// A host wait counts as this many driver calls, because a wait lets the device's queue run dry.
 const CALLS_PER_WAIT: u64 = 10;
 
 #[derive(Clone, Debug)]

@@ -10,7 +10,7 @@ use pagewell::{Error, MemoryConfiguration};
 use super::score::{Goal, Score};
 use super::space::{AXES, Candidate, Space};
 
-/// Times that every axis is tried. Later rounds cost nothing where nothing has changed.
+/// How many times each axis is tried. Scores are cached, so a round that changes nothing is free.
 const ROUNDS: usize = 3;
 
 pub struct Search<'a> {
@@ -39,7 +39,7 @@ impl Search<'_> {
         Ok(self.best(&ends).cloned())
     }
 
-    /// The first of the best, so that a key is changed only for a gain.
+    /// The best candidate. A tie goes to the first, so that a key is changed only for a gain.
     fn best(&self, candidates: &[Candidate]) -> Option<&(Candidate, Score)> {
         (candidates.iter().filter_map(|candidate| self.find(candidate)))
             .reduce(|best, next| if self.goal.prefers(&next.1, &best.1) { next } else { best })

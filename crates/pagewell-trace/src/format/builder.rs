@@ -159,7 +159,8 @@ impl Builder {
         self.kinds.insert(details.kind);
         self.check_pools().map_err(|error| error.key("kind"))?;
         let number = self.trace.details.len() as u32;
-        // A clone keeps none of the room that a cut label had.
+        // Store clones, because a truncated label still has its original capacity, and a clone does
+        // not.
         self.trace.details.push(details.clone());
         self.details.insert(details.clone(), number);
         Ok(number)

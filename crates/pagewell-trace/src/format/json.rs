@@ -1,5 +1,6 @@
-//! Reads JSON as a stream. It is a profiler's trace if it has `traceEvents`, which may come after
-//! any other keys, or is a list of events. Otherwise it is a pagewell snapshot.
+//! Reads JSON as a stream. The file is a profiler's trace if it is a list of events, or an object
+//! with the key `traceEvents`, which may come after any other keys. Otherwise it is a pagewell
+//! snapshot.
 
 use std::cell::Cell;
 use std::fmt;
@@ -21,7 +22,7 @@ const SNAPSHOT_LIMIT: &str =
     "JSON may have at most 1 GiB, apart from the events of a profiler trace";
 const EVENT_LIMIT: &str = "an event of a profiler trace may have at most 16 MiB";
 
-/// Whether a file that starts so is JSON, and no table with a title in brackets.
+/// Whether a file with these first bytes is JSON, rather than a table whose title is in brackets.
 pub(super) fn is_json(start: &[u8]) -> bool {
     match start.trim_ascii_start() {
         [b'{', rest @ ..] => matches!(rest.trim_ascii_start(), [] | [b'"' | b'}', ..]),
@@ -66,10 +67,10 @@ fn explain(error: serde_json::Error, is_profile: bool) -> TraceError {
     TraceError::new(kind, format_args!("{what}: {cause}")).at(error.line() as u64)
 }
 
-/// The bytes that may still be read, and what to say after them.
+/// The bytes that may still be read, and the error message for when they run out.
 type Allowance = Cell<(u64, &'static str)>;
 
-/// Bounds what the parser can be made to hold.
+/// A reader that fails once its allowance is spent, which bounds the parser's memory.
 struct Limited<'a> {
     text: Source<'a>,
     allowance: &'a Allowance,
@@ -88,7 +89,7 @@ impl Read for Limited<'_> {
 /// Reads lists of events into a profile.
 struct Events<'a> {
     allowance: &'a Allowance,
-    /// It is there once a list has begun.
+    /// `Some` once a list of events has begun.
     profile: Option<Profile>,
     /// Why the profile refused an event.
     error: Option<TraceError>,

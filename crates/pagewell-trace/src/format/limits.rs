@@ -2,19 +2,19 @@
 
 use super::TraceError;
 
-/// Of a file, and of what it unpacks to.
+/// The largest size of a file, both packed and unpacked.
 const FILE_BYTES: u64 = 16 << 30;
-/// Of JSON, apart from a profiler's events.
+/// The most bytes of JSON, not counting a profiler's events.
 pub(super) const JSON_BYTES: u64 = 1 << 30;
 pub(super) const PROFILER_EVENT_BYTES: u64 = 16 << 20;
-/// The memory events, which are held until they can be sorted.
+/// The most memory events in a profiler's trace. They are all kept in memory to be sorted.
 pub(super) const PROFILER_EVENTS: usize = 64_000_000;
-/// Of a row, with the line breaks in its quotes.
+/// The most bytes in a row, which may span several lines if it has quoted line breaks.
 pub(super) const ROW_BYTES: usize = 1 << 20;
 /// Lines with text in them that may stand above the header.
 pub(super) const TITLE_LINES: usize = 100;
 pub(super) const EVENTS: usize = 250_000_000;
-/// What a manager can register.
+/// The most streams that a manager can register.
 pub(super) const STREAMS: usize = 4096;
 pub(super) const KINDS: usize = 256;
 /// A manager keeps pools for each stream and kind, so their product is what costs memory.
@@ -23,7 +23,7 @@ pub(super) const ALIGN: u64 = 1 << 32;
 pub(super) const ID_BYTES: usize = 256;
 /// A longer label is cut, as a manager would cut it.
 pub(super) const LABEL_BYTES: usize = 1024;
-/// Of all different labels together, with the room that each takes in a table.
+/// The most bytes of all distinct labels together, including each label's overhead in the tables.
 pub(super) const ALL_LABEL_BYTES: usize = 32 << 20;
 pub(super) const PICKLE_NESTING: usize = 64;
 

@@ -28,7 +28,7 @@ struct Buffer {
     line: u64,
 }
 
-/// The order of what happens at one time.
+/// The order in which events with the same time take effect.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Edge {
     Upper,
@@ -84,7 +84,8 @@ pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 5]) -> Result<Trace, T
     Ok(builder.finish())
 }
 
-/// A spreadsheet's row of totals has the form of a buffer, and would double the peak.
+/// Refuses a last row that is a spreadsheet's total. It looks like a buffer, and would double the
+/// peak.
 fn refuse_totals(buffers: &[Buffer]) -> Result<(), TraceError> {
     let Some((Buffer { id: Id::Text(name), bytes, line, .. }, others)) = buffers.split_last()
     else {

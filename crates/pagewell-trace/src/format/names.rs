@@ -7,12 +7,13 @@ use super::rows::{Column, Row};
 pub(super) struct Names<const N: usize> {
     pub(super) all: [&'static str; N],
     pub(super) required: usize,
-    /// A column, and another name for it that counts if the header lacks the first.
+    /// Pairs of a column's name and an alias. The alias is used only if the header lacks the name.
     pub(super) aliases: &'static [(&'static str, &'static str)],
 }
 
 impl<const N: usize> Names<N> {
-    /// The columns, if `header` has the required ones. If it lacks just one, that is noted.
+    /// Finds the columns, if `header` has all the required ones. If exactly one is missing,
+    /// `near_miss` gets an error that says so.
     pub(super) fn find(
         &self,
         header: &Row,

@@ -80,14 +80,16 @@ pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 8]) -> Result<Trace, T
     Ok(trace)
 }
 
-/// The lifetime is a recording's last column, so a cut there leaves the row with all its cells.
+/// Whether `text` is the truncated name of a lifetime. The lifetime is a recording's last column,
+/// so a row that was cut off there still has all its cells.
 fn is_cut_lifetime(text: &[u8]) -> bool {
     let names = LIFETIMES.map(|lifetime| lifetime.name().as_bytes());
     !text.is_empty() && names.iter().any(|name| name.starts_with(text) && *name != text)
 }
 
 fn read_label(row: &Row, column: Column) -> Option<String> {
-    // Each line has been checked, so only a character that the end of the file has cut can be lost here.
+    // Each line has been checked as UTF-8, so this can drop only a character that the end of the
+    // file has truncated.
     let mut label = String::from(row.exact(column).utf8_chunks().next()?.valid());
     if label.strip_prefix('\'').is_some_and(needs_guard) {
         label.remove(0);

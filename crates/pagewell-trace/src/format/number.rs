@@ -1,6 +1,6 @@
 //! Whole numbers as programs and spreadsheets write them.
 //!
-//! An error is the rest of a sentence that starts with the value.
+//! Each error is a phrase that follows the value in a message, such as "is negative".
 
 use pagewell::ByteSize;
 
@@ -88,7 +88,8 @@ fn formatted(text: &str) -> Result<u64, &'static str> {
     if grouped { digits(integer.bytes().filter(u8::is_ascii_digit)) } else { Err(NOT_WHOLE) }
 }
 
-/// A spreadsheet rounds what it shows this way, so only a number with all its digits is taken.
+/// Reads scientific notation. A spreadsheet rounds the numbers that it shows this way, so the
+/// number is accepted only if all its digits are present.
 fn scientific(mantissa: &str, exponent: usize) -> Result<u64, &'static str> {
     let (integer, fraction) = mantissa.split_once(['.', ',']).unwrap_or((mantissa, ""));
     if !is_digits(integer) || !fraction.bytes().all(|digit| digit.is_ascii_digit()) {

@@ -1,8 +1,8 @@
 //! Reads a pickle as plain data. There is no way to import or call anything.
 //!
-//! Objects lie in one table and refer to each other by number, so a memo reference costs four
-//! bytes whatever it names, and neither reading nor dropping recurses. (`serde-pickle` copies what
-//! a reference names, which lets a small file ask for any amount of memory.)
+//! Objects lie in one table and refer to each other by index. So a memo reference costs four bytes
+//! however large its target is, and neither reading nor dropping recurses. (`serde-pickle` copies
+//! the target of each reference, which lets a small file consume any amount of memory.)
 
 use std::io::{self, BufReader, Read};
 
@@ -56,7 +56,7 @@ impl Pickle {
         };
         while machine.step()? {}
         let root = machine.pop()?;
-        // A gzip file's checksum comes last.
+        // Read to the end, so that a gzip file's checksum is verified.
         io::copy(&mut machine.input, &mut io::sink())?;
         Ok((machine.pickle, root))
     }
@@ -198,7 +198,8 @@ impl Machine<'_> {
         Ok(())
     }
 
-    /// Reads a signed number of `len` bytes. One that is no `u64` is of no use to a reader.
+    /// Reads a signed number of `len` bytes. No reader needs a number outside the range of `u64`,
+    /// so such a number becomes `OTHER`.
     fn integer(&mut self, len: u64) -> Result<(), TraceError> {
         let mut bytes = [0; 16];
         let Some(digits) = usize::try_from(len).ok().and_then(|len| bytes.get_mut(..len)) else {
@@ -233,7 +234,8 @@ impl Machine<'_> {
         limits::check_pickle_memory(self.memory, self.input.get_ref().packed.get())
     }
 
-    /// The charge also pays for the object's place in the container that it ends up in.
+    /// Pushes an object on the stack. The memory charged for that also covers the object's later
+    /// place in a container.
     fn push(&mut self, object: Ref) -> Result<(), TraceError> {
         self.stack.push(object);
         self.charge(size_of::<Ref>() as u64)

@@ -11,7 +11,7 @@ use crate::trace::Trace;
 pub(super) const NAMES: Names<5> =
     Names { all: ["Action", "Pointer", "Size", "Stream", "Thread"], required: 3, aliases: &[] };
 
-/// CUDA's handle for the default stream, which is zero too.
+/// CUDA's handle for the legacy default stream. The handle zero means the same stream.
 const LEGACY_STREAM: u64 = 1;
 /// CUDA's handle for the calling thread's own stream.
 const PER_THREAD_STREAM: u64 = 2;
@@ -44,7 +44,8 @@ pub(super) fn read(rows: &mut Rows<'_>, columns: [Column; 5]) -> Result<Trace, T
         let stream = match row.optional(stream, number::hexadecimal)? {
             None | Some(LEGACY_STREAM) => 0,
             Some(PER_THREAD_STREAM) => {
-                // No handle, which is an address, is as high as these numbers.
+                // Number each thread's stream down from `u64::MAX`. A real handle is an address,
+                // and is never that high.
                 let unused = u64::MAX - threads.len() as u64;
                 let name = thread.at.map(|_| row.required(thread, Id::parse)).transpose()?;
                 *threads.entry(name).or_insert(unused)

@@ -77,7 +77,8 @@ impl Read for Source<'_> {
     }
 }
 
-/// Counts the file's bytes. Its errors are typed here, so that none is blamed on gzip.
+/// Counts the file's bytes. Its I/O errors get their kind here, so that they are not later mistaken
+/// for damaged gzip data.
 struct Metered<'a> {
     file: &'a mut dyn Read,
     packed: Rc<Cell<u64>>,

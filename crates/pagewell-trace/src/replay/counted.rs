@@ -1,4 +1,4 @@
-//! Counts what reaches a storage, so that no figure rests on the manager's own word.
+//! Counts the calls that reach a storage, so that no figure depends on the manager's own counters.
 
 use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll};

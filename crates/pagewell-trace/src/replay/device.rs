@@ -24,7 +24,8 @@ pub trait Device {
         let _ = stream;
     }
 
-    /// The bytes that the device really holds, if that can be more than its pages and it can tell.
+    /// The bytes that the device really holds, if that can exceed the size of its pages and the
+    /// device can report it.
     fn bytes_held(&mut self) -> Option<u64> {
         None
     }
@@ -40,7 +41,8 @@ pub trait Device {
         tag: u64,
     ) -> Result<(), StorageError>;
 
-    /// Queues on `stream`, after the work on `after` so far, a check of what `fill` wrote.
+    /// Queues on `stream` a check of what `fill` wrote. The check runs after the work queued so far
+    /// on the stream `after`.
     fn check(
         &mut self,
         stream: u16,

@@ -26,15 +26,15 @@ pub struct Outcome {
     pub peak_live_bytes: u64,
     /// The peak of physical bytes, counted at the storage.
     pub peak_reserved_bytes: u64,
-    /// The peak of what the device [really holds](Device::bytes_held), where it tells.
+    /// The peak of what the device [really holds](Device::bytes_held), if the device reports that.
     pub peak_held_bytes: Option<u64>,
     /// Physical bytes after the last row.
     pub final_reserved_bytes: u64,
-    /// The first peak over the second; one if nothing was reserved.
+    /// `peak_live_bytes` divided by `peak_reserved_bytes`, or one if nothing was reserved.
     pub efficiency: f64,
     /// Pages created, released, mapped and unmapped, up to the last row.
     pub storage_calls: u64,
-    /// The same, for each step.
+    /// The storage calls of each step.
     pub storage_calls_by_step: Vec<u64>,
     /// Times that the manager waited for device work.
     pub host_waits: u64,
@@ -128,8 +128,8 @@ impl<'a> Replay<'a> {
     }
 
     /// Whether the [request that failed](Trace::recorded_failure) in the traced program is served,
-    /// and all before it, within the room that the program had. That room replaces the limit of
-    /// `config`. It is `None` if no request failed.
+    /// along with every request before it, within the room that the program had. That room replaces
+    /// the limit of `config`. The result is `None` if no request failed.
     pub fn serves_failure<D: Device>(
         &self,
         device: &mut D,

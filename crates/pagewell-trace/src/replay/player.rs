@@ -24,9 +24,9 @@ pub struct Player<'a, D: Device> {
     pub(super) verify: bool,
     position: usize,
     live_bytes: u64,
-    /// The storage calls when the device was last asked what it holds.
+    /// The count of storage calls when `Device::bytes_held` was last read.
     held_at: u64,
-    /// Time in `step` and `trim` rows, and in asking that.
+    /// The time spent in `step` and `trim` rows, and in reading `Device::bytes_held`.
     paused: Duration,
     outcome: Outcome,
 }
@@ -103,9 +103,10 @@ impl<'a, D: Device> Player<'a, D> {
 
     /// Plays up to a recorded failure, and makes its request. Returns true if none was refused.
     pub(super) fn serves(mut self, failure: RecordedFailure) -> Result<bool, Error> {
-        // This replay is not the trace.
+        // This replay adds a request and stops early, so it must not be recorded as the trace.
         let _ = self.memory.stop_recording();
-        // In the configuration, this limit would make a larger preallocation an error.
+        // Set the limit here, because in the configuration it would make a larger preallocation an
+        // error.
         self.memory.set_limit(Some(failure.room))?;
         self.play_to(failure.events_before)?;
         let stream = self.work_on(failure.stream);
@@ -148,7 +149,8 @@ impl<'a, D: Device> Player<'a, D> {
         Ok(())
     }
 
-    /// What the device holds rises only with a storage call, and is slow to read.
+    /// Samples the bytes that the device holds. The figure is slow to read and rises only with a
+    /// storage call, so it is read only after one.
     fn sample_held(&mut self) {
         let (start, calls) = (Instant::now(), self.memory.storage().counts().storage_calls);
         if std::mem::replace(&mut self.held_at, calls) != calls {

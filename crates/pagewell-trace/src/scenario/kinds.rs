@@ -208,7 +208,8 @@ fn far_behind(script: &mut Script) {
     script.step();
 }
 
-/// Small buffers are made and kept during a spike of over 40 GiB. A quiet life follows, and a trim.
+/// Small buffers are allocated and kept during a spike of over 40 GiB. A long quiet phase follows,
+/// and then a trim.
 fn spike(script: &mut Script) {
     let mut large = Vec::new();
     for _ in 0..100 {
@@ -303,7 +304,8 @@ fn frame_loop(script: &mut Script) {
     }
 }
 
-/// A job replaces each of its large inputs, and keeps a small result for each. The inputs go, and it trims.
+/// A job replaces each of its large inputs, and keeps a small result for each. It then frees the
+/// inputs, and trims.
 fn batch_job(script: &mut Script) {
     let input = |script: &mut Script| {
         let size = script.pick(100 * MIB..=150 * MIB);
@@ -320,8 +322,8 @@ fn batch_job(script: &mut Script) {
     script.trim();
 }
 
-/// In a pool that is already large, small results are made between large temporaries. The temporaries go,
-/// and it trims.
+/// In a pool that is already large, small results are allocated between large temporaries. The
+/// temporaries are then freed, and the pool is trimmed.
 fn warm_survivors(script: &mut Script) {
     script.scratch([20_480 * MIB], 0);
     let pairs = script.alloc_all(script.repeats(120).flat_map(|_| [190 * MIB, 3 * MIB]), 0);

@@ -42,7 +42,7 @@ impl Script {
         range.start() + (self.fraction() * (range.end() - range.start() + 1) as f64) as u64
     }
 
-    /// A number that is as likely to have few digits as many.
+    /// A random number from a log-uniform distribution over `range`.
     pub(super) fn pick_by_digits(&mut self, range: RangeInclusive<u64>) -> u64 {
         let (low, high) = (*range.start() as f64, *range.end() as f64);
         (low * (high / low).powf(self.fraction())) as u64

@@ -8,8 +8,8 @@ use std::collections::BTreeSet;
 
 use super::{TraceError, TraceErrorKind};
 
-/// The device that was asked for or, if none was, the only one that is `active`. With none active, it
-/// is the only one that is `present`.
+/// Picks the device that was asked for. If none was, it picks the only `active` device or, if no
+/// device is active, the only one that is `present`.
 fn pick_device(
     present: &BTreeSet<u64>,
     active: &BTreeSet<u64>,

@@ -50,7 +50,8 @@ enum Kind {
     OutOfMemory,
 }
 
-/// Reads a name as bytes, since the profiler writes kernels' and functions' names as they come.
+/// Reads an event's name as bytes, because the profiler writes the names of kernels and functions
+/// unchanged, and they may not be valid UTF-8.
 fn kind_by_name<'de, D: Deserializer<'de>>(name: D) -> Result<Option<Kind>, D::Error> {
     struct Name;
 
@@ -167,7 +168,8 @@ impl Profile {
             }
             play(&mut recording, change)?;
         }
-        // The first request may have made PyTorch grow.
+        // The totals are those after each event, and the first request may have made PyTorch
+        // reserve more. So subtract that request to estimate what was held at the start.
         let at_start =
             changes[0].reserved.saturating_sub(changes[0].growth().max(0).unsigned_abs());
         let peak = changes.iter().map(|change| change.reserved).max();
@@ -182,8 +184,8 @@ impl Change {
     }
 }
 
-/// Allocates what was live before the recording. What the recording frees has a size of its own;
-/// of the rest, only the sum is known.
+/// Allocates the memory that was live before the recording. The size of an allocation is known if
+/// the recording frees it. Of the others, only the total size is known.
 fn alloc_earlier(recording: &mut Recording, changes: &[Change]) -> Result<(), TraceError> {
     let mut addresses = HashSet::new();
     let firsts = changes.iter().filter(|it| it.growth() != 0 && addresses.insert(it.address));
@@ -197,7 +199,8 @@ fn alloc_earlier(recording: &mut Recording, changes: &[Change]) -> Result<(), Tr
     }
     freed.iter().try_for_each(|it| recording.alloc(it.address, it.bytes.unsigned_abs(), 0, 0))?;
 
-    // The profiler misses what threads do that it does not follow, but PyTorch's totals have it.
+    // The profiler misses the events of threads that it does not follow, but PyTorch's totals
+    // include them. Comparing the two peaks shows whether events are missing.
     let (mut counted, mut stated) = (0, 0);
     for change in changes {
         live += i128::from(change.growth());

@@ -57,7 +57,8 @@ impl Recording {
         free: u64,
     ) -> Result<(), TraceError> {
         self.builder.warn(None, "requests that ran out of memory in PyTorch are left out");
-        // If the device had room for it, a memory fraction refused it, which the file does not give.
+        // If the device had room for the request, then a memory fraction refused it. The file does
+        // not give the fraction, so none of the free memory is counted as usable.
         let usable = if free < bytes { free } else { 0 };
         match reserved {
             Some(held) if bytes > 0 => {
@@ -73,10 +74,12 @@ impl Recording {
         self.builder.warn(None, &format!("{reason}; nothing is compared with what PyTorch held"));
     }
 
-    /// Takes what PyTorch held when the recording began, and at its peak.
+    /// Finishes the trace. `held` is what PyTorch had reserved when the recording began, and at its
+    /// peak.
     pub(super) fn finish(mut self, held: Option<(u64, u64)>) -> Trace {
         if let Some((at_start, peak)) = held.filter(|_| self.is_comparable) {
-            // A replay saves a cache from earlier work only by never doing that work.
+            // PyTorch may have cached memory for work before the recording. A replay never does
+            // that work, so a comparison would unfairly count that cache as a saving.
             let unused = at_start.saturating_sub(self.bytes_used());
             if unused > SEGMENT_BYTES.max(peak / 10) {
                 self.forbid_comparison(&format!(
@@ -96,7 +99,7 @@ impl Recording {
         trace
     }
 
-    /// The bytes of PyTorch's memory that some allocation lay in.
+    /// The bytes of PyTorch's memory that were covered by some allocation at some time.
     fn bytes_used(&self) -> u64 {
         let (mut sum, mut covered) = (self.unplaced, 0);
         for (&address, &bytes) in &self.used {

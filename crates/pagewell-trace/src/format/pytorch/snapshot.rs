@@ -140,7 +140,8 @@ fn device_to_read(
     histories: &[&[Ref]],
     asked: Option<u32>,
 ) -> Result<u64, TraceError> {
-    // Memo references could otherwise have one long list searched for each of many devices.
+    // Cache the answer for each list, because memo references could give many devices the same long
+    // list.
     let mut searched = HashMap::new();
     let mut is_active = |history: &[Ref]| {
         *searched.entry(history.as_ptr()).or_insert_with(|| entries_in(pickle, history) > 0)
@@ -166,7 +167,8 @@ struct Reader<'a> {
     has_requested_frees: bool,
     has_private_pools: bool,
     has_segments: bool,
-    /// What PyTorch holds. The first pass walks it back to the start, and the second forward.
+    /// The bytes that PyTorch has reserved. The first pass works back from the final state to the
+    /// start of the recording, and the second pass goes forward from there.
     reserved: i128,
     peak_reserved: i128,
     releases_in_a_row: usize,
@@ -223,7 +225,8 @@ impl Reader<'_> {
         let mut address = whole(pickle, segment, "address")?;
         let stream = whole(pickle, segment, "stream").unwrap_or(0);
         let blocks = list(pickle, segment, "blocks")?;
-        // Memo references could otherwise repeat a long list for a few bytes each time.
+        // Refuse a list of blocks that two segments share. With memo references, a file could
+        // repeat a long list for a few bytes each time.
         let repeated = pickle.get(segment, "blocks").is_some_and(|id| !self.block_lists.insert(id));
         if repeated && !blocks.is_empty() {
             let cause = "another segment has the very same blocks";
@@ -244,7 +247,9 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// The second pass. Memory is dropped when the program asks; the wait is the manager's affair.
+    /// The second pass. An allocation is freed when the program asked for that, and not when
+    /// PyTorch completed the free, because the replaying manager does its own waiting for the
+    /// device.
     fn play(&mut self, entry: Ref) -> Result<(), TraceError> {
         let id = || whole(self.pickle, entry, "addr").map(Id::Address);
         let action = action(self.pickle, entry)?;
@@ -294,8 +299,8 @@ impl Reader<'_> {
     }
 }
 
-/// The innermost Python frame outside PyTorch itself; failing that, the innermost Python frame;
-/// failing that, the innermost.
+/// Picks the frame that labels an allocation: the innermost Python frame outside PyTorch itself, or
+/// else the innermost Python frame, or else the innermost frame of any kind.
 fn call_site(pickle: &Pickle, frames: Ref) -> Option<String> {
     let text = |frame, key| pickle.get(frame, key).and_then(|text| pickle.text(text)).unwrap_or("");
     let rank = |&frame: &Ref| {
