@@ -37,7 +37,8 @@ typedef struct pagewell_options {
    */
   uint64_t align;
   /**
-   * One for memory that outlives many steps, such as weights. It shares no page with the rest.
+   * Set to 1 for memory that outlives many steps, such as weights. Such memory shares no page
+   * with other allocations.
    */
   uint64_t persistent;
   /**
@@ -45,7 +46,8 @@ typedef struct pagewell_options {
    */
   const char *label;
   /**
-   * One for memory that `pagewell_share` can send. It has pages of its own, and is never cached.
+   * Set to 1 for memory that `pagewell_share` can send. Such memory has pages of its own, and is
+   * never cached.
    */
   uint64_t shareable;
 } pagewell_options;
@@ -63,7 +65,7 @@ typedef struct pagewell_usage {
    */
   uint64_t bytes_in_use;
   /**
-   * Bytes that they take beyond that.
+   * Bytes that live allocations take beyond what they asked for.
    */
   uint64_t bytes_padding;
   /**
@@ -95,7 +97,7 @@ typedef struct pagewell_usage {
    */
   uint64_t hits;
   /**
-   * Requests that needed more.
+   * Requests that the pool could not serve from what it had.
    */
   uint64_t misses;
   /**
@@ -113,8 +115,8 @@ typedef struct pagewell_usage {
 } pagewell_usage;
 
 /**
- * Returns other than zero if the bytes of an allocation with these options are to be kept during a sleep.
- * `label` is null if it has none.
+ * Returns nonzero if the contents of an allocation with these options must be kept during a sleep.
+ * `label` is null if the allocation has no label.
  */
 typedef int32_t (*pagewell_keep)(void *user, uint64_t persistent, const char *label);
 
@@ -181,8 +183,8 @@ extern "C" {
  * Allocates `size` bytes for work on `stream`. The memory never moves, and is aligned to 512 bytes on
  * CUDA and 256 on the host. Even for a size of zero, the pointer is unique and not null.
  *
- * During a graph capture the stream must be registered. The memory is then untouched until the graph
- * and its executables have been destroyed, even if it is freed before.
+ * During a graph capture the stream must be registered. The memory is then not reused until the
+ * graph and its executables have been destroyed, even if it is freed earlier.
  */
 pagewell_status pagewell_alloc(struct pagewell_manager *manager,
                                size_t size,
@@ -219,28 +221,31 @@ pagewell_status pagewell_free_on_stream(struct pagewell_manager *manager,
 int32_t pagewell_owns(struct pagewell_manager *manager, void *pointer);
 
 /**
- * Says that work on another stream uses an allocation, so that after its free it is not reused until
- * that work is done. It orders nothing.
+ * Declares that work on another stream uses an allocation. After the allocation is freed, its
+ * memory is not reused until that work is done. This call does not make any stream wait for
+ * another.
  */
 pagewell_status pagewell_use_on_stream(struct pagewell_manager *manager,
                                        void *pointer,
                                        void *stream);
 
 /**
- * Says that from now on, work on any stream may use an allocation with no call to
- * `pagewell_use_on_stream`, as programs for PyTorch's and CuPy's allocators do. The stream that allocated
- * the memory still reuses it at once. It goes anywhere else only after all the work that the device had
- * at the free: see `pagewell_captures_are_announced`.
+ * Declares that from now on, work on any stream may use an allocation with no call to
+ * `pagewell_use_on_stream`, as programs written for PyTorch's and CuPy's allocators do. The stream
+ * that allocated the memory still reuses it at once. The memory leaves that stream only after the
+ * device has finished all the work that was queued at the time of the free: see
+ * `pagewell_captures_are_announced`.
  */
 pagewell_status pagewell_allow_undeclared_uses(struct pagewell_manager *manager);
 
 /**
- * Says, with other than zero, that every graph capture of this process lies within a capture group of its
- * device. A process with no captures can say so too.
+ * With a nonzero argument, promises that every graph capture of this process lies within a capture
+ * group of its device. A process with no captures can promise that too.
  *
- * Only then does pagewell record events over a whole context, since one invalidates any capture in
- * progress. Without them, memory that needs all the work of the device to be done is passed on only by a
- * trim, or when memory runs out. `PAGEWELL_CONTEXT_EVENTS=0` in the environment overrules this call.
+ * An event on a whole context invalidates any capture in progress, so pagewell records such events
+ * only after this promise. Without them, memory that must wait for all the work of the device
+ * leaves its stream only in a trim, or when memory runs out. `PAGEWELL_CONTEXT_EVENTS=0` in the
+ * environment overrules this call.
  */
 void pagewell_captures_are_announced(int32_t announced);
 
@@ -257,21 +262,22 @@ pagewell_status pagewell_register_stream(struct pagewell_manager *manager,
                                          void *stream);
 
 /**
- * Ends a registration. After the last, the stream may be destroyed, and must get no more work on the
- * allocations that it has used. It fails during a graph capture.
+ * Ends one registration of a stream. After the last one has ended, the stream may be destroyed,
+ * and must be given no more work on the allocations that it has used. It fails during a graph
+ * capture.
  */
-pagewell_status pagewell_retire_stream(struct pagewell_manager *manager,
-                                       void *stream);
+pagewell_status pagewell_retire_stream(struct pagewell_manager *manager, void *stream);
 
 /**
- * Has the capture that a registered stream is in share its temporaries with the other graphs that are
- * given the same number as `pool`. Call it once the capture has begun, before its first allocation.
- * Capture the graphs on one stream, largest first. Together they then need only as much memory as the
- * largest.
+ * Makes the capture in progress on a registered stream share its temporaries with the other graphs
+ * that are given the same `pool` number. Call it once the capture has begun, before its first
+ * allocation. Capture the graphs on one stream, largest first. Together they then need only as
+ * much memory as the largest.
  *
- * The caller promises that no two of them run at the same time. What one of them allocated, such as its
- * output, may be overwritten whenever another runs. The exception is a chain: graphs that run in the
- * order of their capture may pass results on, in allocations that have not been freed.
+ * The caller promises that no two graphs of a pool run at the same time. Memory that one graph
+ * allocated, such as its output, may be overwritten whenever another runs. The exception is a
+ * chain: graphs that run in the order of their capture may pass results on, in allocations that
+ * have not been freed.
  */
 pagewell_status pagewell_capture_into_pool(struct pagewell_manager *manager,
                                            void *stream,
@@ -279,12 +285,11 @@ pagewell_status pagewell_capture_into_pool(struct pagewell_manager *manager,
 
 /**
  * Announces graph captures, before they begin. Until `pagewell_end_capture_group`, the manager
- * touches no fence and releases nothing; the memory of the captures that begin meanwhile is kept at
- * least until `pagewell_release_capture_group`. It is needed where one graph reads what another freed,
- * and after `pagewell_captures_are_announced`.
+ * touches no fence and releases nothing. The memory of the captures that begin meanwhile is kept
+ * at least until `pagewell_release_capture_group`. A group is needed where one graph reads memory
+ * that another freed, and around every capture after `pagewell_captures_are_announced`.
  */
-pagewell_status pagewell_begin_capture_group(struct pagewell_manager *manager,
-                                             uint64_t *out);
+pagewell_status pagewell_begin_capture_group(struct pagewell_manager *manager, uint64_t *out);
 
 /**
  * Says that the captures of a group have ended.
@@ -292,7 +297,8 @@ pagewell_status pagewell_begin_capture_group(struct pagewell_manager *manager,
 pagewell_status pagewell_end_capture_group(struct pagewell_manager *manager, uint64_t group);
 
 /**
- * Ends a group, and lets each of its graphs' memory go once that graph has been destroyed.
+ * Ends a group if it is still open, and releases it. The memory of each of its graphs is freed
+ * once that graph has been destroyed.
  */
 pagewell_status pagewell_release_capture_group(struct pagewell_manager *manager, uint64_t group);
 
@@ -320,7 +326,7 @@ pagewell_status pagewell_snapshot_json(struct pagewell_manager *manager, char **
 void pagewell_free_text(char *text);
 
 /**
- * Starts every peak again from its present value.
+ * Resets every peak to its counter's current value.
  */
 pagewell_status pagewell_reset_peaks(struct pagewell_manager *manager);
 
@@ -345,7 +351,8 @@ pagewell_status pagewell_set_max_cached(struct pagewell_manager *manager, uint64
 pagewell_status pagewell_parse_size(const char *size, uint64_t *out);
 
 /**
- * Records a CSV trace to the file at `path`, replacing what is there. It starts with what is live.
+ * Records a CSV trace to the file at `path`, replacing any existing file. The trace starts with
+ * the allocations that are already live.
  */
 pagewell_status pagewell_start_recording(struct pagewell_manager *manager, const char *path);
 
@@ -371,12 +378,11 @@ const char *pagewell_version(void);
 const char *pagewell_last_error(void);
 
 /**
- * Makes a manager of host memory. `config` is TOML; with null, `PAGEWELL_CONFIG`, `PAGEWELL_PRESET`
- * and `PAGEWELL_RECORD` apply. A forked child has its own copy of the memory, as with `malloc`, except
- * for what is `shareable`. It must not call the manager.
+ * Makes a manager of host memory. `config` is TOML; with null, `PAGEWELL_CONFIG`,
+ * `PAGEWELL_PRESET` and `PAGEWELL_RECORD` apply. A forked child has its own copy of the memory, as
+ * with `malloc`, except for `shareable` allocations. The child must not call the manager.
  */
-pagewell_status pagewell_create_host(const char *config,
-                                     struct pagewell_manager **out);
+pagewell_status pagewell_create_host(const char *config, struct pagewell_manager **out);
 
 /**
  * Makes a manager in the primary context of a CUDA device. `config` is as for `pagewell_create_host`.
@@ -404,7 +410,8 @@ pagewell_status pagewell_configure_shared(const char *config);
 pagewell_status pagewell_shared(int32_t device, struct pagewell_manager **out);
 
 /**
- * Returns the lowest device from `from` on whose shared manager has been made, or -1.
+ * Returns the lowest device ordinal, at or above `from`, whose shared manager has been made, or
+ * -1.
  */
 int32_t pagewell_next_shared_device(int32_t from);
 
@@ -415,13 +422,13 @@ int32_t pagewell_next_shared_device(int32_t from);
 pagewell_status pagewell_grant_peer_access(struct pagewell_manager *manager, int32_t device);
 
 /**
- * Sends an allocation to the process that calls `pagewell_open_shared` on the other end of `socket`, a
- * connected Unix stream socket that blocks. It must have been made with the option `shareable`, so that
- * the other process can reach nothing else.
+ * Sends an allocation to the process that calls `pagewell_open_shared` on the other end of
+ * `socket`, a connected Unix stream socket that blocks. The allocation must have been made with
+ * the option `shareable`, so that the other process can reach nothing else.
  *
- * It orders nothing: have that process wait for the allocation's stream before it touches the memory. The
- * memory stays alive, in place and awake until `pagewell_end_share` is given the number that is stored in
- * `out`, even if it is freed before.
+ * This call waits for no stream, so have the other process wait for the allocation's stream before
+ * it touches the memory. Even if the allocation is freed, its memory stays alive, in place and
+ * awake until `pagewell_end_share` is given the number that is stored in `out`.
  */
 pagewell_status pagewell_share(struct pagewell_manager *manager,
                                void *pointer,
@@ -444,17 +451,16 @@ pagewell_status pagewell_open_shared(struct pagewell_manager *manager,
                                      size_t *size);
 
 /**
- * Waits for the device, and releases the memory behind all mapped pages. Pointers and graphs stay valid
- * for `pagewell_wake`. Until then nothing may touch the memory, allocations can be freed, and a request
- * gives `PAGEWELL_ASLEEP`. The usage's `bytes_reserved` is what has stayed on the device.
+ * Waits for the device, and releases the memory behind all mapped pages. Pointers and graphs can
+ * be used again after `pagewell_wake`. Until then nothing may touch the memory, allocations can be
+ * freed, and a request gives `PAGEWELL_ASLEEP`. The usage's `bytes_reserved` is what has stayed on
+ * the device.
  *
- * `keep` is called with `user` for each allocation, and chooses those whose bytes are copied to pinned
- * host memory. With null, all are, and those of up to 1 MiB always are.
- * That memory is kept for the next sleep, until `pagewell_trim`.
+ * `keep` is called with `user` for each allocation, and chooses the allocations whose contents are
+ * copied to pinned host memory. If `keep` is null, all allocations are copied. Allocations of up
+ * to 1 MiB are always copied. The pinned memory is kept for the next sleep, until `pagewell_trim`.
  */
-pagewell_status pagewell_sleep(struct pagewell_manager *manager,
-                               pagewell_keep keep,
-                               void *user);
+pagewell_status pagewell_sleep(struct pagewell_manager *manager, pagewell_keep keep, void *user);
 
 /**
  * Maps memory at the addresses that `pagewell_sleep` released, and copies back what was kept. After a
