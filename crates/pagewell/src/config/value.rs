@@ -1,4 +1,8 @@
 //! A configuration as plain data, which the builders, serde and TOML all produce.
+//!
+//! Derived structs cannot take the place of this tree. A custom pool has keys of its own, which are known only once
+//! it is registered. And configurations that users have stored in a binary format, such as postcard, hold the tree
+//! itself, so they could no longer be read.
 
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
