@@ -77,8 +77,10 @@ fn soak(preset: Preset, operations: u64) -> Result<Vec<Part>, Box<dyn std::error
     let device = SimStorage::new();
     let memory = MemoryManagement::new(device.clone(), preset)?;
     let second = memory.register_stream(SimStream::new(1))?;
-    let mut live: Vec<Option<Handle<_>>> = (0..LIVE).map(|_| None).collect();
-    let (mut live_bytes, mut peak_live) = (0, 0);
+    let mut live: Vec<Option<(usize, Handle<_>)>> = (0..LIVE).map(|_| None).collect();
+    // A virtual pool lets the streams overlap, so each has a peak of its own. In the others they take turns.
+    let own_peaks = preset == Preset::Virtual;
+    let (mut live_bytes, mut peaks) = ([0; 2], [0; 2]);
     let mut state = 1u64;
     let mut random = move || {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
@@ -94,15 +96,20 @@ fn soak(preset: Preset, operations: u64) -> Result<Vec<Part>, Box<dyn std::error
             let start = Instant::now();
             for turn in 0..STEP {
                 let slot = &mut live[(random() % LIVE) as usize];
-                live_bytes -= slot.take().map_or(0, |handle| handle.len());
+                if let Some((account, handle)) = slot.take() {
+                    live_bytes[account] -= handle.len();
+                }
                 let size = (scale / 2 + random() % (scale / 2)) >> (random() % 14);
                 let stream = if turn < STEP / 8 { second } else { StreamId::DEFAULT };
                 let before = (step % CHECKED_EVERY == 0).then(|| device.stats().bytes_reserved);
-                let handle = slot.insert(memory.reserve_with(Request::new(size).on(stream))?);
-                peak_live = peak_live.max(live_bytes + handle.alloc_len());
-                live_bytes += size;
+                let account = usize::from(own_peaks && stream == second);
+                let (_, handle) =
+                    slot.insert((account, memory.reserve_with(Request::new(size).on(stream))?));
+                peaks[account] = peaks[account].max(live_bytes[account] + handle.alloc_len());
+                live_bytes[account] += size;
                 if let Some(before) = before {
-                    part.past_ceiling += u64::from(check_ceiling(&memory, before, peak_live)?);
+                    part.past_ceiling +=
+                        u64::from(check_ceiling(&memory, before, peaks.iter().sum())?);
                 }
             }
             times.push(start.elapsed().as_nanos() as u64 / (2 * STEP));

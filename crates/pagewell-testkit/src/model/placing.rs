@@ -65,7 +65,8 @@ impl Model {
                 ensure!(handle.len() == op.size, "the handle has {} bytes", handle.len());
                 ensure!(handle.alloc_len() >= op.size, "the block is short");
                 let born_in = encoder.map(|encoder| encoder.serial);
-                let block = handle.alloc_len();
+                // The pool may have been asked for room to align the block, which it has given back since.
+                let block = handle.alloc_len().saturating_add(op.align);
                 self.admit(Keeper::Handle(handle), op, stream, (op.size, op.size), born_in)?;
                 if op.verb == Verb::Reserve { self.check_ceiling(held, block) } else { Ok(()) }
             }

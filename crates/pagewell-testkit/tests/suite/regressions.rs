@@ -438,3 +438,71 @@ fn the_wait_in_which_a_runtime_frees_adopted_memory_is_its_own() {
     ");
     assert!(reach.allocations >= 1);
 }
+
+#[test]
+fn the_room_to_align_a_request_counts_towards_the_ceiling() {
+    let reach = run(r#"
+        device roomy
+        config preset = "size-class"
+        config ceiling = 1.0
+        quiet
+        reserve size=262144
+        reserve size=262144
+        reserve size=1
+        reserve size=262144
+        reserve size=262144
+        reserve size=8388609 stream=1
+        reserve size=262144
+        reserve size=2097152
+        reserve size=262144
+        reserve size=262144
+        reserve size=262144
+        reserve size=14680063
+        reserve size=262144
+        drop
+        reserve size=8923264 stream=3
+        reserve size=8746752 stream=2 label=2
+        reserve size=1310464 stream=3 label=2
+        reserve size=536870656 stream=1
+        drop item=1
+        drop item=212
+        drop item=94
+        drop item=164
+        drop item=175
+        drop item=231
+        drop item=228
+        reserve size=6894336 stream=2
+        reserve stream=2
+        reserve size=11009792 stream=2 align=65536
+        reserve size=12582913 stream=1
+        drop item=247
+        drop item=216
+        reserve size=16776960 stream=2 label=2
+        drop item=158
+        drop item=54
+        reserve size=130816 stream=3
+        try-reserve size=2097153 stream=1
+        reserve size=7
+        drop item=32
+        reserve size=268435200 stream=3 align=4194304
+    "#);
+    assert!(reach.allocations >= 25);
+}
+
+#[test]
+fn memory_that_is_kept_for_small_requests_is_used_before_the_ceiling_is_passed() {
+    let reach = run(r#"
+        device vast
+        config preset = "auto"
+        config ceiling = 1.0
+        config [cleanup]
+        config every = 7
+        limit size=1224736768
+        reserve size=469762048
+        drop
+        reserve size=1
+        reserve size=16777216
+        reserve size=402653184
+    "#);
+    assert_eq!((reach.allocations, reach.past_ceiling), (4, 0));
+}

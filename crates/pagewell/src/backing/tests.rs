@@ -83,7 +83,7 @@ impl Rig {
     /// An offer of any memory or, if some lanes are `busy`, of all but theirs.
     fn offer(&mut self, lane: u32, size: u64, means: Means, busy: Option<&[u32]>) -> Option<Offer> {
         let ask = Ask { request: &Request::new(size), lane, pool: POOL, size };
-        let reach = Reach { takes_busy: busy.is_none(), is_thorough: true };
+        let reach = Reach { takes_busy: busy.is_none(), is_thorough: true, takes_claimed: true };
         let is_ordered = &|point: Point| !busy.is_some_and(|busy| busy.contains(&point.lane));
         let (backing, device) = self.backing();
         backing.offer(device, &ask, means, &Search { reach, is_ordered })

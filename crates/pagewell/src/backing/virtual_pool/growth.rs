@@ -34,7 +34,7 @@ const FRAMES_IN_REQUEST: u64 = 128;
 const NO_ADDRESSES: StorageError =
     StorageError::Unsupported("an address range as large as a virtual pool needs");
 
-const NO_REACH: Reach = Reach { takes_busy: false, is_thorough: false };
+const NO_REACH: Reach = Reach { takes_busy: false, is_thorough: false, takes_claimed: false };
 
 impl<S: ComputeStorage> Arena<S> {
     /// A growth of `bytes` that is for no particular request, as in a preallocation.

@@ -91,7 +91,11 @@ impl Miss<'_> {
         takes_busy: bool,
     ) -> Option<Offer> {
         let (backing, device, fences) = central.backing(self.ask.pool);
-        let reach = Reach { takes_busy, is_thorough: self.is_refused() };
+        let reach = Reach {
+            takes_busy,
+            is_thorough: self.is_refused(),
+            takes_claimed: self.urgency > Urgency::Calm,
+        };
         let is_ordered = &|point| fences.is_ordered(self.ask.lane, point);
         backing.offer(device, &self.ask, means, &Search { reach, is_ordered })
     }

@@ -28,6 +28,9 @@ pub(crate) struct Reach {
     pub(crate) takes_busy: bool,
     /// Memory has been refused, so every hole counts, however long the search takes.
     pub(crate) is_thorough: bool,
+    /// The rest of a zone that small blocks have claimed. Unless the miss must avoid growing, that is kept for
+    /// more small requests.
+    pub(crate) takes_claimed: bool,
 }
 
 /// Bytes that have been taken from one hole, and are in no block yet.
@@ -161,9 +164,7 @@ impl Range {
         self.searches += 1;
         runs.clear();
         let mut bytes = 0;
-        // The rest of a zone that small blocks have claimed is kept for small requests, unless
-        // memory has been refused.
-        let spares_zones = !self.is_small(size) && !reach.is_thorough;
+        let spares_zones = !self.is_small(size) && !reach.takes_claimed;
         let is_spared = |node| spares_zones && self.is_rest_of_zone(node);
         for shelf in [source, FINISHED].into_iter().chain(others).flat_map(|it| [it, it | SMALL]) {
             for (count, seed) in self.index.holes_from_largest(shelf).enumerate() {

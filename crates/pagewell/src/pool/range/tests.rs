@@ -5,8 +5,8 @@ use alloc::vec;
 use super::*;
 
 const MIDDLE: u64 = 64_000;
-const FINISHED_ONLY: Reach = Reach { takes_busy: false, is_thorough: false };
-const ANY: Reach = Reach { takes_busy: true, is_thorough: false };
+const FINISHED_ONLY: Reach = Reach { takes_busy: false, is_thorough: false, takes_claimed: false };
+const ANY: Reach = Reach { takes_busy: true, is_thorough: false, takes_claimed: true };
 
 /// A range with three lanes, of which the first has `size` bytes from the middle on.
 fn range_of(size: u64) -> Range {
