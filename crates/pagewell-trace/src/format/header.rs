@@ -27,6 +27,7 @@ pub(super) fn find(rows: &mut Rows<'_>) -> Result<Layout, TraceError> {
                 continue;
             }
             header.line = rows.number;
+            // The rows get a new splitter, because a quote that the header left open must not carry over to them.
             rows.splitter = Splitter::new(delimiter);
             if let Some(columns) = native::NAMES.find(header, &mut near_miss)? {
                 return Ok(Layout::Native(columns));

@@ -30,9 +30,10 @@ pub(super) struct Row {
     pub(super) terminated: bool,
     text: Vec<u8>,
     cells: Vec<Range<usize>>,
-    /// Where the open cell starts in `text`, and how many bytes of the file it has taken so far.
+    /// Where the open cell starts in `text`.
     start: usize,
-    written_len: usize,
+    /// The length of the open cell so far as it stands in the file, with its quotes.
+    source_len: usize,
     in_quotes: bool,
 }
 
@@ -75,7 +76,7 @@ impl Row {
                 let before_delimiter =
                     line.iter().position(|byte| byte == delimiter).unwrap_or(line.len());
                 line = &line[before_delimiter - trim_start(&line[..before_delimiter]).len()..];
-                self.written_len = 0;
+                self.source_len = 0;
             }
             let is_quoted = self.in_quotes || line.starts_with(b"\"");
             let (result, read, copied) = match line {
@@ -83,26 +84,26 @@ impl Row {
                 _ => reader.read_field(line, &mut self.text[end..]),
             };
             has_more = result != ReadFieldResult::InputEmpty;
-            let written = &line[..read - usize::from(has_more)];
+            let source = &line[..read - usize::from(has_more)];
             line = &line[read..];
             end += copied;
-            self.written_len += written.len();
+            self.source_len += source.len();
             // A delimiter ends the line's last cell, unless that is inside quotes.
             self.in_quotes = !has_more
                 && reader.read_field(&[*delimiter], &mut [0]).0 == ReadFieldResult::InputEmpty;
             if !self.in_quotes {
-                let spaces = written.len() - trim_end(written).len();
+                let spaces = source.len() - trim_end(source).len();
                 end -= spaces;
                 let cell = &self.text[self.start..end];
                 // The reader takes text after a closing quote as part of the cell, which would hide a mistake.
                 let is_closed = || {
-                    trim_end(written).ends_with(b"\"")
-                        && self.written_len - spaces == quoted_len(cell)
+                    trim_end(source).ends_with(b"\"")
+                        && self.source_len - spaces == quoted_len(cell)
                 };
                 if is_quoted && !is_closed() {
                     return Err(TraceError::invalid(format_args!(
                         "text follows a closing quote in {}; inside quotes, write a quote twice",
-                        shown(trim(written))
+                        shown(trim(source))
                     )));
                 }
                 self.cells.push(self.start..end);
