@@ -285,16 +285,21 @@ impl<B: Shelves> RangeIndex<B> {
     }
 
     /// Uses `size` bytes at `offset`, which lie within the hole `node`.
-    pub(super) fn take_at(&mut self, mut node: u32, offset: u64, size: u64) -> Block {
+    pub(super) fn take_at(&mut self, node: u32, offset: u64, size: u64) -> Block {
+        self.prepare();
+        self.take_inside(node, offset, size)
+    }
+
+    /// Like `take_at`, but never allocates, so the index must have spare nodes.
+    pub(super) fn take_inside(&mut self, mut node: u32, offset: u64, size: u64) -> Block {
         let hole = *self.node(node);
         if offset > hole.offset {
             self.edit().unlink(node, &hole);
-            let upper = self.split_used(node, offset);
+            let upper = self.edit().split(node, &hole, offset - hole.offset);
             self.edit().link(node, offset - hole.offset);
             self.edit().link(upper, hole.offset + hole.size - offset);
             node = upper;
         }
-        self.prepare();
         self.take(node, size)
     }
 

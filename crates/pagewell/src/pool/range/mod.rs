@@ -136,7 +136,10 @@ impl Range {
         } else {
             let hole =
                 self.index.find(source, size).or_else(|| self.find_finished(source, size))?;
-            self.index.take(hole, size)
+            match self.start_of_next_zone(hole, size) {
+                Some(offset) => self.index.take_inside(hole, offset, size),
+                None => self.index.take(hole, size),
+            }
         };
         self.free -= size;
         self.assign(block.token, lane, size);

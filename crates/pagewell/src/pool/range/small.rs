@@ -21,6 +21,22 @@ impl Range {
         size <= self.zone / 2
     }
 
+    /// Where to place a large request that fits in one zone, if at the bottom of `hole` it would
+    /// cross into a second and so pin two frames. That is worth a gap only right above a block of
+    /// several zones, whose release would otherwise leave the request alone in both frames.
+    #[inline(always)]
+    pub(super) fn start_of_next_zone(&self, hole: u32, size: u64) -> Option<u64> {
+        if size > self.zone {
+            return None;
+        }
+        let (range, [below, _]) = (self.index.range(hole), self.index.neighbours(hole));
+        let start = range.offset.next_multiple_of(self.zone);
+        let is_worth_a_gap = (1..size).contains(&(start - range.offset))
+            && range.size >= 2 * self.zone
+            && self.index.range(below).size > 2 * self.zone;
+        (is_worth_a_gap && self.index.has_spares()).then_some(start)
+    }
+
     /// Finds a hole for a small request, after the small half of the shelf `source` had none.
     #[inline(never)]
     pub(super) fn find_for_small(&mut self, source: u32, size: u64) -> Option<u32> {
