@@ -116,7 +116,8 @@ pub fn print(adapter: &wgpu::Adapter, mut traces: Traces) -> Result<()> {
         let counted = all.iter().map(|it| Some(it.live as f64 / it.counted? as f64));
         let truth: Vec<f64> =
             all.iter().map(|it| it.live as f64 / it.held.max(it.live) as f64).collect();
-        let seconds = all.iter().map(|it| it.time).sum::<Duration>().as_secs_f64();
+        let times: Vec<f64> = all.iter().map(|it| it.time.as_secs_f64()).collect();
+        let (seconds, mean) = (times.iter().sum::<f64>(), geometric_mean(&times));
         println!(
             "| {} | {} | {} | {:.3} | {:.3} | {seconds:.1} | {:.2} |",
             preset.map_or("a new buffer each time".into(), |preset| format!("`{preset}`")),
@@ -126,7 +127,7 @@ pub fn print(adapter: &wgpu::Adapter, mut traces: Traces) -> Result<()> {
                 .map_or(String::new(), |each| format!("{:.3}", geometric_mean(&each))),
             geometric_mean(&truth),
             truth.iter().copied().fold(1.0, f64::min),
-            seconds / *first.get_or_insert(seconds),
+            mean / *first.get_or_insert(mean),
         );
     }
     Ok(())

@@ -38,7 +38,11 @@ impl Target {
         let usual = Limits::new(256, 1 << 40).with_copy().with_access();
         let usual = match self.backend {
             Backend::Cuda => usual.with_mapping(2 << 20),
-            Backend::Wgpu => usual.with_sharing(Sharing::Restricted),
+            Backend::Wgpu => usual
+                .with_sharing(Sharing::Restricted)
+                .with_block_size(16 << 20)
+                .with_deferred_release()
+                .with_stable_placement(),
             _ => return Err(error),
         };
         let name = self.backend.name();
@@ -47,11 +51,19 @@ impl Target {
     }
 }
 
-/// The preset that was asked for, or all that the storage can serve.
+/// The preset that is the same as `auto`. That is `auto` itself where it has settings of its own.
+pub fn auto(limits: &Limits) -> Preset {
+    let resolved = Preset::Auto.resolve(limits);
+    let is_same = resolved.pools(limits) == Preset::Auto.pools(limits);
+    if is_same { resolved } else { Preset::Auto }
+}
+
+/// The preset that was asked for, or all the different ones that the storage can serve.
 pub fn presets(asked: Option<Preset>, limits: &Limits) -> Vec<Preset> {
-    let served = |preset: &Preset| *preset != Preset::Auto && preset.is_supported(limits);
+    let named = |preset| if preset == Preset::Auto { auto(limits) } else { preset };
+    let served = |&preset: &Preset| named(preset) == preset && preset.is_supported(limits);
     match asked {
-        Some(preset) => vec![preset.resolve(limits)],
+        Some(preset) => vec![named(preset)],
         None => Preset::ALL.iter().copied().filter(served).collect(),
     }
 }

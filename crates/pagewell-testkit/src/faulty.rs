@@ -309,6 +309,10 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
         self.inner.free_memory(kind)
     }
 
+    fn overhead(&self, kind: MemoryKind, reserved: u64, allowed: u64) -> u64 {
+        self.inner.overhead(kind, reserved, allowed)
+    }
+
     fn record_device_fence(&self) -> Result<S::Fence, StorageError> {
         self.admit_fence_call(Event::FenceTouched)?;
         self.inner.record_device_fence()

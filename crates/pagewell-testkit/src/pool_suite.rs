@@ -12,6 +12,9 @@ use crate::faulty::FaultyStorage;
 use crate::reach::Reach;
 use crate::search::Search;
 
+/// Enough requests of a mebibyte to use up a page of a gibibyte.
+const REPEATS: u32 = 1100;
+
 /// The conformance suite for a [`MemoryPool`], which it tests under a manager.
 ///
 /// It runs a [`Search`] with the shadow model, and then checks that free bytes are never lost.
@@ -72,8 +75,27 @@ impl PoolSuite {
         let reach = self.search.run()?;
         for size in [4096, 48 << 10, 1 << 20, 8 << 20] {
             (0..3).try_for_each(|order| self.page_serves_again(size, order))?;
+            self.free_pages_are_reused(size)?;
         }
         Ok(reach)
+    }
+
+    /// Checks that a request which is made and dropped over and over never needs a new page while
+    /// an old one is cached. This catches a pool that works through each page once.
+    fn free_pages_are_reused(&self, size: u64) -> Checked {
+        let storage = FaultyStorage::new(SimStorage::new());
+        let config = self.config.clone().cleanup(Period::Never);
+        let memory = MemoryManagement::new(storage.clone(), config)?;
+        for _ in 0..REPEATS {
+            let (before, cached) = (storage.state().creations, memory.totals().bytes_cached);
+            drop(memory.reserve(size)?);
+            ensure!(
+                cached < size || storage.state().creations == before,
+                "a request for {size} bytes needed a new page, although the page of an equal \
+                 request was wholly free: freed bytes are not reused"
+            );
+        }
+        Ok(())
     }
 
     /// Checks that a page which was split and then wholly freed can again serve the request that it

@@ -48,23 +48,32 @@ impl WgpuBinding {
                 "a storage binding needs a kind of memory with `STORAGE`",
             ));
         }
-        let limit = storage.limits.max_storage_buffer_binding_size;
+        let limit = storage.device_limits().max_storage_buffer_binding_size;
         Error::check_limit(self.bound_size(), "max_storage_buffer_binding_size", limit)?;
         Ok(self.binding_resource())
     }
 
-    fn bound_size(&self) -> u64 {
+    /// The `size` bytes from `start` of this range. An empty range still binds one word, so it is
+    /// put at the start, where that word is sure to lie within the allocation.
+    pub(crate) fn narrowed(self, start: u64, size: u64) -> Self {
+        Self { offset: self.offset + if size == 0 { 0 } else { start }, size, ..self }
+    }
+
+    pub(crate) fn bound_size(&self) -> u64 {
         self.size.max(1).next_multiple_of(WORD)
     }
 
     /// Records a command that zeroes the range, including the bytes that round it up to whole
     /// words.
     pub(crate) fn clear(&self, encoder: &mut wgpu::CommandEncoder) -> Result<(), Error> {
-        if !self.buffer.usage().contains(BufferUsages::COPY_DST) {
-            return Err(Error::InvalidState("zeroing needs a kind of memory with `COPY_DST`"));
-        }
+        self.check_clearable()?;
         encoder.clear_buffer(&self.buffer, self.offset, Some(self.bound_size()));
         Ok(())
+    }
+
+    pub(crate) fn check_clearable(&self) -> Result<(), Error> {
+        let lacking = Error::InvalidState("zeroing needs a kind of memory with `COPY_DST`");
+        self.buffer.usage().contains(BufferUsages::COPY_DST).then_some(()).ok_or(lacking)
     }
 
     /// The buffer that the range lies in. Other allocations may share this buffer, now or later.

@@ -3,49 +3,47 @@
 //! `pagewell-wgpu` is for wgpu 31, and `pagewell-wgpu-30` and `pagewell-wgpu-29` are the same source
 //! on those versions. The examples here use the first name for all three.
 //!
-//! Open the device with [`memory_hints`]. You keep your own encoders, `submit` and `poll`. Give
-//! each encoder an [`EncoderScope`], and bind memory through the scope. The manager then reuses
-//! none of that memory until the encoder has been submitted or dropped. [`PooledBuffer`] needs no
-//! scopes, but it reuses memory only if you make [a promise](PooledBuffer::recycled) about when you
-//! submit.
+//! Make a [`WgpuPool`] from your device and queue. It gives you [`Buffer`]s, and [`Encoder`]s that
+//! record commands on them. A dispatch takes [`BindGroup`]s, each of which is made for a [`Layout`].
+//! You keep your own shaders and pipelines. Drop anything at any time: the pool reuses memory only
+//! when no command needs it any more.
 //!
 //! ```no_run
-//! use pagewell::{MemoryConfiguration, MemoryManagement};
-//! use pagewell_wgpu::{EncoderScope, WgpuStorage, wgpu};
+//! use pagewell_wgpu::{BindGroup, Layout, WgpuPool, wgpu};
 //!
-//! # fn run(device: wgpu::Device, queue: wgpu::Queue) -> Result<(), pagewell::Error> {
-//! let memory = MemoryManagement::new(WgpuStorage::new(&device, &queue), MemoryConfiguration::new())?;
-//! let input = memory.reserve(4096)?;
-//! memory.write(&input, 0, &[7; 4096])?;
+//! # fn run(device: wgpu::Device, queue: wgpu::Queue, pipeline: wgpu::ComputePipeline) -> Result<(), pagewell::Error> {
+//! let pool = WgpuPool::new(&device, &queue, pagewell::Preset::Auto)?;
+//! let layout = Layout::from(pipeline.get_bind_group_layout(0));
 //!
-//! let encoder = device.create_command_encoder(&Default::default());
-//! let scope = EncoderScope::new(&encoder);
-//! let binding = scope.bind(&input)?;
-//! let entry = wgpu::BindGroupEntry { binding: 0, resource: binding.binding_resource() };
-//! // ... record a dispatch ...
-//! drop(input); // safe: the scope holds the memory for the encoder
-//! queue.submit([encoder.finish()]);
-//! scope.submitted();
+//! let (input, output) = (pool.buffer(4096)?, pool.buffer(4096)?);
+//! pool.write(&input, &[7; 4096])?;
+//! let group = BindGroup::new(&layout)
+//!     .constants(0, &2.0f32.to_le_bytes())
+//!     .buffer(1, &input)
+//!     .buffer(2, &output);
+//! let mut encoder = pool.encoder();
+//! encoder.dispatch(&pipeline, &[&group], [16, 1, 1])?;
+//! pool.submit([encoder])?;
+//! let result = pool.read(&output)?;
 //! # Ok(()) }
 //! ```
 //!
-//! # What `queue.write_buffer` may write
+//! Open the device with [`memory_hints`], so that wgpu itself holds less.
 //!
-//! A `queue.write_buffer` takes effect before every command that is recorded but not yet submitted.
-//! It must therefore not write memory that such commands use.
+//! # With wgpu's own encoders
 //!
-//! | memory | may it be written that way? |
-//! |---|---|
-//! | from [`MemoryManagement::reserve`](pagewell::MemoryManagement::reserve), until it is bound for an encoder | yes |
-//! | bound for an encoder that is not yet submitted | no: use [`Staging::upload`] |
-//! | from [`EncoderScope::reserve`], until that encoder is submitted | no: use [`Staging::upload`] |
-//!
-//! [`Handle::is_in_open_scope`](pagewell::Handle::is_in_open_scope) is true in the last two cases,
-//! and [`MemoryManagement::write`](pagewell::MemoryManagement::write) refuses them.
+//! A runtime that must keep its own `wgpu::CommandEncoder`s and `submit` uses the layer below: a
+//! [`WgpuMemory`] on a [`WgpuStorage`], an [`EncoderScope`] for each encoder, and [`Staging`] for
+//! transfers. [`PooledBuffer`] stands in for a `wgpu::Buffer`. That layer has rules which nothing
+//! checks; [`EncoderScope`] lists them.
+
+#![cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
 
 mod aliases;
 mod binding;
+mod lock;
 mod outcome;
+mod pool;
 mod pooled;
 mod scope;
 mod staging;
@@ -54,6 +52,10 @@ mod version;
 
 pub use aliases::{WgpuHandle, WgpuMemory};
 pub use binding::WgpuBinding;
+pub use pool::WgpuPool;
+pub use pool::bind_group::{BindGroup, Layout};
+pub use pool::buffer::Buffer;
+pub use pool::encoder::Encoder;
 pub use pooled::{Contents, PooledBuffer, reserve_zeroed};
 pub use scope::EncoderScope;
 pub use staging::{ReadBack, Staging};

@@ -78,7 +78,7 @@ impl PooledBuffer {
     /// Makes a buffer of zeros, which behaves as a `wgpu::Buffer` does: after the drop, it lasts for as long
     /// as any encoder or bind group uses it.
     pub fn new<'a>(memory: &WgpuMemory, request: impl Into<Request<'a>>) -> Result<Self, Error> {
-        Ok(Self::own(memory, memory.reserve_with(request.into().unpooled())?))
+        Self::own_new(memory, memory.reserve_with(request.into().unpooled())?)
     }
 
     /// Like [`new`](Self::new), and awaits the device where that would block.
@@ -86,7 +86,7 @@ impl PooledBuffer {
         memory: &WgpuMemory,
         request: impl Into<Request<'a>>,
     ) -> Result<Self, Error> {
-        Ok(Self::own(memory, memory.reserve_async(request.into().unpooled()).await?))
+        Self::own_new(memory, memory.reserve_async(request.into().unpooled()).await?)
     }
 
     /// Takes a buffer from the pool. Dropping the last clone returns the buffer to the pool.
@@ -117,13 +117,18 @@ impl PooledBuffer {
         Ok(Self::own(memory, contents.fill(memory, memory.reserve_async(request).await?)?))
     }
 
+    fn own_new(memory: &WgpuMemory, handle: WgpuHandle) -> Result<Self, Error> {
+        let is_zeroed = memory.storage().starts_zeroed(handle.bind().resource());
+        let handle = if is_zeroed { handle } else { Contents::Zeros.fill(memory, handle)? };
+        Ok(Self::own(memory, handle))
+    }
+
     fn own(memory: &WgpuMemory, handle: WgpuHandle) -> Self {
         let _hold = handle.bind();
         // When memory is full, a request for zero bytes gets no page, so there is none to spare.
         if handle.alloc_len() > 0 {
             memory.storage().spare(_hold.resource());
         }
-        #[cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
         Self(Arc::new(Owned { range: WgpuBinding::new(&_hold), handle, _hold }))
     }
 

@@ -17,6 +17,18 @@ use crate::storage::device::WgpuStorage;
 /// A call that takes both a scope and an encoder fails if the scope was made for another encoder.
 /// Every call fails once the encoder is known to be submitted or dropped. The scope cannot detect
 /// that you record one of its bindings in another encoder.
+///
+/// # What `queue.write_buffer` may write
+///
+/// A `queue.write_buffer` takes effect before every command that is not yet submitted.
+///
+/// | memory | may it be written that way? |
+/// |---|---|
+/// | from [`reserve`](pagewell::MemoryManagement::reserve) on the manager | yes. Every encoder that is still open sees the new bytes, so you can record first and write the input just before the submit |
+/// | from [`EncoderScope::reserve`], until that encoder is submitted | no, since earlier commands may use the bytes for something else. Use [`Staging::upload`](crate::Staging::upload) |
+///
+/// [`MemoryManagement::write`](pagewell::MemoryManagement::write) and [`Staging::write`](crate::Staging::write) promise
+/// the order of the calls, so they refuse any memory that an open encoder uses.
 #[derive(Clone, Debug)]
 pub struct EncoderScope {
     scope: Scope,

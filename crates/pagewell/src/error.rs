@@ -65,6 +65,8 @@ pub enum Error {
     ForeignHandle,
     /// The call is not allowed in the present state; the text says why.
     InvalidState(&'static str),
+    /// A backend refused to record or submit a command; the text says why.
+    InvalidCommand(String),
     /// The manager is [asleep](crate::MemoryManagement::sleep).
     Asleep,
     /// A custom pool panicked or broke its contract, and is out of service.
@@ -156,6 +158,7 @@ impl fmt::Display for Error {
             }
             Self::ForeignHandle => f.write_str("the handle belongs to another manager"),
             Self::InvalidState(why) => f.write_str(why),
+            Self::InvalidCommand(why) => f.write_str(why),
             Self::Asleep => f.write_str("the memory manager is asleep: wake it first"),
             Self::PoolFailed { cause } => write!(f, "a custom pool is out of service: {cause}"),
             Self::Config(error) => error.fmt(f),
@@ -204,6 +207,9 @@ pub struct OutOfMemory {
     pub bytes_cached: u64,
     /// Freed bytes that wait for the device, an unsubmitted encoder or a graph.
     pub bytes_pending: u64,
+    /// If the storage's [overhead](crate::ComputeStorage::overhead) is what passed the limit, its
+    /// bytes. Otherwise zero.
+    pub bytes_overhead: u64,
     /// The largest free range in any pool.
     pub largest_free_range: u64,
     /// The labels with the most live bytes, largest first.
@@ -279,6 +285,8 @@ impl OutOfMemory {
             "the live allocations and this request exceed the device: free some, or ask for less"
         } else if !self.is_in_pieces() {
             "the live allocations and this request exceed the limit: free some, or raise `limit`"
+        } else if self.bytes_overhead > 0 {
+            "the limit also counts the gaps between pages in the backend's own blocks: free some allocations, raise `limit`, or use `sliced`, whose larger pages leave fewer gaps"
         } else if self.occasion == Occasion::Capture && held > 0 && self.fits_without(held) {
             "a graph is being captured, and until that ends no freed memory can be waited for or released: trim before the capture, or leave it more room"
         } else if !is_hopeless && held > 0 && self.fits_without(held) {
@@ -331,6 +339,9 @@ impl fmt::Display for OutOfMemory {
             ByteSize(self.bytes_pending),
             ByteSize(self.largest_free_range),
         )?;
+        if self.bytes_overhead > 0 {
+            write!(f, "\n  gaps in the backend's blocks: {}", ByteSize(self.bytes_overhead))?;
+        }
         for label in &self.labels {
             write!(f, "\n  {label}")?;
         }

@@ -11,14 +11,14 @@
 //! let memory = MemoryManagement::new(HostStorage::new(), MemoryConfiguration::default())?;
 //! let weights = memory.reserve(64 << 20)?;
 //! let scores = memory.reserve_with(Request::new(4000).align(512).label("scores"))?;
-//! let binding = scores.bind(); // the backend's resource, an offset and a size
-//! assert_eq!(binding.size(), 4000);
+//! memory.write(&scores, 0, &[1; 4000])?;
 //! drop(weights); // back in its pool at once
 //! assert_eq!(memory.usage().total.bytes_in_use, 4000);
 //! # Ok::<(), pagewell::Error>(())
 //! ```
 //!
-//! The crates `pagewell-wgpu` and `pagewell-cuda` hold the GPU backends.
+//! On a GPU, start from the backend's crate: `WgpuPool` in `pagewell-wgpu`, or `CudaPool` in
+//! `pagewell-cuda`. Their buffers tell the manager which commands use them.
 //!
 //! # Features
 //!

@@ -97,6 +97,12 @@ impl<'a> Request<'a> {
         }
     }
 
+    /// The bytes that are asked for.
+    #[inline]
+    pub fn bytes(&self) -> u64 {
+        self.size
+    }
+
     /// Aligns the start to a power of two. The storage's own alignment always applies.
     #[inline]
     pub fn align(self, align: u64) -> Self {

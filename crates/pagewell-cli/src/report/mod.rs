@@ -83,11 +83,12 @@ fn of_trace(
     args: &Args,
 ) -> Result<Report> {
     let limits = args.target.limits()?;
-    let auto = Preset::Auto.resolve(&limits);
+    let auto = crate::target::auto(&limits);
     let mut presets = presets(args.preset, &limits);
     presets.sort_by_key(|&preset| preset != auto);
     let title = |preset: Preset| {
-        if preset == auto { format!("{preset} (auto)") } else { preset.to_string() }
+        let is_alias = preset == auto && preset != Preset::Auto;
+        if is_alias { format!("{preset} (auto)") } else { preset.to_string() }
     };
     let strategies: Vec<(String, MemoryConfiguration)> =
         (config.map(|config| ("config".into(), config)).into_iter())

@@ -96,7 +96,8 @@ fn settings<T>(values: impl IntoIterator<Item = T>) -> impl Iterator<Item = Opti
 impl Space {
     /// `presets` are those that the search starts from. Pages are shared only if one of them does so.
     pub fn new(limits: Limits, presets: &[Preset]) -> Self {
-        let mut kinds = presets.to_vec();
+        let is_used = |kind: &Preset| presets.iter().any(|it| it.resolve(&limits) == *kind);
+        let mut kinds: Vec<Preset> = Preset::ALL.iter().copied().filter(is_used).collect();
         kinds.retain(|&preset| preset != Preset::Direct);
         let large_kinds = kinds.clone();
         kinds.retain(|&kind| kind != Preset::Virtual);

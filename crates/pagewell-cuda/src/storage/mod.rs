@@ -31,6 +31,7 @@ use crate::stream::{LEGACY, Stream};
 
 /// Page-locked host memory, cached for reading, for uploads and read-back. See [`Stream::host`].
 pub const PINNED: MemoryKind = MemoryKind::new(1);
+const KIND_NAMES: &[(&str, u32)] = &[("device", 0), ("pinned", PINNED.bits())];
 
 /// The alignment that `cuMemAlloc` gives, and that PyTorch's kernels and the CUDA libraries rely
 /// on.
@@ -64,6 +65,7 @@ impl CudaStorage {
         unsafe { call!(cuDeviceTotalMem_v2(&mut capacity, context.device)) }?;
         let (frames, capacity) = (Arc::new(Frames::of(context.device)), capacity as u64);
         let mut limits = Limits::new(ALIGNMENT, capacity)
+            .with_kind_names(KIND_NAMES, 0)
             .with_capacity(capacity)
             .with_copy()
             .with_access()
@@ -182,6 +184,7 @@ impl ComputeStorage for CudaStorage {
         match kind {
             MemoryKind::DEFAULT => Ok(self.limits),
             PINNED => Ok(Limits::new(ALIGNMENT, MAX_PINNED)
+                .with_kind_names(KIND_NAMES, 0)
                 .with_copy()
                 .with_access()
                 .with_blocking_release()

@@ -57,7 +57,8 @@ pub(crate) const DEVICES: [Device; 9] = [
         Limits::new(256, 16 * MIB)
             .with_sharing(Sharing::Restricted)
             .with_copy()
-            .with_block_size(2 * MIB),
+            .with_block_size(2 * MIB)
+            .with_stable_placement(),
     ),
     device(
         "unshared",

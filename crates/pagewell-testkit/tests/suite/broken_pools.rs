@@ -105,6 +105,43 @@ fn the_pool_passes_while_it_is_whole() {
     assert!(suite(Flaw::None).unwrap().allocations > 100);
 }
 
+/// Works through each page from front to back, and never goes back.
+#[derive(Default)]
+struct NeverReuses(Vec<Block>);
+
+impl MemoryPool for NeverReuses {
+    fn reserve(&mut self, size: u64) -> Option<Block> {
+        let rest = self.0.iter_mut().find(|rest| rest.size >= size)?;
+        let block = Block::new(rest.page, rest.offset, size);
+        *rest = Block::new(rest.page, rest.offset + size, rest.size - size);
+        Some(block)
+    }
+
+    fn need(&self, size: u64) -> Need {
+        Need::page(size.max(4 << 20))
+    }
+
+    fn free(&mut self, _: Block) {}
+
+    fn add_page(&mut self, page: Page) {
+        self.0.push(Block::new(page.key, 0, page.size));
+    }
+
+    fn remove_page(&mut self, page: Page) {
+        self.0.retain(|rest| rest.page != page.key);
+    }
+}
+
+#[test]
+fn a_pool_that_never_reuses_a_byte_is_caught() {
+    let suite = PoolSuite::new(|options| match options.limits().sharing {
+        Sharing::Never => Err(options.error("type", "this pool shares pages")),
+        _ => Ok(NeverReuses::default()),
+    });
+    let report = suite.sequences(4).run().unwrap_err().to_string();
+    assert!(report.contains("freed bytes are not reused"), "{report}");
+}
+
 #[test]
 fn an_overlap_of_one_unit_is_caught() {
     caught(Flaw::OverlapsItsNeighbour, "overlaps");
@@ -130,12 +167,12 @@ fn a_leaked_block_is_caught() {
 
 #[test]
 fn a_short_block_is_caught() {
-    caught(Flaw::GivesAShortBlock, "short, misaligned or outside");
+    caught(Flaw::GivesAShortBlock, "is too short");
 }
 
 #[test]
 fn a_misaligned_block_is_caught() {
-    caught(Flaw::Misaligns, "short, misaligned or outside");
+    caught(Flaw::Misaligns, "is misaligned");
 }
 
 #[test]

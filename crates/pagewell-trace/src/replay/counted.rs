@@ -100,6 +100,10 @@ impl<S: ComputeStorage> ComputeStorage for Counted<S> {
         self.inner.free_memory(kind)
     }
 
+    fn overhead(&self, kind: MemoryKind, reserved: u64, allowed: u64) -> u64 {
+        self.inner.overhead(kind, reserved, allowed)
+    }
+
     fn record_device_fence(&self) -> Result<S::Fence, StorageError> {
         self.inner.record_device_fence()
     }

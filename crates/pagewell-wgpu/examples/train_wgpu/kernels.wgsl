@@ -10,9 +10,9 @@ struct Args {
     same: u32,
 }
 
-@group(0) @binding(0) var<storage, read> args: Args;
-@group(0) @binding(1) var<storage, read> a: array<f32>;
-@group(0) @binding(2) var<storage, read> b: array<f32>;
+@group(0) @binding(0) var<uniform> args: Args;
+@group(0) @binding(1) var<storage, OPERAND_ACCESS> a: array<f32>;
+@group(0) @binding(2) var<storage, OPERAND_ACCESS> b: array<f32>;
 @group(0) @binding(3) var<storage, read_write> out: array<f32>;
 
 fn second(i: u32) -> f32 {

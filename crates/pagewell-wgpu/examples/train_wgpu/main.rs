@@ -2,7 +2,8 @@
 //!
 //! `cargo run --release -p pagewell-wgpu --example train_wgpu [CONFIG.toml]`
 //!
-//! It compares unpooled allocation with the configuration given or, with none, with every preset.
+//! It compares `direct`, which reuses nothing, with the configuration given or, with none, with
+//! every other preset.
 
 mod runtime;
 mod training;
@@ -10,58 +11,41 @@ mod training;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use pagewell::{ByteSize, ComputeStorage, MemoryConfiguration, MemoryKind, Preset};
-use pagewell_wgpu::{WgpuStorage, memory_hints, wgpu};
+use pagewell::{ByteSize, MemoryConfiguration, Preset};
+use pagewell_wgpu::{WgpuPool, memory_hints, wgpu};
+use pollster::block_on;
 
 use self::runtime::Runtime;
 use self::training::train;
 
-/// Returns the loss of each step, and the mean time of a step in milliseconds.
-fn run(runtime: &Runtime) -> Result<(Vec<f32>, f64)> {
-    let start = Instant::now();
-    let losses = train(runtime)?;
-    runtime.storage.device().poll(wgpu::PollType::wait_indefinitely())?;
-    let step_time = start.elapsed().as_secs_f64() * 1e3 / losses.len() as f64;
-    Ok((losses.iter().map(|loss| Ok(runtime.read(loss)?[0])).collect::<Result<_>>()?, step_time))
-}
-
 fn compare(config_file: Option<String>) -> Result<()> {
-    let adapter =
-        pollster::block_on(wgpu::Instance::default().request_adapter(&Default::default()))
-            .context("wgpu found no adapter")?;
+    let adapter = block_on(wgpu::Instance::default().request_adapter(&Default::default()))
+        .context("wgpu found no adapter")?;
     let descriptor = wgpu::DeviceDescriptor { memory_hints: memory_hints(), ..Default::default() };
-    let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))?;
-    let storage = WgpuStorage::new(&device, &queue);
-    let limits = storage.limits(MemoryKind::DEFAULT)?;
-    let mut strategies = vec![("unpooled", None)];
+    let (device, queue) = block_on(adapter.request_device(&descriptor))?;
+    let runtime =
+        |config| WgpuPool::new(&device, &queue, config).map(|it| Runtime::new(&device, it));
+    let mut strategies = vec![("direct", MemoryConfiguration::from(Preset::Direct))];
     match config_file {
-        Some(path) => strategies.push(("config", Some(MemoryConfiguration::from_file(path)?))),
+        Some(path) => strategies.push(("config", MemoryConfiguration::from_file(path)?)),
         None => strategies.extend(
-            Preset::ALL
-                .iter()
-                .filter(|preset| preset.is_supported(&limits))
-                .map(|&preset| (preset.name(), Some(preset.into()))),
+            [Preset::Auto, Preset::Sliced, Preset::Exclusive, Preset::SizeClass]
+                .map(|preset| (preset.name(), preset.into())),
         ),
     }
 
-    println!(
-        "{}\nstrategy    first loss  last loss  ms a step       memory  waits",
-        adapter.get_info().name
-    );
     // This run gives the losses to match, and warms the driver up.
-    let (expected, _) = run(&Runtime::new(&storage, None)?)?;
-    ensure!(
-        expected[expected.len() - 1] < expected[0] / 4.0,
-        "the loss did not fall: {expected:?}"
-    );
+    let expected = block_on(train(&runtime(Preset::Direct.into())?))?;
+    let (first, last) = (expected[0], expected[expected.len() - 1]);
+    ensure!(last < first / 4.0, "the loss did not fall: {expected:?}");
+    println!("On {}, the loss falls from {first:.5} to {last:.5}.", adapter.get_info().name);
+    println!("strategy    ms a step       memory  bind groups");
     for (name, config) in strategies {
-        let runtime = Runtime::new(&storage, config)?;
-        let (losses, step_time) = run(&runtime)?;
-        let waits = runtime.memory.as_ref().map_or(0, |memory| memory.usage().activity.host_waits);
-        let (first, last, peak) =
-            (losses[0], losses[losses.len() - 1], ByteSize(runtime.peak_bytes()));
-        println!("{name:11} {first:10.5} {last:10.5} {step_time:10.2} {peak:>12} {waits:6}");
-        ensure!(losses == expected, "{name} gave other losses");
+        let (runtime, start) = (runtime(config)?, Instant::now());
+        ensure!(block_on(train(&runtime))? == expected, "{name} gave other losses");
+        let step_time = start.elapsed().as_secs_f64() * 1e3 / expected.len() as f64;
+        let peak = ByteSize(runtime.pool.memory().totals().peak_bytes_reserved);
+        println!("{name:11} {step_time:9.2} {peak:>12} {:12}", runtime.pool.bind_groups_created());
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::runtime::{Keep, Op, Runtime, Tensor};
+use crate::runtime::{Keep, Op, Runtime};
 
 const WIDTHS: [u32; 4] = [16, 64, 64, 4];
 const STEPS: u32 = 60;
@@ -20,8 +20,8 @@ fn noise(count: u32, seed: u32) -> Vec<f32> {
         .collect()
 }
 
-/// Submits every step, and returns the loss of each.
-pub fn train(runtime: &Runtime) -> Result<Vec<Tensor>> {
+/// Returns the loss of each step.
+pub async fn train(runtime: &Runtime) -> Result<Vec<f32>> {
     let mut setup = runtime.encoder();
     let teacher = setup.upload(&noise(WIDTHS[0] * WIDTHS[3], 1000), WIDTHS[0], Keep::Always)?;
     let mut weights = Vec::new();
@@ -32,7 +32,7 @@ pub fn train(runtime: &Runtime) -> Result<Vec<Tensor>> {
             .collect();
         weights.push(setup.upload(&values, pair[0], Keep::Always)?);
     }
-    runtime.submit([setup]);
+    runtime.submit([setup])?;
 
     let mut losses = Vec::new();
     for step in 0..STEPS {
@@ -66,7 +66,11 @@ pub fn train(runtime: &Runtime) -> Result<Vec<Tensor>> {
             error = backward.apply(Op::Gate, &spread, &input, Keep::Encoder)?;
             backward.descend(layer, &gradient, 0.1 / batch as f32)?;
         }
-        runtime.submit([forward, backward]);
+        runtime.submit([forward, backward])?;
     }
-    Ok(losses)
+    let mut values = Vec::new();
+    for loss in &losses {
+        values.push(runtime.read_scalar(loss).await?);
+    }
+    Ok(values)
 }

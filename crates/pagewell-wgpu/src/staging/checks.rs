@@ -12,7 +12,7 @@ fn has_usage(handle: &WgpuHandle, usage: BufferUsages) -> bool {
     handle.bind().resource().usage().contains(usage)
 }
 
-pub(super) fn upload(target: &WgpuHandle, offset: u64, data: &[u8]) -> Result<(), Error> {
+pub(crate) fn upload(target: &WgpuHandle, offset: u64, data: &[u8]) -> Result<(), Error> {
     let end = offset.saturating_add(data.len() as u64);
     Error::check_bounds(offset..end, target.len())?;
     Error::check_aligned(offset, WORD)?;
@@ -25,7 +25,7 @@ pub(super) fn upload(target: &WgpuHandle, offset: u64, data: &[u8]) -> Result<()
     Ok(())
 }
 
-pub(super) fn download(source: &WgpuHandle, offset: u64, len: u64) -> Result<(), Error> {
+pub(crate) fn download(source: &WgpuHandle, offset: u64, len: u64) -> Result<(), Error> {
     Error::check_bounds(offset..offset.saturating_add(len), source.len())?;
     if !has_usage(source, BufferUsages::COPY_SRC) {
         return Err(Error::InvalidState("a read-back needs a kind of memory with `COPY_SRC`"));

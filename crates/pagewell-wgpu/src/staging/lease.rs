@@ -1,13 +1,14 @@
 //! A lease is a staging buffer in use. The buffer returns to its pool in the state that the next
 //! user expects: mapped for an upload, and unmapped for a read-back.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use wgpu::{Buffer, MapMode};
 
 use crate::aliases::WgpuHandle;
+use crate::lock::lock;
 
 /// How long to wait for a callback once the device is idle. Another thread's poll may have taken
 /// the callback and not run it yet.
@@ -41,7 +42,7 @@ struct Loans {
 
 impl Returns {
     fn lock(&self) -> MutexGuard<'_, Loans> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub(super) fn wake_on_next(&self, waker: &Waker) {

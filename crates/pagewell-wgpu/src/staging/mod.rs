@@ -1,14 +1,15 @@
 //! Pooled buffers for uploads and read-back.
 
-mod checks;
+pub(crate) mod checks;
 mod lease;
 mod lender;
 mod read_back;
 
 use std::sync::Arc;
 
+use pagewell::config::Period;
 use pagewell::pool::Classes;
-use pagewell::{Error, MemoryConfiguration, MemoryUsage, PoolConfiguration};
+use pagewell::{Error, MemoryConfiguration, MemoryUsage, PoolConfiguration, Preset};
 use wgpu::CommandEncoder;
 
 use self::lease::{Lease, Term};
@@ -22,6 +23,9 @@ use crate::version;
 
 /// The largest piece that a transfer is cut into.
 const PIECE: u64 = 16 << 20;
+/// A program reads far less often than it reserves, so unused snapshot buffers are swept sooner
+/// than other memory is.
+const SNAPSHOT_CLEANUP: Period = Period::Reserves(1024);
 
 /// Moves bytes to and from the GPU through pooled staging buffers. The buffers never total more
 /// than the limit given to [`new`](Self::new), and do not count against the limit of your own
@@ -80,9 +84,30 @@ impl Staging {
         let memory = WgpuMemory::new(storage.clone(), config)?;
         let piece =
             1 << (limit / 4).min(memory.largest_request(UPLOAD)?).clamp(WORD, PIECE).ilog2();
-        #[cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
+        Ok(Self::on(memory, piece))
+    }
+
+    /// Makes a pool for [`snapshot`](Self::snapshot), with no limit.
+    pub(crate) fn for_snapshots(storage: &WgpuStorage) -> Result<Self, Error> {
+        let config = MemoryConfiguration::from(Preset::Exclusive).cleanup(SNAPSHOT_CLEANUP);
+        Ok(Self::on(WgpuMemory::new(storage.clone(), config)?, PIECE))
+    }
+
+    fn on(memory: WgpuMemory, piece: u64) -> Self {
         let _settle = Arc::new(SettleOnDrop(memory.clone()));
-        Ok(Self { lender: Lender::new(memory), piece, _settle })
+        Self { lender: Lender::new(memory), piece, _settle }
+    }
+
+    /// Submits one copy of `len` bytes at `offset` of `source`, whatever encoders are open.
+    pub(crate) fn snapshot(
+        &self,
+        source: &WgpuHandle,
+        offset: u64,
+        len: u64,
+    ) -> Result<ReadBack, Error> {
+        checks::download(source, offset, len)?;
+        let lease = self.lender.lease(DOWNLOAD, words(offset, len).1, Term::Callers)?;
+        self.submit_download(lease, source, offset, len)
     }
 
     /// The counters of the staging memory.

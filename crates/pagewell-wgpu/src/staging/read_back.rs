@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use pagewell::Error;
 
 use super::lease::{Lease, Mapped, PATIENCE, PAUSE};
+use crate::lock::lock;
 use crate::storage::device::WgpuStorage;
 use crate::version;
 
@@ -26,10 +27,6 @@ enum Stage {
 struct Shared {
     stage: Stage,
     waker: Option<Waker>,
-}
-
-fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The callback's side of the shared state. If it is dropped without having sent a stage, the
@@ -91,7 +88,7 @@ impl ReadBack {
 
     /// Waits for a copy that is known to be submitted, and lends the mapped bytes to `read`. The
     /// callback is sure to run, so the wait has no time limit.
-    pub(super) fn wait_submitted<T>(self, read: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
+    pub(crate) fn wait_submitted<T>(self, read: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
         self.settle(Duration::MAX)?;
         self.take(read)
     }

@@ -9,8 +9,10 @@ use wgpu::{Buffer, BufferUsages, ErrorFilter};
 use super::device::{IN_BROWSER, LABEL, WgpuStorage};
 use super::fences::WgpuFence;
 use super::hints::BLOCK;
-use super::kinds::{COPYABLE, MAPPABLE};
+use super::kinds::{COPYABLE, DEFAULT_USAGE, FLAG_NAMES, MAPPABLE, is_mappable};
+use crate::lock::lock;
 use crate::outcome::contain;
+use crate::version::usage_bits;
 
 /// A page of [`WgpuStorage`]. Its resource is the buffer.
 #[derive(Debug)]
@@ -23,7 +25,7 @@ impl ComputeStorage for WgpuStorage {
     type Fence = WgpuFence;
 
     fn limits(&self, kind: MemoryKind) -> Result<Limits, StorageError> {
-        let (usage, device) = (self.usage(kind)?, &self.limits);
+        let (usage, device) = (self.usage(kind)?, self.device_limits());
         let needs = [
             (BufferUsages::STORAGE, device.min_storage_buffer_offset_alignment),
             (BufferUsages::UNIFORM, device.min_uniform_buffer_offset_alignment),
@@ -36,7 +38,15 @@ impl ComputeStorage for WgpuStorage {
             .fold(wgpu::MAP_ALIGNMENT, u64::max);
         let limits = Limits::new(alignment, device.max_buffer_size)
             .with_block_size(BLOCK)
-            .with_deferred_release();
+            .with_deferred_release()
+            .with_stable_placement()
+            .with_kind_names(&FLAG_NAMES, usage_bits(DEFAULT_USAGE));
+        let limits = match &self.shared.heap {
+            Some(heap) if !usage.intersects(MAPPABLE) => {
+                limits.with_nominal_capacity(heap.capacity)
+            }
+            _ => limits,
+        };
         Ok(if usage & MAPPABLE == BufferUsages::MAP_READ {
             limits.with_reset()
         } else if usage.intersects(MAPPABLE) {
@@ -49,7 +59,7 @@ impl ComputeStorage for WgpuStorage {
     }
 
     fn create(&self, kind: MemoryKind, size: u64) -> Result<WgpuPage, StorageError> {
-        self.create_labelled(kind, size, LABEL)
+        self.create_page(self.usage(kind)?, size, None).map(WgpuPage)
     }
 
     fn create_labelled(
@@ -58,7 +68,19 @@ impl ComputeStorage for WgpuStorage {
         size: u64,
         label: &str,
     ) -> Result<WgpuPage, StorageError> {
-        self.create_buffer(self.usage(kind)?, size, label).map(WgpuPage)
+        self.create_page(self.usage(kind)?, size, Some(label)).map(WgpuPage)
+    }
+
+    fn free_memory(&self, kind: MemoryKind) -> Option<u64> {
+        self.shared.heap.as_ref().filter(|_| !is_mappable(kind))?.free_memory(self.device())
+    }
+
+    fn overhead(&self, kind: MemoryKind, reserved: u64, allowed: u64) -> u64 {
+        if is_mappable(kind) {
+            return 0;
+        }
+        let outside = lock(&self.shared.outside).bytes;
+        self.shared.blocks.overhead(self.device(), reserved, outside, allowed)
     }
 
     fn confirm_pages(
@@ -86,7 +108,7 @@ impl ComputeStorage for WgpuStorage {
     }
 
     fn release(&self, page: WgpuPage) {
-        self.release_buffer(page.0);
+        self.release_page(page.0);
     }
 
     fn resolve(&self, page: &WgpuPage) -> Buffer {

@@ -32,14 +32,14 @@ impl WgpuStorage {
     /// errors, and creates invalid buffers that look like valid ones.
     pub(crate) fn check_alive(&self) -> Result<(), StorageError> {
         if version::is_lost(self.device()) {
-            let _ = self.lost.set("it was destroyed, or its driver failed".into());
+            let _ = self.shared.lost.set("it was destroyed, or its driver failed".into());
         }
         self.check_not_known_lost()
     }
 
     /// Fails if a loss has already been noticed. Unlike `check_alive`, it makes no call to wgpu.
-    pub(super) fn check_not_known_lost(&self) -> Result<(), StorageError> {
-        self.lost.get().map_or(Ok(()), |why| Err(StorageError::DeviceLost(why.clone())))
+    pub(crate) fn check_not_known_lost(&self) -> Result<(), StorageError> {
+        self.shared.lost.get().map_or(Ok(()), |why| Err(StorageError::DeviceLost(why.clone())))
     }
 
     /// Turns a failure into an error: `DeviceLost` if the device is lost, and `Failed` otherwise.

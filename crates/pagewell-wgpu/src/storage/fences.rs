@@ -11,7 +11,7 @@ use crate::version;
 
 /// The fence of [`WgpuStorage`].
 #[derive(Debug)]
-pub struct WgpuFence(Arc<AtomicBool>);
+pub struct WgpuFence(pub(super) Arc<AtomicBool>);
 
 impl WgpuStorage {
     /// Blocks until all submitted work is done, and its callbacks have run.
@@ -30,7 +30,7 @@ impl WgpuStorage {
     }
 
     pub(super) fn poll(&self) {
-        if self.lost.get().is_none() && version::poll(self.device(), false).is_err() {
+        if self.shared.lost.get().is_none() && version::poll(self.device(), false).is_err() {
             let _ = self.check_alive();
         }
     }

@@ -8,19 +8,39 @@ use super::device::WgpuStorage;
 use crate::version::usage_bits;
 
 pub(super) const MAPPABLE: BufferUsages = BufferUsages::MAP_READ.union(BufferUsages::MAP_WRITE);
-pub(super) const COPYABLE: BufferUsages = BufferUsages::COPY_SRC.union(BufferUsages::COPY_DST);
-const DEFAULT_USAGE: BufferUsages = BufferUsages::STORAGE.union(COPYABLE);
+pub(crate) const COPYABLE: BufferUsages = BufferUsages::COPY_SRC.union(BufferUsages::COPY_DST);
+pub(super) const DEFAULT_USAGE: BufferUsages = BufferUsages::STORAGE.union(COPYABLE);
 
-/// The kind of memory whose buffers have these usage flags. Its number has WebGPU's flags in the low
-/// 16 bits, and wgpu's own above them.
+/// WebGPU's usage flags, by which a configuration can name a kind.
+pub(super) const FLAG_NAMES: [(&str, u32); 10] = [
+    ("STORAGE", usage_bits(BufferUsages::STORAGE)),
+    ("UNIFORM", usage_bits(BufferUsages::UNIFORM)),
+    ("VERTEX", usage_bits(BufferUsages::VERTEX)),
+    ("INDEX", usage_bits(BufferUsages::INDEX)),
+    ("INDIRECT", usage_bits(BufferUsages::INDIRECT)),
+    ("QUERY_RESOLVE", usage_bits(BufferUsages::QUERY_RESOLVE)),
+    ("MAP_READ", usage_bits(BufferUsages::MAP_READ)),
+    ("MAP_WRITE", usage_bits(BufferUsages::MAP_WRITE)),
+    ("COPY_SRC", usage_bits(BufferUsages::COPY_SRC)),
+    ("COPY_DST", usage_bits(BufferUsages::COPY_DST)),
+];
+
+/// The kind of memory whose buffers have these usage flags. For `STORAGE | COPY_SRC | COPY_DST` it
+/// is the default kind. Any other kind's number has WebGPU's flags in the low 16 bits, and wgpu's
+/// own above them.
 pub const fn kind(usage: BufferUsages) -> MemoryKind {
-    MemoryKind::new(usage_bits(usage))
+    let bits = usage_bits(usage);
+    if bits == usage_bits(DEFAULT_USAGE) { MemoryKind::DEFAULT } else { MemoryKind::new(bits) }
+}
+
+pub(super) fn is_mappable(kind: MemoryKind) -> bool {
+    kind.bits() & usage_bits(MAPPABLE) != 0
 }
 
 fn usage_of(wanted: MemoryKind) -> Option<BufferUsages> {
     let flags = BufferUsages::all().iter().filter(|&flag| usage_bits(flag) & wanted.bits() != 0);
     Some(flags.fold(BufferUsages::empty(), BufferUsages::union))
-        .filter(|&usage| kind(usage) == wanted)
+        .filter(|&usage| usage_bits(usage) == wanted.bits())
 }
 
 impl WgpuStorage {

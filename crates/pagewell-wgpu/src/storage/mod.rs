@@ -10,9 +10,12 @@
 //! failures         wgpu's failures as errors
 //! kinds            kinds of memory as usage flags
 //! device           the `WgpuStorage` type
+//! blocks           wgpu's own blocks, and what they waste
+//! vulkan           the memory budget, and buffers outside those blocks
 //! hints            the size of wgpu's own blocks
 //! ```
 
+mod blocks;
 mod buffers;
 pub(crate) mod compute_storage;
 pub(crate) mod device;
@@ -21,3 +24,5 @@ pub(crate) mod fences;
 pub(crate) mod hints;
 pub(crate) mod kinds;
 pub(crate) mod transfer;
+#[cfg_attr(not(vulkan), path = "no_vulkan.rs")]
+mod vulkan;

@@ -4,7 +4,13 @@ use pagewell::storage::{CopyRange, StorageError};
 use wgpu::{Buffer, BufferUsages};
 
 use super::device::{IN_BROWSER, LABEL, WgpuStorage};
+use super::fences::WgpuFence;
+use super::hints::BLOCK;
+use crate::lock::lock;
 use crate::version;
+
+/// The most bytes that are staged in one piece. It is the size of a block of mappable memory.
+pub(crate) const BATCH: u64 = BLOCK / 2;
 
 /// wgpu copies whole words.
 pub(crate) const WORD: u64 = wgpu::COPY_BUFFER_ALIGNMENT;
@@ -40,7 +46,11 @@ impl WgpuStorage {
             return Ok(());
         }
         if len == data.len() as u64 {
-            let written = self.catch(|| self.queue().write_buffer(to, offset, data));
+            let mut pieces = (offset..).step_by(BATCH as usize).zip(data.chunks(BATCH as usize));
+            let written = pieces.try_for_each(|(offset, piece)| {
+                self.make_room_to_stage(piece.len() as u64)?;
+                self.catch(|| self.queue().write_buffer(to, offset, piece))
+            });
             return self.check_alive().and(written);
         }
         if IN_BROWSER {
@@ -53,6 +63,27 @@ impl WgpuStorage {
         self.read_bytes(to, start + len - WORD, &mut whole[(len - WORD) as usize..])?;
         whole[(offset - start) as usize..][..data.len()].copy_from_slice(data);
         self.write_bytes(to, start, &whole)
+    }
+
+    /// wgpu keeps a copy of each write until the next submit is done. So writes are submitted in
+    /// batches, and at most two batches are staged at a time.
+    fn make_room_to_stage(&self, bytes: u64) -> Result<(), StorageError> {
+        let mut writes = lock(&self.shared.writes);
+        writes.bytes += bytes;
+        if writes.bytes <= BATCH || IN_BROWSER {
+            return Ok(());
+        }
+        writes.bytes = bytes;
+        let earlier = writes.earlier.take();
+        drop(writes);
+        if let Some(earlier) = earlier {
+            self.poll();
+            self.block_until_passed(&WgpuFence(earlier))?;
+        }
+        self.catch(|| self.queue().submit([]))?;
+        let batch = self.new_fence().0;
+        lock(&self.shared.writes).earlier = Some(batch);
+        Ok(())
     }
 
     pub(crate) fn read_bytes(

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use pagewell::{Error, MemoryConfiguration, Preset, Request};
+use pagewell::{Error, Preset, Request};
 use pagewell_wgpu::wgpu::{self, BufferUsages};
 use pagewell_wgpu::{
-    Contents, EncoderScope, PooledBuffer, Staging, WgpuHandle, WgpuMemory, WgpuStorage, kind,
+    Contents, EncoderScope, PooledBuffer, Staging, WgpuHandle, WgpuMemory, WgpuPool, WgpuStorage,
+    kind,
 };
 
-use crate::runtime::{Data, Runtime};
+use crate::kernels::Rig;
+use crate::pool;
+use crate::runtime::Runtime;
 use crate::training::train;
 
 const MIB: u64 = 1 << 20;
@@ -61,8 +64,9 @@ impl Gpu {
 }
 
 macro_rules! checks {
-    ($($(#[$only:meta])* $check:ident,)*) => {
-        pub const NAMES: &[&str] = &["training", $($(#[$only])* stringify!($check)),*];
+    (pool: $($of_pool:ident,)*; manager: $($(#[$only:meta])* $check:ident,)*) => {
+        pub const NAMES: &[&str] =
+            &["training", $(stringify!($of_pool),)* $($(#[$only])* stringify!($check)),*];
 
         pub async fn run(name: &str, storage: &WgpuStorage, native_losses: &[f32]) {
             for preset in PRESETS {
@@ -70,6 +74,7 @@ macro_rules! checks {
                 let gpu = Gpu { memory, staging: Staging::new(storage, 256 << 10).unwrap(), preset };
                 match name {
                     "training" => training(&gpu, native_losses).await,
+                    $(stringify!($of_pool) => pool::$of_pool(&Rig::new(storage, preset), preset).await,)*
                     $($(#[$only])* stringify!($check) => $check(&gpu).await,)*
                     _ => panic!("there is no check {name}"),
                 }
@@ -81,6 +86,20 @@ macro_rules! checks {
 }
 
 checks! {
+    pool:
+    a_reused_buffer_starts_as_zeros,
+    copies_work_between_any_two_buffers,
+    overlapping_slices_are_copied_as_if_through_a_third,
+    an_input_can_be_written_after_its_commands_are_recorded,
+    a_temporary_is_for_its_own_encoder_until_the_submit,
+    a_thousand_constants_share_one_buffer_and_one_bind_group,
+    a_step_that_repeats_creates_nothing,
+    the_cache_keeps_no_memory_and_forgets_released_pages,
+    a_conflict_of_bindings_names_both_labels,
+    a_binding_that_the_device_cannot_make_is_an_error,
+    a_read_gives_the_bytes_as_of_the_call,
+    ;
+    manager:
     case_43_transfers,
     case_44_a_dropped_buffer_makes_room,
     case_45_the_footprint_is_bounded,
@@ -250,14 +269,8 @@ async fn what_would_block_is_an_error(gpu: &Gpu) {
 }
 
 pub async fn losses(storage: &WgpuStorage, preset: Preset) -> Vec<f32> {
-    let runtime = Runtime::new(storage, Some(MemoryConfiguration::from(preset))).unwrap();
-    let (staging, mut losses) = (Staging::new(storage, MIB).unwrap(), Vec::new());
-    for loss in train(&runtime).unwrap() {
-        let (Data::Pooled(handle), mut bytes) = (loss.data, [0; 4]) else { unreachable!() };
-        staging.read_async(&handle, 0, &mut bytes).await.unwrap();
-        losses.push(f32::from_le_bytes(bytes));
-    }
-    losses
+    let pool = WgpuPool::new(storage.device(), storage.queue(), preset).unwrap();
+    train(&Runtime::new(storage.device(), pool)).await.unwrap()
 }
 
 /// Two shader compilers may round differently.

@@ -3,7 +3,9 @@
 include!("../support/crate_name.rs");
 
 mod checks;
-#[allow(dead_code)]
+#[path = "../support/kernels.rs"]
+mod kernels;
+mod pool;
 #[path = "../../examples/train_wgpu/runtime.rs"]
 mod runtime;
 #[path = "../../examples/train_wgpu/training.rs"]

@@ -14,12 +14,16 @@ pub const PRESETS: [Preset; 5] =
 static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(wgpu::Instance::default);
 
 pub fn storage() -> WgpuStorage {
+    open(memory_hints())
+}
+
+pub fn open(memory_hints: wgpu::MemoryHints) -> WgpuStorage {
     // One at a time, since drivers are not all ready for many devices to be opened at once.
     static OPENING: Mutex<()> = Mutex::new(());
     let _turn = OPENING.lock();
     let adapter = pollster::block_on(INSTANCE.request_adapter(&Default::default()))
         .expect("an adapter; on Debian, install mesa-vulkan-drivers");
-    let descriptor = wgpu::DeviceDescriptor { memory_hints: memory_hints(), ..Default::default() };
+    let descriptor = wgpu::DeviceDescriptor { memory_hints, ..Default::default() };
     let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).unwrap();
     WgpuStorage::new(&device, &queue)
 }

@@ -4,11 +4,16 @@
 
 include!("../support/crate_name.rs");
 
+mod budget;
 mod conformance;
 mod encoders;
 #[path = "../support/gpu.rs"]
 mod gpu;
+#[path = "../support/kernels.rs"]
+mod kernels;
 mod pages;
+mod pool;
+mod pool_programs;
 mod porting;
 mod random_programs;
 mod staging;

@@ -94,6 +94,8 @@ fn running_out_inside_a_write_is_the_loss_of_the_device() {
     let limit = mapped.unwrap().parse::<u64>().unwrap() * 1024 + 100 * MIB;
     let arguments = [format!("--pid={}", std::process::id()), format!("--as={limit}")];
     assert!(Command::new("prlimit").args(arguments).status().unwrap().success());
+    // A write is staged in pieces of 8 MiB, so leave less than that.
+    let _rest: Vec<_> = std::iter::from_fn(|| gpu.memory.reserve(8 * MIB).ok()).collect();
 
     let outcome = gpu.memory.write(&target, 0, &data);
     assert!(

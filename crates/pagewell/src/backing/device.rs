@@ -55,6 +55,8 @@ pub(crate) struct Device<S: ComputeStorage> {
     pub(super) room: Room,
     /// The number of pages released and frames unmapped so far.
     pub(super) removals: u64,
+    /// The storage's overhead, if that is why the last page was refused, and otherwise zero.
+    pub(crate) refused_overhead: u64,
     last_page_id: u64,
     departures: VecDeque<Departure>,
     pub(crate) notices: Notices,
@@ -69,6 +71,7 @@ impl<S: ComputeStorage> Device<S> {
             mappings: Mappings::default(),
             room: Room::default(),
             removals: 0,
+            refused_overhead: 0,
             last_page_id: 0,
             departures: VecDeque::new(),
             notices: Notices::default(),
@@ -100,6 +103,7 @@ impl<S: ComputeStorage> Device<S> {
         size: u64,
         create: impl FnOnce(&S) -> Result<S::Page, StorageError>,
     ) -> Result<S::Page, Refusal> {
+        self.refused_overhead = 0;
         if size > self.budget.room() {
             return Err(Refusal::Limit);
         }
@@ -107,8 +111,19 @@ impl<S: ComputeStorage> Device<S> {
         let was_refused = matches!(created, Err(StorageError::OutOfMemory));
         self.room.note_creation(kind, self.budget.total().reserved + size, was_refused);
         let page = created?;
-        self.budget.add(pool, size);
         self.activity.pages_created += 1;
+        if self.budget.limit().is_some() {
+            let (reserved, allowed) =
+                (self.budget.total().reserved + size, self.budget.room() - size);
+            let overhead = self.storage.overhead(kind, reserved, allowed);
+            if overhead > allowed {
+                self.refused_overhead = overhead;
+                self.storage.release(page);
+                self.activity.pages_released += 1;
+                return Err(Refusal::Limit);
+            }
+        }
+        self.budget.add(pool, size);
         Ok(page)
     }
 

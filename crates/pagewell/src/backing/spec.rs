@@ -151,7 +151,11 @@ impl Spec {
 
     /// An instance of a pool of pages. For a custom pool this calls its factory, so no lock may be held.
     pub(crate) fn new_instance<R>(&self) -> Result<Instance<R>, Error> {
-        Ok(Instance::new(self.strategy.build(&self.limits, self.up_to)?, self.limits.alignment))
+        let mut pool = self.strategy.build(&self.limits, self.up_to)?;
+        if self.limits.stable_placement {
+            pool.make_stable();
+        }
+        Ok(Instance::new(pool, self.limits.alignment))
     }
 }
 

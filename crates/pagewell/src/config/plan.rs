@@ -91,7 +91,8 @@ impl Plan {
         let mut pools = Vec::new();
         for (at, table) in tables.iter().enumerate() {
             let options = top.nested(&format!("pool[{at}]"), table)?;
-            let pool = PoolPlan::read(&options, (period, ceiling), registry)?;
+            let kind = kind(&options, registry.is_none().then_some(at))?;
+            let pool = PoolPlan::read(&options, kind, (period, ceiling), registry)?;
             let chosen = listed.is_none().then(|| preset.unwrap_or_default());
             let is_auto = chosen == Some(Preset::Auto);
             let maps_pages = chosen.is_some_and(|preset| preset.resolve(limits) == Preset::Virtual);
@@ -102,6 +103,9 @@ impl Plan {
             pools.push(PoolPlan { is_auto, waits_to_save_memory, maps_pages, ..pool });
         }
         check_routes(&pools)?;
+        for pool in &mut pools {
+            pool.kind = pool.kind.map(|kind| limits.kind_names.simplest(kind));
+        }
         Ok(Self { limit, max_cached, record, pools })
     }
 }
@@ -109,18 +113,17 @@ impl Plan {
 impl PoolPlan {
     fn read(
         options: &PoolOptions<'_>,
+        kind: Option<MemoryKind>,
         (period, ceiling): (Period, f64),
         registry: Option<&Registry>,
     ) -> Result<Self, ConfigError> {
         let up_to = options.size("up_to")?.unwrap_or(u64::MAX);
-        let kind = options
-            .typed("kind", "the number of a memory kind", |value| whole(value)?.try_into().ok())?;
         let lifetimes =
             [Lifetime::Transient, Lifetime::Persistent].map(|lifetime| (lifetime.name(), lifetime));
         let headroom = options.factor("headroom")?;
         let plan = Self {
             up_to,
-            kind: kind.map(MemoryKind::new),
+            kind,
             lifetime: options.word("lifetime", &lifetimes)?,
             max_parked: amount(options, "max_parked")?,
             preallocate: amount(options, "preallocate")?.unwrap_or(0),
@@ -187,6 +190,28 @@ fn check_routes(pools: &[PoolPlan]) -> Result<(), ConfigError> {
     Ok(())
 }
 
+/// Reads a pool's kind, as a number or by the storage's names. While there is no storage to know
+/// the names, `unchecked` is the pool's index, and a named kind counts as unlike every other.
+fn kind(
+    options: &PoolOptions<'_>,
+    unchecked: Option<usize>,
+) -> Result<Option<MemoryKind>, ConfigError> {
+    let Some(Value::Text(text)) = options.get("kind") else {
+        let number = |value| whole(value)?.try_into().ok().map(MemoryKind::new);
+        return options.typed("kind", "the name or the number of a memory kind", number);
+    };
+    if let Some(at) = unchecked {
+        return Ok(Some(MemoryKind::new(u32::MAX - at as u32)));
+    }
+    let names = options.limits().kind_names;
+    names.parse(text).map(Some).map_err(|word| match names.all().next() {
+        Some(_) => options
+            .error("kind", format_args!("{word:?} is not a kind of memory on this device"))
+            .suggest(word, names.all()),
+        None => options.error("kind", "this device has no names for its kinds; give a number"),
+    })
+}
+
 fn ceiling(top: &PoolOptions<'_>) -> Result<Option<f64>, ConfigError> {
     match top.get("ceiling") {
         Some(Value::Text(text)) if text.trim().starts_with(char::is_alphabetic) => {
@@ -209,5 +234,6 @@ fn amount(options: &PoolOptions<'_>, key: &str) -> Result<Option<u64>, ConfigErr
         percent.ok_or_else(|| options.error(key, "a percentage must be from 0% to 100%"))?;
     let unknown =
         || options.error(key, "a percentage needs a storage that states its capacity; give a size");
-    Ok(Some((options.limits().capacity.ok_or_else(unknown)? as f64 * percent / 100.0) as u64))
+    let capacity = options.limits().capacity.or(options.limits().nominal_capacity);
+    Ok(Some((capacity.ok_or_else(unknown)? as f64 * percent / 100.0) as u64))
 }

@@ -94,6 +94,9 @@ pub struct PoolUsage {
     pub up_to: Option<u64>,
     /// The kind of memory.
     pub kind: MemoryKind,
+    /// The storage's name for that kind, unless it is the default or has no name.
+    #[serde(default)]
+    pub kind_name: Option<String>,
     /// The lifetime hint.
     pub lifetime: Lifetime,
     /// The counters.
@@ -162,7 +165,9 @@ impl fmt::Display for PoolUsage {
         if let Some(up_to) = self.up_to {
             write!(f, " up to {}", ByteSize(up_to).exact())?;
         }
-        if self.kind != MemoryKind::DEFAULT {
+        if let Some(name) = &self.kind_name {
+            write!(f, ", {}", name.escape_debug())?;
+        } else if self.kind != MemoryKind::DEFAULT {
             write!(f, ", kind {}", self.kind.bits())?;
         }
         if self.lifetime != Lifetime::Transient {

@@ -111,12 +111,13 @@ impl<S: ComputeStorage> Central<S> {
         if first > MAX_POOLS {
             return Err(Error::InvalidState("too many kinds of memory are in use"));
         }
+        let kind = limits.kind_names.simplest(request.kind);
         // Unpooled requests of every size go to a single pool. Starting `above` this high skips all
         // configurations but the last, which has no `up_to`.
         let mut above = (request.placement != Placement::Pooled).then_some(u64::MAX - 1);
         for at in 0..self.plans.len() {
             let (plan, number) = (&self.plans[at], self.pools.specs().len());
-            if plan.serves(request.kind, request.lifetime) && above < Some(plan.up_to) {
+            if plan.serves(kind, request.lifetime) && above < Some(plan.up_to) {
                 above = Some(plan.up_to);
                 self.add_pool(Spec::planned(number, (at, plan), request, limits));
             }

@@ -6,6 +6,7 @@
 use alloc::string::String;
 use alloc::vec::Vec;
 
+use super::rings::Rings;
 use super::{
     Block, DirectPool, ExclusivePool, Guarded, MemoryPool, Need, Page, RangeHandle, SizeClassPool,
     SlicedPool,
@@ -44,6 +45,34 @@ macro_rules! each {
 const HAS_NO_PAGES: &str = "a range is backed by frames, and is never given a page";
 
 impl AnyPool {
+    /// Turns stable placement on in an empty pool. See `Limits::with_stable_placement`.
+    pub(crate) fn make_stable(&mut self) {
+        match self {
+            Self::Sliced(pool) => pool.is_stable = true,
+            Self::Exclusive(pool) => pool.rings.is_stable = true,
+            Self::SizeClass(pool) => pool.rings.is_stable = true,
+            Self::Virtual(_) | Self::Direct(_) | Self::Custom(_) => {}
+        }
+    }
+
+    /// The free lists of a pool that hands out whole pages, and places them stably.
+    fn stable_rings(&mut self) -> Option<&mut Rings> {
+        match self {
+            Self::Exclusive(ExclusivePool { rings, .. })
+            | Self::SizeClass(SizeClassPool { rings, .. }) => rings.is_stable.then_some(rings),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn can_take_pages(&mut self) -> bool {
+        self.stable_rings().is_some()
+    }
+
+    /// Reserves the whole of a page, if it is free.
+    pub(crate) fn take_page(&mut self, page: Page) -> Option<Block> {
+        self.stable_rings()?.take_page(page)
+    }
+
     pub(crate) fn reserve(&mut self, size: u64) -> Option<Block> {
         each!(self, pool => pool.reserve(size), range => range.reserve(size))
     }

@@ -11,7 +11,7 @@ const STEPS: u64 = 16;
 
 #[derive(Debug)]
 pub(crate) struct ExclusivePool {
-    rings: Rings,
+    pub(super) rings: Rings,
     borrow: Factor,
 }
 

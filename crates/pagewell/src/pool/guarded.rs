@@ -54,10 +54,15 @@ impl MemoryPool for Guarded {
         let block = self.call("reserve", |pool| pool.reserve(size))??;
         let (page, free) = self.pages.get(block.page as usize).copied().unwrap_or_default();
         let inside = block.offset.checked_add(block.size).is_some_and(|end| end <= page);
-        let aligned =
-            if self.whole_pages { block.offset == 0 } else { block.offset % self.alignment == 0 };
-        let fault = if !inside || !aligned || block.size < size {
-            "is short, misaligned or outside its page"
+        let fault = if !inside {
+            "lies outside its page"
+        } else if block.size < size {
+            "is too short"
+        } else if block.offset % self.alignment != 0 {
+            "is misaligned"
+        } else if self.whole_pages && block.offset != 0 {
+            "shares a page, in a kind of memory where each allocation needs its own (on wgpu, a \
+             mappable buffer); give this pool a `kind`, and list a built-in pool for the others"
         } else if block.size > free {
             "overlaps another: the page has fewer bytes left"
         } else {

@@ -6,6 +6,10 @@
 //!
 //! Both ends take constant time. A ring has room for every page of its bucket, so a hit and a free
 //! never allocate.
+//!
+//! With *stable placement* a ring is instead sorted by page key, and the lowest key is reused
+//! first. What a request gets then depends on which pages are free, but not on the order of their
+//! frees. A free costs a binary search, and moves the entries on the shorter side of its place.
 
 use alloc::boxed::Box;
 use alloc::collections::VecDeque;
@@ -43,6 +47,13 @@ struct Ring {
     bin: Option<u16>,
 }
 
+impl Ring {
+    #[inline(never)]
+    fn insert_sorted(&mut self, page: Free) {
+        self.free.insert(self.free.partition_point(|other| other.key > page.key), page);
+    }
+}
+
 /// The token of a block is the number of its ring.
 #[derive(Debug)]
 pub(super) struct Rings {
@@ -59,6 +70,7 @@ pub(super) struct Rings {
     exact_from: u64,
     /// The size and number of the preallocated pages, which serve any request that fits.
     preallocated: (u64, u32),
+    pub(super) is_stable: bool,
 }
 
 impl Rings {
@@ -70,9 +82,11 @@ impl Rings {
             exact: HashMap::new(),
             exact_from: exact_from.unwrap_or(u64::MAX),
             preallocated: (0, 0),
+            is_stable: false,
         }
     }
 
+    /// The copy is for a scope, which starts empty and so repeats without being sorted.
     pub(super) fn empty_copy(&self) -> Self {
         Self::new(Some(self.exact_from))
     }
@@ -127,7 +141,11 @@ impl Rings {
         let id = self.ring_of(page.size);
         let free = &self.rings[id as usize].free;
         let mut from_the_ends = (0..free.len()).flat_map(|at| [at, free.len() - 1 - at]);
-        let at = from_the_ends.find(|&at| free[at].key == page.key).expect("the page is free");
+        let at = match self.is_stable {
+            true => Some(free.partition_point(|other| other.key > page.key)),
+            false => from_the_ends.find(|&at| free[at].key == page.key),
+        };
+        let at = at.expect("the page is free");
         let ring = &mut self.rings[id as usize];
         ring.free.remove(at);
         ring.pages -= 1;
@@ -153,7 +171,8 @@ impl Rings {
         if let Some(bin) = ring.bin {
             self.bins.occupy(bin.into());
         }
-        ring.free.push_back(Free { size: block.size, key: block.page });
+        let page = Free { size: block.size, key: block.page };
+        if self.is_stable { ring.insert_sorted(page) } else { ring.free.push_back(page) }
     }
 
     /// Finds a page of `size..=largest` bytes, preferring the lowest bucket and the newest page in
@@ -180,6 +199,18 @@ impl Rings {
             self.bins.vacate_if(bin.into(), ring.free.len() == 1);
         }
         ring.free.pop_back();
+        Some(Block::new(page.key, 0, page.size).with_token(id))
+    }
+
+    /// Takes the given page, if it is free. The rings must be stable.
+    pub(super) fn take_page(&mut self, page: Page) -> Option<Block> {
+        let id = self.ring_of(page.size);
+        let ring = &mut self.rings[id as usize];
+        let at = ring.free.binary_search_by(|other| page.key.cmp(&{ other.key })).ok()?;
+        ring.free.remove(at);
+        if let Some(bin) = ring.bin {
+            self.bins.vacate_if(bin.into(), ring.free.is_empty());
+        }
         Some(Block::new(page.key, 0, page.size).with_token(id))
     }
 
@@ -218,6 +249,8 @@ impl Rings {
                     self.ring_of(size) == id && (ring.smallest..=ring.largest).contains(&size);
                 ensure!(in_place, "page {key} is in the wrong ring");
             }
+            let is_sorted = ring.free.iter().rev().is_sorted_by_key(|page| page.key);
+            ensure!(is_sorted || !self.is_stable, "ring {id} is out of order");
             occupied.extend(ring.bin.filter(|_| !ring.free.is_empty()).map(usize::from));
         }
         occupied.sort_unstable();

@@ -22,7 +22,7 @@ pub enum Classes {
 
 #[derive(Debug)]
 pub(crate) struct SizeClassPool {
-    rings: Rings,
+    pub(super) rings: Rings,
     /// Serves requests above the largest class.
     oversize: DirectPool,
     /// Classes in a doubling; zero for exact sizes.

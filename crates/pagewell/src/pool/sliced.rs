@@ -4,7 +4,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 
 use super::bins::{Bins, NONE, round_to_step};
-use super::index::RangeIndex;
+use super::index::{Hole, RangeIndex};
 use super::rings::Factor;
 use super::{Block, MemoryPool, Need, Page};
 
@@ -49,6 +49,7 @@ pub(crate) struct SlicedPool {
     fixed: bool,
     /// If `shared_page` scales with the size of the pool, its minimum.
     scales_from: Option<u64>,
+    pub(super) is_stable: bool,
 }
 
 impl SlicedPool {
@@ -62,6 +63,7 @@ impl SlicedPool {
             shared_page,
             fixed,
             scales_from: None,
+            is_stable: false,
         }
     }
 
@@ -121,7 +123,20 @@ impl SlicedPool {
     #[inline(always)]
     fn find(&self, size: u64) -> Option<u32> {
         let hole = self.index.find(0, size)?;
+        let hole =
+            if self.is_stable { self.find_first_of_best(size).unwrap_or(hole) } else { hole };
         if self.admits(hole, size) { Some(hole) } else { self.find_admitted(size) }
+    }
+
+    /// The smallest hole that fits, and the lowest of equal ones. Unlike the head of a bin, that
+    /// does not depend on the order of the frees, as long as the bin has at most `PROBES` holes.
+    #[inline(never)]
+    fn find_first_of_best(&self, size: u64) -> Option<u32> {
+        let holes = self.index.holes(0, size).take(PROBES);
+        let fitting = holes.filter(|hole| self.admits(hole.node, size));
+        // Here a node's shelf is its page.
+        let place = |hole: &Hole| (hole.size, self.index.shelf(hole.node), hole.offset);
+        fitting.min_by_key(place).map(|hole| hole.node)
     }
 
     /// Whether the pool has a hole elsewhere that fits `size` more tightly than `block` does,

@@ -184,16 +184,16 @@ fn a_custom_pool_is_believed_until_it_gives_a_wrong_block() {
         with_pages(Guarded::new(alloc::boxed::Box::new(Stubborn(block)), 16, whole_pages), &[64])
     };
     let wrong = [
-        (0, 48, 32, false),
-        (0, 8, 32, false),
-        (0, 0, 16, false),
-        (0, 16, 32, true),
-        (1, 0, 32, false),
+        (0, 48, 32, false, "outside its page"),
+        (0, 8, 32, false, "is misaligned"),
+        (0, 0, 16, false, "is too short"),
+        (0, 16, 32, true, "shares a page"),
+        (1, 0, 32, false, "outside its page"),
     ];
-    for (page, offset, size, whole_pages) in wrong {
+    for (page, offset, size, whole_pages, cause) in wrong {
         let mut pool = guarded(Block::new(page, offset, size), whole_pages);
         assert_eq!((pool.reserve(32), pool.largest_free_range()), (None, 0));
-        assert!(pool.validate().unwrap_err().contains("short, misaligned or outside"));
+        assert!(pool.validate().unwrap_err().contains(cause), "{cause}");
     }
     let mut pool = guarded(Block::new(0, 32, 32), false);
     assert_eq!((pool.need(16).size, pool.largest_free_range()), (48, 77));

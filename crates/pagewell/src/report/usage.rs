@@ -73,6 +73,7 @@ impl<S: ComputeStorage> View<'_, S> {
             name: spec.name().to_string(),
             up_to: Some(spec.up_to).filter(|&up_to| up_to != u64::MAX),
             kind: spec.kind,
+            kind_name: spec.limits.kind_names.name(spec.kind),
             lifetime: spec.lifetime,
             usage: self.usage_of(Some(spec.number)),
         });
@@ -151,6 +152,7 @@ impl<S: ComputeStorage> View<'_, S> {
             number_allocs: usage.number_allocs,
             bytes_cached: usage.bytes_cached + usage.bytes_preallocated,
             bytes_pending: usage.bytes_pending,
+            bytes_overhead: self.device.refused_overhead,
             largest_free_range,
             labels: self.labels().into_iter().take(TOP_LABELS).collect(),
             compaction: CompactionOutlook::DoesNotApply,

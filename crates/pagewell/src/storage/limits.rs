@@ -1,5 +1,7 @@
 //! The limits, abilities and costs that a storage declares.
 
+use super::kind_names::KindNames;
+
 /// Whether allocations may share a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -55,6 +57,9 @@ pub struct Limits {
     pub max_page_size: u64,
     /// The size of the device, if it is known.
     pub capacity: Option<u64>,
+    /// The size of a device that can hand out more than it has, by paging to the host. Percentages
+    /// refer to it, but no request is refused because of it.
+    pub nominal_capacity: Option<u64>,
     /// Whether allocations may share a page.
     pub sharing: Sharing,
     /// If the storage can map pages, the unit of mapping: a power of two that the size and offset
@@ -83,6 +88,10 @@ pub struct Limits {
     pub custom_pools: bool,
     /// What its calls cost.
     pub costs: Costs,
+    /// Whether a sequence of requests that repeats should get the same places each time, even
+    /// though finding them takes longer.
+    pub stable_placement: bool,
+    pub(crate) kind_names: KindNames,
 }
 
 impl Limits {
@@ -92,6 +101,7 @@ impl Limits {
             alignment,
             max_page_size,
             capacity: None,
+            nominal_capacity: None,
             sharing: Sharing::Free,
             granularity: None,
             block_size: None,
@@ -103,12 +113,19 @@ impl Limits {
             can_access: false,
             custom_pools: true,
             costs: Costs::CUDA,
+            stable_placement: false,
+            kind_names: KindNames { flags: &[], default: 0 },
         }
     }
 
     /// States the size of the device.
     pub const fn with_capacity(self, capacity: u64) -> Self {
         Self { capacity: Some(capacity), ..self }
+    }
+
+    /// States the size of a device whose driver may hand out more than that.
+    pub const fn with_nominal_capacity(self, capacity: u64) -> Self {
+        Self { nominal_capacity: Some(capacity), ..self }
     }
 
     /// States whether allocations may share a page.
@@ -166,6 +183,25 @@ impl Limits {
     /// States what the storage's calls cost.
     pub const fn with_costs(self, costs: Costs) -> Self {
         Self { costs, ..self }
+    }
+
+    /// States that runtimes cache objects which name a page and an offset, such as bind groups.
+    /// Among equally good places a pool then picks the first, and not the one freed last, so a step
+    /// that repeats gets the same memory again.
+    pub const fn with_stable_placement(self) -> Self {
+        Self { stable_placement: true, ..self }
+    }
+
+    /// Names the bits of the storage's kinds, so that configurations and tables can write a kind
+    /// as `STORAGE | COPY_SRC`. `default` is the bits that [`MemoryKind::DEFAULT`] stands for.
+    ///
+    /// [`MemoryKind::DEFAULT`]: super::MemoryKind::DEFAULT
+    pub const fn with_kind_names(
+        self,
+        flags: &'static [(&'static str, u32)],
+        default: u32,
+    ) -> Self {
+        Self { kind_names: KindNames { flags, default }, ..self }
     }
 
     pub(crate) fn is_valid(&self) -> bool {

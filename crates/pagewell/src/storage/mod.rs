@@ -1,6 +1,7 @@
 //! The device, as the manager sees it: pages, streams and fences, with no policy.
 
 mod host;
+mod kind_names;
 mod limits;
 mod sim;
 mod thread_safe;
@@ -216,6 +217,16 @@ pub trait ComputeStorage: 'static {
     fn free_memory(&self, kind: MemoryKind) -> Option<u64> {
         let _ = kind;
         None
+    }
+
+    /// The bytes that the storage holds for `reserved` bytes of pages, over and above those bytes,
+    /// such as the gaps in blocks that it cuts them from. Under a limit, the manager asks after it
+    /// has created a page of `kind`, and releases that page again if the answer is above `allowed`.
+    ///
+    /// So the answer needs to be exact only if it is above `allowed`.
+    fn overhead(&self, kind: MemoryKind, reserved: u64, allowed: u64) -> u64 {
+        let _ = (kind, reserved, allowed);
+        0
     }
 
     /// Returns a fence that passes once all the work that the device has been given so far is done, on

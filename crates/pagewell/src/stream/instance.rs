@@ -6,6 +6,8 @@
 use alloc::string::String;
 use alloc::vec::Vec;
 
+use hashbrown::HashMap;
+
 use super::gauge::{Gauge, Tally};
 use crate::budget::UNCAPPED;
 use crate::pool::{AnyPool, Block, Page, ensure};
@@ -93,6 +95,8 @@ pub(crate) struct Instance<R> {
     /// What the census last saw.
     pub(super) counted: Tally,
     pages: Slab<PageEntry<R>>,
+    /// The key of each page, if the pool can be asked for a given page.
+    keys: HashMap<PageId, u32>,
     oldest: u32,
     newest: u32,
     /// The bytes and number of idle pages: at index 0 the cached ones, and at 1 the preallocated
@@ -131,6 +135,7 @@ impl<R> Instance<R> {
             pending: 0,
             counted: Tally::default(),
             pages: Slab::default(),
+            keys: HashMap::new(),
             oldest: END,
             newest: END,
             idle: [(0, 0); 2],
@@ -210,6 +215,9 @@ impl<R> Instance<R> {
         self.owned += entry.size;
         self.preallocated_pages += u32::from(entry.preallocated);
         let key = self.pages.insert(entry);
+        if self.pool.can_take_pages() {
+            self.keys.insert(self.pages[key].id, key);
+        }
         self.list(key, tick);
         self.pool.add_page(self.pages[key].as_page(key));
         key
@@ -221,8 +229,17 @@ impl<R> Instance<R> {
         let entry = self.pages.remove(key);
         self.owned -= entry.size;
         self.preallocated_pages -= u32::from(entry.preallocated);
+        self.keys.remove(&entry.id);
         self.pool.remove_page(entry.as_page(key));
         entry
+    }
+
+    /// Reserves the whole of the page `id`, if it is idle and has at least `size` bytes.
+    pub(super) fn take_page(&mut self, id: PageId, size: u64) -> Option<Block> {
+        let key = *self.keys.get(&id)?;
+        let page = &self.pages[key];
+        let suits = page.is_idle() && !page.single_use && page.size >= size;
+        self.pool.take_page(suits.then(|| page.as_page(key))?)
     }
 
     /// Changes the size of the page of a whole-page allocation, such as a growable buffer.

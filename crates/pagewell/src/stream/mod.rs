@@ -45,7 +45,7 @@ pub(crate) use self::instance::{Instance, PageEntry};
 pub(crate) use self::lane::Lane;
 pub(crate) use self::lanes::{Lanes, MAX_LANES};
 pub(crate) use self::slot::{Allocation, Hold, Slot};
-pub(crate) use self::state::Contents;
 #[cfg(feature = "std")]
 pub(crate) use self::state::Entry;
+pub(crate) use self::state::{Contents, LaneState};
 pub(crate) use self::stock::{Life, Outgoing, Place};

@@ -45,7 +45,9 @@ fn a_pressure_callback_can_make_room_for_a_request_that_could_not_fit() {
 
 #[test]
 fn small_results_that_are_made_in_a_warm_pool_pin_at_most_twice_themselves() {
-    for kept in [3, 6, 10, 16, 17, 20, 32, 36, 40, 48, 64, 65, 66, 80, 130].map(|halves| halves * MIB / 2) {
+    for kept in
+        [3, 6, 10, 16, 17, 20, 32, 36, 40, 48, 64, 65, 66, 80, 130].map(|halves| halves * MIB / 2)
+    {
         let (device, memory) = sim(Preset::Auto);
         drop(memory.reserve(20 * GIB));
         let pair = |_| (memory.reserve(190 * MIB).unwrap(), memory.reserve(kept).unwrap());

@@ -1,5 +1,6 @@
 //! Ownership of an allocation.
 
+use alloc::string::String;
 use core::fmt;
 use core::marker::PhantomData;
 use core::ops::{Range, RangeBounds};
@@ -73,6 +74,9 @@ impl<S: ComputeStorage> Handle<S> {
     }
 
     /// Returns the location of the memory, which stays in place for as long as the binding lives.
+    ///
+    /// On wgpu, do not record this binding in an encoder, since nothing would hold the memory until
+    /// the submit. Use the buffers of `WgpuPool`, or bind through an `EncoderScope`.
     pub fn bind(&self) -> Binding<S> {
         Binding::new(&self.allocation, 0, self.len())
     }
@@ -143,6 +147,17 @@ impl<S: ComputeStorage> Handle<S> {
             manager.outlive(scope.state());
         }
         Ok(())
+    }
+
+    /// The label that the request had.
+    pub fn label(&self) -> Option<String> {
+        self.allocation.lane().lock_untracked().label(&self.allocation).as_deref().map(Into::into)
+    }
+
+    /// Whether the memory was reserved [within](crate::Request::within) a scope that is still open.
+    /// If so, earlier commands of that scope may use the same bytes for something else.
+    pub fn is_temporary(&self) -> bool {
+        self.allocation.lane().lock_untracked().holds.is_temporary(self.id())
     }
 
     /// Whether a scope that is still open uses the memory. If so, a write that is submitted

@@ -9,13 +9,21 @@ use crate::manager::router::check_alignment;
 use crate::manager::shared::Shared;
 use crate::manager::wait::Wait;
 use crate::request::Request;
-use crate::storage::{ComputeStorage, StorageError};
-use crate::stream::{Allocation, Visit};
+use crate::storage::{ComputeStorage, PageId, StorageError};
+use crate::stream::{Allocation, Ask, LaneState, Visit};
 
 impl<S: ComputeStorage> Shared<S> {
     /// Runs any cleanup pass that is due, and then tries to serve the request from the memory that
     /// its lane already has. Returns `None` for a miss.
     fn hit_slowly(&self, request: &Request<'_>) -> Result<Option<Allocation<S::Resource>>, Error> {
+        self.hit_with(request, |state, ask| state.place(ask, false))
+    }
+
+    fn hit_with(
+        &self,
+        request: &Request<'_>,
+        place: impl FnOnce(&mut LaneState<S::Resource>, &Ask<'_>) -> Option<Allocation<S::Resource>>,
+    ) -> Result<Option<Allocation<S::Resource>>, Error> {
         check_alignment(request)?;
         let lane = self.lanes.get(request.stream.lane).ok_or(Error::UnknownStream)?;
         let mut state = lane.lock();
@@ -52,7 +60,7 @@ impl<S: ComputeStorage> Shared<S> {
             return Err(Error::Asleep);
         }
         let ask = self.router.route(request).and_then(|route| route.ask(request));
-        if let Some(allocation) = ask.and_then(|ask| state.place(&ask, false)) {
+        if let Some(allocation) = ask.and_then(|ask| place(&mut state, &ask)) {
             return Ok(Some(allocation));
         }
         drop(state);
@@ -94,6 +102,21 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         served
             .and_then(|allocation| self.reset_page(request, self.issue(allocation)))
             .or_else(|error| self.reserve_nothing(request, error))
+    }
+
+    /// Serves a request from the first of `pages` that is free and large enough, and returns `None`
+    /// if none is. A backend can use this to give a request the page that an equal one had before.
+    /// A request [within](Request::within) a scope still prefers the memory that the scope has
+    /// dropped.
+    ///
+    /// Only pools that hand out whole pages can do this, and only on a storage with
+    /// [stable placement](crate::storage::Limits::with_stable_placement). It never grows a pool.
+    pub fn reserve_in(&self, request: Request<'_>, pages: &[PageId]) -> Option<Handle<S>> {
+        let place = |state: &mut LaneState<_>, ask: &Ask<'_>| {
+            pages.iter().find_map(|&page| state.place_in_page(ask, page))
+        };
+        let allocation = self.shared().hit_with(&request, place).ok()??;
+        self.reset_page(&request, self.issue(allocation)).ok()
     }
 
     /// Like [`reserve_with`](Self::reserve_with), but awaits the device instead of blocking. A

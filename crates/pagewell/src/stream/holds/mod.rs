@@ -163,6 +163,12 @@ impl Holds {
         scopes.map(|used| &*used.scope).filter(|scope| scope.is_open())
     }
 
+    /// Whether an allocation was reserved within a scope that is still open.
+    pub(crate) fn is_temporary(&self, id: u64) -> bool {
+        let mut scopes = self.users.get(&id).into_iter().flat_map(|users| &users.scopes);
+        scopes.any(|used| used.born_in.is_some() && used.scope.is_open())
+    }
+
     /// Whether compaction may move an allocation: it is not bound, pinned or already moving, and no
     /// scope or other stream uses it.
     pub(super) fn is_movable(&mut self, listed: &Listed) -> bool {

@@ -14,11 +14,12 @@ use super::gates::{Gates, Visit};
 use super::gauge::Level;
 use super::holds::Holds;
 use super::hooks::{AfterDrop, ManagerHooks, ManagerRef};
-use super::instance::PageEntry;
+use super::instance::{Instance, PageEntry};
 use super::ledger::Ledger;
 use super::slot::{Allocation, HAS_USERS, PINNED, Record, Slots, WHOLE};
 use super::stock::Stock;
 use crate::pool::Block;
+use crate::storage::PageId;
 use crate::sync::Arc;
 
 pub(crate) struct LaneState<R> {
@@ -74,6 +75,25 @@ impl<R> LaneState<R> {
     /// The slow path of a hit: serves a routed request from the memory that the lane has. Tables
     /// may grow only if `missed` is set, so that a hit never allocates on the heap.
     pub(crate) fn place(&mut self, ask: &Ask<'_>, missed: bool) -> Option<Allocation<R>> {
+        let (wanted, tick) = ((ask.request.size, ask.request.align), self.stock.tick());
+        self.place_with(ask, missed, |instance| instance.find_aligned(wanted, ask.size, tick))
+    }
+
+    /// Like `place` for a hit, but the only page of the stream's pool that it uses is `page`.
+    pub(crate) fn place_in_page(&mut self, ask: &Ask<'_>, page: PageId) -> Option<Allocation<R>> {
+        let is_plain = self.holds.capture().is_none();
+        self.place_with(ask, false, |instance| {
+            let may_take = is_plain && ask.request.align <= instance.alignment;
+            may_take.then(|| instance.take_page(page, ask.size))?
+        })
+    }
+
+    fn place_with(
+        &mut self,
+        ask: &Ask<'_>,
+        missed: bool,
+        find: impl FnOnce(&mut Instance<R>) -> Option<Block>,
+    ) -> Option<Allocation<R>> {
         self.stock.instance(ask.pool)?;
         if !self.slots.has_spare()
             || !missed && self.ledger.labels.find(ask.request.label).is_none()
@@ -83,8 +103,7 @@ impl<R> LaneState<R> {
         if let Some(block) = self.holds.take_from_scope(&mut self.stock, ask) {
             return Some(self.commit_entered(ask, block, missed));
         }
-        let (wanted, tick) = ((ask.request.size, ask.request.align), self.stock.tick());
-        let block = self.stock.instance_mut(ask.pool).find_aligned(wanted, ask.size, tick)?;
+        let block = find(self.stock.instance_mut(ask.pool))?;
         self.stock.instance_mut(ask.pool).enter(block.page);
         Some(self.commit_entered(ask, block, missed))
     }

@@ -51,6 +51,10 @@ impl<R> LaneState<R> {
         }
     }
 
+    pub(crate) fn label(&mut self, slot: &Slot<R>) -> Option<Arc<str>> {
+        self.ledger.labels.text(self.slots.record(slot).label)
+    }
+
     #[cfg(feature = "std")]
     pub(crate) fn entry_of(&mut self, slot: &Slot<R>) -> Entry {
         let record = *self.slots.record(slot);
