@@ -6,6 +6,11 @@ use wgpu::BufferUsages;
 use crate::storage::device::WgpuStorage;
 use crate::storage::transfer::WORD;
 
+/// wgpu binds only whole words, and at least one.
+pub(crate) fn bound_size(len: u64) -> u64 {
+    len.max(1).next_multiple_of(WORD)
+}
+
 /// A range of a buffer, for the commands of the encoder that it was bound for.
 #[derive(Clone, Debug)]
 pub struct WgpuBinding {
@@ -53,14 +58,13 @@ impl WgpuBinding {
         Ok(self.binding_resource())
     }
 
-    /// The `size` bytes from `start` of this range. An empty range still binds one word, so it is
-    /// put at the start, where that word is sure to lie within the allocation.
+    /// The `size` bytes from `start` of this range.
     pub(crate) fn narrowed(self, start: u64, size: u64) -> Self {
-        Self { offset: self.offset + if size == 0 { 0 } else { start }, size, ..self }
+        Self { offset: self.offset + start, size, ..self }
     }
 
     pub(crate) fn bound_size(&self) -> u64 {
-        self.size.max(1).next_multiple_of(WORD)
+        bound_size(self.size)
     }
 
     /// Records a command that zeroes the range, including the bytes that round it up to whole

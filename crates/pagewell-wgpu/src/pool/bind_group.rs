@@ -2,21 +2,28 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use wgpu::{BindGroupLayoutEntry, BindingType, BufferBindingType};
 
 use super::buffer::Buffer;
 
 /// A bind group layout, along with what it says about each binding. It derefs to wgpu's layout,
-/// from which you make your pipeline layout.
+/// from which you make your pipeline layout. Keep it with the pipeline, since bind groups are cached
+/// for each layout.
 ///
-/// A layout that wgpu has derived from a shader works too: convert it with `Layout::from`, once,
-/// and keep the result. wgpu does not tell what is in such a layout, so a conflict between its
+/// A layout that wgpu has derived from a shader works too: convert it with `Layout::from`.
+/// wgpu does not tell what is in such a layout, so a conflict between its
 /// bindings is found only when the encoder is finished.
 #[derive(Clone, Debug)]
-pub struct Layout {
+pub struct Layout(Arc<Described>);
+
+#[derive(Debug)]
+struct Described {
+    /// No other layout ever has this number.
+    id: u64,
     raw: wgpu::BindGroupLayout,
-    entries: Arc<[BindGroupLayoutEntry]>,
+    entries: Vec<BindGroupLayoutEntry>,
 }
 
 impl Layout {
@@ -24,12 +31,21 @@ impl Layout {
     /// [constants](BindGroup::constants), so that one cached bind group serves all their values.
     pub fn new(device: &wgpu::Device, entries: &[BindGroupLayoutEntry]) -> Self {
         let descriptor = wgpu::BindGroupLayoutDescriptor { label: None, entries };
-        Self { raw: device.create_bind_group_layout(&descriptor), entries: entries.into() }
+        Self::describe(device.create_bind_group_layout(&descriptor), entries.into())
+    }
+
+    fn describe(raw: wgpu::BindGroupLayout, entries: Vec<BindGroupLayoutEntry>) -> Self {
+        static LAST_ID: AtomicU64 = AtomicU64::new(0);
+        Self(Arc::new(Described { id: LAST_ID.fetch_add(1, Ordering::Relaxed), raw, entries }))
+    }
+
+    pub(super) fn id(&self) -> u64 {
+        self.0.id
     }
 
     /// The type of a buffer binding, and whether it has a dynamic offset, if that is known.
     pub(super) fn buffer_type(&self, binding: u32) -> Option<(BufferBindingType, bool)> {
-        match self.entries.iter().find(|entry| entry.binding == binding)?.ty {
+        match self.0.entries.iter().find(|entry| entry.binding == binding)?.ty {
             BindingType::Buffer { ty, has_dynamic_offset, .. } => Some((ty, has_dynamic_offset)),
             _ => None,
         }
@@ -38,7 +54,7 @@ impl Layout {
 
 impl From<wgpu::BindGroupLayout> for Layout {
     fn from(raw: wgpu::BindGroupLayout) -> Self {
-        Self { raw, entries: Arc::new([]) }
+        Self::describe(raw, Vec::new())
     }
 }
 
@@ -46,14 +62,14 @@ impl Deref for Layout {
     type Target = wgpu::BindGroupLayout;
 
     fn deref(&self) -> &wgpu::BindGroupLayout {
-        &self.raw
+        &self.0.raw
     }
 }
 
 #[derive(Clone, Debug)]
 pub(super) enum Resource {
     Buffer(Buffer),
-    Constants(Arc<[u8]>),
+    Constants(Box<[u8]>),
 }
 
 #[derive(Clone, Debug)]
@@ -80,7 +96,7 @@ pub struct BindGroup {
 impl BindGroup {
     /// Starts a group with no bindings.
     pub fn new(layout: &Layout) -> Self {
-        let resources = Vec::with_capacity(layout.entries.len());
+        let resources = Vec::with_capacity(layout.0.entries.len());
         Self { source: Source::Layout(layout.clone()), resources }
     }
 

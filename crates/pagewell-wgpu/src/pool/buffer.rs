@@ -54,6 +54,12 @@ impl Buffer {
         Ok(Self { start: self.start + range.start, len: range.end - range.start, ..self.clone() })
     }
 
+    /// Where a binding starts in the allocation. An empty one still covers a word, so it is put at
+    /// the start, where that word is sure to lie within the allocation.
+    pub(super) fn bound_start(&self) -> u64 {
+        if self.is_empty() { 0 } else { self.start }
+    }
+
     pub(super) fn is_whole(&self) -> bool {
         self.len == self.handle.len()
     }

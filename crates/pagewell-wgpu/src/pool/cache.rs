@@ -4,10 +4,11 @@
 //! cache keeps no memory from being reused, and a later allocation in the same place finds the
 //! group again. A group is evicted when one of its pages is released, or when the cache is full.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use pagewell::{Error, PageId};
+use foldhash::HashMap;
+use pagewell::PageId;
 
 use crate::aliases::WgpuMemory;
 use crate::lock::lock;
@@ -16,11 +17,20 @@ use crate::lock::lock;
 /// This many groups take some tens of mebibytes on the host.
 const CAPACITY: usize = 1 << 15;
 
-#[derive(Debug, PartialEq, Eq, Hash)]
+/// What one binding covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Range {
+    pub(super) binding: u32,
+    pub(super) page: PageId,
+    pub(super) offset: u64,
+    pub(super) size: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Key {
-    pub(super) layout: wgpu::BindGroupLayout,
-    /// The number, page, offset and size of each binding.
-    pub(super) bindings: Vec<(u32, PageId, u64, u64)>,
+    /// The id of the layout.
+    pub(super) layout: u64,
+    pub(super) ranges: Vec<Range>,
 }
 
 #[derive(Debug)]
@@ -46,7 +56,8 @@ impl Groups {
         self.cached.len()
     }
 
-    fn insert(&mut self, key: Key, group: wgpu::BindGroup) {
+    /// The caller holds the pages of the group, so none is released before it is indexed.
+    pub(super) fn insert(&mut self, key: Key, group: wgpu::BindGroup) {
         self.created += 1;
         if self.cached.contains_key(&key) {
             return;
@@ -55,7 +66,7 @@ impl Groups {
             self.advance_hand();
         }
         let key = Arc::new(key);
-        self.by_page.extend(key.bindings.iter().map(|&(_, page, ..)| (page, self.created)));
+        self.by_page.extend(key.ranges.iter().map(|range| (range.page, self.created)));
         self.by_number.insert(self.created, key.clone());
         self.cached.insert(key, Cached { group, is_used: false });
     }
@@ -74,7 +85,7 @@ impl Groups {
 
     fn evict(&mut self, number: u64) {
         let Some(key) = self.by_number.remove(&number) else { return };
-        key.bindings.iter().for_each(|&(_, page, ..)| _ = self.by_page.remove(&(page, number)));
+        key.ranges.iter().for_each(|range| _ = self.by_page.remove(&(range.page, number)));
         self.cached.remove(&key);
     }
 
@@ -110,17 +121,11 @@ impl Cache {
         groups
     }
 
-    /// The cached group for `key`, or else a new one from `create`. The caller holds the pages.
-    pub(super) fn get(
-        &self,
-        key: Key,
-        create: impl FnOnce(&Key) -> Result<wgpu::BindGroup, Error>,
-    ) -> Result<wgpu::BindGroup, Error> {
-        if let Some(cached) = lock(&self.groups).cached.get_mut(&key) {
-            cached.is_used = true;
-            return Ok(cached.group.clone());
-        }
-        create(&key).inspect(|group| self.groups().insert(key, group.clone()))
+    pub(super) fn get(&self, key: &Key) -> Option<wgpu::BindGroup> {
+        let mut groups = lock(&self.groups);
+        let cached = groups.cached.get_mut(key)?;
+        cached.is_used = true;
+        Some(cached.group.clone())
     }
 
     pub(super) fn clear(&self) {

@@ -8,9 +8,10 @@
 //! one buffer, and with dynamic offsets its bind groups do not depend on where they lie.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
+use std::collections::BinaryHeap;
 use std::sync::{Arc, Mutex};
 
+use foldhash::HashMap;
 use pagewell::{Error, Lifetime, Request};
 use wgpu::BufferUsages;
 
@@ -89,29 +90,38 @@ impl Rings {
 pub(super) struct Constants {
     chunks: Vec<Chunk>,
     /// Where each value lies, so that equal values are stored once.
-    places: HashMap<Arc<[u8]>, (usize, u64)>,
+    places: HashMap<Box<[u8]>, (usize, u64)>,
+}
+
+/// Where a value lies.
+pub(super) struct Stored<'a> {
+    pub(super) ring: &'a WgpuBinding,
+    /// The offset from the start of the ring.
+    pub(super) offset: u64,
+    pub(super) size: u64,
 }
 
 impl Constants {
-    /// Stores `value`. Returns the start of its ring, with the value's size, and the value's offset
-    /// from there.
+    /// Stores `value`, unless this encoder has it already.
     pub(super) fn store(
         &mut self,
-        (rings, memory): (&Rings, &WgpuMemory),
-        value: &Arc<[u8]>,
-    ) -> Result<(WgpuBinding, u64), Error> {
+        rings: &Rings,
+        memory: &WgpuMemory,
+        value: &[u8],
+    ) -> Result<Stored<'_>, Error> {
         let size = value.len().max(1).next_multiple_of(STRUCT_ALIGNMENT);
         let (at, offset) = match self.places.get(value) {
             Some(&place) => place,
-            None => self.append((rings, memory), value, size)?,
+            None => self.append(rings, memory, value, size)?,
         };
-        Ok((self.chunks[at].ring.place.clone().narrowed(0, size as u64), offset))
+        Ok(Stored { ring: &self.chunks[at].ring.place, offset, size: size as u64 })
     }
 
     fn append(
         &mut self,
-        (rings, memory): (&Rings, &WgpuMemory),
-        value: &Arc<[u8]>,
+        rings: &Rings,
+        memory: &WgpuMemory,
+        value: &[u8],
         size: usize,
     ) -> Result<(usize, u64), Error> {
         if size as u64 > CHUNK {
@@ -132,7 +142,7 @@ impl Constants {
         chunk.bytes[start..][..value.len()].copy_from_slice(value);
         chunk.is_written = false;
         let place = (at, chunk.start + start as u64);
-        self.places.insert(value.clone(), place);
+        self.places.insert(value.into(), place);
         Ok(place)
     }
 

@@ -2,18 +2,15 @@
 
 use std::sync::Arc;
 
-use pagewell::{Error, Request, Scope};
-use wgpu::{BufferBindingType, BufferUsages};
+use pagewell::{Error, Request};
+use wgpu::BufferUsages;
 
-use super::bind_group::{BindGroup, Layout, Resource, Source};
+use super::bind_group::BindGroup;
+use super::binder::Binder;
 use super::buffer::Buffer;
-use super::cache::Key;
-use super::conflicts::{self, Use};
-use super::constants::Constants;
 use super::recording::Recording;
 use super::repeats::Claim;
 use super::shared::Shared;
-use super::zeros::Unzeroed;
 use crate::binding::WgpuBinding;
 use crate::storage::kinds::{COPYABLE, kind};
 use crate::storage::transfer::{BATCH, WORD};
@@ -27,30 +24,20 @@ use crate::storage::transfer::{BATCH, WORD};
 #[must_use = "nothing runs until the encoder is submitted"]
 pub struct Encoder {
     recording: Recording,
-    constants: Constants,
-    /// The buffers that must be zeroed before the commands run.
-    unzeroed: Vec<Unzeroed>,
-    /// See [`conflicts::suspects`].
-    suspects: Option<String>,
     /// Why wgpu refused the commands, if it has.
     failure: Option<Error>,
-    scope: Scope,
-    /// They come after the scope, so that a set is free only once its pages are.
+    binder: Binder,
+    /// They come after the binder, so that a set is free only once its pages are.
     claims: Vec<Claim>,
-    pool: Arc<Shared>,
 }
 
 impl Encoder {
     pub(super) fn new(pool: Arc<Shared>) -> Self {
         Self {
             recording: Recording::default(),
-            constants: Constants::default(),
-            unzeroed: Vec::new(),
-            suspects: None,
             failure: None,
-            scope: Scope::new(),
+            binder: Binder::new(pool),
             claims: Vec::new(),
-            pool,
         }
     }
 
@@ -61,8 +48,8 @@ impl Encoder {
     /// Until the submit, only this encoder can use the buffer, and any other use is an error.
     /// Afterwards it is like any other buffer.
     pub fn temporary<'a>(&'a self, request: impl Into<Request<'a>>) -> Result<Buffer, Error> {
-        let request = request.into().within(&self.scope);
-        Ok(Buffer::new(self.pool.reserve(request)?, None))
+        let request = request.into().within(&self.binder.scope);
+        Ok(Buffer::new(self.pool().reserve(request)?, None))
     }
 
     /// Records a dispatch of `pipeline`, with `groups` as its bind groups from number zero up.
@@ -78,11 +65,8 @@ impl Encoder {
         groups: &[&BindGroup],
         [x, y, z]: [u32; 3],
     ) -> Result<(), Error> {
-        let mut uses = Vec::new();
-        let groups = groups.iter().map(|group| self.resolve(group, &mut uses));
-        let groups = groups.collect::<Result<Vec<_>, _>>()?;
-        self.check_conflicts(&uses)?;
-        let pass = self.recording.pass(self.pool.storage().device());
+        let groups = self.binder.resolve(groups)?;
+        let pass = self.recording.pass(self.binder.pool.storage().device());
         pass.set_pipeline(pipeline);
         for (number, (group, offsets)) in (0..).zip(&groups) {
             pass.set_bind_group(number, group, offsets);
@@ -100,7 +84,7 @@ impl Encoder {
     /// [slice](Buffer::slice) that cannot be copied.
     pub fn copy(&mut self, from: &Buffer, to: &Buffer) -> Result<(), Error> {
         let to = to.slice(..from.len())?;
-        let (source, target) = (self.hold(from)?, self.hold(&to)?);
+        let (source, target) = (self.binder.hold(from)?, self.binder.hold(&to)?);
         if from.is_empty() {
             return Ok(());
         }
@@ -123,7 +107,8 @@ impl Encoder {
         let request = Request::new(size.min(BATCH)).label("the relay of a copy");
         // A page of another kind is sure to be another buffer.
         let extra = if page.usage() == COPYABLE { BufferUsages::STORAGE } else { COPYABLE };
-        let relay = self.hold(&self.temporary(request.kind(kind(COPYABLE | extra)))?)?;
+        let relay = self.temporary(request.kind(kind(COPYABLE | extra)))?;
+        let relay = self.binder.hold(&relay)?;
         let mut starts: Vec<u64> = (0..size).step_by(BATCH as usize).collect();
         if from.offset() < to.offset() {
             starts.reverse();
@@ -141,14 +126,14 @@ impl Encoder {
     /// data waits in a buffer of its own until the submit.
     pub fn write(&mut self, buffer: &Buffer, data: &[u8]) -> Result<(), Error> {
         let request = Request::new(data.len() as u64).label("a write, until it is submitted");
-        let source = Buffer::new(self.pool.reserve(request)?, None);
-        self.pool.write(&source, data)?;
+        let source = Buffer::new(self.pool().reserve(request)?, None);
+        self.pool().write(&source, data)?;
         self.copy(&source, buffer)
     }
 
     /// Records a command that zeroes `buffer`.
     pub fn clear(&mut self, buffer: &Buffer) -> Result<(), Error> {
-        let place = self.hold(buffer)?;
+        let place = self.binder.hold(buffer)?;
         if buffer.is_empty() {
             return Ok(());
         }
@@ -165,12 +150,12 @@ impl Encoder {
     /// [`Error::InvalidCommand`] with wgpu's message. The encoder can then no longer be submitted.
     pub fn finish(&mut self) -> Result<(), Error> {
         if self.failure.is_none() && self.recording.is_open() {
-            self.claims.extend(self.pool.repeats.end_step());
-            let outcome = self.pool.validate(|| {
+            self.claims.extend(self.binder.pool.repeats.end_step());
+            let outcome = self.binder.pool.validate(|| {
                 self.recording.finish();
-                self.constants.write(self.pool.storage().queue());
+                self.binder.constants.write(self.binder.pool.storage().queue());
             });
-            self.failure = outcome.err().map(|error| match (error, &self.suspects) {
+            self.failure = outcome.err().map(|error| match (error, &self.binder.suspects) {
                 (Error::InvalidCommand(why), Some(suspects)) if why.contains("conflicting") => {
                     Error::InvalidCommand(format!("{why}\n{suspects}"))
                 }
@@ -184,85 +169,19 @@ impl Encoder {
     pub(super) fn submit(pool: &Arc<Shared>, mut encoders: Vec<Self>) -> Result<(), Error> {
         let (mut commands, mut unzeroed) = (Vec::new(), Vec::new());
         for encoder in &mut encoders {
-            if !Arc::ptr_eq(&encoder.pool, pool) {
+            if !Arc::ptr_eq(&encoder.binder.pool, pool) {
                 return Err(Error::InvalidState("the encoder belongs to another pool"));
             }
             encoder.finish()?;
             commands.append(&mut encoder.recording.finished);
-            unzeroed.append(&mut encoder.unzeroed);
+            unzeroed.append(&mut encoder.binder.unzeroed);
         }
         pool.zeroer.zero(pool.storage(), &unzeroed)?;
         pool.validate(|| _ = pool.storage().queue().submit(commands))
     }
 
-    /// Holds `buffer` for this encoder, and returns where it lies.
-    fn hold(&mut self, buffer: &Buffer) -> Result<WgpuBinding, Error> {
-        self.pool.check_owner(buffer)?;
-        buffer.handle.use_in(&self.scope)?;
-        self.unzeroed.extend(buffer.unzeroed());
-        Ok(buffer.whole_place().narrowed(buffer.start, buffer.len()))
-    }
-
-    /// Finds wgpu's bind group and the dynamic offsets for `group`, and adds its buffers to `uses`.
-    fn resolve<'a>(
-        &mut self,
-        group: &'a BindGroup,
-        uses: &mut Vec<Use<'a>>,
-    ) -> Result<(wgpu::BindGroup, Vec<u32>), Error> {
-        match &group.source {
-            Source::Layout(layout) => self.look_up(layout, &group.resources, uses),
-            Source::Raw(raw) if group.resources.is_empty() => Ok((raw.clone(), Vec::new())),
-            Source::Raw(_) => Err(Error::InvalidState(
-                "a bind group that wgpu has created takes no more bindings",
-            )),
-        }
-    }
-
-    fn look_up<'a>(
-        &mut self,
-        layout: &Layout,
-        resources: &'a [(u32, Resource)],
-        uses: &mut Vec<Use<'a>>,
-    ) -> Result<(wgpu::BindGroup, Vec<u32>), Error> {
-        let (mut places, mut offsets) = (Vec::with_capacity(resources.len()), Vec::new());
-        for (binding, resource) in resources {
-            let (ty, is_dynamic) = layout.buffer_type(*binding).unzip();
-            let (place, offset) = match resource {
-                Resource::Buffer(buffer) => {
-                    let place = self.hold(buffer)?;
-                    check_bindable(buffer, ty, self.pool.storage().device_limits())?;
-                    uses.push(Use { buffer, page: place.page_id(), ty });
-                    (place, 0)
-                }
-                Resource::Constants(value) => {
-                    self.constants.store((&self.pool.rings, &self.pool.memory), value)?
-                }
-            };
-            let (size, is_dynamic) = (place.size(), is_dynamic == Some(true));
-            offsets.extend(is_dynamic.then_some(offset as u32));
-            places.push((*binding, place.narrowed(if is_dynamic { 0 } else { offset }, size)));
-        }
-        let bindings =
-            places.iter().map(|(at, it)| (*at, it.page_id(), it.offset(), it.bound_size()));
-        let key = Key { layout: (**layout).clone(), bindings: bindings.collect() };
-        let group = self.pool.cache.get(key, |Key { layout, .. }| {
-            let entries = places.iter().map(|(binding, place)| wgpu::BindGroupEntry {
-                binding: *binding,
-                resource: place.binding_resource(),
-            });
-            let entries = &entries.collect::<Vec<_>>();
-            let descriptor = wgpu::BindGroupDescriptor { label: None, layout, entries };
-            self.pool.validate(|| self.pool.storage().device().create_bind_group(&descriptor))
-        })?;
-        Ok((group, offsets))
-    }
-
-    fn check_conflicts(&mut self, uses: &[Use<'_>]) -> Result<(), Error> {
-        conflicts::check(uses)?;
-        if self.suspects.is_none() {
-            self.suspects = conflicts::suspects(uses);
-        }
-        Ok(())
+    fn pool(&self) -> &Shared {
+        &self.binder.pool
     }
 }
 
@@ -273,14 +192,14 @@ impl Encoder {
 impl Encoder {
     /// wgpu's encoder.
     pub fn raw(&mut self) -> &mut wgpu::CommandEncoder {
-        self.recording.encoder(self.pool.storage().device())
+        self.recording.encoder(self.binder.pool.storage().device())
     }
 
     /// Holds `buffer` for this encoder, and returns its wgpu buffer, offset and size.
     pub fn raw_buffer(&mut self, buffer: &Buffer) -> Result<WgpuBinding, Error> {
-        self.pool.check_owner(buffer)?;
-        self.pool.zero(buffer)?;
-        self.hold(buffer)
+        self.pool().check_owner(buffer)?;
+        self.pool().zero(buffer)?;
+        self.binder.hold(buffer)
     }
 
     /// Holds the buffers of `group` for this encoder, and returns the bind group and the dynamic
@@ -289,9 +208,7 @@ impl Encoder {
         &mut self,
         group: &BindGroup,
     ) -> Result<(wgpu::BindGroup, Vec<u32>), Error> {
-        let mut uses = Vec::new();
-        let resolved = self.resolve(group, &mut uses)?;
-        self.check_conflicts(&uses).map(|()| resolved)
+        Ok(self.binder.resolve(&[group])?.remove(0))
     }
 }
 
@@ -304,29 +221,4 @@ fn check_writable(buffer: &Buffer, place: &WgpuBinding) -> Result<(), Error> {
     }
     let lacking = Error::InvalidState("a copy, write or clear needs a target with `COPY_DST`");
     place.buffer().usage().contains(BufferUsages::COPY_DST).then_some(()).ok_or(lacking)
-}
-
-/// wgpu checks this too, but a browser would report it only to the device's error handler.
-fn check_bindable(
-    buffer: &Buffer,
-    ty: Option<BufferBindingType>,
-    limits: &wgpu::Limits,
-) -> Result<(), Error> {
-    let (alignment, name, most) = match ty {
-        None => return Ok(()),
-        Some(BufferBindingType::Uniform) => (
-            limits.min_uniform_buffer_offset_alignment,
-            "max_uniform_buffer_binding_size",
-            limits.max_uniform_buffer_binding_size,
-        ),
-        Some(BufferBindingType::Storage { .. }) => (
-            limits.min_storage_buffer_offset_alignment,
-            "max_storage_buffer_binding_size",
-            limits.max_storage_buffer_binding_size,
-        ),
-    };
-    if !buffer.is_empty() {
-        Error::check_aligned(buffer.start, alignment.into())?;
-    }
-    Error::check_limit(buffer.len(), name, most)
 }

@@ -3,7 +3,8 @@
 //! Each file uses only the files that are listed below it.
 //!
 //! ```text
-//! encoder     records commands, and holds their buffers
+//! encoder     records commands
+//! binder      holds an encoder's buffers, and finds its bind groups
 //! shared      what the pool and its encoders share
 //! conflicts   bindings that one dispatch cannot have together
 //! bind_group  layouts, and what a dispatch binds
@@ -17,6 +18,7 @@
 //! ```
 
 pub(crate) mod bind_group;
+mod binder;
 pub(crate) mod buffer;
 mod cache;
 mod conflicts;

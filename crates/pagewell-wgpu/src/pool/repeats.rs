@@ -18,9 +18,9 @@
 //! or in use, the request is served in the usual way.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
+use foldhash::HashMap;
 use pagewell::{Error, PageId, Request};
 
 use crate::aliases::{WgpuHandle, WgpuMemory};
@@ -39,13 +39,13 @@ const MOST_ROLES: usize = 1 << 16;
 type Role = (u64, u64);
 
 /// Keeps a set from other steps for as long as it lives.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(super) struct Claim(Arc<()>);
 
 /// A set, and the number of one of its steps.
 type Turn = (usize, u64);
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 struct Step {
     turn: Turn,
     claim: Claim,

@@ -5,6 +5,7 @@ use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 
 use super::options::whole;
+use super::preset::TIGHT_HEADROOM;
 use super::strategy::Strategy;
 use super::value::Value;
 use super::{ConfigError, Period, PoolOptions, Preset, Registry};
@@ -66,7 +67,7 @@ impl Plan {
         top.finish()?;
         let tight = listed.is_none() && preset.unwrap_or_default().is_tight(limits);
         let has_own_ceiling = ceiling.is_some_and(f64::is_finite);
-        let ceiling = ceiling.unwrap_or(if tight { 1.0 } else { CEILING });
+        let ceiling = ceiling.unwrap_or(if tight { TIGHT_HEADROOM } else { CEILING });
 
         let registry = registry.filter(|_| listed.is_some());
         let of_preset: Vec<Value>;

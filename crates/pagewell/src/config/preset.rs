@@ -10,9 +10,12 @@ use super::options::same_word;
 use super::{ConfigError, PoolConfiguration};
 use crate::storage::{Limits, Sharing};
 
-/// The `borrow` of a tight preset, which keeps no spare cache: a request reuses a page only if the
-/// page is at most this many times the request's size.
-const TIGHT_BORROW: f64 = 1.5;
+/// The headroom of a tight preset, which is its ceiling too. Below this, a workload whose shapes
+/// vary spends most of its time in the driver, replacing pages.
+pub(super) const TIGHT_HEADROOM: f64 = 1.2;
+/// The `borrow` of a tight preset: a request reuses a page only if the page is at most this many
+/// times the request's size.
+const TIGHT_BORROW: f64 = 1.75;
 
 /// A ready-made strategy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -84,9 +87,9 @@ impl Preset {
         }
     }
 
-    /// Whether the preset keeps no cache beyond the live peak. That suits a storage that cuts pages
-    /// from blocks of its own: such a storage already holds more memory than is counted, and
-    /// creates most pages without calling the driver.
+    /// Whether the preset keeps little cache beyond the live peak. That suits a storage that cuts
+    /// pages from blocks of its own: such a storage already holds more memory than is counted, and
+    /// creates small pages without calling the driver.
     pub(super) fn is_tight(self, limits: &Limits) -> bool {
         self == Self::Auto && self.resolve(limits) == Self::Exclusive && limits.block_size.is_some()
     }
@@ -105,7 +108,7 @@ impl Preset {
             }
             Self::Auto | Self::Sliced => vec![small(1 << 20), PoolConfiguration::sliced()],
             Self::Exclusive if self.is_tight(limits) => {
-                vec![PoolConfiguration::exclusive().headroom(1.0).borrow(TIGHT_BORROW)]
+                vec![PoolConfiguration::exclusive().headroom(TIGHT_HEADROOM).borrow(TIGHT_BORROW)]
             }
             Self::Exclusive => vec![PoolConfiguration::exclusive()],
             Self::SizeClass => vec![PoolConfiguration::size_class()],
