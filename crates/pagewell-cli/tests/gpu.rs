@@ -37,3 +37,29 @@ fn what_wgpu_holds_is_shown_beside_what_is_counted() {
     let headings: Vec<&str> = table.lines().next().unwrap().split_whitespace().collect();
     assert_eq!(headings[4..8], ["reserved", "efficiency", "held", "true"], "{table}");
 }
+
+#[test]
+fn report_and_tune_run_the_auto_that_replay_runs() {
+    let run = |command: &str| {
+        let arguments =
+            format!("{command} resnet50_train --backend wgpu --preset auto --scale 0.1");
+        let mut command = Command::new(env!("CARGO_BIN_EXE_pagewell"));
+        let output = command.args(arguments.split(' ')).output().unwrap();
+        [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap())
+    };
+    let row: serde_json::Value = run("replay --passes 0 --json")[0].parse().unwrap();
+    let reserved = row["peak_reserved_bytes"].as_u64().unwrap();
+
+    let [page, _] = run("report -o -");
+    let data = page.split_once("id=\"data\">").unwrap().1.split_once("</script>").unwrap().0;
+    let report: serde_json::Value = data.parse().unwrap();
+    let samples = report["runs"][0]["reserved"].as_array().unwrap();
+    assert_eq!(report["runs"][0]["name"], "auto");
+    assert_eq!(samples.iter().filter_map(serde_json::Value::as_u64).max(), Some(reserved));
+
+    let [_, summary] = run("tune");
+    let baseline = summary.lines().find(|line| line.starts_with("resnet50_train")).unwrap();
+    let size = pagewell::ByteSize(reserved).to_string();
+    assert!(baseline.contains("auto") && baseline.contains(&size), "{size}: {summary}");
+    assert!(!summary.contains("more memory"), "{summary}");
+}

@@ -28,6 +28,7 @@ pages! {
     servers: "docs/servers.md",
     strategies: "docs/strategies.md",
     testing: "docs/testing.md",
+    wgpu: "docs/wgpu.md",
 }
 
 #[cfg(test)]

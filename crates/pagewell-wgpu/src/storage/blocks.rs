@@ -13,8 +13,9 @@ use crate::lock::lock;
 /// The label of every page that is not mappable, unless it has its allocation's label.
 pub(super) const PAGE_LABEL: &str = "pagewell page";
 
-/// What a driver rounds an allocation up to, as measured on NVIDIA's.
-const DRIVER_PAGE: u64 = 64 << 10;
+/// A buffer fits a block well if the block holds at least this many of it. The end of the block
+/// that is left over is then at most about 6% of it.
+const BUFFERS_IN_BLOCK: u64 = 16;
 
 /// What one allocator report showed.
 #[derive(Clone, Copy, Debug, Default)]
@@ -67,12 +68,10 @@ impl Blocks {
         *self.size.get_or_init(|| self.survey(device).map(|survey| survey.block))
     }
 
-    /// Whether buffers of `size` would hold clearly less in driver allocations of their own than
-    /// in blocks. For example, each buffer of just over half a block takes a whole block.
+    /// Whether wgpu would put a buffer of `size` in a block, and could waste much of that block.
+    /// For example, each buffer of just over half a block takes a whole one.
     pub(super) fn fits_badly(&self, device: &Device, size: u64) -> bool {
-        let alone = size.next_multiple_of(DRIVER_PAGE);
-        let block = self.size(device).filter(|&block| size < block);
-        block.is_some_and(|block| block / (block / size) > alone + alone / 16)
+        self.size(device).is_some_and(|block| block / BUFFERS_IN_BLOCK < size && size < block)
     }
 
     pub(super) fn note_creation(&self, page: &Buffer, label: Option<&str>) {

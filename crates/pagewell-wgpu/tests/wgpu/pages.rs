@@ -237,3 +237,36 @@ fn with_the_hints_wgpu_holds_little_more_than_is_counted() {
     let held = gpu.memory.storage().bytes_held().unwrap() - before;
     assert!(held <= 48 * MIB, "two buffers keep {held} bytes");
 }
+
+/// Cuts each request from the end of what is left of its newest page.
+#[derive(Default)]
+struct Cutter(Option<pagewell::pool::Page>);
+
+impl pagewell::MemoryPool for Cutter {
+    fn reserve(&mut self, size: u64) -> Option<pagewell::pool::Block> {
+        let rest = self.0.as_mut().filter(|rest| rest.size >= size)?;
+        rest.size -= size;
+        Some(pagewell::pool::Block::new(rest.key, rest.size, size))
+    }
+    fn need(&self, size: u64) -> pagewell::pool::Need {
+        pagewell::pool::Need::page(size.max(MIB))
+    }
+    fn free(&mut self, _: pagewell::pool::Block) {}
+    fn add_page(&mut self, page: pagewell::pool::Page) {
+        self.0 = Some(page);
+    }
+    fn remove_page(&mut self, page: pagewell::pool::Page) {
+        self.0.take_if(|rest| rest.key == page.key);
+    }
+}
+
+#[test]
+fn a_custom_pool_may_share_pages_and_is_told_where_it_may_not() {
+    let config = pagewell::MemoryConfiguration::from_toml("[[pool]]\ntype = 'cutter'").unwrap();
+    let gpu = Gpu::new(config.register("cutter", |_| Ok(Cutter::default())));
+    let (first, second) = (gpu.filled(64, 1), gpu.filled(64, 2));
+    assert_eq!((gpu.bytes(&first), gpu.bytes(&second)), (vec![1; 64], vec![2; 64]));
+    let mappable = Request::new(64).kind(kind(BufferUsages::MAP_READ | BufferUsages::COPY_DST));
+    let why = gpu.memory.reserve_with(mappable).unwrap_err().to_string();
+    assert!(why.contains("shares a page") && why.contains("mappable"), "{why}");
+}

@@ -94,6 +94,9 @@ impl Plan {
             let options = top.nested(&format!("pool[{at}]"), table)?;
             let kind = kind(&options, registry.is_none().then_some(at))?;
             let pool = PoolPlan::read(&options, kind, (period, ceiling), registry)?;
+            // The preset's own headroom gives way to a lower ceiling; only the user's raises that.
+            let headroom = pool.headroom.map(|headroom| headroom.min(ceiling));
+            let pool = if tight { PoolPlan { headroom, ceiling, ..pool } } else { pool };
             let chosen = listed.is_none().then(|| preset.unwrap_or_default());
             let is_auto = chosen == Some(Preset::Auto);
             let maps_pages = chosen.is_some_and(|preset| preset.resolve(limits) == Preset::Virtual);

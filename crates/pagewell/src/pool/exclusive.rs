@@ -7,7 +7,7 @@ use super::rings::{Factor, Rings};
 use super::{Block, MemoryPool, Need, Page};
 
 /// Pages come in this many sizes to a doubling, so that a slightly larger request can reuse one.
-const STEPS: u64 = 16;
+const STEPS: u64 = 32;
 
 #[derive(Debug)]
 pub(crate) struct ExclusivePool {

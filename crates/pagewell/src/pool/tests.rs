@@ -111,12 +111,12 @@ fn a_hole_is_tighter_than_a_block_only_if_it_is_smaller_and_elsewhere() {
 
 #[test]
 fn an_exclusive_page_serves_requests_down_to_its_borrow() {
-    for (borrow, least) in [(2.0, 1024), (1.0, 1928)] {
+    for (borrow, least) in [(2.0, 1024), (1.0, 1986)] {
         let mut pool = with_pages(ExclusivePool::new(borrow), &[2048]);
         let pages = [least - 1, least, 2048, 2049].map(|size| page_for(&mut pool, size));
         assert_eq!(pages, [None, Some(0), Some(0), None]);
     }
-    assert_eq!(need(&ExclusivePool::new(1.5), 1025), (1088, 1537));
+    assert_eq!(need(&ExclusivePool::new(1.5), 1025), (1056, 1537));
 }
 
 #[test]
