@@ -23,8 +23,7 @@ fn compare(config_file: Option<String>) -> Result<()> {
         .context("wgpu found no adapter")?;
     let descriptor = wgpu::DeviceDescriptor { memory_hints: memory_hints(), ..Default::default() };
     let (device, queue) = block_on(adapter.request_device(&descriptor))?;
-    let runtime =
-        |config| WgpuPool::new(&device, &queue, config).map(|it| Runtime::new(&device, it));
+    let runtime = |config| Runtime::new(&device, WgpuPool::new(&device, &queue, config)?);
     let mut strategies = vec![("direct", MemoryConfiguration::from(Preset::Direct))];
     match config_file {
         Some(path) => strategies.push(("config", MemoryConfiguration::from_file(path)?)),

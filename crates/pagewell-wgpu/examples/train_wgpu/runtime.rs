@@ -47,7 +47,7 @@ pub struct Encoder<'a> {
 }
 
 impl Runtime {
-    pub fn new(device: &wgpu::Device, pool: WgpuPool) -> Self {
+    pub fn new(device: &wgpu::Device, pool: WgpuPool) -> Result<Self> {
         // Under `sliced` tensors share wgpu's buffers, so every storage binding must be writable.
         let read_only = pool.memory().usage().pools.iter().all(|pool| pool.name != "sliced");
         let access = if read_only { "read" } else { "read_write" };
@@ -66,7 +66,7 @@ impl Runtime {
             [read_only, false].map(|read_only| BufferBindingType::Storage { read_only });
         let uniform = entry(0, BufferBindingType::Uniform);
         let layout =
-            Layout::new(device, &[uniform, entry(1, operand), entry(2, operand), entry(3, output)]);
+            pool.layout(&[uniform, entry(1, operand), entry(2, operand), entry(3, output)])?;
         let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: None,
             layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
@@ -81,7 +81,7 @@ impl Runtime {
             compilation_options: Default::default(),
             cache: None,
         });
-        Self { pool, layout, pipeline }
+        Ok(Self { pool, layout, pipeline })
     }
 
     pub fn encoder(&self) -> Encoder<'_> {

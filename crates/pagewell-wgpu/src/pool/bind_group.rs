@@ -8,7 +8,7 @@ use wgpu::{BindGroupLayoutEntry, BindingType, BufferBindingType};
 
 use super::buffer::Buffer;
 
-/// A bind group layout, along with what it says about each binding. It derefs to wgpu's layout,
+/// A bind group layout from [`WgpuPool::layout`](crate::WgpuPool::layout). It derefs to wgpu's layout,
 /// from which you make your pipeline layout. Keep it with the pipeline, since bind groups are cached
 /// for each layout.
 ///
@@ -27,14 +27,7 @@ struct Described {
 }
 
 impl Layout {
-    /// Creates a layout. Set `has_dynamic_offset` on the uniforms that will get
-    /// [constants](BindGroup::constants), so that one cached bind group serves all their values.
-    pub fn new(device: &wgpu::Device, entries: &[BindGroupLayoutEntry]) -> Self {
-        let descriptor = wgpu::BindGroupLayoutDescriptor { label: None, entries };
-        Self::describe(device.create_bind_group_layout(&descriptor), entries.into())
-    }
-
-    fn describe(raw: wgpu::BindGroupLayout, entries: Vec<BindGroupLayoutEntry>) -> Self {
+    pub(super) fn describe(raw: wgpu::BindGroupLayout, entries: Vec<BindGroupLayoutEntry>) -> Self {
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
         Self(Arc::new(Described { id: LAST_ID.fetch_add(1, Ordering::Relaxed), raw, entries }))
     }

@@ -100,6 +100,9 @@ impl Binder {
                 Resource::Buffer(buffer) => {
                     let (page, start) = self.hold_allocation(buffer)?;
                     check_bindable(buffer, ty, self.pool.storage().device_limits())?;
+                    if ty.is_none_or(|ty| ty == BufferBindingType::Storage { read_only: false }) {
+                        buffer.check_whole_words()?;
+                    }
                     uses.push(Use { buffer, page, ty });
                     (page, start + buffer.bound_start(), 0, bound_size(buffer.len()))
                 }

@@ -7,6 +7,7 @@ use pagewell::Error;
 use super::zeros::{Debt, Unzeroed};
 use crate::aliases::WgpuHandle;
 use crate::binding::WgpuBinding;
+use crate::storage::transfer::WORD;
 
 /// Memory from a [`WgpuPool`](crate::WgpuPool), or a [slice](Self::slice) of such memory.
 ///
@@ -38,12 +39,14 @@ impl Buffer {
     }
 
     /// Whether no clone, slice or bind group shares the memory, so that a kernel may overwrite it.
+    /// Commands that are already recorded do not count, so submit those first, or record the kernel
+    /// in the same encoder.
     pub fn is_unique(&self) -> bool {
         self.handle.is_unique()
     }
 
     /// A part of the buffer. To be bound, the part must start at a multiple of the device's offset
-    /// alignment, which is 256 bytes by default. To be written or copied, it must start at a
+    /// alignment, which is 256 bytes by default. To be written, by a kernel too, or copied, it must start at a
     /// multiple of four bytes, and end at one or at the end of the whole buffer.
     ///
     /// # Errors
@@ -58,6 +61,19 @@ impl Buffer {
     /// the start, where that word is sure to lie within the allocation.
     pub(super) fn bound_start(&self) -> u64 {
         if self.is_empty() { 0 } else { self.start }
+    }
+
+    /// wgpu writes and binds whole words, and at least one. This fails if that would let a command
+    /// write bytes of the allocation that lie outside the slice.
+    pub(super) fn check_whole_words(&self) -> Result<(), Error> {
+        if self.is_empty() && !self.is_whole() {
+            return Err(Error::InvalidState(
+                "wgpu has no empty bindings, so a kernel could write outside an empty slice; bind it read-only, or skip the dispatch",
+            ));
+        }
+        Error::check_aligned(self.start, WORD)?;
+        let end = self.start + self.len;
+        if end == self.handle.len() { Ok(()) } else { Error::check_aligned(end, WORD) }
     }
 
     pub(super) fn is_whole(&self) -> bool {

@@ -113,12 +113,15 @@ impl Cache {
         Self { groups: Mutex::default(), released }
     }
 
+    pub(super) fn evict_released(&self) {
+        let released = std::mem::take(&mut *lock(&self.released));
+        released.into_iter().for_each(|page| lock(&self.groups).evict_page(page));
+    }
+
     /// The groups, without those of released pages.
     pub(super) fn groups(&self) -> MutexGuard<'_, Groups> {
-        let released = std::mem::take(&mut *lock(&self.released));
-        let mut groups = lock(&self.groups);
-        released.into_iter().for_each(|page| groups.evict_page(page));
-        groups
+        self.evict_released();
+        lock(&self.groups)
     }
 
     pub(super) fn get(&self, key: &Key) -> Option<wgpu::BindGroup> {

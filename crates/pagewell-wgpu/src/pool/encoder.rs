@@ -66,7 +66,7 @@ impl Encoder {
         [x, y, z]: [u32; 3],
     ) -> Result<(), Error> {
         let groups = self.binder.resolve(groups)?;
-        let pass = self.recording.pass(self.binder.pool.storage().device());
+        let pass = self.recording.pass(self.binder.pool.storage().device(), groups.len());
         pass.set_pipeline(pipeline);
         for (number, (group, offsets)) in (0..).zip(&groups) {
             pass.set_bind_group(number, group, offsets);
@@ -212,13 +212,8 @@ impl Encoder {
     }
 }
 
-/// wgpu writes whole words, so only the padding behind an allocation may share the last one.
 fn check_writable(buffer: &Buffer, place: &WgpuBinding) -> Result<(), Error> {
-    let end = buffer.start + buffer.len();
-    Error::check_aligned(buffer.start, WORD)?;
-    if end != buffer.handle.len() {
-        Error::check_aligned(end, WORD)?;
-    }
+    buffer.check_whole_words()?;
     let lacking = Error::InvalidState("a copy, write or clear needs a target with `COPY_DST`");
     place.buffer().usage().contains(BufferUsages::COPY_DST).then_some(()).ok_or(lacking)
 }

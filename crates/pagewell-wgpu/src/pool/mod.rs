@@ -35,6 +35,7 @@ use std::sync::Arc;
 
 use pagewell::{Error, MemoryConfiguration, Request};
 
+use self::bind_group::Layout;
 use self::buffer::Buffer;
 use self::encoder::Encoder;
 use self::shared::Shared;
@@ -46,6 +47,8 @@ use crate::storage::transfer::BATCH;
 
 /// The buffers, bind groups and constants of one device. It is cheap to clone, and any thread can
 /// use it. [The crate's front page](crate) has an example.
+///
+/// Like `Queue::submit`, any call may run the callbacks that you have given wgpu.
 #[derive(Clone, Debug)]
 pub struct WgpuPool {
     shared: Arc<Shared>,
@@ -87,6 +90,7 @@ impl WgpuPool {
     /// Like [`buffer`](Self::buffer), and awaits the device where that would block. In a browser,
     /// only this form learns that the device had no room.
     pub async fn buffer_async<'a>(&self, request: impl Into<Request<'a>>) -> Result<Buffer, Error> {
+        self.shared.cache.evict_released();
         self.zeroed(self.memory().reserve_async(request).await?)
     }
 
@@ -107,7 +111,8 @@ impl WgpuPool {
     /// Like `Queue::write_buffer`, the write comes after all that has been submitted, and before
     /// all that has not. So you can record an encoder ahead of time, and write its input just
     /// before you submit it. The call may wait for the device while more than 16 MiB of earlier
-    /// writes are on their way.
+    /// writes are on their way. More than 8 MiB are written in pieces, and what another thread
+    /// submits meanwhile may run between them.
     ///
     /// # Errors
     ///
@@ -119,7 +124,8 @@ impl WgpuPool {
     }
 
     /// Waits for all that has been submitted, and returns the contents of `buffer`. A browser
-    /// cannot wait, so use [`read_async`](Self::read_async) there.
+    /// cannot wait, so use [`read_async`](Self::read_async) there. More than 8 MiB are read in pieces,
+    /// and what another thread submits meanwhile may run between them.
     pub fn read(&self, buffer: &Buffer) -> Result<Vec<u8>, Error> {
         self.shared.check_reachable(buffer)?;
         let mut bytes = Vec::with_capacity(buffer.len() as usize);
@@ -161,6 +167,19 @@ impl WgpuPool {
         Ok(())
     }
 
+    /// Creates a bind group layout. Set `has_dynamic_offset` on the uniforms that will get
+    /// [constants](crate::BindGroup::constants), so that one cached bind group serves all their
+    /// values.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidCommand`] if wgpu refuses the entries.
+    pub fn layout(&self, entries: &[wgpu::BindGroupLayoutEntry]) -> Result<Layout, Error> {
+        let descriptor = wgpu::BindGroupLayoutDescriptor { label: None, entries };
+        let create = || self.shared.storage().device().create_bind_group_layout(&descriptor);
+        Ok(Layout::describe(self.shared.validate(create)?, entries.into()))
+    }
+
     /// Starts an encoder.
     pub fn encoder(&self) -> Encoder {
         Encoder::new(self.shared.clone())
@@ -172,7 +191,7 @@ impl WgpuPool {
     ///
     /// As for [`Encoder::finish`]. None of the commands then runs.
     pub fn submit(&self, encoders: impl IntoIterator<Item = Encoder>) -> Result<(), Error> {
-        drop(self.shared.cache.groups());
+        self.shared.cache.evict_released();
         let submitted = Encoder::submit(&self.shared, encoders.into_iter().collect());
         self.shared.storage().check_not_known_lost()?;
         submitted

@@ -8,6 +8,8 @@ pub(super) struct Recording {
     /// Dispatches in a row share one pass.
     pass: Option<ComputePass<'static>>,
     encoder: Option<CommandEncoder>,
+    /// How many bind groups the last dispatch set.
+    groups: usize,
     pub(super) finished: Vec<CommandBuffer>,
 }
 
@@ -24,7 +26,12 @@ impl Recording {
         Self::open(&mut self.encoder, device)
     }
 
-    pub(super) fn pass(&mut self, device: &Device) -> &mut ComputePass<'static> {
+    /// The pass for a dispatch that sets `groups` bind groups. A pass remembers its groups, whose
+    /// memory may have been reused since. So a dispatch that sets fewer gets a new pass.
+    pub(super) fn pass(&mut self, device: &Device, groups: usize) -> &mut ComputePass<'static> {
+        if groups < std::mem::replace(&mut self.groups, groups) {
+            self.pass = None;
+        }
         self.pass.get_or_insert_with(|| {
             let encoder = Self::open(&mut self.encoder, device);
             encoder.begin_compute_pass(&Default::default()).forget_lifetime()

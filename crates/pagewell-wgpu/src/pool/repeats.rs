@@ -35,6 +35,9 @@ const PAGES_OF_ROLE: usize = 2;
 /// many.
 const MOST_ROLES: usize = 1 << 16;
 
+/// Bounds the cost of one request.
+const MOST_PASSED_OVER: usize = 256;
+
 /// A request's position in its step, and its size.
 type Role = (u64, u64);
 
@@ -52,9 +55,11 @@ struct Step {
     requests: u64,
 }
 
+/// A thread's present step in each pool.
+type Steps = RefCell<Vec<(Weak<Mutex<Table>>, Step)>>;
+
 thread_local! {
-    /// This thread's present step in each pool.
-    static STEPS: RefCell<Vec<(Weak<Mutex<Table>>, Step)>> = const { RefCell::new(Vec::new()) };
+    static STEPS: Steps = const { RefCell::new(Vec::new()) };
 }
 
 #[derive(Clone, Debug, Default)]
@@ -183,7 +188,7 @@ impl Repeats {
             len == place.resource().size()
                 && lock(&self.0).is_wanted_elsewhere(place.page_id(), role, turn)
         };
-        while is_wanted(&handle) {
+        while passed_over.len() < MOST_PASSED_OVER && is_wanted(&handle) {
             let Ok(next) = memory.try_reserve(request) else { break };
             passed_over.push(std::mem::replace(&mut handle, next));
         }
@@ -191,7 +196,7 @@ impl Repeats {
     }
 
     fn take_step(&self) -> Option<Step> {
-        let take = |steps: &RefCell<Vec<(Weak<Mutex<Table>>, Step)>>| {
+        let take = |steps: &Steps| {
             let mut steps = steps.borrow_mut();
             steps.retain(|(table, _)| table.strong_count() > 0);
             let at = steps.iter().position(|(table, _)| table.as_ptr() == Arc::as_ptr(&self.0))?;

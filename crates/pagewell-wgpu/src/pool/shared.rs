@@ -38,6 +38,7 @@ impl Shared {
     }
 
     pub(super) fn reserve(&self, request: Request<'_>) -> Result<WgpuHandle, Error> {
+        self.cache.evict_released();
         self.repeats.reserve(&self.memory, request)
     }
 
@@ -78,9 +79,14 @@ impl Shared {
         }
         checks::upload(&target.handle, target.start, data)?;
         match &target.zeros {
-            Some(debt) if target.is_whole() => self.zeroer.forgive(debt),
-            _ => self.zero(&target)?,
+            Some(debt) if target.is_whole() => {
+                self.zeroer.overwrite(debt, || self.write_words(&target, data))
+            }
+            _ => self.zero(&target).and_then(|()| self.write_words(&target, data)),
         }
+    }
+
+    fn write_words(&self, target: &Buffer, data: &[u8]) -> Result<(), Error> {
         let binding = target.handle.bind();
         let (page, offset) = (binding.resource(), binding.offset() + target.start);
         // Only the end of an allocation can be part of a word, and the rest of that word is padding.

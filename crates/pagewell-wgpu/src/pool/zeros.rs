@@ -12,10 +12,10 @@ use pagewell::Error;
 
 use crate::binding::WgpuBinding;
 use crate::lock::lock;
-use crate::storage::device::WgpuStorage;
+use crate::storage::device::{IN_BROWSER, WgpuStorage};
 
 const OWED: u8 = 0;
-/// A thread is submitting the zeroing.
+/// A thread is submitting the zeroing, or a write in its place.
 const CLAIMED: u8 = 1;
 const PAID: u8 = 2;
 
@@ -26,6 +26,11 @@ pub(super) struct Debt(Arc<AtomicU8>);
 impl Debt {
     pub(super) fn is_paid(&self) -> bool {
         self.0.load(Ordering::Acquire) == PAID
+    }
+
+    /// Ends a claim.
+    fn settle(&self, is_paid: bool) {
+        self.0.store(if is_paid { PAID } else { OWED }, Ordering::Release);
     }
 
     fn advance(&self, from: u8, to: u8) -> bool {
@@ -78,23 +83,33 @@ impl Zeroer {
         self.in_turn(|| {
             let claimed: Vec<_> =
                 buffers.iter().filter(|buffer| buffer.debt.advance(OWED, CLAIMED)).collect();
-            if claimed.is_empty() {
-                return Ok(());
-            }
-            let outcome = storage
-                .submit(|encoder| claimed.iter().try_for_each(|it| it.place.clear(encoder)))
-                .unwrap_or_else(|error| Err(error.into()));
-            let state = if outcome.is_ok() { PAID } else { OWED };
-            claimed.iter().for_each(|buffer| _ = buffer.debt.advance(CLAIMED, state));
+            // In a browser a buffer may have failed unnoticed, and would cancel a whole submit.
+            let together = if IN_BROWSER { 1 } else { claimed.len().max(1) };
+            let outcome = claimed.chunks(together).try_for_each(|buffers| {
+                storage
+                    .submit(|encoder| buffers.iter().try_for_each(|it| it.place.clear(encoder)))?
+            });
+            claimed.iter().for_each(|buffer| buffer.debt.settle(outcome.is_ok()));
             outcome
         })
     }
 
-    /// Cancels the zeroing of an allocation that is about to be written whole.
-    pub(super) fn forgive(&self, debt: &Debt) {
-        if !debt.is_paid() && !debt.advance(OWED, PAID) {
-            // Another thread is submitting the zeroing, and the write has to come after that.
-            self.in_turn(|| debt.advance(OWED, PAID));
+    /// Runs `write`, which covers a whole allocation, in place of its zeroing.
+    pub(super) fn overwrite(
+        &self,
+        debt: &Debt,
+        write: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        if debt.is_paid() {
+            return write();
         }
+        self.in_turn(|| {
+            let is_claimed = debt.advance(OWED, CLAIMED);
+            let outcome = write();
+            if is_claimed {
+                debt.settle(outcome.is_ok());
+            }
+            outcome
+        })
     }
 }

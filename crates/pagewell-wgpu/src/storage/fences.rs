@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use pagewell::storage::StorageError;
 
@@ -54,6 +55,21 @@ impl WgpuStorage {
             fence.0.store(true, Ordering::Release);
         }
         Ok(())
+    }
+
+    /// Blocks until `fence` has passed. A plain wait would also wait for all later work and leave
+    /// the device idle, so this polls for a while first.
+    pub(super) fn await_briefly(&self, fence: &WgpuFence) -> Result<(), StorageError> {
+        const PAUSE: Duration = Duration::from_micros(50);
+        const POLLS: u32 = 1000;
+        for _ in 0..POLLS {
+            self.poll();
+            if self.has_passed(fence)? {
+                break;
+            }
+            std::thread::sleep(PAUSE);
+        }
+        self.block_until_passed(fence)
     }
 
     pub(super) fn poll_passed(

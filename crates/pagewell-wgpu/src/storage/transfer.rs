@@ -74,11 +74,10 @@ impl WgpuStorage {
             return Ok(());
         }
         writes.bytes = bytes;
-        let earlier = writes.earlier.take();
+        let earlier = writes.earlier.clone();
         drop(writes);
         if let Some(earlier) = earlier {
-            self.poll();
-            self.block_until_passed(&WgpuFence(earlier))?;
+            self.await_briefly(&WgpuFence(earlier))?;
         }
         self.catch(|| self.queue().submit([]))?;
         let batch = self.new_fence().0;

@@ -86,7 +86,8 @@ impl Heap {
         let info = vk::BufferCreateInfo::default().size(descriptor.size).usage(usage);
         let buffer = self.allocate(raw(device).filter(|_| is_plain)?.raw_device(), &info).ok()?;
         // SAFETY: the buffer was made on this device, with the size and the usage of `descriptor`.
-        // Any bytes are valid contents for it.
+        // Its bytes are arbitrary, as in a reused page, but Vulkan defines reading them, and never
+        // lets them be another process's. Whoever promises zeros asks `starts_zeroed`.
         Some(unsafe { device.create_buffer_from_hal::<hal::api::Vulkan>(buffer, descriptor) })
     }
 

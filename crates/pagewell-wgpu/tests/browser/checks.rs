@@ -270,7 +270,7 @@ async fn what_would_block_is_an_error(gpu: &Gpu) {
 
 pub async fn losses(storage: &WgpuStorage, preset: Preset) -> Vec<f32> {
     let pool = WgpuPool::new(storage.device(), storage.queue(), preset).unwrap();
-    train(&Runtime::new(storage.device(), pool)).await.unwrap()
+    train(&Runtime::new(storage.device(), pool).unwrap()).await.unwrap()
 }
 
 /// Two shader compilers may round differently.

@@ -140,7 +140,7 @@ pub async fn a_step_that_repeats_creates_nothing(rig: &Rig, preset: Preset) {
     let weights = rig.filled(&[1; 16]);
     let made =
         || (rig.pool.bind_groups_created(), rig.pool.memory().usage().activity.pages_created);
-    for kernel in [&rig.kernel, &Kernel::new(&rig.device, false, true)] {
+    for kernel in [&rig.kernel, &Kernel::new(&rig.pool, false, true)] {
         (0..3).for_each(|_| step(rig, kernel, &weights));
         let before = made();
         (0..6).for_each(|_| step(rig, kernel, &weights));
@@ -166,7 +166,7 @@ pub async fn the_cache_keeps_no_memory_and_forgets_released_pages(rig: &Rig, _: 
 pub async fn a_conflict_of_bindings_names_both_labels(rig: &Rig, preset: Preset) {
     let buffer = |label| rig.pool.buffer(Request::new(16).label(label)).unwrap();
     let (input, output) = (buffer("scores"), buffer("probabilities"));
-    let (kernel, mut encoder) = (Kernel::new(&rig.device, true, false), rig.pool.encoder());
+    let (kernel, mut encoder) = (Kernel::new(&rig.pool, true, false), rig.pool.encoder());
     let outcome = kernel.record(&mut encoder, &kernel.group(2, &input, &output));
     if preset == Preset::Sliced {
         let why = text(outcome);
@@ -184,6 +184,10 @@ pub async fn a_binding_that_the_device_cannot_make_is_an_error(rig: &Rig, _: Pre
     let mut encoder = rig.pool.encoder();
     let misaligned = rig.kernel.group(0, &buffer.slice(4..).unwrap(), &sum);
     assert!(matches!(rig.kernel.record(&mut encoder, &misaligned), Err(Error::Misaligned { .. })));
+    for (end, why) in [(256, "empty slice"), (262, "misaligned")] {
+        let writable = rig.kernel.group(0, &sum, &buffer.slice(256..end).unwrap());
+        assert!(text(rig.kernel.record(&mut encoder, &writable)).contains(why));
+    }
     let long = BindGroup::new(&rig.kernel.layout).constants(0, &[0; 20_000]);
     assert!(text(rig.kernel.record(&mut encoder, &long)).contains("20000 bytes of constants"));
     rig.accumulate(&mut encoder, 4, &buffer.slice(256..).unwrap(), &sum);

@@ -19,7 +19,8 @@ pub struct Kernel {
 
 impl Kernel {
     /// With `is_derived`, wgpu works the layout out from the shader.
-    pub fn new(device: &wgpu::Device, read_only: bool, is_derived: bool) -> Self {
+    pub fn new(pool: &WgpuPool, read_only: bool, is_derived: bool) -> Self {
+        let device = pool.memory().storage().device();
         let storage = |read_only| BufferBindingType::Storage { read_only };
         let types = [BufferBindingType::Uniform, storage(read_only), storage(false)];
         let entries = (0..).zip(types).map(|(binding, ty)| wgpu::BindGroupLayoutEntry {
@@ -32,7 +33,7 @@ impl Kernel {
             },
             count: None,
         });
-        let layout = Layout::new(device, &entries.collect::<Vec<_>>());
+        let layout = pool.layout(&entries.collect::<Vec<_>>()).unwrap();
         let of_pipeline = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             bind_group_layouts: &[Some(&layout)],
             ..Default::default()
@@ -65,16 +66,14 @@ impl Kernel {
 
 pub struct Rig {
     pub pool: WgpuPool,
-    pub device: wgpu::Device,
     /// Binds its source writable, so it works under every preset.
     pub kernel: Kernel,
 }
 
 impl Rig {
     pub fn new(storage: &WgpuStorage, config: impl Into<MemoryConfiguration>) -> Self {
-        let device = storage.device().clone();
-        let pool = WgpuPool::new(&device, storage.queue(), config).unwrap();
-        Self { pool, kernel: Kernel::new(&device, false, false), device }
+        let pool = WgpuPool::new(storage.device(), storage.queue(), config).unwrap();
+        Self { kernel: Kernel::new(&pool, false, false), pool }
     }
 
     pub fn filled(&self, data: &[u8]) -> Buffer {

@@ -43,7 +43,7 @@ fn wgpus_own_complaints_are_errors_and_nothing_runs() {
     let incomplete = BindGroup::new(&rig.kernel.layout).buffer(1, &input);
     assert!(matches!(rig.kernel.record(&mut good, &incomplete), Err(Error::InvalidCommand(_))));
 
-    let derived = Kernel::new(&rig.device, true, true);
+    let derived = Kernel::new(&rig.pool, true, true);
     derived.record(&mut bad, &derived.group(1, &input, &output)).unwrap();
     let why = bad.finish().unwrap_err().to_string();
     assert!(why.contains(r#""scores" and "probabilities""#), "{why}");
@@ -162,4 +162,27 @@ fn steps_that_are_recorded_side_by_side_settle_on_buffers_of_their_own() {
         rig.pool.submit(encoders).unwrap();
         assert_eq!(rig.pool.bind_groups_created(), 2 * 3, "{order:08b}");
     }
+}
+
+#[test]
+fn a_dispatch_never_gets_the_bind_group_of_the_one_before() {
+    let rig = Rig::new(&storage(), Preset::Auto);
+    let (source, sum) = (rig.pool.buffer(16).unwrap(), rig.pool.buffer(16).unwrap());
+    let mut encoder = rig.pool.encoder();
+    rig.accumulate(&mut encoder, 1, &source, &sum);
+    encoder.dispatch(&rig.kernel.pipeline, &[], [1, 1, 1]).unwrap();
+    assert!(matches!(rig.pool.submit([encoder]), Err(Error::InvalidCommand(_))));
+}
+
+#[test]
+fn a_layout_that_wgpu_refuses_is_an_error() {
+    use pagewell_wgpu::wgpu::{
+        BindGroupLayoutEntry, BindingType, SamplerBindingType, ShaderStages,
+    };
+
+    let ty = BindingType::Sampler(SamplerBindingType::Filtering);
+    let entry =
+        BindGroupLayoutEntry { binding: 3, visibility: ShaderStages::COMPUTE, ty, count: None };
+    let outcome = Rig::new(&storage(), Preset::Auto).pool.layout(&[entry, entry]);
+    assert!(matches!(outcome, Err(Error::InvalidCommand(_))), "{outcome:?}");
 }

@@ -111,7 +111,7 @@ fn run(rig: &Rig, kernel: &Kernel, seed: u64) {
 fn random_programs_agree_with_a_model() {
     for (first, preset) in (0..).zip(PRESETS) {
         let rig = Rig::new(&storage(), preset);
-        let derived = Kernel::new(&rig.device, preset != Preset::Sliced, true);
+        let derived = Kernel::new(&rig.pool, preset != Preset::Sliced, true);
         for seed in (first..PROGRAMS).step_by(PRESETS.len()) {
             run(&rig, if seed % 2 == 0 { &rig.kernel } else { &derived }, seed);
         }
