@@ -67,7 +67,8 @@ impl Rings {
             if let Some(chunk) = ring.clone().and_then(Chunk::take) {
                 return Ok(chunk);
             }
-            let size = ring.map_or(FIRST_RING, |ring| (2 * ring.place.size()).min(LARGEST_RING));
+            let twice = |ring: &Arc<Ring>| (2 * ring.place.size()).min(LARGEST_RING);
+            let size = ring.as_ref().map_or(FIRST_RING, twice);
             let request = Request::new(size)
                 .kind(kind(BufferUsages::UNIFORM | BufferUsages::COPY_DST))
                 .lifetime(Lifetime::Persistent)
@@ -76,7 +77,12 @@ impl Rings {
             _handle.export();
             let place = WgpuBinding::new(&_handle.bind());
             let free = Mutex::new((0..size).step_by(CHUNK as usize).map(Reverse).collect());
-            let _older = lock(&self.0).replace(Arc::new(Ring { _handle, place, free }));
+            let mut other = Some(Arc::new(Ring { _handle, place, free }));
+            // If another thread has put in a ring meanwhile, that one stays: bind groups use it.
+            let mut present = lock(&self.0);
+            if present.as_ref().map(Arc::as_ptr) == ring.as_ref().map(Arc::as_ptr) {
+                std::mem::swap(&mut *present, &mut other);
+            }
         }
     }
 

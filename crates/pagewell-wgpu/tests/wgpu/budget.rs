@@ -63,14 +63,14 @@ fn gaps_in_wgpus_blocks_count_against_the_limit() {
     let gpu = Gpu::new(MemoryConfiguration::new().limit(256 * MIB));
     let (memory, storage) = (&gpu.memory, gpu.memory.storage());
     let most = held(storage) + 256 * MIB + 2 * BLOCK;
-    let mut small: Vec<_> = std::iter::from_fn(|| memory.reserve(MIB).ok()).collect();
+    let mut small: Vec<_> = std::iter::from_fn(|| memory.reserve(MIB / 4).ok()).collect();
     // One buffer in four stays, so every block does.
     small = small.into_iter().step_by(4).collect();
     memory.trim().unwrap();
     let Err(Error::OutOfMemory(report)) = memory.reserve(128 * MIB) else { panic!("it fits") };
     assert!(report.bytes_overhead > 128 * MIB && report.advice().contains("gaps"), "{report}");
     assert!(held(storage) <= most);
-    assert!(memory.reserve(MIB).is_ok(), "a buffer that fits in a gap adds nothing");
+    assert!(memory.reserve(MIB / 4).is_ok(), "a buffer that fits in a gap adds nothing");
     drop(small);
     assert!(memory.reserve(128 * MIB).is_ok());
 }

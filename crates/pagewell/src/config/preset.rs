@@ -12,10 +12,10 @@ use crate::storage::{Limits, Sharing};
 
 /// The headroom of a tight preset, which is its ceiling too. Below this, a workload whose shapes
 /// vary spends most of its time in the driver, replacing pages.
-pub(super) const TIGHT_HEADROOM: f64 = 1.1;
+pub(super) const TIGHT_HEADROOM: f64 = 1.15;
 /// The `borrow` of a tight preset: a request reuses a page only if the page is at most this many
 /// times the request's size.
-const TIGHT_BORROW: f64 = 1.5;
+const TIGHT_BORROW: f64 = 1.75;
 
 /// A ready-made strategy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

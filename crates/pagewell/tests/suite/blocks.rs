@@ -11,7 +11,7 @@ fn with_blocks() -> SimStorage {
 }
 
 #[test]
-fn auto_keeps_a_tenth_beyond_the_live_peak_unless_a_ceiling_is_given() {
+fn auto_keeps_15_percent_beyond_the_live_peak_unless_a_ceiling_is_given() {
     let peak = |config: MemoryConfiguration| {
         let (_device, memory) = sim_on(with_blocks(), config);
         for (count, mib) in [(10, 100), (40, 10)].repeat(20) {
@@ -19,7 +19,7 @@ fn auto_keeps_a_tenth_beyond_the_live_peak_unless_a_ceiling_is_given() {
         }
         memory.totals().peak_bytes_reserved / MIB
     };
-    assert!((1065..=1164).contains(&peak(config(Preset::Auto))));
+    assert!((1065..=1214).contains(&peak(config(Preset::Auto))));
     assert!(peak(toml("ceiling = 1")) <= 1064);
     assert_eq!(peak(config(Preset::Exclusive)), 1400);
     assert_eq!(peak(toml("ceiling = 1.45")), 1400);
