@@ -77,7 +77,7 @@ for part in "$@"; do
       done
       run "${compare[@]}" "'$here/candle_programs' baseline" "'$here/candle_programs' pagewell"
       ;;
-    burn) run "${compare[@]}" "'$here/burn_baseline'" "'$here/burn_pagewell'" ;;
+    burn) run "${compare[@]}" "'$here/burn_baseline'" "'$here/burn_pagewell'" --also server ;;
     *) echo "there is no part $part"; exit 2 ;;
   esac
 done

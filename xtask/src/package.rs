@@ -53,7 +53,8 @@ pub fn run() -> Result<()> {
     cargo_outside("install --debug --root from-git pagewell-cli --git").arg(&url).run()?;
     replays(&outside.join("from-git"))?;
 
-    cargo("package --workspace --exclude xtask --exclude pagewell-docs").run()?;
+    cargo("package --workspace --exclude xtask --exclude pagewell-docs --exclude pagewell-burn")
+        .run()?;
     let version = cargo("pkgid pagewell")
         .read()?
         .trim()

@@ -1,4 +1,4 @@
-"""Runs a framework's three programs on its own allocator and on pagewell, and prints a table."""
+"""Runs a framework's programs on its own allocator and on pagewell, and prints a table."""
 
 import argparse
 import json
@@ -32,12 +32,13 @@ def main() -> None:
     parser.add_argument("baseline", help="the command that runs a program on its own allocator")
     parser.add_argument("pagewell", help="the same, on pagewell")
     parser.add_argument("--divisor", type=int, default=1, help="divides the sizes")
+    parser.add_argument("--also", action="append", default=[], help="one more program to run")
     args = parser.parse_args()
     print(
         "| program | baseline MiB | pagewell MiB | ratio | baseline ms | pagewell ms | ratio "
         "| difference |\n|---|---|---|---|---|---|---|---|"
     )
-    for program in PROGRAMS:
+    for program in PROGRAMS + args.also:
         # This order cancels a drift in the machine's speed.
         commands = [args.baseline, args.pagewell, args.pagewell, args.baseline]
         first, *ours, last = (run(command, program, args.divisor) for command in commands)

@@ -1,6 +1,6 @@
 //! Replaces the memory management of cubecl, and therefore of burn, with pagewell.
 //!
-//! `cargo xtask burn --into DIR` patches two cubecl crates to use this crate; the patch is in
+//! The `pagewell-burn` program patches two cubecl crates to use this crate; the patch is in
 //! `cubecl.edits`. cubecl keeps its handles, and its storage still creates the buffers. Only its
 //! pools are replaced.
 //!

@@ -1,5 +1,5 @@
-//! `burn-programs transformer|convolution|generation [DIVISOR]`: one program, with its sizes divided
-//! by the divisor. It names no allocator: that is up to how cubecl was built.
+//! `burn-programs transformer|convolution|generation|server [DIVISOR]`: one program, with its sizes
+//! divided by the divisor. It names no allocator: that is up to how cubecl was built.
 
 #[path = "../../measure.rs"]
 mod measure;
@@ -141,13 +141,35 @@ fn generation(device: Device, divisor: usize) -> Pass {
     })
 }
 
+/// Four threads share a model, and each answers requests of varying length, one at a time.
+fn server(device: Device, divisor: usize) -> Pass {
+    let (vocabulary, batch) = (8192 / divisor, 8usize.div_ceil(divisor));
+    let model = Language::new(vocabulary, 512 / divisor, &device);
+    let answer = move |&length: &usize| {
+        let input = integers(tokens(batch * length, vocabulary, length), &device);
+        let hidden = model.layers.forward(model.input(input.reshape([batch, length])));
+        read(vec![model.head.forward(hidden).max()])
+    };
+    // Weights are drawn at their first use, which must not depend on which thread comes first.
+    answer(&1);
+    Box::new(move || {
+        let lengths = varying_lengths(32, 512 / divisor);
+        let serve = |requests: &[usize]| requests.iter().flat_map(&answer).collect::<Vec<_>>();
+        std::thread::scope(|scope| {
+            let threads: Vec<_> = lengths.chunks(8).map(|it| scope.spawn(|| serve(it))).collect();
+            threads.into_iter().flat_map(|it| it.join().expect("a thread has failed")).collect()
+        })
+    })
+}
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut arguments = std::env::args().skip(1);
     let program = match arguments.next().as_deref() {
         Some("transformer") => transformer,
         Some("convolution") => convolution,
         Some("generation") => generation,
-        _ => return Err("name a program: transformer, convolution or generation".into()),
+        Some("server") => server,
+        _ => return Err("name a program: transformer, convolution, generation or server".into()),
     };
     let divisor = arguments.next().map_or(Ok(1), |divisor| divisor.parse())?;
     let (device, setup) = Device::wgpu_options().init_with_setup()?;

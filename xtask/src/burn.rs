@@ -1,19 +1,16 @@
 //! Puts pagewell under burn, and compares it with cubecl's own memory management.
 
-mod edits;
-
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use pagewell_burn::{PATCHED, Resolved, copy_crate, write_crates};
 
-use self::edits::{Package, parse, quoted};
 use crate::setup;
 use crate::shell::{Run, cargo, command, programs, root, target};
 
-const OURS: &str = "crates/pagewell-cubecl";
 const FRAMEWORKS: &str = "crates/pagewell-bench/frameworks";
 /// It reads the inner state of cubecl's adaptive pool, which is what pagewell replaces.
 const TEST_OF_CUBECLS_POOL: &str = "relocation_moves_live_bytes_off_outdated_pages";
@@ -40,20 +37,21 @@ enum Verb {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let text = fs::read_to_string(root().join(OURS).join("cubecl.edits"))?;
-    let packages = parse(&text)?;
     match (&args.verb, &args.into) {
         (None, Some(folder)) => {
-            let patches = patch(&packages, &std::path::absolute(folder)?)?;
+            let resolved = newest()?;
+            let name = format!("cubecl-{}", resolved.package("cubecl-wgpu")?.version);
+            let patches = patch(&resolved, &std::path::absolute(folder)?.join(name))?;
             println!("[patch.crates-io]\n{}", patches.join("\n"));
             Ok(())
         }
-        (Some(Verb::Test), _) => test(&packages),
-        (Some(Verb::Build { folder }), _) => build(&packages, folder).map(drop),
+        (Some(Verb::Test), _) => test(),
+        (Some(Verb::Build { folder }), _) => build(folder).map(drop),
         (None, None) => {
             setup::adapter_and_browser()?;
-            let mut compare = command("python3", &format!("{FRAMEWORKS}/side_by_side.py"));
-            let programs = build(&packages, &target().join("burn"))?;
+            let mut compare =
+                command("python3", &format!("{FRAMEWORKS}/side_by_side.py --also server"));
+            let programs = build(&target().join("burn"))?;
             // The script splits each into words, as a shell would.
             compare
                 .args(programs.map(|path| quoted(&path)))
@@ -63,14 +61,29 @@ pub fn run(args: &Args) -> Result<()> {
     }
 }
 
+/// A path as a TOML string, which a JSON string is too.
+fn quoted(path: &Path) -> String {
+    serde_json::Value::from(path.to_string_lossy()).to_string()
+}
+
+/// The cubecl that a new project on burn 0.22 resolves to.
+fn newest() -> Result<Resolved> {
+    let folder = tempfile::tempdir()?;
+    let manifest = "[package]\nname = 'newest'\nedition = '2024'\n[lib]\npath = 'Cargo.toml'\n\
+        [dependencies]\ncubecl-wgpu = '0.11'\n[workspace]\n";
+    fs::write(folder.path().join("Cargo.toml"), manifest)?;
+    Resolved::of(folder.path())
+}
+
+/// The cubecl of the comparison's lock file.
+fn locked() -> Result<Resolved> {
+    Resolved::of(&root().join(FRAMEWORKS).join("burn"))
+}
+
 /// Leaves the patched packages in `parent`, and returns their lines for `[patch.crates-io]`.
-fn patch(packages: &[Package<'_>], parent: &Path) -> Result<Vec<String>> {
-    let line = |package: &Package<'_>| {
-        package.unpack(parent)?;
-        package.apply(parent, &root().join(OURS))?;
-        Ok(format!("{}.path = {}", package.name, quoted(&package.folder(parent))))
-    };
-    packages.iter().map(line).collect()
+fn patch(resolved: &Resolved, parent: &Path) -> Result<[String; 2]> {
+    write_crates(resolved, parent)?;
+    Ok(PATCHED.map(|name| format!("{name}.path = {}", quoted(&parent.join(name)))))
 }
 
 /// Makes a workspace of its own, with these patches, of a manifest that lies under `target`. It starts
@@ -89,7 +102,7 @@ fn cargo_in(folder: &Path, words: &str) -> Command {
 }
 
 /// Builds the same programs without and with pagewell, and returns their paths in `folder`.
-fn build(packages: &[Package<'_>], folder: &Path) -> Result<[PathBuf; 2]> {
+fn build(folder: &Path) -> Result<[PathBuf; 2]> {
     let (source, copy) = (root().join(FRAMEWORKS).join("burn"), target().join("burn/programs"));
     fs::create_dir_all(folder).and_then(|()| fs::create_dir_all(&copy))?;
     let program = format!(
@@ -97,7 +110,7 @@ fn build(packages: &[Package<'_>], folder: &Path) -> Result<[PathBuf; 2]> {
         quoted(&source.join("src/main.rs"))
     );
     fs::write(copy.join("Cargo.toml"), fs::read_to_string(source.join("Cargo.toml"))? + &program)?;
-    make_workspace(&copy, &patch(packages, &target().join("burn/patched"))?)?;
+    make_workspace(&copy, &patch(&locked()?, &target().join("burn/patched"))?)?;
     let paths = ["burn_baseline", "burn_pagewell"].map(|name| folder.join(name));
     for ((workspace, locked), path) in [(&source, "--locked"), (&copy, "")].into_iter().zip(&paths)
     {
@@ -108,19 +121,17 @@ fn build(packages: &[Package<'_>], folder: &Path) -> Result<[PathBuf; 2]> {
 }
 
 /// Runs cubecl-wgpu's own tests without and with pagewell; burn publishes none for its backends.
-fn test(packages: &[Package<'_>]) -> Result<()> {
+fn test() -> Result<()> {
     setup::adapter_and_browser()?;
-    let [runtime, backend] = packages else { bail!("the edits are not of two packages") };
+    let (resolved, [_, backend]) = (locked()?, PATCHED);
     let (plain, patched) = (target().join("burn/tests/plain"), target().join("burn/tests/patched"));
-    backend.unpack(&plain)?;
-    make_workspace(&backend.folder(&plain), &[])?;
-    let patches = patch(std::slice::from_ref(runtime), &target().join("burn/patched"))?;
-    patch(std::slice::from_ref(backend), &patched)?;
-    make_workspace(&backend.folder(&patched), &patches)?;
-    cargo_in(&backend.folder(&patched), "clippy -p pagewell-cubecl --no-deps -- -D warnings")
-        .run()?;
+    copy_crate(resolved.package(backend)?, &plain)?;
+    make_workspace(&plain.join(backend), &[])?;
+    let [runtime, _] = patch(&resolved, &patched)?;
+    make_workspace(&patched.join(backend), &[runtime])?;
+    cargo_in(&patched.join(backend), "clippy -p pagewell-cubecl --no-deps -- -D warnings").run()?;
 
-    let [without, with] = [plain, patched].map(|parent| outcomes(&backend.folder(&parent)));
+    let [without, with] = [plain, patched].map(|parent| outcomes(&parent.join(backend)));
     let (without, with) = (without?, with?);
     let passed = || without.iter().filter(|(_, passed)| **passed).map(|(name, _)| name);
     let broken: Vec<_> = passed().filter(|name| with.get(*name) != Some(&true)).collect();
