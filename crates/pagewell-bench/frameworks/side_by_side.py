@@ -39,6 +39,9 @@ def main() -> None:
         "| difference |\n|---|---|---|---|---|---|---|---|"
     )
     for program in PROGRAMS + args.also:
+        # A first run fills the caches of burn's autotuning and of the driver's compiler.
+        for command in [args.baseline, args.pagewell]:
+            run(command, program, args.divisor)
         # This order cancels a drift in the machine's speed.
         commands = [args.baseline, args.pagewell, args.pagewell, args.baseline]
         first, *ours, last = (run(command, program, args.divisor) for command in commands)

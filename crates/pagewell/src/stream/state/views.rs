@@ -5,9 +5,7 @@ use alloc::vec::Vec;
 use super::LaneState;
 use crate::pool::Block;
 use crate::storage::PageId;
-use crate::stream::slot::Record;
-#[cfg(feature = "std")]
-use crate::stream::slot::Slot;
+use crate::stream::slot::{Record, Slot};
 use crate::sync::Arc;
 
 /// A live or pending allocation, for reports.
