@@ -286,7 +286,10 @@ impl<B: Shelves> RangeIndex<B> {
 
     /// Uses `size` bytes at `offset`, which lie within the hole `node`.
     pub(super) fn take_at(&mut self, node: u32, offset: u64, size: u64) -> Block {
-        self.prepare();
+        // It may split the hole twice, so the one spare node of `prepare` is not enough.
+        if !self.has_spares() {
+            self.add_spares();
+        }
         self.take_inside(node, offset, size)
     }
 

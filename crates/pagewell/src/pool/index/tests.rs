@@ -95,6 +95,18 @@ fn bytes_can_be_taken_from_the_middle_of_a_hole() {
 }
 
 #[test]
+fn taking_from_the_middle_of_a_hole_works_however_few_nodes_are_spare() {
+    for count in 1..200 {
+        let (mut index, blocks) = cut(&[100; 200][..count]);
+        let last = blocks[count - 1];
+        index.free(last.token);
+        index.take_at(last.token, last.offset + 30, 50);
+        assert_eq!(holes(&index, blocks[0]), [(last.offset, 30), (last.offset + 80, 20)]);
+        index.validate([(blocks[0].token, 100 * count as u64)].into_iter()).unwrap();
+    }
+}
+
+#[test]
 fn validation_names_each_broken_rule() {
     type Damage = fn(&mut RangeIndex);
     let damages: [(&str, Damage); 9] = [
