@@ -284,17 +284,13 @@ impl<B: Shelves> RangeIndex<B> {
         block
     }
 
-    /// Uses `size` bytes at `offset`, which lie within the hole `node`.
-    pub(super) fn take_at(&mut self, node: u32, offset: u64, size: u64) -> Block {
+    /// Uses `size` bytes at `offset`, which lie within the hole `node`. It allocates only if
+    /// `has_spares` is false.
+    pub(super) fn take_at(&mut self, mut node: u32, offset: u64, size: u64) -> Block {
         // It may split the hole twice, so the one spare node of `prepare` is not enough.
         if !self.has_spares() {
             self.add_spares();
         }
-        self.take_inside(node, offset, size)
-    }
-
-    /// Like `take_at`, but never allocates, so the index must have spare nodes.
-    pub(super) fn take_inside(&mut self, mut node: u32, offset: u64, size: u64) -> Block {
         let hole = *self.node(node);
         if offset > hole.offset {
             self.edit().unlink(node, &hole);

@@ -137,7 +137,7 @@ impl Range {
             let hole =
                 self.index.find(source, size).or_else(|| self.find_finished(source, size))?;
             match self.start_of_next_zone(hole, size) {
-                Some(offset) => self.index.take_inside(hole, offset, size),
+                Some(offset) => self.index.take_at(hole, offset, size),
                 None => self.index.take(hole, size),
             }
         };
