@@ -18,6 +18,7 @@ use wgpu::BufferUsages;
 use crate::aliases::{WgpuHandle, WgpuMemory};
 use crate::binding::WgpuBinding;
 use crate::lock::lock;
+use crate::storage::device::WgpuStorage;
 use crate::storage::kinds::kind;
 
 /// The size of a chunk. Every device can bind this many bytes as one uniform.
@@ -153,11 +154,12 @@ impl Constants {
     }
 
     /// Writes the chunks that have changed.
-    pub(super) fn write(&mut self, queue: &wgpu::Queue) {
+    pub(super) fn write(&mut self, storage: &WgpuStorage) -> Result<(), Error> {
         for chunk in self.chunks.iter_mut().filter(|chunk| !chunk.is_written) {
             let place = &chunk.ring.place;
-            queue.write_buffer(place.buffer(), place.offset() + chunk.start, &chunk.bytes);
+            storage.write_buffer(place.buffer(), place.offset() + chunk.start, &chunk.bytes)?;
             chunk.is_written = true;
         }
+        Ok(())
     }
 }

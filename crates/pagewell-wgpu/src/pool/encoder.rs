@@ -151,10 +151,9 @@ impl Encoder {
     pub fn finish(&mut self) -> Result<(), Error> {
         if self.failure.is_none() && self.recording.is_open() {
             self.claims.extend(self.binder.pool.repeats.end_step());
-            let outcome = self.binder.pool.validate(|| {
-                self.recording.finish();
-                self.binder.constants.write(self.binder.pool.storage().queue());
-            });
+            let Binder { pool, constants, .. } = &mut self.binder;
+            let finished = pool.validate(|| self.recording.finish());
+            let outcome = finished.and_then(|()| constants.write(pool.storage()));
             self.failure = outcome.err().map(|error| match (error, &self.binder.suspects) {
                 (Error::InvalidCommand(why), Some(suspects)) if why.contains("conflicting") => {
                     Error::InvalidCommand(format!("{why}\n{suspects}"))
@@ -177,7 +176,7 @@ impl Encoder {
             unzeroed.append(&mut encoder.binder.unzeroed);
         }
         pool.zeroer.zero(pool.storage(), &unzeroed)?;
-        pool.validate(|| _ = pool.storage().queue().submit(commands))
+        pool.validate(|| pool.storage().submit_dispatches(commands))
     }
 
     fn pool(&self) -> &Shared {

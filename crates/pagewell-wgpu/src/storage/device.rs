@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use wgpu::Buffer;
 
@@ -43,6 +43,8 @@ pub(super) struct Shared {
     /// The buffers that are only dropped when their page is released. All others are destroyed.
     pub(super) spared: Mutex<HashSet<Buffer>>,
     pub(super) writes: Mutex<Writes>,
+    /// How many calls of `submit_dispatches` are under way. A queue write holds the read lock.
+    pub(super) submits: RwLock<usize>,
 }
 
 /// The pages that lie outside wgpu's blocks, and so are missing from its allocator report.
@@ -75,6 +77,7 @@ impl WgpuStorage {
             outside: Mutex::default(),
             spared: Mutex::default(),
             writes: Mutex::default(),
+            submits: RwLock::default(),
         };
         Self { shared: Arc::new(shared) }
     }

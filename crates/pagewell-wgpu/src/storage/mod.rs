@@ -5,6 +5,7 @@
 //! ```text
 //! compute_storage  the implementation of `ComputeStorage`
 //! transfer         reads, writes and copies
+//! queue            submits and queue writes, in a safe order
 //! buffers          creating and releasing buffers
 //! fences           fences, and waiting for submitted work
 //! failures         wgpu's failures as errors
@@ -23,6 +24,7 @@ mod failures;
 pub(crate) mod fences;
 pub(crate) mod hints;
 pub(crate) mod kinds;
+mod queue;
 pub(crate) mod transfer;
 #[cfg_attr(not(vulkan), path = "no_vulkan.rs")]
 mod vulkan;

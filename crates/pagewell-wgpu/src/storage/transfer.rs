@@ -21,20 +21,6 @@ pub(crate) fn words(offset: u64, len: u64) -> (u64, u64) {
 }
 
 impl WgpuStorage {
-    /// Records commands in an encoder of our own, and submits it.
-    pub(crate) fn submit<T>(
-        &self,
-        record: impl FnOnce(&mut wgpu::CommandEncoder) -> T,
-    ) -> Result<T, StorageError> {
-        let mut encoder = self
-            .device()
-            .create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some(LABEL) });
-        let value = record(&mut encoder);
-        let commands = self.catch(|| encoder.finish())?;
-        self.catch(|| self.queue().submit([commands]))?;
-        self.check_alive().map(|()| value)
-    }
-
     pub(crate) fn write_bytes(
         &self,
         to: &Buffer,
@@ -49,7 +35,7 @@ impl WgpuStorage {
             let mut pieces = (offset..).step_by(BATCH as usize).zip(data.chunks(BATCH as usize));
             let written = pieces.try_for_each(|(offset, piece)| {
                 self.make_room_to_stage(piece.len() as u64)?;
-                self.catch(|| self.queue().write_buffer(to, offset, piece))
+                self.write_buffer(to, offset, piece)
             });
             return self.check_alive().and(written);
         }

@@ -1,10 +1,14 @@
 //! What `WgpuPool` does with threads, blocking calls and wgpu's own errors. The checks that a browser
 //! can run too are in `browser/pool.rs`.
 
+use std::sync::Barrier;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use pagewell::{Error, Preset, Request};
-use pagewell_wgpu::{BindGroup, Buffer, Encoder, PooledBuffer, WgpuHandle, WgpuMemory, WgpuPool};
+use pagewell_wgpu::wgpu::BufferUsages;
+use pagewell_wgpu::{
+    BindGroup, Buffer, Encoder, PooledBuffer, WgpuHandle, WgpuMemory, WgpuPool, kind,
+};
 use pollster::block_on;
 
 use crate::gpu::{MIB, PRESETS, storage};
@@ -101,6 +105,37 @@ fn threads_that_first_use_one_buffer_together_wipe_none_of_each_others_results()
             }
         });
         assert_eq!(parts.map(|part| block_on(rig.first_word(&part))), [5; 4]);
+    }
+}
+
+/// Each round has new pages, which wgpu has yet to zero. Under `sliced`, the threads' uniforms share
+/// a page, and under every preset their constants do.
+#[test]
+fn a_write_survives_the_first_submit_that_binds_its_page_with_a_dynamic_offset() {
+    let uniform = kind(BufferUsages::UNIFORM | BufferUsages::COPY_DST);
+    for preset in [Preset::Auto, Preset::Sliced] {
+        let rig = Rig::new(&storage(), preset);
+        let (source, start) = (rig.filled(&[0; 16]), Barrier::new(4));
+        let add = |addend: u32, sum: &Buffer| {
+            let in_buffer = rig.pool.uninitialised(Request::new(16).kind(uniform)).unwrap();
+            let group = BindGroup::new(&rig.kernel.layout).buffer(1, &source).buffer(2, sum);
+            let mut encoder = rig.pool.encoder();
+            start.wait();
+            rig.pool.write(&in_buffer, &addend.to_le_bytes()).unwrap();
+            rig.kernel.record(&mut encoder, &group.buffer(0, &in_buffer)).unwrap();
+            rig.accumulate(&mut encoder, addend, &source, sum);
+            rig.pool.submit([encoder]).unwrap();
+        };
+        for _ in 0..100 {
+            let sums = [(); 4].map(|()| rig.filled(&[0; 16]));
+            std::thread::scope(|threads| {
+                for (addend, sum) in (1..).zip(&sums) {
+                    threads.spawn(move || add(addend, sum));
+                }
+            });
+            assert_eq!(sums.map(|sum| block_on(rig.first_word(&sum))), [4, 8, 12, 16], "{preset}");
+            rig.pool.trim().unwrap();
+        }
     }
 }
 
