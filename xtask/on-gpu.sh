@@ -3,10 +3,10 @@
 # the programs in FOLDER. It needs CUDA 13, compute-sanitizer, Vulkan, PyTorch, CuPy and pytest.
 #
 #   FOLDER/run [tests] [sanitizer] [replay] [direct] [python] [bench] [traces] [wgpu] [scenarios] [overlap] [sleep]
-#              [workloads] [warm] [candle] [burn] [long]
+#              [workloads] [warm] [candle] [burn] [burn-cuda] [cubecl-cuda] [long]
 #
-# The last two run only when they are named. `burn` needs `cargo xtask burn build FOLDER`, and `long` needs
-# traces in FOLDER/long.
+# The last four run only when they are named. `burn` needs `cargo xtask burn build FOLDER`, the next two need
+# the same with `--backend cuda`, and `long` needs traces in FOLDER/long.
 set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 scratch=$(mktemp -d)
@@ -77,7 +77,22 @@ for part in "$@"; do
       done
       run "${compare[@]}" "'$here/candle_programs' baseline" "'$here/candle_programs' pagewell"
       ;;
-    burn) run "${compare[@]}" "'$here/burn_baseline'" "'$here/burn_pagewell'" --also server ;;
+    burn) run "${compare[@]}" "'$here/burn_wgpu_baseline'" "'$here/burn_wgpu_pagewell'" --also server ;;
+    burn-cuda)
+      sides=("'$here/burn_cuda_baseline'" "'$here/burn_cuda_pagewell'")
+      run "${compare[@]}" "${sides[@]}" --also server
+      run python3 crates/pagewell-bench/frameworks/least_room.py "${sides[@]}"
+      ;;
+    cubecl-cuda)
+      for side in baseline pagewell; do
+        for program in "$here/cubecl_$side"/*; do
+          timeout -s KILL 600 "$program" 2>/dev/null
+        done | grep ' \.\.\. ok$' | sort >"$scratch/$side"
+        echo "$(wc -l <"$scratch/$side") tests pass on $side"
+      done
+      run test -s "$scratch/baseline"
+      run diff /dev/null <(comm -23 "$scratch/baseline" "$scratch/pagewell")
+      ;;
     *) echo "there is no part $part"; exit 2 ;;
   esac
 done

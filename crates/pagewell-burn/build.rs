@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::path::Path;
 
-const CARRIED: [&str; 11] = [
+const CARRIED: [&str; 13] = [
     "Cargo.toml",
     "LICENSE-APACHE",
     "LICENSE-MIT",
@@ -12,6 +12,8 @@ const CARRIED: [&str; 11] = [
     "crates/pagewell-cubecl/Cargo.toml",
     "crates/pagewell-cubecl/cubecl.edits",
     "crates/pagewell-cubecl/src",
+    "crates/pagewell-cuda/Cargo.toml",
+    "crates/pagewell-cuda/src",
     "crates/pagewell-wgpu/Cargo.toml",
     "crates/pagewell-wgpu/build.rs",
     "crates/pagewell-wgpu/src",

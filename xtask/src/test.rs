@@ -36,9 +36,13 @@ fn lint() -> Result<()> {
         cargo(&format!("clippy --locked --workspace --all-targets --all-features --manifest-path {manifest} -- -D warnings")).run()?;
     }
     // Clippy would need burn, or a CUDA toolkit, for all of these but the hook's test program.
-    for folder in
-        ["cubecl", "candle/tests/program", "bench/frameworks/burn", "bench/frameworks/candle"]
-    {
+    for folder in [
+        "cubecl",
+        "candle/tests/program",
+        "bench/frameworks/burn",
+        "bench/frameworks/candle",
+        "bench/frameworks/no-llvm",
+    ] {
         cargo(&format!("fmt --check --manifest-path crates/pagewell-{folder}/Cargo.toml")).run()?;
     }
     let hooked = "crates/pagewell-candle/tests/program/Cargo.toml";

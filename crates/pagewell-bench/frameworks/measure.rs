@@ -38,11 +38,12 @@ fn sampled<T>(held: &(impl Fn() -> u64 + Sync), pass: impl FnOnce() -> T) -> (T,
 }
 
 /// `pass` returns its results once the device has finished. Memory is sampled in the first two passes
-/// and the last, and time is taken in those between, which the sampler would disturb.
+/// and the last, and time is taken in those between, which the sampler would disturb. A run that
+/// records a trace, or that tries a room, has only one pass.
 pub fn measure(held: impl Fn() -> u64 + Sync, mut pass: impl FnMut() -> Vec<f32>) {
     let (results, cold) = sampled(&held, &mut pass);
-    if std::env::var_os("PAGEWELL_RECORD").is_some() {
-        return;
+    if ["PAGEWELL_RECORD", "ROOM_MIB"].iter().any(|name| std::env::var_os(name).is_some()) {
+        return println!(r#"{{"results": {results:?}, "peak_bytes": {cold}, "seconds": []}}"#);
     }
     let (_, second) = sampled(&held, &mut pass);
     let time = |_| {

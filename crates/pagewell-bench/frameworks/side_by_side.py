@@ -17,9 +17,10 @@ class Run:
     seconds: list[float]
 
 
-def run(command: str, program: str, divisor: int) -> Run:
+def run(command: str, program: str, divisor: int, env: dict[str, str] | None = None) -> Run:
     words = [*shlex.split(command), program, str(divisor)]
-    return Run(**json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout))
+    done = subprocess.run(words, stdout=subprocess.PIPE, env=env, check=True)
+    return Run(**json.loads(done.stdout))
 
 
 def difference(first: Run, second: Run) -> float:

@@ -8,8 +8,8 @@ use cargo_metadata::MetadataCommand;
 use cargo_metadata::camino::{Utf8Path, Utf8PathBuf};
 use toml_edit::{Array, DocumentMut, Item, Table, TableLike, value};
 
-use crate::folder::{KNOWN, at_path, read_manifest, write, write_crates};
-use crate::resolved::{BACKEND, PATCHED, Resolved};
+use crate::folder::{KNOWN, at_path, write, write_crates};
+use crate::resolved::{CUDA, PATCHED, RUNTIME, Resolved, WGPU};
 
 /// The folder that the crates are written to, in the root of the workspace.
 const FOLDER: &str = "pagewell-burn";
@@ -56,8 +56,8 @@ fn prepare(root: &Utf8Path, manifests: &[Utf8PathBuf]) -> Result<Vec<String>> {
     let resolved = Resolved::of(root.as_std_path())?;
     let built = resolved.built()?;
     ensure!(
-        built.contains(BACKEND),
-        "the project does not use cubecl's wgpu backend, the only one that pagewell can go under; turn on burn's feature `wgpu`"
+        built.contains(WGPU) || built.contains(CUDA),
+        "the project uses no backend of cubecl that pagewell can go under; turn on burn's feature `wgpu` or `cuda`"
     );
 
     let new = tempfile::tempdir_in(root).context("cannot write to the project")?;
@@ -79,14 +79,14 @@ fn prepare(root: &Utf8Path, manifests: &[Utf8PathBuf]) -> Result<Vec<String>> {
         let _ = fs::rename(&earlier, &folder);
     })?;
 
-    let version = resolved.package(BACKEND)?.version.to_string();
+    let version = resolved.package(RUNTIME)?.version.to_string();
     if !KNOWN.contains(&&*version) {
         changes.push(format!(
             "note: the edits fit cubecl {version}, but have been tested only on {}",
             KNOWN.join(" and ")
         ));
     }
-    let others = ["cubecl-cuda", "cubecl-hip", "cubecl-metal", "cubecl-cpu"];
+    let others = ["cubecl-hip", "cubecl-metal", "cubecl-cpu"];
     let others = others.into_iter().filter(|&name| built.contains(name));
     changes.extend(
         others.map(|name| format!("note: the project also uses {name}, which keeps its own pools")),
@@ -97,7 +97,7 @@ fn prepare(root: &Utf8Path, manifests: &[Utf8PathBuf]) -> Result<Vec<String>> {
 /// Adds the patches and the guard to the manifests, and checks that cargo then uses them.
 fn point_at_folder(root: &Utf8Path, resolved: &Resolved) -> Result<Vec<String>> {
     let mut changes = Vec::new();
-    for name in PATCHED {
+    for name in resolved.patched() {
         changes.push(format!(
             "wrote {FOLDER}/{name}: version {}, edited",
             resolved.package(name)?.version
@@ -114,7 +114,7 @@ fn point_at_folder(root: &Utf8Path, resolved: &Resolved) -> Result<Vec<String>> 
     }
     edit(&root.join("Cargo.toml"), |manifest| {
         let patches = table(table(manifest.as_item_mut(), "patch"), "crates-io");
-        PATCHED.into_iter().for_each(|name| patches[name] = at_path(&format!("{FOLDER}/{name}")));
+        resolved.patched().for_each(|name| patches[name] = at_path(&format!("{FOLDER}/{name}")));
         // Cargo would otherwise make the crates members of the workspace.
         if let Some(workspace) = manifest.get_mut("workspace") {
             let excluded = workspace["exclude"].or_insert(value(Array::new())).as_array_mut();
@@ -131,11 +131,17 @@ fn point_at_folder(root: &Utf8Path, resolved: &Resolved) -> Result<Vec<String>> 
 }
 
 fn edit(path: &Utf8Path, change: impl FnOnce(&mut DocumentMut)) -> Result<()> {
-    let mut manifest = read_manifest(path.as_std_path())?;
+    let text = fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))?;
+    let mut manifest: DocumentMut =
+        text.parse().with_context(|| format!("cannot parse {path:?}"))?;
     let before = manifest.to_string();
     change(&mut manifest);
     let after = manifest.to_string();
-    if after == before { Ok(()) } else { write(path.as_std_path(), after) }
+    if after == before {
+        return Ok(());
+    }
+    let line_end = if text.contains("\r\n") { "\r\n" } else { "\n" };
+    write(path.as_std_path(), after.lines().flat_map(|line| [line, line_end]).collect::<String>())
 }
 
 /// The table `key` of `parent`, which is added if it is missing.

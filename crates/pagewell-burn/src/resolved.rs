@@ -8,8 +8,10 @@ use anyhow::{Context, Result, bail, ensure};
 use cargo_metadata::{CargoOpt, Metadata, MetadataCommand, Package, PackageId};
 
 /// The crates of cubecl that are edited.
-pub const PATCHED: [&str; 2] = ["cubecl-runtime", BACKEND];
-pub(crate) const BACKEND: &str = "cubecl-wgpu";
+pub const PATCHED: [&str; 4] = [RUNTIME, "cubecl-server", CUDA, WGPU];
+pub(crate) const RUNTIME: &str = "cubecl-runtime";
+pub(crate) const CUDA: &str = "cubecl-cuda";
+pub(crate) const WGPU: &str = "cubecl-wgpu";
 
 /// The packages of a project that has no patch of ours, with all its features on.
 #[derive(Debug)]
@@ -39,6 +41,16 @@ impl Resolved {
         Ok(tree.lines().filter_map(|line| Some(line.split_once(' ')?.0.into())).collect())
     }
 
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.0.packages.iter().any(|it| *it.name == name)
+    }
+
+    /// The crates to edit. They include a backend that only an unused feature needs, so that it has
+    /// pagewell as soon as that feature is turned on.
+    pub fn patched(&self) -> impl Iterator<Item = &'static str> {
+        PATCHED.into_iter().filter(|name| self.has(name))
+    }
+
     /// The one package of this name.
     pub fn package(&self, name: &str) -> Result<&Package> {
         let found: Vec<_> = self.0.packages.iter().filter(|it| *it.name == name).collect();
@@ -61,18 +73,18 @@ impl Resolved {
 
     /// The major version of the wgpu that cubecl is built on.
     pub(crate) fn wgpu(&self) -> Result<u64> {
-        let mut all = self.dependencies(&self.package(BACKEND)?.id).iter().map(|id| &self.0[id]);
+        let mut all = self.dependencies(&self.package(WGPU)?.id).iter().map(|id| &self.0[id]);
         Ok(all.find(|it| *it.name == "wgpu").context("cubecl-wgpu has no wgpu")?.version.major)
     }
 
-    /// The members of the workspace that depend on cubecl's wgpu backend, directly or not.
+    /// The members of the workspace that depend on one of the backends, directly or not.
     pub(crate) fn users(&self) -> Vec<&Package> {
         let is_user = |member: &&Package| {
             let (mut seen, mut next) = (BTreeSet::new(), vec![&member.id]);
             while let Some(id) = next.pop() {
                 next.extend(self.dependencies(id).iter().filter(|id| seen.insert(*id)));
             }
-            seen.iter().any(|id| *self.0[id].name == BACKEND)
+            seen.iter().any(|id| [CUDA, WGPU].contains(&&**self.0[id].name))
         };
         self.0.workspace_packages().into_iter().filter(is_user).collect()
     }

@@ -3,6 +3,7 @@
 //! Cargo only warns when a patch no longer applies, as after an upgrade of burn. The lock file shows
 //! it: a package has a `source` there unless it comes from a folder.
 
+const PATCHED: [&str; 4] = ["cubecl-runtime", "cubecl-server", "cubecl-cuda", "cubecl-wgpu"];
 const LOCK_FILE: &str = "../../Cargo.lock";
 
 fn main() {
@@ -12,9 +13,8 @@ fn main() {
     };
     for package in lock.split("[[") {
         let value = |key: &str| package.lines().find_map(|line| line.strip_prefix(key));
-        if let (Some(name @ ("\"cubecl-runtime\"" | "\"cubecl-wgpu\"")), Some(version), Some(_)) =
-            (value("name = "), value("version = "), value("source = "))
-        {
+        let name = value("name = ").filter(|name| PATCHED.contains(&name.trim_matches('"')));
+        if let (Some(name), Some(version), Some(_)) = (name, value("version = "), value("source = ")) {
             println!(
                 "cargo::error=the project now uses {name} {version}, which has no pagewell in it. Run `pagewell-burn` again"
             );

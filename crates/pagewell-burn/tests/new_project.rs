@@ -37,17 +37,18 @@ fn files(folder: &Path) -> Vec<(String, Vec<u8>)> {
     entries.filter_map(|entry| file(entry.path())).collect()
 }
 
-fn uses_pagewell(folder: &Path) -> bool {
+fn uses_pagewell_on(backend: &str, folder: &Path) -> bool {
     let tree = cargo(folder, "tree --locked --prefix none").unwrap();
-    tree.lines().any(|line| line.starts_with("pagewell v"))
+    tree.lines().any(|line| line.starts_with(&format!("pagewell-{backend}")))
 }
 
 #[test]
 fn a_new_project_resolves_to_pagewell_wherever_it_is_moved() {
-    for burn in ["burn@0.22", "burn@=0.23.0-pre.1"] {
-        let project = project_with(&format!("{burn} --features wgpu"));
+    let versions = ["burn@0.22", "burn@=0.23.0-pre.1"];
+    for (burn, backend) in versions.into_iter().flat_map(|it| [(it, "wgpu"), (it, "cuda")]) {
+        let project = project_with(&format!("{burn} --features {backend}"));
         let said = install(project.path()).unwrap();
-        assert!(said.contains("wrote pagewell-burn/cubecl-wgpu"), "{burn}: {said}");
+        assert!(said.contains(&format!("wrote pagewell-burn/cubecl-{backend}")), "{burn}: {said}");
 
         let written = files(project.path());
         let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap();
@@ -62,7 +63,7 @@ fn a_new_project_resolves_to_pagewell_wherever_it_is_moved() {
         let elsewhere = tempfile::tempdir().unwrap();
         let moved = elsewhere.path().join("another name");
         fs::rename(project.path(), &moved).unwrap();
-        assert!(uses_pagewell(&moved), "{burn}");
+        assert!(uses_pagewell_on(backend, &moved), "{burn}");
     }
 }
 
@@ -79,7 +80,28 @@ fn a_project_that_loses_pagewell_does_not_build_until_it_has_it_again() {
 
     install(folder).unwrap();
     cargo(folder, build).unwrap();
-    assert!(uses_pagewell(folder));
+    assert!(uses_pagewell_on("wgpu", folder));
+}
+
+#[test]
+fn a_backend_that_is_turned_on_later_has_pagewell_or_does_not_build() {
+    let project = project_with("burn@0.22 --features wgpu");
+    let folder = project.path();
+    install(folder).unwrap();
+    cargo(folder, "add burn@0.22 --features cuda").unwrap();
+    let is_stopped = cargo(folder, "check -p pagewell-guard --target-dir target").is_err();
+    assert!(is_stopped != uses_pagewell_on("cuda", folder));
+}
+
+#[test]
+fn a_manifest_keeps_its_line_ends() {
+    let project = project_with("cubecl-wgpu@0.11");
+    let manifest = project.path().join("Cargo.toml");
+    fs::write(&manifest, fs::read_to_string(&manifest).unwrap().replace('\n', "\r\n")).unwrap();
+    install(project.path()).unwrap();
+    let text = fs::read_to_string(&manifest).unwrap();
+    assert!(text.contains("pagewell-guard"));
+    assert_eq!(text.matches('\n').count(), text.matches("\r\n").count());
 }
 
 #[test]

@@ -1,4 +1,5 @@
-/* A CUDA driver for one device that cannot map pages. Its memory is the host's.
+/* A CUDA driver for one device, which runs no kernels. Its memory is the host's, and it maps pages
+ * only if MOCK_CAN_MAP is in the environment.
  *
  * Work waits in its stream's queue until something synchronises, and the oldest stream then runs
  * first. So memory that is reused too early ends with the wrong bytes. */
@@ -7,9 +8,12 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 enum { OK, INVALID_VALUE, INVALID_CONTEXT = 201, NOT_READY = 600, IMPLICIT = 906 };
-enum { MEMORY_POOLS_SUPPORTED = 115, MOST = 8192 };
+enum { WARP_SIZE = 10, MAJOR = 75, MAPPING_SUPPORTED = 102, MEMORY_POOLS_SUPPORTED = 115 };
+enum { MOST = 8192, GRANULARITY = 2 << 20 };
 
 typedef struct Stream Stream;
 typedef struct { Stream *stream; size_t position; } Event;
@@ -68,12 +72,9 @@ int cuCtxSynchronize(void) {
 SUCCEEDS(cuInit) SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuCtxDestroy_v2)
 SUCCEEDS(cuThreadExchangeStreamCaptureMode) SUCCEEDS(cuEventDestroy_v2) SUCCEEDS(cuGraphDestroy)
 SUCCEEDS(cuGraphExecDestroy) SUCCEEDS(cuUserObjectCreate) SUCCEEDS(cuUserObjectRelease)
-SUCCEEDS(cuGraphRetainUserObject)
+SUCCEEDS(cuGraphRetainUserObject) SUCCEEDS(cuGraphUpload) SUCCEEDS(cuMemSetAccess)
 #define ABSENT(name) int name(void) { abort(); }
-ABSENT(cuMemAddressFree) ABSENT(cuMemAddressReserve) ABSENT(cuMemCreate) ABSENT(cuMemMap)
-ABSENT(cuMemRelease) ABSENT(cuMemSetAccess) ABSENT(cuMemUnmap) ABSENT(cuMemHostAlloc)
-ABSENT(cuMemFreeHost) ABSENT(cuMemGetAllocationGranularity) ABSENT(cuMemcpyPeerAsync)
-ABSENT(cuMemcpyAsync) ABSENT(cuGreenCtxDestroy) ABSENT(cuDeviceCanAccessPeer)
+ABSENT(cuMemcpyPeerAsync) ABSENT(cuGreenCtxDestroy) ABSENT(cuDeviceCanAccessPeer)
 ABSENT(cuCtxEnablePeerAccess) ABSENT(cuIpcGetMemHandle) ABSENT(cuIpcOpenMemHandle_v2)
 ABSENT(cuIpcCloseMemHandle) ABSENT(cuMemExportToShareableHandle)
 ABSENT(cuMemImportFromShareableHandle)
@@ -82,7 +83,10 @@ int cuGetErrorString(int code, const char **out) { return (void)code, *out = "an
 int cuDeviceGetCount(int *out) { return *out = 1, OK; }
 int cuDeviceGet(int *out) { return *out = 0, OK; }
 int cuCtxGetDevice(int *out) { return *out = 0, context ? OK : INVALID_CONTEXT; }
-int cuDeviceGetAttribute(int *out, int which) { return *out = which == MEMORY_POOLS_SUPPORTED, OK; }
+int cuDeviceGetName(char *out) { return strcpy(out, "mock"), OK; }
+int cuDeviceGetPCIBusId(void) { return INVALID_VALUE; }
+int cuDeviceGetLuid(void) { return INVALID_VALUE; }
+int cuDriverGetVersion(int *out) { return *out = 13000, OK; }
 int cuDeviceTotalMem_v2(size_t *out) { return *out = (size_t)1 << 32, OK; }
 int cuMemGetInfo_v2(size_t *left, size_t *total) { return *left = *total = (size_t)1 << 32, OK; }
 int cuDevicePrimaryCtxRetain(void **out) { return mock_opened++, *out = &lock, OK; }
@@ -91,8 +95,33 @@ int cuCtxSetCurrent(void *new) { return context = new, OK; }
 int cuCtxPushCurrent_v2(void *new) { return pushed[depth++] = context, context = new, OK; }
 int cuCtxPopCurrent_v2(void) { return context = pushed[--depth], OK; }
 
+int cuDeviceGetAttribute(int *out, int which) {
+    if (which == MAPPING_SUPPORTED) return *out = getenv("MOCK_CAN_MAP") != NULL, OK;
+    return *out = which == WARP_SIZE ? 32 : which == MAJOR ? 9 : which == MEMORY_POOLS_SUPPORTED, OK;
+}
+
 int cuMemAlloc_v2(void **out, size_t size) { return *out = aligned_alloc(512, size), mock_failure; }
 int cuMemFree_v2(void *memory) { return free(memory), OK; }
+
+int cuMemHostAlloc(void **out, size_t size) { return *out = aligned_alloc(512, size), OK; }
+int cuMemAllocHost_v2(void **out, size_t size) { return cuMemHostAlloc(out, size); }
+int cuMemFreeHost(void *memory) { return free(memory), OK; }
+
+/* A frame is a file in memory. Work that touches an unmapped address ends the program. */
+enum { NOTHING = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE };
+int cuMemGetAllocationGranularity(size_t *out) { return *out = GRANULARITY, OK; }
+int cuMemAddressReserve(void **out, size_t size) { return *out = mmap(0, size, 0, NOTHING, -1, 0), OK; }
+int cuMemAddressFree(void *at, size_t size) { return munmap(at, size); }
+int cuMemRelease(uint64_t frame) { return close(frame); }
+int cuMemUnmap(void *at, size_t size) { return mmap(at, size, 0, NOTHING | MAP_FIXED, -1, 0) != at; }
+
+int cuMemCreate(uint64_t *out, size_t size) {
+    return mock_failure ? mock_failure : ftruncate(*out = memfd_create("frame", 0), size);
+}
+
+int cuMemMap(void *at, size_t size, size_t offset, uint64_t frame) {
+    return mmap(at, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, frame, offset) != at;
+}
 
 int cuMemAllocAsync(void **out, size_t size) {
     LOCKED;
@@ -126,6 +155,10 @@ int cuMemcpyDtoDAsync_v2(char *to, const char *from, size_t size, Stream *s) {
     RESOLVE(s);
     return queue(s, (Work){.to = to, .from = from, .size = size});
 }
+
+#define COPIES(name) \
+    int name(char *to, const char *from, size_t size, Stream *s) { return cuMemcpyDtoDAsync_v2(to, from, size, s); }
+COPIES(cuMemcpyAsync) COPIES(cuMemcpyHtoDAsync_v2)
 
 int cuMemcpyDtoHAsync_v2(char *to, const char *from, size_t size, Stream *s) {
     return cuMemcpyDtoDAsync_v2(to, from, size, s) || cuStreamSynchronize(s);
@@ -168,6 +201,7 @@ int cuStreamEndCapture(Stream *s, Stream **graph) {
     return s->capturing = 0, s->count = s->capture_from, OK;
 }
 
+int cuGraphGetNodes(Stream *graph, void *nodes, size_t *count) { return (void)graph, (void)nodes, *count = 0, OK; }
 int cuGraphInstantiateWithFlags(Stream **out, Stream *graph) { return *out = graph, OK; }
 
 int cuGraphLaunch(Stream *graph, Stream *s) {

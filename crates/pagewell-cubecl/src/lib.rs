@@ -1,21 +1,22 @@
 //! Replaces the memory management of cubecl, and therefore of burn, with pagewell.
 //!
-//! The `pagewell-burn` program patches two cubecl crates to use this crate; the patch is in
-//! `cubecl.edits`. cubecl keeps its handles, and its storage still creates the buffers. Only its
-//! pools are replaced.
+//! The `pagewell-burn` program patches cubecl to use this crate; the patch is in `cubecl.edits`.
+//! cubecl keeps its handles, and only its pools are replaced.
 //!
 //! ```text
-//! management  the replacement for cubecl's `MemoryManagement`, with the same name and methods
-//! report      one stream's part of the usage, in cubecl's terms
-//! device      the manager that a device's streams share, and reserving from it
-//! pages       cubecl's storage as a pagewell storage, with fences that cover unsubmitted work
+//! cuda     an allocator for cubecl's CUDA streams, on the device's shared pool
+//! wgpu     a replacement for cubecl's `MemoryManagement`, on cubecl's own wgpu buffers
+//! report   one stream's part of the usage, in cubecl's terms
+//! taints   the bytes that a failed launch should have written
+//! warm_up  the requests that cubecl refuses while it records a graph
+//! convert  pagewell's handles, graphs and errors, as cubecl's
 //! ```
 
-mod device;
-mod management;
-mod pages;
+mod convert;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod report;
-
-pub use device::{DeviceMemory, Reservation};
-pub use management::MemoryManagement;
-pub use pagewell_wgpu::memory_hints;
+mod taints;
+mod warm_up;
+#[cfg(feature = "wgpu")]
+pub mod wgpu;

@@ -8,7 +8,7 @@ use pagewell::{Lifetime, PoolUsage, StreamId};
 
 /// Adds up `pages`. pagewell keeps no peak number of pages for a stream, so `pages_peak` is the
 /// present number.
-fn of_pages<'a>(
+pub(crate) fn of_pages<'a>(
     kind: MemoryPoolKind,
     pages: impl Iterator<Item = &'a PageSnapshot>,
     largest_alloc: u64,
@@ -33,19 +33,21 @@ fn of_pages<'a>(
     }
 }
 
+/// The pools, with only the pages of `streams`.
 pub(crate) fn report(
     device: &Snapshot,
-    stream: StreamId,
-    dedicated: &Snapshot,
+    streams: &[StreamId],
+    dedicated: MemoryPoolReport,
     largest: u64,
 ) -> MemoryPoolsReport {
     let pools = &device.usage.pools;
-    let pages = || device.pages.iter().filter(|page| page.stream == stream.index());
+    let is_listed = |page: &&PageSnapshot| streams.iter().any(|it| it.index() == page.stream);
+    let pages = || device.pages.iter().filter(is_listed);
     let dynamic = |(at, pool): (usize, &PoolUsage)| {
         let (own, most) = (pages().filter(|page| page.pool == at), pool.up_to.unwrap_or(u64::MAX));
         let page_size = own.clone().map(|page| page.size).max().unwrap_or(0);
         let kind = match &*pool.name {
-            "sliced" => MemoryPoolKind::Sliced { page_size, max_slice_size: most },
+            "sliced" | "virtual" => MemoryPoolKind::Sliced { page_size, max_slice_size: most },
             "direct" => MemoryPoolKind::Direct,
             _ => MemoryPoolKind::Exclusive { max_alloc_size: most },
         };
@@ -57,6 +59,6 @@ pub(crate) fn report(
     MemoryPoolsReport {
         dynamic: transient.map(dynamic).collect(),
         persistent: of_pages(MemoryPoolKind::Persistent, persistent, largest),
-        dedicated: of_pages(MemoryPoolKind::Direct, dedicated.pages.iter(), largest),
+        dedicated,
     }
 }

@@ -1,6 +1,7 @@
 //! `burn-programs transformer|convolution|generation|server [DIVISOR]`: one program, with its sizes
 //! divided by the divisor. It names no allocator: that is up to how cubecl was built.
 
+mod device;
 #[path = "../../measure.rs"]
 mod measure;
 
@@ -172,10 +173,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         _ => return Err("name a program: transformer, convolution, generation or server".into()),
     };
     let divisor = arguments.next().map_or(Ok(1), |divisor| divisor.parse())?;
-    let (device, setup) = Device::wgpu_options().init_with_setup()?;
+    let (device, held) = device::open()?;
     device.seed(1);
-    let held = || setup.device.generate_allocator_report().map(|it| it.total_reserved_bytes);
-    held().ok_or("this backend of wgpu has no allocator report")?;
-    measure(|| held().unwrap_or_default(), program(device, divisor));
+    measure(held, program(device, divisor));
     Ok(())
 }

@@ -1,19 +1,16 @@
 //! The replacement for cubecl's `MemoryManagement`. Each cubecl stream has one for its main memory,
 //! and others for its staging and uniform buffers.
 
-use std::collections::BTreeMap;
 use std::ops::{DerefMut, Range};
 use std::sync::{Arc, Mutex};
 
-use cubecl_environment::backtrace::BackTrace;
 use cubecl_ir::MemoryDeviceProperties;
 use cubecl_server::logging::ServerLogger;
 use cubecl_server::memory_management::relocation::{CopyQueue, RelocationNeed, RelocationReason};
 use cubecl_server::memory_management::{
     Cleanup, EXCLUSIVE_MEMORY_ONLY, ErrorGraph, FailureId, ManagedMemoryBinding,
-    ManagedMemoryDescriptor, ManagedMemoryHandle, ManagedMemoryId, MemoryAllocationMode,
-    MemoryConfiguration, MemoryManagementOptions, MemoryPoolsReport, PageGuard, PageUpdate, Taint,
-    WeakMemoryBinding,
+    ManagedMemoryHandle, MemoryAllocationMode, MemoryConfiguration, MemoryManagementOptions,
+    MemoryPoolKind, MemoryPoolsReport, PageGuard, PageUpdate,
 };
 use cubecl_server::server::{IoError, ServerError};
 use cubecl_server::storage::{
@@ -22,9 +19,12 @@ use cubecl_server::storage::{
 use pagewell::storage::{Limits, Sharing};
 use pagewell::{Capture, Handle, Lifetime, Preset, Request, StreamId};
 
-use crate::device::{DeviceMemory, Manager, Reservation, assign, for_cubecl};
-use crate::pages::{Pages, lock};
-use crate::report::report;
+use super::device::{DeviceMemory, Manager, Reservation};
+use super::pages::{Pages, lock};
+use crate::convert::{for_cubecl, guard_of, owner_of, pass_on};
+use crate::report::{of_pages, report};
+use crate::taints::Taints;
+use crate::warm_up::Largest;
 
 /// Stands in for cubecl-server's type of the same name. The methods keep their names and meanings.
 ///
@@ -39,21 +39,9 @@ pub struct MemoryManagement<S: CubeStorage + 'static> {
     dedicated: Manager<S>,
     /// The modes that are in force, innermost last.
     modes: Vec<MemoryAllocationMode>,
-    /// For each allocation that a failed launch should have written: which bytes, and which
-    /// failure.
-    taints: BTreeMap<ManagedMemoryId, (WeakMemoryBinding, Taint)>,
-    /// The size of the largest allocation so far.
-    largest: u64,
+    taints: Taints,
+    largest: Largest,
     capture: Option<Capture<Pages<S>>>,
-}
-
-fn allocation<S: CubeStorage + 'static>(
-    descriptor: &ManagedMemoryDescriptor,
-) -> Result<&Handle<Pages<S>>, IoError> {
-    descriptor.owner().and_then(|owner| owner.downcast_ref()).ok_or_else(|| IoError::NotFound {
-        reason: "no memory has been reserved for it".into(),
-        backtrace: BackTrace::capture(),
-    })
 }
 
 fn private_manager<S: CubeStorage + 'static>(
@@ -92,8 +80,8 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
             limits,
             dedicated: private_manager(&storage, limits, Preset::Direct),
             modes: Vec::new(),
-            taints: BTreeMap::new(),
-            largest: 0,
+            taints: Taints::default(),
+            largest: Largest::default(),
             capture: None,
         }
     }
@@ -101,7 +89,7 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
     /// Makes this memory a stream of the device's shared manager. Call it before the first reserve.
     pub fn join(&mut self, device: &mut DeviceMemory<S>) -> Result<(), ServerError> {
         let joined = device.add_stream(&self.manager.storage().storage, self.limits);
-        let (manager, stream) = joined.map_err(|error| for_cubecl(&error))?;
+        let (manager, stream) = joined.map_err(for_cubecl)?;
         self.manager = manager;
         self.stream = stream;
         self.dedicated =
@@ -118,27 +106,21 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
     }
 
     /// Prepares a request.
-    ///
-    /// cubecl forbids new pages while it records a graph, in order to detect a recording that had
-    /// no warm-up run. But pagewell keeps a graph's memory apart from the warm-up's memory, so it
-    /// may need new pages even after a warm-up. New pages are therefore refused only to a request
-    /// that is larger than every earlier one.
     pub fn reservation(
         &mut self,
         size: u64,
         update: PageUpdate,
         failures: &mut ErrorGraph,
     ) -> Reservation<S> {
-        let dropped = self.taints.extract_if(.., |_, (allocation, _)| !allocation.is_alive());
-        dropped.for_each(|(_, (_, mut taint))| taint.clear(failures));
+        self.taints.forget_dropped(failures);
         let request = Request::new(size);
-        let may_grow = update != PageUpdate::Forbidden || size <= self.largest;
         let (manager, request) = match self.modes.last() {
             Some(MemoryAllocationMode::Dedicated) => (&self.dedicated, request),
             Some(_) => (&self.manager, request.on(self.stream).lifetime(Lifetime::Persistent)),
             None => (&self.manager, request.on(self.stream)),
         };
-        Reservation { manager: manager.clone(), request, size, may_grow }
+        let request = self.largest.check(size, update).map(|()| request);
+        Reservation { manager: manager.clone(), request }
     }
 
     /// Reserves from a memory that has not joined a device. Its manager has one stream, so no work
@@ -149,7 +131,7 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
         update: PageUpdate,
         failures: &mut ErrorGraph,
     ) -> Result<ManagedMemoryHandle, IoError> {
-        self.reservation(size, update, failures).serve(|| ())
+        self.reservation(size, update, failures).serve(|| ()).inspect(|_| self.largest.note(size))
     }
 
     /// Gives the memory of `reserved` to `assigned`, the handle that the client has.
@@ -160,12 +142,8 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
         _cursor: u64,
         _: &mut ErrorGraph,
     ) -> Result<(), IoError> {
-        self.largest = self.largest.max(allocation::<S>(reserved.descriptor())?.len());
-        reserved
-            .descriptor()
-            .owner()
-            .into_iter()
-            .for_each(|owner| assign(&assigned, owner.clone()));
+        self.largest.note(owner_of::<Handle<Pages<S>>>(reserved.descriptor())?.len());
+        pass_on(&reserved, &assigned);
         Ok(())
     }
 
@@ -187,15 +165,13 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
     /// Begins a graph capture. The memory that the stream uses from now on is held for the graph.
     pub fn begin_capture(&mut self) -> Result<(), ServerError> {
         let capture = self.manager.begin_capture(&[self.stream]);
-        self.capture = Some(capture.map_err(|error| for_cubecl(&error))?);
+        self.capture = Some(capture.map_err(for_cubecl)?);
         Ok(())
     }
 
     /// Ends the capture, if there is one. The guard keeps the graph's memory from other use.
     pub fn end_capture(&mut self) -> Option<PageGuard> {
-        let (graph, guard) = (self.capture.take()?.finish(), ManagedMemoryHandle::new());
-        guard.set_owner(Arc::new(graph));
-        Some(PageGuard::allocation(guard.binding()))
+        Some(guard_of(self.capture.take()?.finish()))
     }
 }
 
@@ -208,7 +184,7 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
 
     /// The buffer that the allocation lies in, and its range there.
     pub fn get_storage(&self, binding: ManagedMemoryBinding) -> Result<StorageHandle, IoError> {
-        let place = allocation::<S>(binding.descriptor())?.bind();
+        let place = owner_of::<Handle<Pages<S>>>(binding.descriptor())?.bind();
         let utilization = StorageUtilization { offset: place.offset(), size: place.size() };
         Ok(StorageHandle::new(*place.resource(), utilization))
     }
@@ -240,7 +216,7 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
 impl<S: CubeStorage + 'static> MemoryManagement<S> {
     /// The failure that taints any byte of `range`, if there is one.
     pub fn failure(&self, binding: &ManagedMemoryBinding, range: Range<u64>) -> Option<FailureId> {
-        self.taints.get(&binding.id())?.1.failure(&range)
+        self.taints.failure(binding, range)
     }
 
     /// Marks the bytes of `range` as tainted by `failure`.
@@ -251,13 +227,7 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
         failure: FailureId,
         failures: &mut ErrorGraph,
     ) {
-        if binding.descriptor().owner().is_some() {
-            let entry = self.taints.entry(binding.id());
-            entry
-                .or_insert_with(|| (binding.downgrade(), Taint::default()))
-                .1
-                .taint(range, failure, failures);
-        }
+        self.taints.taint(binding, range, failure, failures);
     }
 
     /// Clears the taint from the bytes of `range`, which have now been written.
@@ -267,12 +237,7 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
         range: Range<u64>,
         failures: &mut ErrorGraph,
     ) {
-        if let Some((_, taint)) = self.taints.get_mut(&binding.id()) {
-            taint.written(range, failures);
-            if taint.is_clean() {
-                self.taints.remove(&binding.id());
-            }
-        }
+        self.taints.written(binding, range, failures);
     }
 }
 
@@ -280,7 +245,9 @@ impl<S: CubeStorage + 'static> MemoryManagement<S> {
 impl<S: CubeStorage + 'static> MemoryManagement<S> {
     /// The stream's pools. It takes time in proportion to the allocations.
     pub fn memory_report(&self) -> MemoryPoolsReport {
-        report(&self.manager.snapshot(), self.stream, &self.dedicated.snapshot(), self.largest)
+        let (dedicated, largest) = (self.dedicated.snapshot(), self.largest.bytes());
+        let dedicated = of_pages(MemoryPoolKind::Direct, dedicated.pages.iter(), largest);
+        report(&self.manager.snapshot(), &[self.stream], dedicated, largest)
     }
 
     /// The bytes of the stream's pages.
