@@ -28,7 +28,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             let path = entry?.into_path();
             let name = path.strip_prefix(&root)?.to_string_lossy().replace('\\', "/");
             let extension = path.extension().and_then(|extension| extension.to_str());
-            if path.is_file() && extension.is_none_or(|it| ["rs", "toml", "edits"].contains(&it)) {
+            if path.is_file()
+                && extension.is_none_or(|it| ["rs", "toml", "edits", "ptx"].contains(&it))
+            {
                 writeln!(list, "({name:?}, include_str!({path:?})),")?;
             }
         }

@@ -10,6 +10,7 @@ installed, and otherwise device 0.
 
 from . import cupy as cupy
 from . import torch as torch
+from ._check import Finding, check, on_finding
 from ._config import Config
 from ._errors import ConfigError, OutOfMemoryError, PagewellError
 from ._native import version as _version
@@ -34,10 +35,13 @@ __version__: str = _version()
 __all__ = [
     "Config",
     "ConfigError",
+    "Finding",
     "OutOfMemoryError",
     "PagewellError",
     "Usage",
+    "check",
     "label",
+    "on_finding",
     "record_step",
     "reset_peaks",
     "set_limit",

@@ -13,10 +13,13 @@ from ._launcher import serve
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m pagewell", description=__doc__)
     parser.add_argument("--config", help="a preset's name, or a TOML file")
+    parser.add_argument("--check", action="store_true", help="look for memory bugs")
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
     parser.add_argument("script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
+    if options.check:
+        os.environ["PAGEWELL_CHECK"] = "1"
     try:
         serve(source_of(options.config))
     except PagewellError as error:

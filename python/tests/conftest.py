@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -71,3 +72,34 @@ spin = cupy.RawKernel('''extern "C" __global__ void spin() {
 def on_cupy(gpu, python):
     """Runs a script with CuPy on pagewell."""
     return lambda script, **options: python(CUPY + textwrap.dedent(script), **options)
+
+
+SETUP = """
+import ctypes, os, socket, threading, pagewell, pytest
+from ctypes import byref, c_char_p, c_int32, c_size_t, c_uint64, c_void_p
+from c_library import MIB, Failed, Manager
+"""
+MOCK = """
+driver = ctypes.CDLL("libcuda.so.1")
+def variable(name, type=c_int32): return type.in_dll(driver, "mock_" + name)
+def new_stream():
+    stream = c_void_p()
+    driver.cuStreamCreate(byref(stream))
+    return stream
+"""
+
+
+@pytest.fixture
+def run(python):
+    return lambda script, **options: python(SETUP + textwrap.dedent(script), **options)
+
+
+@pytest.fixture
+def on_mock(run, tmp_path):
+    source = Path(__file__).parents[2] / "crates/pagewell-candle/tests/mock_driver.c"
+    flags = ["-shared", "-fPIC", "-D_GNU_SOURCE", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run(["cc", *flags, source, "-o", tmp_path / "libcuda.so.1"], check=True)
+    # cudarc looks for this name first, and would find a real driver.
+    (tmp_path / "libcuda.so").symlink_to("libcuda.so.1")
+    env = {"LD_LIBRARY_PATH": str(tmp_path)}
+    return lambda script: run(MOCK + textwrap.dedent(script), env=env)

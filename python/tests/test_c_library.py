@@ -6,36 +6,6 @@ from pathlib import Path
 
 import pytest
 
-SETUP = """
-import ctypes, os, socket, threading, pagewell, pytest
-from ctypes import byref, c_char_p, c_int32, c_size_t, c_uint64, c_void_p
-from c_library import MIB, Failed, Manager
-"""
-MOCK = """
-driver = ctypes.CDLL("libcuda.so.1")
-def variable(name, type=c_int32): return type.in_dll(driver, "mock_" + name)
-def new_stream():
-    stream = c_void_p()
-    driver.cuStreamCreate(byref(stream))
-    return stream
-"""
-
-
-@pytest.fixture
-def run(python):
-    return lambda script, **options: python(SETUP + textwrap.dedent(script), **options)
-
-
-@pytest.fixture
-def on_mock(run, tmp_path):
-    source = Path(__file__).parents[2] / "crates/pagewell-candle/tests/mock_driver.c"
-    flags = ["-shared", "-fPIC", "-D_GNU_SOURCE", "-Wl,-soname,libcuda.so.1"]
-    subprocess.run(["cc", *flags, source, "-o", tmp_path / "libcuda.so.1"], check=True)
-    # cudarc looks for this name first, and would find a real driver.
-    (tmp_path / "libcuda.so").symlink_to("libcuda.so.1")
-    env = {"LD_LIBRARY_PATH": str(tmp_path)}
-    return lambda script: run(MOCK + textwrap.dedent(script), env=env)
-
 
 def test_statistics_open_no_context(on_mock):
     on_mock("""

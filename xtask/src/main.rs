@@ -5,6 +5,7 @@ mod burn;
 mod fuzz;
 mod gpu;
 mod header;
+mod mock;
 mod msrv;
 mod mutants;
 mod package;

@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::shell::{Run, cargo, target};
-use crate::{browser, fuzz, header, python, setup};
+use crate::{browser, fuzz, header, mock, python, setup};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Stage {
@@ -66,7 +66,12 @@ fn rust() -> Result<()> {
     setup::adapter_and_browser()?;
     setup::compilers()?;
     // Clippy has built the crate for wgpu 29.
-    cargo("test --locked --workspace --exclude pagewell-wgpu-29").run()
+    let test = "test --locked --workspace --exclude pagewell-wgpu-29";
+    cargo(test).run()?;
+    if cfg!(target_os = "linux") {
+        mock::run_on(&mut cargo(&format!("{test} --test check")))?;
+    }
+    Ok(())
 }
 
 /// The loom models, and a short run of each fuzz target.

@@ -1,8 +1,8 @@
-/* A CUDA driver for one device, which runs no kernels. Its memory is the host's, and it maps pages
+/* A CUDA driver for one device, which runs no kernel but the check mode's. Its memory is the host's, and it maps pages
  * only if MOCK_CAN_MAP is in the environment.
  *
  * Work waits in its stream's queue until something synchronises, and the oldest stream then runs
- * first. So memory that is reused too early ends with the wrong bytes. */
+ * first, unless a host function delays it. So memory that is reused too early ends with the wrong bytes. */
 
 #include <pthread.h>
 #include <stdint.h>
@@ -19,7 +19,7 @@ typedef struct Stream Stream;
 typedef struct { Stream *stream; size_t position; } Event;
 /* A fill, a copy, or a wait for an event. */
 typedef struct { char *to; const char *from; int byte; size_t size; Event after; } Work;
-struct Stream { Work *work; size_t done, count, capture_from; int capturing, destroyed; void *context; };
+struct Stream { Work *work; size_t done, count, capture_from; int capturing, destroyed, delayed; void *context; };
 
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static Stream streams[MOST], *const legacy = streams;
@@ -64,7 +64,9 @@ static int queue(Stream *s, Work work) {
 int cuCtxSynchronize(void) {
     if (mock_on_synchronise) mock_on_synchronise();
     LOCKED;
-    for (size_t at = 0; at < stream_count; at++) run(&streams[at], submitted(&streams[at]));
+    for (int delayed = 0; delayed < 2; delayed++)
+        for (Stream *s = streams; s < streams + stream_count; s++)
+            if (s->delayed == delayed) run(s, submitted(s)), s->delayed = 0;
     return OK;
 }
 
@@ -73,6 +75,8 @@ SUCCEEDS(cuInit) SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuCtxDestroy_v2
 SUCCEEDS(cuThreadExchangeStreamCaptureMode) SUCCEEDS(cuEventDestroy_v2) SUCCEEDS(cuGraphDestroy)
 SUCCEEDS(cuGraphExecDestroy) SUCCEEDS(cuUserObjectCreate) SUCCEEDS(cuUserObjectRelease)
 SUCCEEDS(cuGraphRetainUserObject) SUCCEEDS(cuGraphUpload) SUCCEEDS(cuMemSetAccess)
+SUCCEEDS(cuCtxGetStreamPriorityRange) SUCCEEDS(cuModuleLoadData) SUCCEEDS(cuModuleGetFunction)
+SUCCEEDS(cuModuleUnload)
 #define ABSENT(name) int name(void) { abort(); }
 ABSENT(cuMemcpyPeerAsync) ABSENT(cuGreenCtxDestroy) ABSENT(cuDeviceCanAccessPeer)
 ABSENT(cuCtxEnablePeerAccess) ABSENT(cuIpcGetMemHandle) ABSENT(cuIpcOpenMemHandle_v2)
@@ -139,6 +143,8 @@ int cuMemFreeAsync(void *memory) {
 }
 
 int cuStreamCreate(Stream **out) { LOCKED; return (*out = &streams[stream_count++])->context = context, OK; }
+int cuStreamCreateWithPriority(Stream **out) { return cuStreamCreate(out); }
+int cuLaunchHostFunc(Stream *s) { RESOLVE(s); return s->delayed = 1, OK; }
 int cuStreamGetCtx(Stream *s, void **out) { RESOLVE(s); return *out = s->context ? s->context : context, OK; }
 int cuStreamGetId(Stream *s, uint64_t *out) { RESOLVE(s); return *out = s - streams, OK; }
 int cuStreamDestroy_v2(Stream *s) { RESOLVE(s); return s->destroyed = 1, OK; }
@@ -162,6 +168,20 @@ COPIES(cuMemcpyAsync) COPIES(cuMemcpyHtoDAsync_v2)
 
 int cuMemcpyDtoHAsync_v2(char *to, const char *from, size_t size, Stream *s) {
     return cuMemcpyDtoDAsync_v2(to, from, size, s) || cuStreamSynchronize(s);
+}
+
+/* The check mode's kernel: each block flags its piece if any byte there is not 0xff. */
+typedef struct { const unsigned char *bytes; uint64_t size, has_changed; } Piece;
+typedef unsigned Size;
+int cuLaunchKernel(void *kernel, Size blocks, Size y, Size z, Size threads, Size ty, Size tz, Size shared,
+                   Stream *s, Piece ***arguments) {
+    (void)kernel, (void)y, (void)z, (void)threads, (void)ty, (void)tz, (void)shared;
+    RESOLVE(s);
+    if (s->capturing) abort();
+    run(s, s->count);
+    for (Piece *it = **arguments; it < **arguments + blocks; it++)
+        it->has_changed = it->bytes[0] != 0xff || memcmp(it->bytes, it->bytes + 1, it->size - 1);
+    return OK;
 }
 
 int cuEventCreate(Event **out) { return *out = calloc(1, sizeof **out), OK; }

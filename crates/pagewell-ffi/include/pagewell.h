@@ -13,6 +13,31 @@
 #include <stdint.h>
 
 /**
+ * Something wrote past the end of an allocation.
+ */
+#define PAGEWELL_OVERRUN 1
+
+/**
+ * Something wrote before the start of an allocation.
+ */
+#define PAGEWELL_UNDERRUN 2
+
+/**
+ * Something wrote to an allocation after it was freed.
+ */
+#define PAGEWELL_WRITE_AFTER_FREE 3
+
+/**
+ * Allocations were never freed.
+ */
+#define PAGEWELL_LEAK 4
+
+/**
+ * Allocations were freed, but a graph that was never destroyed holds them.
+ */
+#define PAGEWELL_HELD_BY_GRAPH 5
+
+/**
  * No limit, or no cap.
  */
 #define PAGEWELL_UNLIMITED 18446744073709551615ull
@@ -51,6 +76,44 @@ typedef struct pagewell_options {
    */
   uint64_t shareable;
 } pagewell_options;
+
+/**
+ * One fault, or the leaks of one place. Later releases may add fields at the end, and other faults.
+ */
+typedef struct pagewell_finding {
+  /**
+   * `PAGEWELL_OVERRUN`, or one of the constants after it.
+   */
+  int32_t fault;
+  /**
+   * The first byte that was wrongly written, from the start of the allocation. Zero for a leak.
+   */
+  int64_t offset;
+  /**
+   * The bytes of the allocation, or of all the leaked ones.
+   */
+  uint64_t size;
+  /**
+   * How many allocations the finding is about.
+   */
+  uint64_t number_allocs;
+  /**
+   * The label, or null.
+   */
+  const char *label;
+  /**
+   * Where the allocation was made: a line for each call, innermost first.
+   */
+  const char *made_at;
+  /**
+   * Where it was freed, or null.
+   */
+  const char *freed_at;
+  /**
+   * The whole report, for people.
+   */
+  const char *text;
+} pagewell_finding;
 
 /**
  * A manager's counters. Later releases may add fields at the end.
@@ -301,6 +364,24 @@ pagewell_status pagewell_end_capture_group(struct pagewell_manager *manager, uin
  * once that graph has been destroyed.
  */
 pagewell_status pagewell_release_capture_group(struct pagewell_manager *manager, uint64_t group);
+
+/**
+ * In the check mode, waits for the device, and examines every margin and all the freed memory that is
+ * held back. It stores the number of faults found since the manager was made, which is zero if the mode
+ * is off. `check = true` in the configuration turns the mode on, and so does `PAGEWELL_CHECK=1`.
+ */
+pagewell_status pagewell_check(struct pagewell_manager *manager,
+                               uint64_t *out);
+
+/**
+ * Has `callback` get each finding of the check mode, with `user`, in place of standard error. Null sends
+ * them there again. It may run on any thread, inside any call, and at the end of the process. The finding
+ * and its texts last until it returns.
+ */
+pagewell_status pagewell_on_finding(struct pagewell_manager *manager,
+                                    void (*callback)(const struct pagewell_finding *finding,
+                                                     void *user),
+                                    void *user);
 
 /**
  * Reads the counters. Pass `sizeof(pagewell_usage)` as `size`; fields that this library does not know

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 #[cfg(unix)]
 use pagewell::storage::PageToken;
-use pagewell::storage::{CopyRange, Limits, StorageError};
+use pagewell::storage::{CopyRange, Inspector, Limits, StorageError};
 use pagewell::{ComputeStorage, MemoryKind};
 
 /// The class of a storage call. Each class is a subset of the one before it.
@@ -406,6 +406,10 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
         self.admit(Call::Any)?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.inner.copy(stream, copies) }
+    }
+
+    fn inspector(&self) -> Option<&dyn Inspector<S::Resource, S::Stream>> {
+        self.inner.inspector()
     }
 
     fn reserve_range(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {

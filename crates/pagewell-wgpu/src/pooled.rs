@@ -76,9 +76,9 @@ struct Owned {
 
 impl PooledBuffer {
     /// Makes a buffer of zeros, which behaves as a `wgpu::Buffer` does: after the drop, it lasts for as long
-    /// as any encoder or bind group uses it.
+    /// as any encoder or bind group uses it. So the check mode leaves it alone.
     pub fn new<'a>(memory: &WgpuMemory, request: impl Into<Request<'a>>) -> Result<Self, Error> {
-        Self::own_new(memory, memory.reserve_with(request.into().unpooled())?)
+        Self::own_new(memory, memory.reserve_with(request.into().unpooled().unchecked())?)
     }
 
     /// Like [`new`](Self::new), and awaits the device where that would block.
@@ -86,7 +86,7 @@ impl PooledBuffer {
         memory: &WgpuMemory,
         request: impl Into<Request<'a>>,
     ) -> Result<Self, Error> {
-        Self::own_new(memory, memory.reserve_async(request.into().unpooled()).await?)
+        Self::own_new(memory, memory.reserve_async(request.into().unpooled().unchecked()).await?)
     }
 
     /// Takes a buffer from the pool. Dropping the last clone returns the buffer to the pool.

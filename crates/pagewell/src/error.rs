@@ -214,6 +214,12 @@ pub struct OutOfMemory {
     pub largest_free_range: u64,
     /// The labels with the most live bytes, largest first.
     pub labels: Vec<LabelUsage>,
+    /// The live allocations that have no label, as pairs of a size and a count, for the sizes that take
+    /// the most bytes.
+    pub unlabelled_sizes: Vec<(u64, u64)>,
+    /// In the check mode, the places in the program that have the most live bytes. Each `label` is a
+    /// place, with a line for each call.
+    pub places: Vec<LabelUsage>,
     pub(crate) compaction: CompactionOutlook,
     pub(crate) occasion: Occasion,
 }
@@ -272,6 +278,16 @@ impl OutOfMemory {
 
     pub(crate) fn in_capture(self) -> Self {
         Self { occasion: Occasion::Capture, ..self }
+    }
+
+    fn write_unlabelled(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for &(size, count) in &self.unlabelled_sizes {
+            write!(f, "\n    {count} of {size} bytes")?;
+        }
+        if self.places.is_empty() {
+            f.write_str("\n    to see the lines that made them, run with PAGEWELL_CHECK=1")?;
+        }
+        Ok(())
     }
 
     /// What would help, in a sentence.
@@ -344,6 +360,16 @@ impl fmt::Display for OutOfMemory {
         }
         for label in &self.labels {
             write!(f, "\n  {label}")?;
+            if label.label.is_none() {
+                self.write_unlabelled(f)?;
+            }
+        }
+        for LabelUsage { label, number_allocs, bytes_in_use } in &self.places {
+            write!(f, "\n  {} in {number_allocs} allocations, made at", ByteSize(*bytes_in_use))?;
+            label
+                .iter()
+                .flat_map(|it| it.lines())
+                .try_for_each(|line| write!(f, "\n    {line}"))?;
         }
         write!(f, "\n  help: {}", self.advice())
     }

@@ -24,7 +24,7 @@
 //!
 //! | feature | default | adds |
 //! |---|---|---|
-//! | `std` | yes | blocking locks, timed cleanup, the recorder, mapped host memory |
+//! | `std` | yes | blocking locks, timed cleanup, the recorder, the check mode, mapped host memory |
 //! | `toml` | yes | configuration as TOML, and from the environment |
 //! | `share` | no | allocations that other processes can open, on Unix; `pagewell-cuda` turns it on |
 //! | `log` | no | misses, sweeps and reclaims as `log` records |
@@ -51,6 +51,8 @@ macro_rules! event {
 
 mod backing;
 mod budget;
+#[cfg(feature = "std")]
+pub mod check;
 pub mod config;
 mod counters;
 mod error;

@@ -57,6 +57,36 @@ pub(crate) enum Placement {
     Shareable,
 }
 
+/// How the check mode treats a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Checking {
+    Allowed,
+    Refused,
+    /// The size includes the margins. See [`Margins`].
+    #[cfg_attr(not(feature = "std"), expect(dead_code))]
+    WithMargins,
+}
+
+/// The bytes before and behind a checked allocation. The first keep the start aligned.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Margins {
+    pub(crate) front: u64,
+    pub(crate) back: u64,
+}
+
+impl Margins {
+    /// `align` is the request's, and `alignment` the storage's.
+    pub(crate) fn new(align: u64, alignment: u64) -> Self {
+        const LEAST: u64 = 256;
+        let back = alignment.max(LEAST);
+        Self { front: align.max(back), back }
+    }
+
+    pub(crate) fn total(self) -> u64 {
+        self.front + self.back
+    }
+}
+
 /// A request for memory: a size, and options such as the alignment, stream and label.
 ///
 /// ```
@@ -77,6 +107,7 @@ pub struct Request<'a> {
     pub(crate) kind: MemoryKind,
     pub(crate) lifetime: Lifetime,
     pub(crate) placement: Placement,
+    pub(crate) checking: Checking,
     pub(crate) label: Option<&'a str>,
     pub(crate) scope: Option<&'a Scope>,
 }
@@ -92,6 +123,7 @@ impl<'a> Request<'a> {
             kind: MemoryKind::DEFAULT,
             lifetime: Lifetime::Transient,
             placement: Placement::Pooled,
+            checking: Checking::Allowed,
             label: None,
             scope: None,
         }
@@ -154,11 +186,26 @@ impl<'a> Request<'a> {
         Self { placement: Placement::Shareable, ..self }
     }
 
+    /// Exempts the memory from the [check mode](crate::check), which then neither poisons it nor gives
+    /// it margins. This is for code that rightly uses its padding, or uses it after the drop.
+    #[inline]
+    pub fn unchecked(self) -> Self {
+        Self { checking: Checking::Refused, ..self }
+    }
+
     /// Asks for a temporary of `scope`. The allocation may reuse memory that earlier commands of
     /// the scope use, so until the scope ends, only later commands of the same scope may touch it.
     #[inline]
     pub fn within(self, scope: &'a Scope) -> Self {
         Self { scope: Some(scope), ..self }
+    }
+}
+
+#[cfg(feature = "std")]
+impl Request<'_> {
+    pub(crate) fn with_margins(self, margins: Margins) -> Self {
+        let size = self.size.saturating_add(margins.total());
+        Self { size, checking: Checking::WithMargins, ..self }
     }
 }
 

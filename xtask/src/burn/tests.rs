@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use pagewell_burn::copy_crate;
 
 use super::{cargo_in, locked, make_workspace, patch, quoted};
-use crate::setup;
 use crate::shell::{Run, command, programs, root, target};
+use crate::{mock, setup};
 
 /// It reads the inner state of cubecl's adaptive pool, which is what pagewell replaces.
 const TEST_OF_CUBECLS_POOL: &str = "relocation_moves_live_bytes_off_outdated_pages";
@@ -56,17 +56,13 @@ pub(super) fn build_for_cuda(folder: &Path) -> Result<()> {
 }
 
 pub(super) fn on_mock_driver() -> Result<()> {
-    let library = target().join("burn/mock");
-    fs::create_dir_all(&library)?;
-    for name in ["libcuda.so", "libcuda.so.1"] {
-        let mut compile = command("cc", "-shared -fPIC -D_GNU_SOURCE -Wl,-soname,libcuda.so.1 -o");
-        compile.arg(library.join(name)).arg("crates/pagewell-candle/tests/mock_driver.c").run()?;
-    }
     for package in prepare("cubecl-cuda")? {
         let built = build(&package, &format!("--test {OURS} --features cpp"))?;
-        let mut test = command(built.get(OURS).context("cargo built no test")?, "--skip kernel");
-        test.env("LD_LIBRARY_PATH", &library).run()?;
-        test.env("MOCK_CAN_MAP", "1").run()?;
+        let mut test = command(
+            built.get(&format!("test_{OURS}")).context("cargo built no test")?,
+            "--skip kernel",
+        );
+        mock::run_on(&mut test)?;
     }
     Ok(())
 }

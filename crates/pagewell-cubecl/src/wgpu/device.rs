@@ -19,13 +19,19 @@ pub(crate) type Manager<S> = pagewell::MemoryManagement<Pages<S>>;
 /// `PAGEWELL_PRESET`, `PAGEWELL_CONFIG` and `PAGEWELL_RECORD`.
 pub struct DeviceMemory<S: CubeStorage + 'static> {
     queue: WgpuStorage,
+    buffer_of: fn(S::Resource) -> wgpu::Buffer,
     manager: Option<Manager<S>>,
 }
 
 impl<S: CubeStorage + 'static> DeviceMemory<S> {
-    /// Makes the shared state of a device that has no stream yet.
-    pub fn new(device: &wgpu::Device, queue: &wgpu::Queue) -> Self {
-        Self { queue: WgpuStorage::new(device, queue), manager: None }
+    /// Makes the shared state of a device that has no stream yet. `buffer_of` gives the buffer
+    /// that a resource of the storage lies in.
+    pub fn new(
+        device: &wgpu::Device,
+        queue: &wgpu::Queue,
+        buffer_of: fn(S::Resource) -> wgpu::Buffer,
+    ) -> Self {
+        Self { queue: WgpuStorage::new(device, queue), buffer_of, manager: None }
     }
 
     /// Adds a stream, and returns the manager and the stream's id. `storage` and `limits` are used
@@ -39,7 +45,8 @@ impl<S: CubeStorage + 'static> DeviceMemory<S> {
             return Ok((manager.clone(), manager.register_stream(())?));
         }
         limits.block_size = self.queue.limits(MemoryKind::DEFAULT)?.block_size;
-        let pages = Pages::new(storage.clone(), limits, Some(self.queue.clone()));
+        let pages =
+            Pages::new(storage.clone(), limits, Some(self.queue.clone())).inspected(self.buffer_of);
         let manager = Manager::new(pages, MemoryConfiguration::from_env()?)?;
         Ok((self.manager.insert(manager).clone(), StreamId::DEFAULT))
     }

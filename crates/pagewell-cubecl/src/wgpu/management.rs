@@ -17,7 +17,9 @@ use cubecl_server::storage::{
     ComputeStorage as CubeStorage, ManagedResource, StorageHandle, StorageUtilization,
 };
 use pagewell::storage::{Limits, Sharing};
-use pagewell::{Capture, Handle, Lifetime, Preset, Request, StreamId};
+use pagewell::{
+    Capture, Handle, Lifetime, MemoryConfiguration as Configuration, Preset, Request, StreamId,
+};
 
 use super::device::{DeviceMemory, Manager, Reservation};
 use super::pages::{Pages, lock};
@@ -49,8 +51,11 @@ fn private_manager<S: CubeStorage + 'static>(
     limits: Limits,
     preset: Preset,
 ) -> Manager<S> {
-    Manager::new(Pages::new(storage.clone(), limits, None), preset)
-        .expect("these presets suit any device that cubecl runs on")
+    Manager::new(
+        Pages::new(storage.clone(), limits, None),
+        Configuration::from(preset).check(false),
+    )
+    .expect("these presets suit any device that cubecl runs on")
 }
 
 /// Construction and reserving.

@@ -4,12 +4,13 @@
 //! queued. A new fence is therefore only a placeholder, called *unsubmitted*. `Pages::run` records
 //! the real wgpu fence after every stream has submitted its work.
 
+use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Context, Poll, Waker};
 
 use cubecl_server::storage::{ComputeStorage as CubeStorage, StorageId};
-use pagewell::storage::{Limits, StorageError};
+use pagewell::storage::{ByteRange, Inspector, Limits, StorageError};
 use pagewell::{ComputeStorage, MemoryKind};
 use pagewell_wgpu::{WgpuFence, WgpuStorage, wgpu};
 
@@ -20,7 +21,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// The wgpu fence, or nothing while the fence is unsubmitted.
 type Fence = Arc<OnceLock<WgpuFence>>;
 
-pub(crate) struct Pages<S> {
+pub(crate) struct Pages<S: CubeStorage> {
     pub(crate) storage: Arc<Mutex<S>>,
     limits: Limits,
     /// `None` in a private manager, where every fence counts as passed. That is safe because such a
@@ -28,11 +29,39 @@ pub(crate) struct Pages<S> {
     /// dropped buffer alive for the work that uses it.
     queue: Option<WgpuStorage>,
     unsubmitted: Mutex<Vec<Fence>>,
+    /// For the check mode: how to find a page's buffer, and the buffer of each page.
+    buffer_of: Option<fn(S::Resource) -> wgpu::Buffer>,
+    buffers: Mutex<HashMap<StorageId, wgpu::Buffer>>,
 }
 
 impl<S: CubeStorage + 'static> Pages<S> {
     pub(crate) fn new(storage: Arc<Mutex<S>>, limits: Limits, queue: Option<WgpuStorage>) -> Self {
-        Self { storage, limits, queue, unsubmitted: Mutex::default() }
+        Self {
+            storage,
+            limits,
+            queue,
+            unsubmitted: Mutex::default(),
+            buffer_of: None,
+            buffers: Mutex::default(),
+        }
+    }
+
+    /// Lets the check mode reach the buffers.
+    pub(crate) fn inspected(self, buffer_of: fn(S::Resource) -> wgpu::Buffer) -> Self {
+        Self { buffer_of: Some(buffer_of), ..self }
+    }
+
+    /// The storage of the queue, and `ranges` in its terms.
+    fn on_queue(
+        &self,
+        ranges: &[ByteRange<StorageId>],
+    ) -> Result<(&WgpuStorage, Vec<ByteRange<wgpu::Buffer>>), StorageError> {
+        let buffers = lock(&self.buffers);
+        let convert = |it: &ByteRange<_>| {
+            Some(ByteRange::new(buffers.get(&it.resource)?.clone(), it.offset, it.size))
+        };
+        let converted = self.queue.as_ref().zip(ranges.iter().map(convert).collect());
+        converted.ok_or(StorageError::Unsupported("examining this memory"))
     }
 
     /// Runs one of the manager's `async` calls to its end. Whenever the call has made new fences,
@@ -77,13 +106,19 @@ impl<S: CubeStorage + 'static> ComputeStorage for Pages<S> {
                 self.release(page.id);
                 Err(StorageError::OutOfMemory)
             }
-            Ok(page) => Ok(page.id),
+            Ok(page) => {
+                let resource = self.buffer_of.zip(lock(&self.storage).get(&page).ok());
+                lock(&self.buffers)
+                    .extend(resource.map(|(buffer_of, it)| (page.id, buffer_of(it))));
+                Ok(page.id)
+            }
             Err(error) if error.may_succeed_after_reclaim() => Err(StorageError::OutOfMemory),
             Err(error) => Err(StorageError::Failed(error.to_string())),
         }
     }
 
     fn release(&self, page: StorageId) {
+        lock(&self.buffers).remove(&page);
         let mut storage = lock(&self.storage);
         storage.dealloc(page);
         storage.flush();
@@ -119,6 +154,10 @@ impl<S: CubeStorage + 'static> ComputeStorage for Pages<S> {
         if unsubmitted { Poll::Pending } else { Poll::Ready(self.wait_fence(fence)) }
     }
 
+    fn inspector(&self) -> Option<&dyn Inspector<StorageId, ()>> {
+        self.queue.as_ref()?.inspector().and(self.buffer_of).and(Some(self))
+    }
+
     fn progress(&self) {
         self.queue.iter().for_each(WgpuStorage::progress);
     }
@@ -127,5 +166,30 @@ impl<S: CubeStorage + 'static> ComputeStorage for Pages<S> {
     /// submits the fence's work before the waiting stream can queue any work on the memory.
     fn wait_on_device(&self, (): &(), _: &Fence) -> Result<(), StorageError> {
         Ok(())
+    }
+}
+
+impl<S: CubeStorage + 'static> Inspector<StorageId, ()> for Pages<S> {
+    fn word(&self, kind: MemoryKind) -> Option<u64> {
+        self.queue.as_ref()?.word(kind)
+    }
+
+    fn batch(&self) -> usize {
+        self.queue.as_ref().map_or(1, Inspector::batch)
+    }
+
+    unsafe fn poison(&self, ranges: &[ByteRange<StorageId>]) -> Result<(), StorageError> {
+        let (queue, ranges) = self.on_queue(ranges)?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { queue.poison(&ranges) }
+    }
+
+    unsafe fn find_changes(
+        &self,
+        ranges: &[ByteRange<StorageId>],
+    ) -> Result<Vec<Option<u64>>, StorageError> {
+        let (queue, ranges) = self.on_queue(ranges)?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { queue.find_changes(&ranges) }
     }
 }

@@ -21,6 +21,13 @@ pub struct Addresses<S: ComputeStorage, T> {
     pub memory: MemoryManagement<S>,
 }
 
+impl<S: ComputeStorage, T> Drop for Addresses<S, T> {
+    /// The map frees what is left in it, so the manager would not see those leaks by itself.
+    fn drop(&mut self) {
+        self.memory.report_leaks();
+    }
+}
+
 impl<S: ComputeStorage, T> Addresses<S, T> {
     /// An empty map.
     pub fn new(memory: MemoryManagement<S>) -> Self {

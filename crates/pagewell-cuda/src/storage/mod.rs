@@ -1,14 +1,15 @@
 //! Device memory, pinned memory and mapping, through the driver's own calls.
 
 mod frames;
+mod inspector;
 mod page;
 mod pinned;
 #[cfg(unix)]
 mod share;
 
 use std::ffi::c_void;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 use std::task::{self, Poll};
 use std::{mem, ptr};
 
@@ -16,10 +17,11 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUstream};
 #[cfg(unix)]
 use pagewell::storage::PageToken;
-use pagewell::storage::{CopyRange, Limits, StorageError, ThreadSafe};
+use pagewell::storage::{CopyRange, Inspector, Limits, StorageError, ThreadSafe};
 use pagewell::{ComputeStorage, Error, MemoryKind};
 
 use self::frames::Frames;
+use self::inspector::Tools;
 use self::page::Owned;
 pub use self::page::{CudaPage, CudaResource};
 use self::pinned::Pinned;
@@ -45,6 +47,7 @@ pub struct CudaStorage {
     events: Arc<Events>,
     limits: Limits,
     frames: Arc<Frames>,
+    tools: Arc<OnceLock<Tools>>,
 }
 
 impl CudaStorage {
@@ -72,7 +75,7 @@ impl CudaStorage {
             .with_blocking_release()
             .with_device_fence();
         limits.granularity = frames.granularity();
-        Ok(Self { events: Events::new(context), limits, frames })
+        Ok(Self { events: Events::new(context), limits, frames, tools: Arc::default() })
     }
 
     /// Uses a context by its raw handle, as a runtime on another cudarc version has it. The context
@@ -340,6 +343,10 @@ impl ComputeStorage for CudaStorage {
                 unsafe { call!(cuMemcpyAsync(to, from, copy.size as usize, stream)) }
             })
         })
+    }
+
+    fn inspector(&self) -> Option<&dyn Inspector<CudaResource, Stream>> {
+        Some(self)
     }
 
     fn reserve_range(&self, _: MemoryKind, size: u64) -> Result<CudaPage, StorageError> {

@@ -7,6 +7,7 @@
 mod adapter;
 mod allocate;
 mod arguments;
+mod check;
 mod inspect;
 mod lifecycle;
 mod options;

@@ -15,12 +15,26 @@ use super::arguments::{text, with};
 use super::inspect::cap;
 use crate::failure::{Failure, PAGEWELL_INVALID_CONFIG, Status, barrier};
 use crate::manager::{LimitOf, Manager};
-use crate::python::{INTERPRETER, Interpreter, labels};
+use crate::python::{INTERPRETER, Interpreter, labels, lines};
 use crate::sync::lock;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pagewell_internal_introduce_python(interpreter: &Interpreter) -> Status {
     barrier(|| Ok(_ = INTERPRETER.set(*interpreter)))
+}
+
+/// Lets the check mode name lines of Python. `package` is the folder whose lines it skips.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pagewell_internal_introduce_frames(
+    frames: &lines::Frames,
+    package: *const c_char,
+) -> Status {
+    // SAFETY: see the module; the package never passes null.
+    let package = unsafe { CStr::from_ptr(package) }.to_string_lossy();
+    barrier(|| {
+        lines::introduce(*frames, &package);
+        Ok(())
+    })
 }
 
 /// How the package gives a configuration.

@@ -2,5 +2,6 @@
 
 mod interpreter;
 pub(crate) mod labels;
+pub(crate) mod lines;
 
 pub(crate) use self::interpreter::{INTERPRETER, Interpreter};

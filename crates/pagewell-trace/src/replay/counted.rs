@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll};
 
-use pagewell::storage::{CopyRange, Limits, StorageError};
+use pagewell::storage::{CopyRange, Inspector, Limits, StorageError};
 use pagewell::{ComputeStorage, MemoryKind};
 
 /// What a [`Counted`] storage has seen.
@@ -191,6 +191,10 @@ impl<S: ComputeStorage> ComputeStorage for Counted<S> {
     ) -> Result<(), StorageError> {
         // SAFETY: the caller's promise is the same.
         unsafe { self.inner.copy(stream, copies) }
+    }
+
+    fn inspector(&self) -> Option<&dyn Inspector<S::Resource, S::Stream>> {
+        self.inner.inspector()
     }
 
     fn reserve_range(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {

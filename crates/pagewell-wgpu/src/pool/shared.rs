@@ -39,6 +39,10 @@ impl Shared {
 
     pub(super) fn reserve(&self, request: Request<'_>) -> Result<WgpuHandle, Error> {
         self.cache.evict_released();
+        // The check mode holds freed memory back, so a step cannot get the same buffers again.
+        if self.memory.is_checking() {
+            return self.memory.reserve_with(request);
+        }
         self.repeats.reserve(&self.memory, request)
     }
 

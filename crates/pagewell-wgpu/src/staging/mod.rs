@@ -81,7 +81,7 @@ impl Staging {
         // The headroom is generous because reuse matters more here than a small footprint, which
         // the limit bounds anyway.
         let config = MemoryConfiguration::new().limit(limit).pool(pool.headroom(4.0));
-        let memory = WgpuMemory::new(storage.clone(), config)?;
+        let memory = WgpuMemory::new(storage.clone(), config.check(false))?;
         let piece =
             1 << (limit / 4).min(memory.largest_request(UPLOAD)?).clamp(WORD, PIECE).ilog2();
         Ok(Self::on(memory, piece))
@@ -90,7 +90,7 @@ impl Staging {
     /// Makes a pool for [`snapshot`](Self::snapshot), with no limit.
     pub(crate) fn for_snapshots(storage: &WgpuStorage) -> Result<Self, Error> {
         let config = MemoryConfiguration::from(Preset::Exclusive).cleanup(SNAPSHOT_CLEANUP);
-        Ok(Self::on(WgpuMemory::new(storage.clone(), config)?, PIECE))
+        Ok(Self::on(WgpuMemory::new(storage.clone(), config.check(false))?, PIECE))
     }
 
     fn on(memory: WgpuMemory, piece: u64) -> Self {

@@ -2,7 +2,7 @@
 
 use std::task::{Context, Poll};
 
-use pagewell::storage::{CopyRange, Limits, Sharing, StorageError};
+use pagewell::storage::{CopyRange, Inspector, Limits, Sharing, StorageError};
 use pagewell::{ComputeStorage, MemoryKind};
 use wgpu::{Buffer, BufferUsages, ErrorFilter};
 
@@ -145,6 +145,11 @@ impl ComputeStorage for WgpuStorage {
     #[cfg(not(target_family = "wasm"))]
     fn thread_safe() -> Option<pagewell::storage::ThreadSafe<Self>> {
         Some(pagewell::storage::ThreadSafe::new())
+    }
+
+    /// A browser cannot wait for the bytes that it would have to examine.
+    fn inspector(&self) -> Option<&dyn Inspector<Buffer, ()>> {
+        (!IN_BROWSER).then_some(self)
     }
 
     fn progress(&self) {

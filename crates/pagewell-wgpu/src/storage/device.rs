@@ -45,6 +45,8 @@ pub(super) struct Shared {
     pub(super) writes: Mutex<Writes>,
     /// How many calls of `submit_dispatches` are under way. A queue write holds the read lock.
     pub(super) submits: RwLock<usize>,
+    /// A buffer full of poison, once the check mode has needed it.
+    pub(super) poison: OnceLock<Buffer>,
 }
 
 /// The pages that lie outside wgpu's blocks, and so are missing from its allocator report.
@@ -78,6 +80,7 @@ impl WgpuStorage {
             spared: Mutex::default(),
             writes: Mutex::default(),
             submits: RwLock::default(),
+            poison: OnceLock::new(),
         };
         Self { shared: Arc::new(shared) }
     }

@@ -4,6 +4,7 @@
 //!
 //! ```text
 //! compute_storage  the implementation of `ComputeStorage`
+//! inspector        poison, and the search for changes to it
 //! transfer         reads, writes and copies
 //! queue            submits and queue writes, in a safe order
 //! buffers          creating and releasing buffers
@@ -23,6 +24,7 @@ pub(crate) mod device;
 mod failures;
 pub(crate) mod fences;
 pub(crate) mod hints;
+mod inspector;
 pub(crate) mod kinds;
 mod queue;
 pub(crate) mod transfer;

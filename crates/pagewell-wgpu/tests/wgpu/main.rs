@@ -5,6 +5,7 @@
 include!("../support/crate_name.rs");
 
 mod budget;
+mod check;
 mod conformance;
 mod encoders;
 #[path = "../support/gpu.rs"]

@@ -2,6 +2,7 @@
 //!
 //! All three produce the same keys, which one piece of code checks.
 
+mod check;
 mod error;
 mod options;
 mod period;
@@ -22,6 +23,10 @@ use core::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+pub use check::Check;
+pub(crate) use check::CheckKey;
+#[cfg(feature = "std")]
+pub(crate) use check::CheckPlan;
 pub use error::ConfigError;
 pub use options::PoolOptions;
 pub use period::Period;
@@ -135,6 +140,12 @@ impl MemoryConfiguration {
     /// so on. It needs `std`.
     pub fn record(self, path: &str) -> Self {
         self.set("record", path.into())
+    }
+
+    /// Turns the [check mode](crate::check) on or off, with `true`, `false` or a [`Check`]. Without
+    /// this call the mode is on if `PAGEWELL_CHECK=1` is in the environment. It needs `std`.
+    pub fn check(self, check: impl Into<Check>) -> Self {
+        self.set("check", check.into().0)
     }
 
     /// Gives timed cleanup a clock that never runs backwards, in place of the system's. Without

@@ -8,7 +8,7 @@ use super::options::whole;
 use super::preset::TIGHT_HEADROOM;
 use super::strategy::Strategy;
 use super::value::Value;
-use super::{ConfigError, Period, PoolOptions, Preset, Registry};
+use super::{CheckKey, ConfigError, Period, PoolOptions, Preset, Registry};
 use crate::request::Lifetime;
 use crate::storage::MemoryKind;
 
@@ -22,6 +22,7 @@ pub(crate) struct Plan {
     pub(crate) limit: Option<u64>,
     pub(crate) max_cached: Option<u64>,
     pub(crate) record: Option<String>,
+    pub(crate) check: CheckKey,
     pub(crate) pools: Vec<PoolPlan>,
 }
 
@@ -56,6 +57,7 @@ impl Plan {
         let limits = top.limits();
         let (limit, max_cached) = (amount(top, "limit")?, amount(top, "max_cached")?);
         let record = top.text("record")?.map(str::to_string);
+        let check = CheckKey::read(top)?;
         let period = Period::read(top)?.unwrap_or_default();
         let ceiling = ceiling(top)?;
         let preset: Option<Preset> = top.text("preset")?.map(str::parse).transpose()?;
@@ -110,7 +112,7 @@ impl Plan {
         for pool in &mut pools {
             pool.kind = pool.kind.map(|kind| limits.kind_names.simplest(kind));
         }
-        Ok(Self { limit, max_cached, record, pools })
+        Ok(Self { limit, max_cached, record, check, pools })
     }
 }
 

@@ -16,6 +16,24 @@ pub(super) enum Deferred {
     Release { pool: usize, sequence: u64, ticket: u32 },
 }
 
+/// A checked block, still pending, that no work may touch any more.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "std"), expect(dead_code))]
+pub(super) struct Finished {
+    pub(super) lane: u32,
+    pub(super) key: u32,
+    pub(super) id: u64,
+    pub(super) size: u64,
+}
+
+/// The freed blocks that the check mode has yet to examine.
+#[derive(Debug, Default)]
+pub(super) struct Unexamined {
+    pub(super) finished: Vec<Finished>,
+    /// The bytes of those, and of the checked blocks in the backlog.
+    pub(super) bytes: u64,
+}
+
 /// An item, and the points that it waits for.
 type Entry<'a> = (Deferred, &'a [Point]);
 

@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::allowances::{Allowances, Holdings};
-use super::backlog::{Backlog, Deferred};
+use super::backlog::{Backlog, Deferred, Finished, Unexamined};
 use super::clock::Readings;
 use super::roster::Roster;
 use super::router::Route;
@@ -38,6 +38,8 @@ pub(super) struct Central<S: ComputeStorage> {
     pub(super) sweeps: Sweeps,
     pub(super) backlog: Backlog,
     pub(super) sleep: SleepState,
+    /// It is `Some` in the check mode.
+    pub(super) unexamined: Option<Unexamined>,
     pub(super) plans: Vec<PoolPlan>,
     census: Census,
     allowances: Allowances,
@@ -74,6 +76,7 @@ impl<S: ComputeStorage> Central<S> {
             sweeps: Sweeps::new(clock),
             backlog: Backlog::default(),
             sleep: SleepState::default(),
+            unexamined: None,
             plans: plan.pools,
             census: Census::default(),
             allowances: Allowances::new(caps),
@@ -304,11 +307,19 @@ impl<S: ComputeStorage> Central<S> {
         self.ration.is_some_and(|most| self.device.removals() >= most)
     }
 
-    /// Frees the block or releases the departure of an item whose points have passed. A release is
-    /// queued again during a capture, while a sleep copies frames, or once the ration is spent.
+    /// Frees the block or releases the departure of an item whose points have passed. A checked
+    /// block goes to the check mode instead. A release is queued again during a capture, while a sleep copies frames, or once the ration is spent.
     pub(super) fn finish(&mut self, item: Deferred) {
         match item {
-            Deferred::Block { lane, key, .. } => self.lanes[lane].lock().free_pending(key),
+            Deferred::Block { lane, key, .. } => {
+                let mut state = self.lanes[lane].lock();
+                match self.unexamined.as_mut().zip(state.checked_pending(key)) {
+                    Some((unexamined, (id, size))) => {
+                        unexamined.finished.push(Finished { lane, key, id, size })
+                    }
+                    None => state.free_pending(key),
+                }
+            }
             Deferred::Release { pool, ticket, .. } => {
                 if self.fences.in_capture()
                     || self.has_spent_ration()
@@ -371,6 +382,11 @@ impl<S: ComputeStorage> Central<S> {
                 let mut points = self.lanes.present_points(lanes);
                 if is_declared {
                     points.iter_mut().for_each(|point| *point = self.fences.on_stream(*point));
+                }
+                if let Some(unexamined) = &mut self.unexamined {
+                    points.extend(self.lanes.present_points(Some(alloc::vec![lane])));
+                    let checked = self.lanes[lane].lock_untracked().checked_pending(key);
+                    unexamined.bytes += checked.map_or(0, |(_, size)| size);
                 }
                 self.defer(|sequence| Deferred::Block { lane, pool, sequence, key, life }, points);
             }

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! api          what callers hold: the manager, handles, locks, captures, growable buffers
+//! check        the check mode
 //! miss         a miss, as a list of steps
 //! reclaim      what happens when memory is refused
 //! wait         waiting for the device, by blocking or as a future
@@ -20,7 +21,7 @@
 //! ```
 //!
 //! Each file imports only those listed below it. The exception is `shared`, which also calls the
-//! trim in `wait` when the manager is dropped.
+//! trim in `wait` when the manager is dropped, and passes events on to `check`.
 //!
 //! A hit and a plain free take one lane's lock and, in a virtual pool, the lock of its range. The
 //! lock order is the central lock, then a lane's, then a range's. No thread holds the locks of two
@@ -30,6 +31,8 @@ mod allowances;
 mod api;
 mod backlog;
 mod central;
+#[cfg(feature = "std")]
+pub(crate) mod check;
 mod clock;
 mod evict;
 mod miss;

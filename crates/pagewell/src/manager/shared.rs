@@ -5,6 +5,8 @@ use alloc::vec::Vec;
 use core::ops::{Deref, DerefMut};
 
 use super::central::{Central, limits_of};
+#[cfg(feature = "std")]
+use super::check::{Checker, Checking};
 use super::clock::Readings;
 use super::router::{Route, Router};
 use super::survivor::Survivor;
@@ -34,6 +36,8 @@ pub(crate) struct Shared<S: ComputeStorage> {
     pub(super) on_release: ShortLock<Vec<ReleaseCallback>>,
     #[cfg(feature = "std")]
     pub(super) recorder: LongLock<Option<Arc<crate::Recorder>>>,
+    #[cfg(feature = "std")]
+    pub(super) checker: Option<Checker<S>>,
 }
 
 impl<S: ComputeStorage> Shared<S> {
@@ -43,9 +47,14 @@ impl<S: ComputeStorage> Shared<S> {
         limits: Limits,
         plan: Plan,
         clock: Option<Clock>,
+        #[cfg(feature = "std")] checker: Option<Checker<S>>,
     ) -> Result<Arc<Self>, Error> {
         let (storage, clock) = (Arc::new(storage), Arc::new(Readings::new(clock)));
         let mut central = Central::new(&storage, limits, plan, clock.clone());
+        #[cfg(feature = "std")]
+        if checker.is_some() {
+            central.unexamined = Some(Default::default());
+        }
         let default = central.add_route(&Request::new(0), limits)?;
         let shared = Arc::new(Self {
             storage,
@@ -58,6 +67,8 @@ impl<S: ComputeStorage> Shared<S> {
             on_release: ShortLock::new(Vec::new()),
             #[cfg(feature = "std")]
             recorder: LongLock::new(None),
+            #[cfg(feature = "std")]
+            checker,
         });
         shared.add_stream(shared.storage.default_stream())?;
         Ok(shared)
@@ -84,6 +95,8 @@ impl<S: ComputeStorage> Shared<S> {
         let mut state = self.lanes[lane].lock_untracked();
         state.ledger.open(serial);
         state.gates.set_recording(recording);
+        #[cfg(feature = "std")]
+        self.checker.iter().for_each(|checker| state.start_checking(checker.plan.hold_back));
         let (tick, has_allocations) = (state.stock.tick(), state.ledger.live().count > 0);
         drop(state);
         // If an earlier stream of this lane allowed undeclared uses, its remaining allocations
@@ -113,6 +126,18 @@ impl<S: ComputeStorage> Shared<S> {
         Ok(())
     }
 
+    /// The check mode, if it is on.
+    #[cfg(feature = "std")]
+    pub(super) fn checking(&self) -> Option<Checking<'_, S>> {
+        Checking::of(self)
+    }
+
+    /// Has the check mode, if it is on, give back the freed memory whose work is done.
+    pub(super) fn release_held_back(&self) {
+        #[cfg(feature = "std")]
+        self.checking().iter().for_each(Checking::release_held_back);
+    }
+
     /// Submits the manager's own work, such as a copy, to a lane's stream, with no lock held. If
     /// the stream is retired meanwhile, its last fence may not cover that work, so this then waits
     /// for it.
@@ -139,6 +164,8 @@ impl<S: ComputeStorage> Shared<S> {
         let _ = central.trim();
         central.release_host_pages();
         drop(central);
+        #[cfg(feature = "std")]
+        self.checking().iter().for_each(Checking::finish);
         for lane in self.lanes.iter() {
             let scopes: Vec<_> = lane.lock_untracked().holds.scopes_in_use().cloned().collect();
             scopes.iter().for_each(|scope| self.clone().outlive(scope));
@@ -191,6 +218,16 @@ impl<S: ComputeStorage> ManagerHooks for Shared<S> {
     fn record_use(&self, id: u64, lane: u32) {
         self.record(|recorder| recorder.used(id, lane));
     }
+
+    #[cfg(feature = "std")]
+    fn check_free(&self, id: u64, freed: crate::stream::Freed) {
+        self.checking().iter().for_each(|checking| checking.note_free(id, freed));
+    }
+
+    #[cfg(feature = "std")]
+    fn check_at_exit(&self) {
+        self.checking().iter().for_each(Checking::finish_at_exit);
+    }
 }
 
 impl<S: ComputeStorage> Drop for Shared<S> {
@@ -236,6 +273,14 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
         self.guard = Some(self.shared.central.lock());
         self.ration = ration;
         result
+    }
+
+    /// See [`Shared::release_held_back`].
+    pub(super) fn release_held_back(&mut self) {
+        if self.unexamined.is_some() {
+            let shared = self.shared;
+            self.unlocked(|_| shared.release_held_back());
+        }
     }
 
     /// Releases the pages that a sleep saves bytes in, unless a copy may still touch them.

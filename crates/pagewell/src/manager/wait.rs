@@ -130,9 +130,12 @@ impl<S: ComputeStorage> Locked<'_, S> {
         match wait {
             Wait::Nothing => {}
             Wait::Donor(point) => _ = self.wait_for(point),
-            Wait::Room => _ = self.drain(),
+            Wait::Room => _ = self.await_in_flight(),
             Wait::InFlight if may_wait => self.drain()?,
-            Wait::InFlight => self.progress(),
+            Wait::InFlight => {
+                self.progress();
+                self.release_held_back();
+            }
             Wait::Trim if may_wait => self.trim()?,
             Wait::Trim => {
                 self.evict_all();
@@ -149,6 +152,13 @@ impl<S: ComputeStorage> Locked<'_, S> {
     /// releases that memory. Pages may become idle as a result, so the caller must restore the
     /// caps.
     pub(super) fn drain(&mut self) -> Result<(), StorageError> {
+        let outcome = self.await_in_flight();
+        self.release_held_back();
+        outcome
+    }
+
+    /// Like `drain`, but the check mode keeps what it holds back.
+    fn await_in_flight(&mut self) -> Result<(), StorageError> {
         if !self.awaits_device() {
             return Ok(());
         }
@@ -212,7 +222,7 @@ impl<S: ComputeStorage> Shared<S> {
         match wait {
             Wait::Nothing => {}
             Wait::Donor(point) => _ = self.wait_for_async(point).await,
-            Wait::Room => _ = self.drain_async().await,
+            Wait::Room => _ = self.await_in_flight_async().await,
             Wait::InFlight => self.drain_async().await?,
             Wait::Trim => self.trim_async().await?,
         }
@@ -220,6 +230,12 @@ impl<S: ComputeStorage> Shared<S> {
     }
 
     async fn drain_async(&self) -> Result<(), StorageError> {
+        let outcome = self.await_in_flight_async().await;
+        self.release_held_back();
+        outcome
+    }
+
+    async fn await_in_flight_async(&self) -> Result<(), StorageError> {
         let points = {
             let mut central = self.lock();
             central.restore_caps();

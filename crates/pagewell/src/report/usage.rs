@@ -10,7 +10,7 @@ use crate::counters::{CachedSize, LabelUsage, MemoryUsage, PoolUsage, Usage};
 use crate::error::{CompactionOutlook, Occasion, OutOfMemory};
 use crate::storage::ComputeStorage;
 
-/// How many labels the report on running out lists.
+/// How many labels, and how many sizes, the report on running out lists.
 const TOP_LABELS: usize = 5;
 
 impl<S: ComputeStorage> View<'_, S> {
@@ -127,6 +127,18 @@ impl<S: ComputeStorage> View<'_, S> {
         labels
     }
 
+    /// The sizes whose unlabelled allocations take the most bytes, each with its count.
+    fn unlabelled_sizes(&self) -> Vec<(u64, u64)> {
+        let mut counts: BTreeMap<u64, u64> = BTreeMap::new();
+        for lane in self.lanes.iter() {
+            lane.lock_untracked().visit_unlabelled(|len| *counts.entry(len).or_default() += 1);
+        }
+        let mut sizes: Vec<_> = counts.into_iter().collect();
+        sizes.sort_by_key(|&(size, count)| core::cmp::Reverse(size * count));
+        sizes.truncate(TOP_LABELS);
+        sizes
+    }
+
     pub(crate) fn out_of_memory(
         &self,
         requested: u64,
@@ -155,6 +167,8 @@ impl<S: ComputeStorage> View<'_, S> {
             bytes_overhead: self.device.refused_overhead,
             largest_free_range,
             labels: self.labels().into_iter().take(TOP_LABELS).collect(),
+            unlabelled_sizes: self.unlabelled_sizes(),
+            places: Vec::new(),
             compaction: CompactionOutlook::DoesNotApply,
             occasion: Occasion::Request,
         }

@@ -1,6 +1,7 @@
 //! The device, as the manager sees it: pages, streams and fences, with no policy.
 
 mod host;
+mod inspector;
 mod kind_names;
 mod limits;
 mod sim;
@@ -15,6 +16,7 @@ use core::task::{Context, Poll};
 use serde::{Deserialize, Serialize};
 
 pub use host::{HostPage, HostResource, HostStorage};
+pub use inspector::{ByteRange, Inspector, POISON, first_change};
 pub use limits::{Costs, Limits, Sharing};
 pub use sim::{SimFence, SimPage, SimResource, SimStats, SimStorage, SimStream};
 pub use thread_safe::ThreadSafe;
@@ -378,6 +380,11 @@ pub trait ComputeStorage: 'static {
     ) -> Result<(), StorageError> {
         let _ = (stream, copies);
         Err(StorageError::Unsupported("copying bytes"))
+    }
+
+    /// What the [check mode](crate::check) needs, if the storage has it.
+    fn inspector(&self) -> Option<&dyn Inspector<Self::Resource, Self::Stream>> {
+        None
     }
 
     /// Reserves an address range with no memory behind it. `size` is a multiple of the granularity.

@@ -1,7 +1,7 @@
 //! Decides when a lane's reserves and frees must leave their fast paths.
 //!
-//! The reasons are a cleanup pass that may be due, a cap, a locked page, a capture, a recording, a
-//! sleep, and a manager that has been dropped. They are folded into one field for reserves and one
+//! The reasons are a cleanup pass that may be due, a cap, a locked page, a capture, a recording, the
+//! check mode, a sleep, and a manager that has been dropped. They are folded into one field for reserves and one
 //! for frees, so that each fast path makes a single check.
 
 use core::time::Duration;
@@ -36,6 +36,7 @@ pub(crate) struct Gates {
     /// This lane's share of `max_cached`, if that is set.
     allowance: Option<u64>,
     recording: bool,
+    checking: bool,
     asleep: bool,
     closed: bool,
     /// Copied from the stock by `follow`: whether the lane is in a capture, has locked pages, and
@@ -106,6 +107,16 @@ impl Gates {
         self.refresh();
     }
 
+    pub(super) fn is_checking(&self) -> bool {
+        self.checking
+    }
+
+    #[cfg(feature = "std")]
+    pub(super) fn start_checking(&mut self) {
+        self.checking = true;
+        self.refresh();
+    }
+
     pub(crate) fn is_asleep(&self) -> bool {
         self.asleep
     }
@@ -135,7 +146,7 @@ impl Gates {
     }
 
     fn refresh(&mut self) {
-        let always = self.recording || self.capturing;
+        let always = self.recording || self.checking || self.capturing;
         let clock = self.deadline.map_or(u64::MAX, |_| self.clock_at);
         let shut = always || self.has_locks || self.asleep;
         self.slow_from = if shut { 0 } else { self.visit_at.min(clock) };

@@ -18,6 +18,22 @@ pub(crate) trait ManagerHooks {
     fn capture_of(&self, stream: StreamId) -> Result<Option<Arc<ScopeState>>, Error>;
     fn record_free(&self, _id: u64) {}
     fn record_use(&self, _id: u64, _lane: u32) {}
+    /// Tells the check mode of a free, in place of a call to `service`.
+    fn check_free(&self, _id: u64, _freed: Freed) {}
+    /// Has the check mode report what is left, because the process is ending.
+    #[cfg_attr(not(all(feature = "std", any(unix, windows))), expect(dead_code))]
+    fn check_at_exit(&self) {}
+}
+
+/// How a block was freed, as the check mode sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Freed {
+    /// The mode does not watch it, or no longer does.
+    Unchecked,
+    /// It has no declared use but on its own stream.
+    Plain,
+    /// A scope or another stream uses it.
+    InUse,
 }
 
 pub(crate) struct ManagerRef {
@@ -42,17 +58,21 @@ pub(super) struct AfterDrop {
     /// This reference is taken under the lane's lock, so the lane stays alive for this work even if
     /// another thread drops the manager meanwhile.
     pub(super) manager: Arc<dyn ManagerHooks>,
-    pub(super) record: Option<u64>,
+    pub(super) id: u64,
+    pub(super) record: bool,
+    pub(super) check: Option<Freed>,
     pub(super) service: bool,
 }
 
 impl AfterDrop {
     #[cold]
     pub(super) fn run(self) {
-        if let Some(id) = self.record {
-            self.manager.record_free(id);
+        if self.record {
+            self.manager.record_free(self.id);
         }
-        if self.service {
+        if let Some(freed) = self.check {
+            self.manager.check_free(self.id, freed);
+        } else if self.service {
             self.manager.service();
         }
     }

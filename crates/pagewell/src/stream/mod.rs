@@ -40,6 +40,8 @@ pub(crate) use self::census::Census;
 pub(crate) use self::compaction::{CompactionPlan, Round};
 pub(crate) use self::gates::Visit;
 pub(crate) use self::gauge::Tally;
+#[cfg(feature = "std")]
+pub(crate) use self::hooks::Freed;
 pub(crate) use self::hooks::{ManagerHooks, ManagerRef};
 pub(crate) use self::instance::{Instance, PageEntry};
 pub(crate) use self::lane::Lane;

@@ -29,6 +29,12 @@ pub(super) const PINNED: u8 = 1 << 1;
 pub(super) const MOVING: u8 = 1 << 2;
 /// The allocation covers a whole page, and was not placed by a pool.
 pub(super) const WHOLE: u8 = 1 << 3;
+/// The block has margins, so the allocation starts after the one in front.
+pub(super) const MARGINS: u8 = 1 << 4;
+/// The check mode watches the block, and is the only one that may free it.
+pub(super) const CHECKED: u8 = 1 << 5;
+/// The block counts towards `Holds::withheld`.
+pub(super) const WITHHELD: u8 = 1 << 6;
 
 /// What the lane knows of an allocation.
 #[derive(Clone, Copy, Debug)]
@@ -298,6 +304,16 @@ impl<R> Slots<R> {
         let mut all: Vec<_> = (0..self.chunks.len()).flat_map(places).filter_map(listed).collect();
         all.sort_unstable_by_key(|listed| listed.id);
         all
+    }
+
+    /// Calls `visit` with the length and the record of each slot in use. It is far cheaper than `list`.
+    pub(super) fn visit(&self, mut visit: impl FnMut(u64, &Record)) {
+        for chunk in 0..self.chunks.len() {
+            for slot in (0..self.chunks[chunk].len()).filter_map(|at| self.get(chunk, at)) {
+                // SAFETY: `&self` keeps out every writer.
+                visit(slot.len(), unsafe { &*slot.record.get() });
+            }
+        }
     }
 
     /// Holds an allocation that was listed, if it is still live.

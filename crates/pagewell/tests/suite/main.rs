@@ -5,6 +5,8 @@
 mod awaiting;
 mod blocks;
 mod callbacks;
+mod check_bugs;
+mod check_correct;
 mod cleanup;
 mod compaction;
 mod config;

@@ -118,3 +118,12 @@ pub fn read_all<S: ComputeStorage>(memory: &MemoryManagement<S>, handle: &Handle
     memory.read(handle, 0, &mut bytes).unwrap();
     bytes
 }
+
+/// Collects what the check mode finds. The result takes the findings so far.
+pub fn findings<S: ComputeStorage>(
+    memory: &MemoryManagement<S>,
+) -> impl Fn() -> Vec<pagewell::check::Finding> + use<S> {
+    let (sender, receiver) = std::sync::mpsc::channel();
+    memory.on_finding(move |finding| _ = sender.send(finding.clone()));
+    move || receiver.try_iter().collect()
+}

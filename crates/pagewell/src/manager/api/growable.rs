@@ -50,7 +50,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         &self,
         request: impl Into<Request<'a>>,
     ) -> Result<GrowableBuffer<S>, Error> {
-        let request = request.into();
+        // A resize copies whole multiples of the alignment, and so would overwrite a margin.
+        let request = request.into().unchecked();
         check_alignment(&request)?;
         let limits = limits_of(self.storage(), request.kind)?;
         let unscoped = Request { scope: None, ..request };
@@ -90,6 +91,12 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 }
 
 impl<S: ComputeStorage> GrowableBuffer<S> {
+    /// The handle of a buffer that grows in place. Its block is all that is mapped.
+    #[cfg(feature = "std")]
+    pub(super) fn into_mapped(self) -> Option<Handle<S>> {
+        self.key.map(|_| self.handle)
+    }
+
     /// The present length.
     pub fn len(&self) -> u64 {
         self.len

@@ -131,6 +131,14 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         Handle::new(allocation)
     }
 
+    /// Whether the [check mode](crate::check) is on.
+    pub fn is_checking(&self) -> bool {
+        #[cfg(feature = "std")]
+        return self.shared().checker.is_some();
+        #[cfg(not(feature = "std"))]
+        false
+    }
+
     /// Whether `handle` came from this manager.
     pub fn owns(&self, handle: &Handle<S>) -> bool {
         self.shared().owns(handle)

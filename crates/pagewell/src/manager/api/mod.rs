@@ -3,6 +3,8 @@
 mod access;
 mod binding;
 mod capture;
+#[cfg(feature = "std")]
+mod check;
 mod compact;
 mod growable;
 mod handle;

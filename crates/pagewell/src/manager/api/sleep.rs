@@ -94,6 +94,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         if self.storage().limits(MemoryKind::DEFAULT)?.granularity.is_none() {
             return Err(StorageError::Unsupported("mapping pages, which a sleep needs").into());
         }
+        self.examine_margins();
         let mut central = self.shared().lock();
         central.sleep.check_awake()?;
         if central.fences.in_capture() {
@@ -181,6 +182,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         });
         drop(central);
         drop(Change { shared: self.shared(), asleep: outcome.is_err() });
+        self.examine_margins();
         outcome
     }
 

@@ -98,6 +98,18 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         request: &Request<'_>,
         may_wait: bool,
     ) -> Result<Handle<S>, Error> {
+        #[cfg(feature = "std")]
+        if let Some(checking) = self.shared().checking() {
+            return self.reserve_checked(&checking, request, may_wait);
+        }
+        self.reserve_plainly(request, may_wait)
+    }
+
+    pub(super) fn reserve_plainly(
+        &self,
+        request: &Request<'_>,
+        may_wait: bool,
+    ) -> Result<Handle<S>, Error> {
         let served = self.shared().serve(request, may_wait);
         served
             .and_then(|allocation| self.reset_page(request, self.issue(allocation)))
@@ -110,8 +122,12 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// dropped.
     ///
     /// Only pools that hand out whole pages can do this, and only on a storage with
-    /// [stable placement](crate::storage::Limits::with_stable_placement). It never grows a pool.
+    /// [stable placement](crate::storage::Limits::with_stable_placement). It never grows a pool. In
+    /// the check mode it always returns `None`.
     pub fn reserve_in(&self, request: Request<'_>, pages: &[PageId]) -> Option<Handle<S>> {
+        if self.is_checking() {
+            return None;
+        }
         let place = |state: &mut LaneState<_>, ask: &Ask<'_>| {
             pages.iter().find_map(|&page| state.place_in_page(ask, page))
         };
@@ -137,10 +153,21 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         if let Some(allocation) = self.hit(&request) {
             return Ok(Handle::new(allocation));
         }
-        let served = self.serve_async(&request).await;
+        #[cfg(feature = "std")]
+        if self.is_checking() {
+            return self.reserve_checked_async(&request).await;
+        }
+        self.reserve_plainly_async(&request).await
+    }
+
+    pub(super) async fn reserve_plainly_async(
+        &self,
+        request: &Request<'_>,
+    ) -> Result<Handle<S>, Error> {
+        let served = self.serve_async(request).await;
         served
-            .and_then(|handle| self.reset_page(&request, handle))
-            .or_else(|error| self.reserve_nothing(&request, error))
+            .and_then(|handle| self.reset_page(request, handle))
+            .or_else(|error| self.reserve_nothing(request, error))
     }
 
     async fn serve_async(&self, request: &Request<'_>) -> Result<Handle<S>, Error> {

@@ -6,6 +6,8 @@ use crate::backing::Refusal;
 use crate::config::{Clock, ConfigError, MemoryConfiguration, Period, Plan};
 use crate::error::Error;
 use crate::manager::central::limits_of;
+#[cfg(feature = "std")]
+use crate::manager::check::{self, Checker};
 use crate::manager::shared::{Locked, Shared};
 use crate::request::Request;
 use crate::size::ByteSize;
@@ -24,7 +26,23 @@ pub(super) fn start<S: ComputeStorage>(
     let clock = clock(config, &plan).map_err(|cause| blame("cleanup.every", &cause))?;
     let record = plan.record.take();
 
-    let shared = Shared::new(storage, limits, plan, clock)?;
+    #[cfg(feature = "std")]
+    let checker = Checker::new(&storage, plan.check).map_err(|cause| blame("check", &cause))?;
+    #[cfg(not(feature = "std"))]
+    if let crate::config::CheckKey::On(_) = plan.check {
+        return Err(blame("check", &"the check mode needs the `std` feature"));
+    }
+
+    let shared = Shared::new(
+        storage,
+        limits,
+        plan,
+        clock,
+        #[cfg(feature = "std")]
+        checker,
+    )?;
+    #[cfg(feature = "std")]
+    check::report_at_exit(&shared);
     let mut central = shared.lock();
     for at in 0..central.plans.len() {
         let bytes = central.plans[at].preallocate;

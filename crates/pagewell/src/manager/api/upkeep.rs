@@ -28,6 +28,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         let Some(mut central) = self.begin_trim() else { return Ok(()) };
         let trimmed = central.trim();
         central.restore_caps();
+        drop(central);
+        self.examine_margins();
         Ok(trimmed?)
     }
 
@@ -35,8 +37,15 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     pub async fn trim_async(&self) -> Result<(), Error> {
         if self.begin_trim().is_some() {
             self.shared().trim_async().await?;
+            self.examine_margins();
         }
         Ok(())
+    }
+
+    /// Has the check mode, if it is on, look for faults without waiting for any stream.
+    pub(super) fn examine_margins(&self) {
+        #[cfg(feature = "std")]
+        self.shared().checking().iter().for_each(|checking| _ = checking.examine_all());
     }
 
     /// Takes the central lock, and has the policy forget its peaks. Returns `None` during a

@@ -165,6 +165,10 @@ impl Miss<'_> {
         lane: Option<u32>,
     ) -> bool {
         let (parts, pool) = (&mut **central, self.ask.pool);
+        // The check mode poisons new memory from outside the stream, so it needs finished memory.
+        if parts.unexamined.is_some() {
+            return false;
+        }
         let Some((oldest @ Deferred::Block { lane, life: (_, dropped), .. }, points)) =
             parts.backlog.blocks(pool, lane).next()
         else {

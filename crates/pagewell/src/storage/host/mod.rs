@@ -1,5 +1,6 @@
 //! Host memory as a synchronous device.
 
+mod inspector;
 #[cfg(all(feature = "std", target_os = "linux", target_pointer_width = "64"))]
 #[path = "memfd/mod.rs"]
 mod mapping;
@@ -12,7 +13,9 @@ use alloc::format;
 use alloc::vec::Vec;
 use core::ptr::{self, NonNull};
 
-use super::{AlwaysDone, ComputeStorage, CopyRange, Limits, MemoryKind, StorageError, ThreadSafe};
+use super::{
+    AlwaysDone, ComputeStorage, CopyRange, Inspector, Limits, MemoryKind, StorageError, ThreadSafe,
+};
 use crate::sync::{Arc, LongLock};
 
 const ALIGNMENT: usize = 256;
@@ -295,6 +298,10 @@ impl ComputeStorage for HostStorage {
             unsafe { ptr::copy(from, to, copy.size as usize) };
         }
         Ok(())
+    }
+
+    fn inspector(&self) -> Option<&dyn Inspector<HostResource, ()>> {
+        Some(self)
     }
 
     fn reserve_range(&self, _: MemoryKind, size: u64) -> Result<HostPage, StorageError> {

@@ -88,7 +88,7 @@ pub(super) struct Device {
 
 impl Device {
     /// Notes a call that a real driver would refuse, or that would corrupt memory.
-    fn violate(&mut self, what: String) -> StorageError {
+    pub(super) fn violate(&mut self, what: String) -> StorageError {
         if self.violations.len() < 100 {
             self.violations.push(what.clone());
         }

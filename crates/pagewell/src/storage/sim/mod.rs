@@ -2,6 +2,7 @@
 
 mod contents;
 mod device;
+mod inspector;
 mod work;
 
 use alloc::string::String;
@@ -12,7 +13,7 @@ use self::device::{Device, Form};
 use self::work::Clock;
 #[cfg(all(feature = "share", unix))]
 use super::PageToken;
-use super::{ComputeStorage, CopyRange, Limits, MemoryKind, StorageError, ThreadSafe};
+use super::{ComputeStorage, CopyRange, Inspector, Limits, MemoryKind, StorageError, ThreadSafe};
 use crate::sync::{Arc, LongLock};
 
 /// A simulated device that tracks pages and work, and has no real memory. By default it has 80 GiB,
@@ -408,6 +409,10 @@ impl ComputeStorage for SimStorage {
             }
         }
         Ok(())
+    }
+
+    fn inspector(&self) -> Option<&dyn Inspector<SimResource, SimStream>> {
+        self.limits.can_access.then_some(self)
     }
 
     fn reserve_range(&self, _: MemoryKind, size: u64) -> Result<SimPage, StorageError> {

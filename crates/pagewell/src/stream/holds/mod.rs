@@ -8,6 +8,7 @@
 //! | a scope: an encoder or a graph | the scope ends; meanwhile the scope itself may reuse it |
 //! | a pool of graphs, for what their captures reserve | its last graph ends; meanwhile each may reuse it |
 //! | another stream | a fence on that stream has passed |
+//! | the check mode | its own stream has finished with it too, and the mode lets it go |
 //!
 //! A block waits for its scopes first, and then for other streams. The pages of a `MemoryLock` are
 //! held elsewhere, in their `Instance`.
@@ -22,7 +23,8 @@ use hashbrown::HashMap;
 
 use self::scope_pool::ScopePool;
 use self::users::{ScopeUse, Users};
-use super::slot::{HAS_USERS, Listed, MOVING, PINNED, Record};
+use super::hooks::Freed;
+use super::slot::{CHECKED, HAS_USERS, Listed, MOVING, PINNED, Record, WHOLE, WITHHELD};
 use super::stock::{Outgoing, Stock};
 use crate::error::Error;
 use crate::request::Request;
@@ -74,9 +76,33 @@ pub(crate) struct Holds {
     spare_pools: Vec<(usize, ScopePool)>,
     /// The graph that the stream is capturing.
     capture: Option<Arc<ScopeState>>,
+    /// Set in the check mode: the most bytes to keep from the scopes that could reuse them.
+    most_withheld: Option<u64>,
+    withheld: u64,
 }
 
 impl Holds {
+    #[cfg(feature = "std")]
+    pub(super) fn start_checking(&mut self, most_withheld: u64) {
+        self.most_withheld = Some(most_withheld);
+    }
+
+    /// Whether a freed block must wait for its own stream. In the check mode all pooled memory does,
+    /// because the next allocation there is poisoned from outside the stream.
+    fn waits_for_own_stream(&self, record: &Record) -> bool {
+        self.most_withheld.is_some() && record.flags & (WHOLE | CHECKED) != WHOLE
+    }
+
+    /// Keeps a checked block from its scope if there is room, and otherwise ends the checking.
+    fn withhold(&mut self, record: &mut Record) {
+        if Some(self.withheld + record.block.size) <= self.most_withheld {
+            self.withheld += record.block.size;
+            record.flags |= WITHHELD;
+        } else {
+            record.flags &= !CHECKED;
+        }
+    }
+
     pub(super) fn waits_for_scopes(&self) -> bool {
         !self.scopes.is_empty()
     }
@@ -205,11 +231,13 @@ impl Holds {
         &mut self,
         stock: &mut Stock<R>,
         (id, len): (u64, u64),
-        record: Record,
+        mut record: Record,
         latest: u64,
-    ) {
-        if record.flags & HAS_USERS == 0 && self.capture.is_none() {
-            return stock.free_block(record.pool.into(), record.block);
+    ) -> Freed {
+        let is_plain = record.flags & HAS_USERS == 0 && self.capture.is_none();
+        if is_plain && !self.waits_for_own_stream(&record) {
+            stock.free_block(record.pool.into(), record.block);
+            return Freed::Unchecked;
         }
         let users = self.users.remove(&id).or_else(|| self.spare_users.pop());
         let mut users = users.unwrap_or_default();
@@ -217,14 +245,23 @@ impl Holds {
             // `add_scope` can fail only for an encoder, never for a graph.
             let _ = users.add_scope(graph);
         }
+        if record.flags & CHECKED != 0 && users.scopes.iter().any(|used| used.scope.is_open()) {
+            self.withhold(&mut record);
+        }
         stock.instance_mut(record.pool.into()).pending += record.block.size;
         let key = self.pending.insert(Pending { id, len, record, users });
         self.resolve(stock, key, latest);
+        match (record.flags & CHECKED != 0, is_plain) {
+            (false, _) => Freed::Unchecked,
+            (true, true) => Freed::Plain,
+            (true, false) => Freed::InUse,
+        }
     }
 
     /// Queues a pending block for the next thing that holds it: a scope, or else other streams. If
     /// nothing holds it, the block is freed.
     fn resolve<R>(&mut self, stock: &mut Stock<R>, key: u32, latest: u64) {
+        let waits_for_own_stream = self.waits_for_own_stream(&self.pending[key].record);
         let Pending { id, record, users, .. } = &mut self.pending[key];
         let (pool, page) = (usize::from(record.pool), record.block.page);
         users.drop_ended_scopes();
@@ -232,8 +269,10 @@ impl Holds {
         if let Some(ScopeUse { scope, born_in }) = users.scopes.last().cloned() {
             // A graph may reuse only the blocks that were reserved in its capture. It runs many
             // times, so reusing an older block would overwrite an input of the next run.
-            let reusable =
-                users.scopes.len() == 1 && !elsewhere && (born_in.is_some() || !scope.graph);
+            let reusable = users.scopes.len() == 1
+                && !elsewhere
+                && (born_in.is_some() || !scope.graph)
+                && record.flags & CHECKED == 0;
             let at = self.position_of(&scope).unwrap_or_else(|| {
                 let blocks = ScopeBlocks { scope, reusable: Vec::new(), others: Vec::new() };
                 self.scopes.push(blocks);
@@ -244,7 +283,10 @@ impl Holds {
             } else {
                 self.scopes[at].others.push(key);
             }
-        } else if elsewhere {
+        } else if elsewhere || waits_for_own_stream {
+            if record.flags & WITHHELD != 0 {
+                self.withheld -= record.block.size;
+            }
             let lanes = (!users.all_lanes).then(|| users.lanes.clone());
             stock.send(Outgoing::Block { pool, key, lanes, life: (*id, latest) });
         } else {

@@ -9,6 +9,7 @@ use super::scope_pool::ScopePool;
 use crate::pool::Block;
 use crate::scope::ScopeState;
 use crate::stream::ask::Ask;
+use crate::stream::slot::CHECKED;
 use crate::stream::stock::Stock;
 use crate::sync::Arc;
 
@@ -63,6 +64,7 @@ impl Holds {
             let pending = &self.pending[key];
             let (pool, page) = (usize::from(pending.record.pool), pending.record.block.page);
             if pending.users.is_graph_temporary()
+                && pending.record.flags & CHECKED == 0
                 && !stock.instance_mut(pool).pages()[page].single_use
             {
                 self.give_to_scope(stock, scope, pool, key);

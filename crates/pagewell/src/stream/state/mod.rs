@@ -1,6 +1,8 @@
 //! The state behind a lane's lock, and the operations that involve several of its parts: a reserve
 //! and a free.
 
+#[cfg(feature = "std")]
+mod checks;
 mod uses;
 mod views;
 
@@ -13,12 +15,13 @@ use super::ask::Ask;
 use super::gates::{Gates, Visit};
 use super::gauge::Level;
 use super::holds::Holds;
-use super::hooks::{AfterDrop, ManagerHooks, ManagerRef};
+use super::hooks::{AfterDrop, Freed, ManagerHooks, ManagerRef};
 use super::instance::{Instance, PageEntry};
 use super::ledger::Ledger;
-use super::slot::{Allocation, HAS_USERS, PINNED, Record, Slots, WHOLE};
+use super::slot::{Allocation, CHECKED, HAS_USERS, MARGINS, PINNED, Record, Slots, WHOLE};
 use super::stock::Stock;
 use crate::pool::Block;
+use crate::request::Checking;
 use crate::storage::PageId;
 use crate::sync::Arc;
 
@@ -101,7 +104,7 @@ impl<R> LaneState<R> {
             return None;
         }
         if let Some(block) = self.holds.take_from_scope(&mut self.stock, ask) {
-            return Some(self.commit_entered(ask, block, missed));
+            return Some(self.commit_reused(ask, block, missed));
         }
         let block = find(self.stock.instance_mut(ask.pool))?;
         self.stock.instance_mut(ask.pool).enter(block.page);
@@ -111,7 +114,7 @@ impl<R> LaneState<R> {
     /// Serves a request that missed from its scope's blocks and the holes between them.
     pub(super) fn place_in_run(&mut self, ask: &Ask<'_>, oversized: bool) -> Option<Allocation<R>> {
         let block = self.holds.take_run(&mut self.stock, ask, oversized)?;
-        Some(self.commit_entered(ask, block, true))
+        Some(self.commit_reused(ask, block, true))
     }
 
     /// Serves a request that missed with a block that the backing found.
@@ -146,14 +149,27 @@ impl<R> LaneState<R> {
         let request = ask.request;
         let (label, align_bits) =
             (self.ledger.labels.intern(request.label), request.align.ilog2() as u8);
-        let record = Record { block, label, pool: ask.pool as u16, flags: 0, align_bits };
+        let mut record = Record { block, label, pool: ask.pool as u16, flags: 0, align_bits };
+        let mut len = request.size;
+        if request.checking == Checking::WithMargins {
+            record.flags = MARGINS | CHECKED | PINNED;
+            len -= self.stock.margins_of(&record).total();
+        }
         let instance = self.stock.instance_mut(ask.pool);
         instance.reserves += 1;
         instance.misses += u64::from(missed);
-        self.count_in(request.size, &record);
+        self.count_in(len, &record);
         *self.slots.next_record().expect("a slot is spare") = record;
-        let allocation = self.slots.take(self.ledger.next_id(), request.size);
+        let allocation = self.slots.take(self.ledger.next_id(), len);
         self.holds.join_scope_at_birth(allocation.id(), self.slots.record(&allocation), request);
+        allocation
+    }
+
+    /// Commits a block that earlier commands of the request's scope use. They will overwrite any
+    /// poison, so the check mode cannot watch it.
+    fn commit_reused(&mut self, ask: &Ask<'_>, block: Block, missed: bool) -> Allocation<R> {
+        let allocation = self.commit_entered(ask, block, missed);
+        self.slots.record(&allocation).flags &= !CHECKED;
         allocation
     }
 
@@ -180,30 +196,38 @@ impl<R> LaneState<R> {
         if !self.stock.free_live(record.pool.into(), &record.block, level) {
             return None;
         }
-        self.after_drop(id)
+        self.after_drop(Freed::Unchecked, id)
     }
 
     #[inline(never)]
     fn unclaimed_slowly(&mut self, id: u64, len: u64, record: &Record) -> Option<AfterDrop> {
         self.count_out(len, record);
-        self.holds.free_when_unused(&mut self.stock, (id, len), *record, self.ledger.latest_id());
-        self.after_drop(id)
+        let latest = self.ledger.latest_id();
+        let freed = self.holds.free_when_unused(&mut self.stock, (id, len), *record, latest);
+        self.after_drop(freed, id)
     }
 
     #[inline(never)]
-    fn after_drop(&mut self, id: u64) -> Option<AfterDrop> {
-        let (record, service) = (self.gates.is_recording().then_some(id), self.needs_service());
-        let manager = (record.is_some() || service).then(|| self.manager()).flatten();
+    fn after_drop(&mut self, freed: Freed, id: u64) -> Option<AfterDrop> {
+        let (record, service) = (self.gates.is_recording(), self.needs_service());
+        let check = self.gates.is_checking().then_some(freed);
+        let manager = (record || service || check.is_some()).then(|| self.manager()).flatten();
         if self.ledger.live().count == 0 {
             self.manager.strong = None;
         }
-        manager.map(|manager| AfterDrop { manager, record, service })
+        manager.map(|manager| AfterDrop { manager, id, record, check, service })
     }
 
     fn count_out(&mut self, len: u64, record: &Record) {
         let level = Level::one(len, record.block.size);
         self.stock.instance_mut(record.pool.into()).gauge.remove(level);
         self.ledger.remove(level, record.label);
+    }
+
+    /// The id and the size of a pending block, if the check mode watches it.
+    pub(crate) fn checked_pending(&self, key: u32) -> Option<(u64, u64)> {
+        let pending = &self.holds.pending()[key];
+        (pending.record.flags & CHECKED != 0).then_some((pending.id, pending.record.block.size))
     }
 
     /// Frees a pending block that waits for nothing more.

@@ -70,6 +70,15 @@ impl<R> LaneState<R> {
         live.chain(pending).collect()
     }
 
+    /// Calls `visit` with the length of each live allocation that has no label, and counts as in use.
+    pub(crate) fn visit_unlabelled(&self, mut visit: impl FnMut(u64)) {
+        self.slots.visit(|len, record| {
+            if record.label == 0 && record.block.size > 0 {
+                visit(len);
+            }
+        });
+    }
+
     /// The live allocations, and the dropped ones that a graph or an encoder will read. That includes
     /// a graph's temporaries, since one graph of a pool may pass a result to the next in them.
     pub(crate) fn contents(&self) -> Vec<Contents> {

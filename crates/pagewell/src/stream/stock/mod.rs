@@ -7,8 +7,9 @@ use alloc::vec::Vec;
 use self::withheld::Withheld;
 use super::gauge::Level;
 use super::instance::{Instance, PageEntry};
-use super::slot::Record;
+use super::slot::{MARGINS, Record};
 use crate::pool::Block;
+use crate::request::Margins;
 use crate::storage::PageId;
 
 /// An allocation's lifetime, measured in ids: its own id, and the id of the lane's latest
@@ -86,7 +87,7 @@ impl<R> Stock<R> {
         &instance.pages()[record.block.page]
     }
 
-    /// Where a block's bytes start: the block's start, aligned as was asked.
+    /// Where a block's bytes start: the block's start, aligned as was asked, and after any margin.
     pub(super) fn place_of(&self, record: &Record) -> Place<R>
     where
         R: Clone,
@@ -95,7 +96,14 @@ impl<R> Stock<R> {
         let address = u64::from(page.address);
         let start = address + page.start + record.block.offset;
         let offset = start.next_multiple_of(1 << record.align_bits) - address;
-        Place { resource: page.resource.clone(), page: page.id, offset }
+        let front = if record.flags & MARGINS == 0 { 0 } else { self.margins_of(record).front };
+        Place { resource: page.resource.clone(), page: page.id, offset: offset + front }
+    }
+
+    /// The margins that a record has in the check mode.
+    pub(super) fn margins_of(&self, record: &Record) -> Margins {
+        let instance = self.instance(record.pool.into()).expect("the lane has used the pool");
+        Margins::new(1 << record.align_bits, instance.alignment)
     }
 
     /// The bytes of the lane's idle pages that are not preallocated.

@@ -1,0 +1,123 @@
+//! What the check mode does before and after a reserve, and at a free.
+
+use alloc::string::String;
+use core::time::Duration;
+use std::time::Instant;
+
+use super::examine::Depth;
+use super::{Checking, Entry, Layout, Site};
+use crate::error::Error;
+use crate::request::{self, Margins, Request};
+use crate::storage::ComputeStorage;
+use crate::stream::{Freed, ManagerHooks, Slot};
+use crate::sync::{Arc, Ordering};
+
+/// The longest that a request waits for freed memory. A stream may be waiting for something that the
+/// host has yet to do, so a wait without end could deadlock a correct program.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+impl<S: ComputeStorage> Checking<'_, S> {
+    pub(in crate::manager) fn wants_guard_pages(&self) -> bool {
+        self.checker.plan.guard_pages
+    }
+
+    /// The margins for a request, unless it cannot be checked.
+    pub(in crate::manager) fn margins(&self, request: &Request<'_>) -> Option<Margins> {
+        self.inspector
+            .word(request.kind)
+            .filter(|_| request.checking == request::Checking::Allowed)?;
+        let limits = self.shared.storage.limits(request.kind).ok()?;
+        Some(Margins::new(request.align, limits.alignment))
+    }
+
+    fn hold_finished_back(&self) {
+        if self.shared.lock().unexamined.as_ref().is_some_and(|it| !it.finished.is_empty()) {
+            let _ = self.examine(Depth::Finished);
+        }
+    }
+
+    /// Says whether a request should wait and ask again, because too much freed memory is still in
+    /// flight. `since` keeps the time at which the request began to wait.
+    ///
+    /// A request that loses patience goes on, and the next one waits only for twice as many bytes.
+    pub(in crate::manager) fn is_backed_up(&self, since: &mut Option<Instant>) -> bool {
+        let mut central = self.shared.lock();
+        central.progress();
+        central.restore_caps();
+        drop(central);
+        self.hold_finished_back();
+        let central = self.shared.lock();
+        let (bytes, most) =
+            (central.unexamined.as_ref().map_or(0, |it| it.bytes), &self.checker.most_unexamined);
+        if bytes <= self.checker.plan.hold_back {
+            most.store(self.checker.plan.hold_back, Ordering::Relaxed);
+        }
+        if bytes <= most.load(Ordering::Relaxed) || central.fences.in_capture() {
+            return false;
+        }
+        drop(central);
+        let is_patient = since.get_or_insert_with(Instant::now).elapsed() < PATIENCE;
+        if !is_patient {
+            most.store(bytes.saturating_mul(2), Ordering::Relaxed);
+        }
+        is_patient
+    }
+
+    /// Poisons a new allocation, and starts to watch it. `margins` is `None` if it has none.
+    pub(in crate::manager) fn admit(
+        &self,
+        slot: &Slot<S::Resource>,
+        request: &Request<'_>,
+        margins: Option<Margins>,
+        made: Site,
+    ) -> Result<(), Error> {
+        self.checker.poisoning.fetch_add(1, Ordering::SeqCst);
+        let mut state = slot.lane().lock_untracked();
+        let is_asleep = state.gates.is_asleep();
+        let layout = margins.filter(|_| state.is_checked(slot)).map(|margins| {
+            let place = state.pin(slot);
+            let (start, word) = (place.offset, self.inspector.word(request.kind).unwrap_or(1));
+            let [end, last] =
+                [0, margins.back].map(|back| start + (slot.len() + back).next_multiple_of(word));
+            Layout { resource: place.resource, first: start - margins.front, start, end, last }
+        });
+        drop(state);
+        // SAFETY: the caller has the allocation, and a sleep waits for `poisoning` before it unmaps.
+        let poison = |layout: &Layout<_>| unsafe { self.inspector.poison(&[layout.whole()]) };
+        let outcome = layout.as_ref().filter(|_| !is_asleep).map_or(Ok(()), poison);
+        self.checker.poisoning.fetch_sub(1, Ordering::SeqCst);
+        if let Err(error) = outcome {
+            slot.lane().lock_untracked().stop_checking(slot);
+            return Err(error.into());
+        }
+        let entry = Entry {
+            len: slot.len(),
+            lane: slot.lane().index(),
+            label: request.label.map(String::from),
+            made: Arc::new(made),
+            freed: None,
+            layout,
+            is_held_back: false,
+            early_poison: None,
+        };
+        self.checker.watch.lock().entries.insert(slot.id(), entry);
+        if self.checker.plan.delay_seed.is_some() {
+            self.disturb_streams(slot.lane().index());
+        }
+        Ok(())
+    }
+
+    pub(in crate::manager) fn note_free(&self, id: u64, freed: Freed) {
+        if freed == Freed::Unchecked {
+            let _entry = self.checker.watch.lock().entries.remove(&id);
+        } else {
+            let site = Some(Arc::new(Site::here()));
+            self.checker.watch.lock().entries.entry(id).and_modify(|entry| entry.freed = site);
+        }
+        if freed == Freed::Plain && self.checker.plan.delay_seed.is_some() {
+            self.poison_as_if_reused(id);
+        }
+        self.shared.service();
+        self.hold_finished_back();
+    }
+}
