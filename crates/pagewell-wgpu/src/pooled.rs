@@ -51,7 +51,8 @@ impl Contents {
 ///
 /// wgpu does not say when its encoders and bind groups are done with a buffer. So the manager
 /// counts a buffer from [`new`](Self::new) against its limit, but never reuses the memory. To reuse
-/// memory, call [`recycled`](Self::recycled) and keep the promise that is described there.
+/// memory, call [`recycled`](Self::recycled) and keep the promise that is described there. Either
+/// kind may be used after its drop, so the [check mode](pagewell::check) leaves both alone.
 ///
 /// ```no_run
 /// # use pagewell_wgpu::{PooledBuffer, WgpuMemory, wgpu};
@@ -76,7 +77,7 @@ struct Owned {
 
 impl PooledBuffer {
     /// Makes a buffer of zeros, which behaves as a `wgpu::Buffer` does: after the drop, it lasts for as long
-    /// as any encoder or bind group uses it. So the check mode leaves it alone.
+    /// as any encoder or bind group uses it.
     pub fn new<'a>(memory: &WgpuMemory, request: impl Into<Request<'a>>) -> Result<Self, Error> {
         Self::own_new(memory, memory.reserve_with(request.into().unpooled().unchecked())?)
     }
@@ -105,7 +106,10 @@ impl PooledBuffer {
         request: impl Into<Request<'a>>,
         contents: Contents,
     ) -> Result<Self, Error> {
-        Ok(Self::own(memory, contents.fill(memory, memory.reserve_with(request.into())?)?))
+        Ok(Self::own(
+            memory,
+            contents.fill(memory, memory.reserve_with(request.into().unchecked())?)?,
+        ))
     }
 
     /// Like [`recycled`](Self::recycled), and awaits the device where that would block.
@@ -114,7 +118,10 @@ impl PooledBuffer {
         request: impl Into<Request<'a>>,
         contents: Contents,
     ) -> Result<Self, Error> {
-        Ok(Self::own(memory, contents.fill(memory, memory.reserve_async(request).await?)?))
+        Ok(Self::own(
+            memory,
+            contents.fill(memory, memory.reserve_async(request.into().unchecked()).await?)?,
+        ))
     }
 
     fn own_new(memory: &WgpuMemory, handle: WgpuHandle) -> Result<Self, Error> {

@@ -4,7 +4,7 @@ use std::sync::mpsc::channel;
 
 use pagewell::MemoryConfiguration;
 use pagewell::check::Fault;
-use pagewell_wgpu::{BindGroup, Buffer, PooledBuffer, WgpuBinding, reserve_zeroed};
+use pagewell_wgpu::{BindGroup, Buffer, Contents, PooledBuffer, WgpuBinding, reserve_zeroed};
 use pollster::block_on;
 
 use crate::gpu::{MIB, PRESETS, storage};
@@ -127,18 +127,25 @@ fn odd_lengths_zeros_and_a_buffer_that_outlives_its_drop_give_no_finding() {
         memory.read(&reserve_zeroed(memory, 13).unwrap(), 0, &mut bytes).unwrap();
         assert_eq!(bytes, [0; 13]);
 
-        let (from, to) = (PooledBuffer::new(memory, 16).unwrap(), rig.filled(&[9; 16]));
-        let (mut encoder, target) = (rig.pool.encoder(), place(rig, &to));
-        encoder.raw().copy_buffer_to_buffer(
-            from.buffer(),
-            from.offset(),
-            target.buffer(),
-            target.offset(),
-            16,
-        );
-        drop(from);
-        memory.check().unwrap();
-        rig.pool.submit([encoder]).unwrap();
-        assert_eq!(rig.pool.read(&to).unwrap(), [0; 16]);
+        reserve_zeroed(memory, 0).unwrap();
+
+        let recycled = PooledBuffer::recycled(memory, 16, Contents::Zeros);
+        for from in [PooledBuffer::new(memory, 16).unwrap(), recycled.unwrap()] {
+            let to = rig.pool.buffer(pagewell::Request::new(16).unpooled()).unwrap();
+            rig.pool.write(&to, &[9; 16]).unwrap();
+            let mut encoder = rig.pool.encoder();
+            let target = encoder.raw_buffer(&to).unwrap();
+            encoder.raw().copy_buffer_to_buffer(
+                from.buffer(),
+                from.offset(),
+                target.buffer(),
+                target.offset(),
+                16,
+            );
+            drop(from);
+            memory.check().unwrap();
+            rig.pool.submit([encoder]).unwrap();
+            assert_eq!(rig.pool.read(&to).unwrap(), [0; 16]);
+        }
     });
 }

@@ -45,7 +45,8 @@ impl<R> ByteRange<R> {
 /// caller's streams, which may in turn be waiting for the host.
 pub trait Inspector<R, Stream> {
     /// The unit in which correct programs write memory of `kind`, or `None` if that memory cannot be
-    /// inspected. It is a power of two, and no more than the alignment. Every range that the other
+    /// inspected. It is a power of two, and no more than the alignment. If it is more than one byte, an
+    /// empty allocation may have one unit written too. Every range that the other
     /// methods get starts and ends at a multiple of it.
     fn word(&self, kind: MemoryKind) -> Option<u64>;
 

@@ -77,8 +77,9 @@ impl<S: ComputeStorage> Checking<'_, S> {
         let layout = margins.filter(|_| state.is_checked(slot)).map(|margins| {
             let place = state.pin(slot);
             let (start, word) = (place.offset, self.inspector.word(request.kind).unwrap_or(1));
-            let [end, last] =
-                [0, margins.back].map(|back| start + (slot.len() + back).next_multiple_of(word));
+            // A storage that works in words gives even an empty allocation one.
+            let end = start + slot.len().max(word - 1).next_multiple_of(word);
+            let last = start + (slot.len() + margins.back).next_multiple_of(word);
             Layout { resource: place.resource, first: start - margins.front, start, end, last }
         });
         drop(state);
