@@ -1,11 +1,5 @@
 """The C library: on host memory, on a mock of the driver, and on a GPU."""
 
-import subprocess
-import textwrap
-from pathlib import Path
-
-import pytest
-
 
 def test_statistics_open_no_context(on_mock):
     on_mock("""

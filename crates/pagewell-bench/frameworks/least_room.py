@@ -55,7 +55,10 @@ def main() -> None:
             ours = run(args.pagewell, program, 1, os.environ | {"PAGEWELL_RECORD": str(trace)})
             live = live_peak(trace) / 2**20
         rooms = []
-        for command, right in [(args.baseline, run(args.baseline, program, 1)), (args.pagewell, ours)]:
+        for command, right in [
+            (args.baseline, run(args.baseline, program, 1)),
+            (args.pagewell, ours),
+        ]:
             enough = right.peak_bytes / 2**20 * PRECISION
             rooms.append(least_room(command, program, right, live / PRECISION, enough))
         print(
