@@ -17,6 +17,7 @@ pages! {
     readme: "README.md",
     architecture: "docs/architecture.md",
     benchmarks: "docs/benchmarks.md",
+    checking: "docs/checking.md",
     cli: "docs/cli.md",
     configuration: "docs/configuration.md",
     extending: "docs/extending.md",

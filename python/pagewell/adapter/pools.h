@@ -79,15 +79,17 @@ class Pools {
   }
 
   void release(MempoolId_t id) {
-    std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     auto pool = pools_.find(id);
     if (pool == pools_.end() || --pool->second.uses > 0) return;
     for (uint64_t group : pool->second.groups) warn(pagewell_release_capture_group(manager_, group));
     // A capture that failed leaves its bracket open, and that bracket's group has just been
     // released.
     for (Bracket &bracket : brackets_) bracket.group = bracket.id == id ? 0 : bracket.group;
-    for (uint64_t group : pool->second.groups) workspaces.forget(group);
+    std::vector<uint64_t> groups = std::move(pool->second.groups);
     pools_.erase(pool);
+    lock.unlock();
+    for (uint64_t group : groups) workspaces.forget(group);
   }
 
   // Decides which allocator serves a request. If the request goes to a graph pool, this also puts

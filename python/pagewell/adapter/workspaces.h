@@ -12,6 +12,7 @@
 #include <mutex>
 #include <set>
 #include <shared_mutex>
+#include <vector>
 
 #include "library.h"
 
@@ -70,14 +71,18 @@ class Workspaces {
     free_unused();
   }
 
+  // It frees with no lock held, because in the check mode a free takes Python's lock.
   void free_unused() {
-    std::lock_guard lock(mutex_);
+    std::vector<void *> unused;
+    std::unique_lock lock(mutex_);
     auto is_gone = [&](uint64_t group) { return pagewell_internal_graphs_are_destroyed(manager_, group); };
     std::erase_if(freed_, [&](void *pointer) {
       if (!std::ranges::all_of(users_[pointer], is_gone)) return false;
-      warn(pagewell_free(manager_, pointer));
+      unused.push_back(pointer);
       return users_.erase(pointer) > 0;
     });
+    lock.unlock();
+    for (void *pointer : unused) warn(pagewell_free(manager_, pointer));
   }
 
  private:

@@ -130,7 +130,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
         match wait {
             Wait::Nothing => {}
             Wait::Donor(point) => _ = self.wait_for(point),
-            Wait::Room => _ = self.await_in_flight(),
+            Wait::Room => _ = self.drain(),
             Wait::InFlight if may_wait => self.drain()?,
             Wait::InFlight => {
                 self.progress();
@@ -157,7 +157,6 @@ impl<S: ComputeStorage> Locked<'_, S> {
         outcome
     }
 
-    /// Like `drain`, but the check mode keeps what it holds back.
     fn await_in_flight(&mut self) -> Result<(), StorageError> {
         if !self.awaits_device() {
             return Ok(());
@@ -222,7 +221,7 @@ impl<S: ComputeStorage> Shared<S> {
         match wait {
             Wait::Nothing => {}
             Wait::Donor(point) => _ = self.wait_for_async(point).await,
-            Wait::Room => _ = self.await_in_flight_async().await,
+            Wait::Room => _ = self.drain_async().await,
             Wait::InFlight => self.drain_async().await?,
             Wait::Trim => self.trim_async().await?,
         }

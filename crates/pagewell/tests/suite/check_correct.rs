@@ -9,7 +9,8 @@ use pagewell::{
 };
 
 use crate::support::{
-    KIB, MIB, Memory, PRESETS, Random, config, findings, order, pattern, read_all, sim, streams,
+    KIB, MIB, Memory, POOLING, PRESETS, Random, config, findings, order, pattern, read_all, sim,
+    streams,
 };
 
 fn settings() -> [Check; 4] {
@@ -178,11 +179,40 @@ fn memory_that_is_held_back_gives_way_and_the_largest_request_still_fits() {
 
 #[test]
 fn a_stream_that_never_finishes_holds_no_request_up_for_good() {
-    let (device, memory) = sim(config(Preset::Auto).check(Check::new().hold_back(16 * MIB)));
-    for _ in 0..64 {
-        device.launch(SimStream::DEFAULT, &memory.reserve(MIB).unwrap().bind());
+    for preset in [Preset::Auto, Preset::Sliced] {
+        let (device, memory) = sim(config(preset).check(Check::new().hold_back(256 * MIB)));
+        for _ in 0..8 {
+            device.launch(SimStream::DEFAULT, &memory.reserve(64 * MIB).unwrap().bind());
+        }
+        assert_eq!(device.stats().host_waits, 0, "{preset}");
     }
-    assert_eq!(device.stats().host_waits, 0);
+}
+
+#[test]
+fn a_capture_can_use_memory_that_was_freed_just_before_it() {
+    for preset in POOLING {
+        let (device, memory) = sim(config(preset).limit(96 * MIB).check(true));
+        device.launch(SimStream::DEFAULT, &memory.reserve(60 * MIB).unwrap().bind());
+        device.step();
+        let _capture = memory.begin_capture(&[StreamId::DEFAULT]).unwrap();
+        assert!(memory.reserve(60 * MIB).is_ok(), "{preset}");
+    }
+}
+
+#[test]
+fn memory_under_a_lock_may_be_used_after_its_drop() {
+    for preset in PRESETS {
+        let (device, memory) = sim(config(preset).check(true));
+        let (handle, mut lock) = (memory.reserve(4).unwrap(), memory.lock());
+        let ((page, start), mut bytes) = (handle.export(), [0; 4]);
+        memory.write(&handle, 0, &[1; 4]).unwrap();
+        lock.add(&handle).unwrap();
+        drop(handle);
+        memory.check().unwrap();
+        // SAFETY: the lock keeps the page.
+        unsafe { device.read(&SimStream::DEFAULT, &page, start, &mut bytes) }.unwrap();
+        assert_eq!(bytes, [1; 4], "{preset}");
+    }
 }
 
 #[test]

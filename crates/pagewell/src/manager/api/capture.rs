@@ -98,6 +98,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         pool: Option<Scope>,
         streams: &[StreamId],
     ) -> Result<Capture<S>, Error> {
+        #[cfg(feature = "std")]
+        self.shared().checking().iter().for_each(|checking| checking.prepare_capture());
         let copying = self.shared().copying.lock();
         let mut central = self.shared().lock();
         central.sleep.check_awake()?;

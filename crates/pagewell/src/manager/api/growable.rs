@@ -189,6 +189,7 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
             let has_evicted = could_fit && central.make_room(GROWABLE, &at).is_some();
             let at = central.situation(GROWABLE, lacks, growth);
             if has_evicted
+                && central.unexamined.is_none()
                 && central.plans[0].waits_to_save_memory
                 && !central.footprint.is_within_target(&at)
             {

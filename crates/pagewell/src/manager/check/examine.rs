@@ -27,7 +27,7 @@ pub(super) enum Depth {
 type Watched<R> = (u64, ByteRange<R>);
 
 /// A finding whose sites are not yet text.
-struct Seen(Finding, Arc<Site>, Option<Arc<Site>>);
+pub(super) struct Seen(Finding, Arc<Site>, Option<Arc<Site>>);
 
 impl<S: ComputeStorage> Entry<S> {
     /// The finding for a change at the offset `at` in the resource.
@@ -129,7 +129,26 @@ impl<S: ComputeStorage> Checking<'_, S> {
         Some(work())
     }
 
+    /// Frees the blocks whose work is done, because a capture could use none that is freed after it has
+    /// begun. A backend may hold a lock of its own here, so the findings are left for a later call.
+    pub(in crate::manager) fn prepare_capture(&self) {
+        self.shared.lock().service_within_caps();
+        let _ = self.examine_silently(Depth::Release);
+    }
+
     pub(super) fn examine(&self, depth: Depth) -> Result<(), StorageError> {
+        let outcome = self.examine_silently(depth);
+        let finding = |Seen(finding, made, freed)| Finding {
+            made_at: made.text(),
+            freed_at: freed.map(|site: Arc<Site>| site.text()),
+            ..finding
+        };
+        let seen = core::mem::take(&mut self.checker.watch.lock().unreported);
+        self.report(seen.into_iter().map(finding).collect());
+        outcome
+    }
+
+    fn examine_silently(&self, depth: Depth) -> Result<(), StorageError> {
         let (mut seen, mut holds) = (Vec::new(), Vec::new());
         let outcome = self.in_turn(depth != Depth::Finished, || {
             let (finished, is_asleep, is_closed) = self.take_finished(depth);
@@ -150,13 +169,8 @@ impl<S: ComputeStorage> Checking<'_, S> {
             let keeps = depth != Depth::Release && !is_closed;
             restored.and(self.advance(finished, ids, keeps, &mut seen))
         });
+        self.checker.watch.lock().unreported.append(&mut seen);
         drop(holds);
-        let finding = |Seen(finding, made, freed)| Finding {
-            made_at: made.text(),
-            freed_at: freed.map(|site: Arc<Site>| site.text()),
-            ..finding
-        };
-        self.report(seen.into_iter().map(finding).collect());
         outcome.unwrap_or(Ok(()))
     }
 

@@ -33,12 +33,13 @@ use alloc::collections::VecDeque;
 use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
-use core::sync::atomic::{AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::io::Write;
 
 use hashbrown::HashMap;
 
 use self::delays::Delays;
+use self::examine::Seen;
 pub(super) use self::exit::report_at_exit;
 pub(super) use self::sites::Site;
 use super::backlog::Finished;
@@ -106,6 +107,8 @@ struct Watch<S: ComputeStorage> {
     /// A sleep may have discarded the margins.
     has_lost_margins: bool,
     has_listed_leaks: bool,
+    /// Faults that were seen where no callback could run.
+    unreported: Vec<Seen>,
     delays: Delays,
     listener: Option<Listener>,
 }
@@ -121,6 +124,8 @@ pub(super) struct Checker<S: ComputeStorage> {
     poisoning: AtomicUsize,
     /// A request waits while more freed bytes than this are unexamined.
     most_unexamined: AtomicU64,
+    /// A request has lost patience with that wait, and has said so.
+    has_warned: AtomicBool,
     faults: AtomicU64,
 }
 
@@ -152,6 +157,7 @@ impl<S: ComputeStorage> Checker<S> {
             newly_held: Vec::new(),
             has_lost_margins: false,
             has_listed_leaks: false,
+            unreported: Vec::new(),
             delays: Delays::new(plan.delay_seed.unwrap_or(0)),
             listener: None,
         };
@@ -161,6 +167,7 @@ impl<S: ComputeStorage> Checker<S> {
             turn: LongLock::new(()),
             poisoning: AtomicUsize::new(0),
             most_unexamined: AtomicU64::new(plan.hold_back),
+            has_warned: AtomicBool::new(false),
             faults: AtomicU64::new(0),
         }))
     }

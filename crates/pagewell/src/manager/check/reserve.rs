@@ -2,12 +2,14 @@
 
 use alloc::string::String;
 use core::time::Duration;
+use std::io::Write;
 use std::time::Instant;
 
 use super::examine::Depth;
 use super::{Checking, Entry, Layout, Site};
 use crate::error::Error;
 use crate::request::{self, Margins, Request};
+use crate::size::ByteSize;
 use crate::storage::ComputeStorage;
 use crate::stream::{Freed, ManagerHooks, Slot};
 use crate::sync::{Arc, Ordering};
@@ -59,6 +61,13 @@ impl<S: ComputeStorage> Checking<'_, S> {
         let is_patient = since.get_or_insert_with(Instant::now).elapsed() < PATIENCE;
         if !is_patient {
             most.store(bytes.saturating_mul(2), Ordering::Relaxed);
+            if !self.checker.has_warned.swap(true, Ordering::Relaxed) {
+                let _ = writeln!(
+                    std::io::stderr(),
+                    "pagewell: warning: the check mode cannot see that the work on {} of freed memory has ended. Until it does, it neither poisons nor reuses that memory",
+                    ByteSize(bytes)
+                );
+            }
         }
         is_patient
     }

@@ -162,7 +162,9 @@ impl Miss<'_> {
         }
         if let Some(cost) = central.make_room(pool, &at) {
             let at = self.situation(central, growth);
+            // In the check mode every free is in flight for a while, so this wait would be a new one.
             let waits = self.may_wait
+                && central.unexamined.is_none()
                 && self.urgency > Urgency::Calm
                 && !central.footprint.is_within_target(&at)
                 && central.footprint.is_worth_waiting(&at, self.waits)

@@ -245,6 +245,10 @@ impl Holds {
             // `add_scope` can fail only for an encoder, never for a graph.
             let _ = users.add_scope(graph);
         }
+        // Whoever has locked the page may go on using the block.
+        if record.flags & CHECKED != 0 && stock.page_of(&record).is_locked() {
+            record.flags &= !CHECKED;
+        }
         if record.flags & CHECKED != 0 && users.scopes.iter().any(|used| used.scope.is_open()) {
             self.withhold(&mut record);
         }
