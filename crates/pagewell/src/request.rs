@@ -63,7 +63,6 @@ pub(crate) enum Checking {
     Allowed,
     Refused,
     /// The size includes the margins. See [`Margins`].
-    #[cfg_attr(not(feature = "std"), expect(dead_code))]
     WithMargins,
 }
 
