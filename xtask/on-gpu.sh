@@ -32,6 +32,7 @@ for part in "$@"; do
     tests)
       run "$here/test_cuda" --nocapture --test-threads 1
       run "$here/test_check"
+      run "$here/test_card" --nocapture --test-threads 1
       run "$here/test_thread_exit"
       run "$here/hooked"
       run "$here/test_pagewell" sees_one_changed_byte

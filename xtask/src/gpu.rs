@@ -8,13 +8,14 @@ use anyhow::{Context, Result};
 use crate::python;
 use crate::shell::{Run, cargo, command, programs, root, target};
 
-const PROGRAMS: [&str; 13] = [
+const PROGRAMS: [&str; 14] = [
     "overlap",
     "pagewell",
     "pagewell-bench",
     "serve_cuda",
     "sleep_speed",
     "staging_speed",
+    "test_card",
     "test_check",
     "test_cuda",
     "test_pagewell",

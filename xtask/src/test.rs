@@ -69,7 +69,7 @@ fn rust() -> Result<()> {
     let test = "test --locked --workspace --exclude pagewell-wgpu-29";
     cargo(test).run()?;
     if cfg!(target_os = "linux") {
-        mock::run_on(&mut cargo(&format!("{test} --test check")))?;
+        mock::run_on(&mut cargo(&format!("{test} --test check --test card")))?;
     }
     Ok(())
 }

@@ -1,17 +1,20 @@
 /* A CUDA driver for one device, which runs no kernel but the check mode's. Its memory is the host's, and it maps pages
- * only if MOCK_CAN_MAP is in the environment.
+ * only if MOCK_CAN_MAP is in the environment. Processes whose MOCK_CARD names the same file share a card that can fill up.
  *
  * Work waits in its stream's queue until something synchronises, and the oldest stream then runs
  * first, unless a host function delays it. So memory that is reused too early ends with the wrong bytes. */
 
+#include <fcntl.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-enum { OK, INVALID_VALUE, INVALID_CONTEXT = 201, NOT_READY = 600, IMPLICIT = 906 };
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT = 201, NOT_READY = 600, IMPLICIT = 906 };
 enum { WARP_SIZE = 10, MAJOR = 75, MAPPING_SUPPORTED = 102, MEMORY_POOLS_SUPPORTED = 115 };
 enum { MOST = 8192, GRANULARITY = 2 << 20 };
 
@@ -70,6 +73,20 @@ int cuCtxSynchronize(void) {
     return OK;
 }
 
+/* The bytes in use on a shared card, and the file that has that number. */
+static _Atomic int64_t *used;
+static struct stat card;
+static const int64_t capacity = (int64_t)1 << 32;
+
+__attribute__((constructor)) static void open_card(void) {
+    int file = getenv("MOCK_CARD") ? open(getenv("MOCK_CARD"), O_RDWR | O_CLOEXEC) : -1;
+    if (file >= 0 && !ftruncate(file, sizeof *used) && !fstat(file, &card))
+        used = mmap(0, sizeof *used, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+}
+
+static int take(int64_t size) { return used && (*used += size) > capacity ? *used -= size, OUT_OF_MEMORY : OK; }
+int cuDeviceGetUuid_v2(uint64_t *out) { return out[0] = card.st_dev, out[1] = card.st_ino, used ? OK : INVALID_VALUE; }
+
 #define SUCCEEDS(name) int name(void) { return OK; }
 SUCCEEDS(cuInit) SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuCtxDestroy_v2)
 SUCCEEDS(cuThreadExchangeStreamCaptureMode) SUCCEEDS(cuEventDestroy_v2) SUCCEEDS(cuGraphDestroy)
@@ -91,8 +108,8 @@ int cuDeviceGetName(char *out) { return strcpy(out, "mock"), OK; }
 int cuDeviceGetPCIBusId(void) { return INVALID_VALUE; }
 int cuDeviceGetLuid(void) { return INVALID_VALUE; }
 int cuDriverGetVersion(int *out) { return *out = 13000, OK; }
-int cuDeviceTotalMem_v2(size_t *out) { return *out = (size_t)1 << 32, OK; }
-int cuMemGetInfo_v2(size_t *left, size_t *total) { return *left = *total = (size_t)1 << 32, OK; }
+int cuDeviceTotalMem_v2(size_t *out) { return *out = capacity, OK; }
+int cuMemGetInfo_v2(size_t *left, size_t *total) { return *total = capacity, *left = capacity - (used ? *used : 0), OK; }
 int cuDevicePrimaryCtxRetain(void **out) { return mock_opened++, *out = &lock, OK; }
 int cuCtxGetCurrent(void **out) { return *out = context, OK; }
 int cuCtxSetCurrent(void *new) { return context = new, OK; }
@@ -104,8 +121,11 @@ int cuDeviceGetAttribute(int *out, int which) {
     return *out = which == WARP_SIZE ? 32 : which == MAJOR ? 9 : which == MEMORY_POOLS_SUPPORTED, OK;
 }
 
-int cuMemAlloc_v2(void **out, size_t size) { return *out = aligned_alloc(512, size), mock_failure; }
-int cuMemFree_v2(void *memory) { return free(memory), OK; }
+int cuMemAlloc_v2(void **out, size_t size) {
+    *out = aligned_alloc(512, size);
+    return take(malloc_usable_size(*out)) ? free(*out), OUT_OF_MEMORY : mock_failure;
+}
+int cuMemFree_v2(void *memory) { return take(-malloc_usable_size(memory)), free(memory), OK; }
 
 int cuMemHostAlloc(void **out, size_t size) { return *out = aligned_alloc(512, size), OK; }
 int cuMemAllocHost_v2(void **out, size_t size) { return cuMemHostAlloc(out, size); }
@@ -116,11 +136,12 @@ enum { NOTHING = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE };
 int cuMemGetAllocationGranularity(size_t *out) { return *out = GRANULARITY, OK; }
 int cuMemAddressReserve(void **out, size_t size) { return *out = mmap(0, size, 0, NOTHING, -1, 0), OK; }
 int cuMemAddressFree(void *at, size_t size) { return munmap(at, size); }
-int cuMemRelease(uint64_t frame) { return close(frame); }
+int cuMemRelease(uint64_t frame) { return take(-lseek(frame, 0, SEEK_END)), close(frame); }
 int cuMemUnmap(void *at, size_t size) { return mmap(at, size, 0, NOTHING | MAP_FIXED, -1, 0) != at; }
 
 int cuMemCreate(uint64_t *out, size_t size) {
-    return mock_failure ? mock_failure : ftruncate(*out = memfd_create("frame", 0), size);
+    if (mock_failure) return mock_failure;
+    return take(size) ? OUT_OF_MEMORY : ftruncate(*out = memfd_create("frame", 0), size);
 }
 
 int cuMemMap(void *at, size_t size, size_t offset, uint64_t frame) {
@@ -196,6 +217,14 @@ int cuEventRecord(Event *e, Stream *s) {
         if (streams[at].done < submitted(&streams[at]))
             queue(s, (Work){.after = {&streams[at], submitted(&streams[at])}});
     return *e = (Event){s, s->count}, OK;
+}
+
+/* On the real driver, this invalidates every capture. */
+int cuCtxRecordEvent(void *unused, Event *e) {
+    LOCKED;
+    for (Stream *s = streams; s < streams + stream_count; s++)
+        if (s->capturing) abort();
+    return (void)unused, cuEventRecord(e, NULL);
 }
 
 int cuStreamIsCapturing(Stream *s, int *out) {

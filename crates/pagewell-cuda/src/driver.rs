@@ -44,6 +44,15 @@ pub(crate) fn device(ordinal: usize) -> Result<sys::CUdevice, StorageError> {
     check("cuDeviceGet", unsafe { sys::cuDeviceGet(&mut device, ordinal as i32) }).map(|()| device)
 }
 
+/// The UUID of a device or, on a card that is split by MIG, of its part.
+pub(crate) fn device_uuid(device: sys::CUdevice) -> Option<u128> {
+    type GetUuid = unsafe extern "C" fn(*mut [u8; 16], sys::CUdevice) -> CUresult;
+    let mut uuid = [0; 16];
+    // SAFETY: that is its signature, and the pointer is to a local.
+    let result = unsafe { symbol::<GetUuid>(c"cuDeviceGetUuid_v2")?(&mut uuid, device) };
+    (result == CUresult::CUDA_SUCCESS).then(|| u128::from_be_bytes(uuid))
+}
+
 /// The primary context of a device. Unlike `CudaContext::new`, it gives an error and not a panic on
 /// a machine with no driver.
 pub fn context(ordinal: usize) -> Result<Arc<CudaContext>, pagewell::Error> {

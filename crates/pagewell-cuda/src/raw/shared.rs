@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use cudarc::driver::CudaContext;
 use pagewell::{Error, MemoryConfiguration};
@@ -11,6 +12,9 @@ use super::pool::RawPool;
 use crate::pool::CudaPool;
 use crate::storage::CudaStorage;
 use crate::sync::lock;
+
+/// The default of `cleanup.idle`.
+const IDLE: Duration = Duration::from_secs(10);
 
 /// The maps are by the ordinal of the device.
 struct Shared {
@@ -39,7 +43,7 @@ fn pool_of(
         return Ok(pool);
     }
     let config = shared.configs.get(&ordinal).or(shared.common_config.as_ref()).cloned();
-    let config = config.map_or_else(MemoryConfiguration::from_env, Ok)?;
+    let config = config.map_or_else(MemoryConfiguration::from_env, Ok)?.default_cleanup_idle(IDLE);
     let pool = Box::leak(Box::new(RawPool::new(CudaPool::on_storage(storage()?, config)?)));
     shared.pools.insert(ordinal, pool);
     OWNER.get_or_init(|| {

@@ -25,9 +25,9 @@ use self::inspector::Tools;
 use self::page::Owned;
 pub use self::page::{CudaPage, CudaResource};
 use self::pinned::Pinned;
-use crate::captures::KnownCapture;
+use crate::captures::{self, KnownCapture};
 use crate::context::Context;
-use crate::driver::{Entered, call, lift};
+use crate::driver::{Entered, call, device_uuid, lift};
 use crate::fence::{CudaFence, Events};
 use crate::stream::{LEGACY, Stream};
 
@@ -46,6 +46,7 @@ const MAX_PINNED: u64 = 1 << 40;
 pub struct CudaStorage {
     events: Arc<Events>,
     limits: Limits,
+    id: Option<u128>,
     frames: Arc<Frames>,
     tools: Arc<OnceLock<Tools>>,
 }
@@ -75,7 +76,8 @@ impl CudaStorage {
             .with_blocking_release()
             .with_device_fence();
         limits.granularity = frames.granularity();
-        Ok(Self { events: Events::new(context), limits, frames, tools: Arc::default() })
+        let id = device_uuid(context.device);
+        Ok(Self { events: Events::new(context), limits, id, frames, tools: Arc::default() })
     }
 
     /// Uses a context by its raw handle, as a runtime on another cudarc version has it. The context
@@ -273,6 +275,21 @@ impl ComputeStorage for CudaStorage {
 
     fn thread_safe() -> Option<ThreadSafe<Self>> {
         Some(ThreadSafe::new())
+    }
+
+    /// A capture may begin at any moment, and recording a fence would then invalidate it. So that is
+    /// allowed only if every capture is announced, and an announcement waits for the step to end.
+    fn in_background(&self, step: &mut dyn FnMut(bool)) {
+        if self.events.context.is_open()
+            && let Ok(_entered) = self.enter()
+            && let Ok(_no_capture) = self.events.captures.exclude()
+        {
+            step(captures::allow_context_events());
+        }
+    }
+
+    fn device_id(&self, kind: MemoryKind) -> Option<u128> {
+        self.id.filter(|_| kind == MemoryKind::DEFAULT)
     }
 
     fn await_fence(

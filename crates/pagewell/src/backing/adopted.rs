@@ -59,6 +59,11 @@ impl<S: ComputeStorage> Backing<S> for Adopted<S> {
         device.depart(ADOPTED, page.ticket, 0, alloc::vec![Point { lane, tick: page.freed_at() }]);
     }
 
+    /// The owner's `Drop` may do anything.
+    fn release_may_block(&self, _: u32) -> bool {
+        true
+    }
+
     fn release(&mut self, device: &mut Device<S>, ticket: u32) -> Result<(), StorageError> {
         #[cfg(all(feature = "share", unix))]
         if let Owner::Process(imported) = &mut self.0[ticket] {

@@ -118,6 +118,11 @@ pub(crate) trait Backing<S: ComputeStorage> {
         false
     }
 
+    /// Whether releasing a departure may wait for the device's work.
+    fn release_may_block(&self, _ticket: u32) -> bool {
+        false
+    }
+
     /// Completes a departure whose points have passed. After a failure it can be called again.
     fn release(&mut self, device: &mut Device<S>, ticket: u32) -> Result<(), StorageError>;
 

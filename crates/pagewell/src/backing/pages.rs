@@ -463,6 +463,10 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         true
     }
 
+    fn release_may_block(&self, ticket: u32) -> bool {
+        self.spec.limits.release_blocks && matches!(self.origins[ticket], Origin::Storage(_))
+    }
+
     fn can_release_early(&self, ticket: u32) -> bool {
         self.spec.limits.defers_release && matches!(self.origins[ticket], Origin::Storage(_))
     }

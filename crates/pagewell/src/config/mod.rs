@@ -67,6 +67,7 @@ pub struct MemoryConfiguration {
     lines: Vec<(String, u64)>,
     registry: Registry,
     pub(crate) clock: Option<Clock>,
+    default_idle: Option<Duration>,
 }
 
 fn size_value(bytes: u64) -> Value {
@@ -133,7 +134,27 @@ impl MemoryConfiguration {
 
     /// Sets the cleanup period of the pools that have none of their own.
     pub fn cleanup(self, period: Period) -> Self {
-        self.set("cleanup", period.to_value())
+        self.set_cleanup("every", period)
+    }
+
+    /// Starts a thread that gives the cache back once the program has made no reserve or free for
+    /// `period`, and when another process on the device asks for it. `None` turns that off.
+    ///
+    /// It needs `std`, and a storage that is [thread-safe](crate::ComputeStorage::thread_safe).
+    pub fn cleanup_idle(self, period: Option<Duration>) -> Self {
+        self.set_cleanup("idle", period.map_or(Period::Never, Period::Time))
+    }
+
+    /// Like [`cleanup_idle`](Self::cleanup_idle), for a runtime that takes its configuration from its
+    /// users. It applies only if they have not set `cleanup.idle`, nor set `cleanup.every` to `"never"`.
+    pub fn default_cleanup_idle(self, period: Duration) -> Self {
+        Self { default_idle: Some(period), ..self }
+    }
+
+    fn set_cleanup(mut self, key: &str, period: Period) -> Self {
+        period.write(&mut self.table, key);
+        self.lines.retain(|(known, _)| known.strip_prefix("cleanup.") != Some(key));
+        self
     }
 
     /// Records a trace to a new file at `path`. If `trace.csv` exists, `trace.1.csv` is used, and
@@ -188,8 +209,8 @@ impl MemoryConfiguration {
     }
 
     fn read(&self, limits: Limits, registry: Option<&Registry>) -> Result<Plan, ConfigError> {
-        Plan::read(&PoolOptions::new(String::new(), &self.table, limits), registry)
-            .map_err(|error| self.locate(error))
+        let top = PoolOptions::new(String::new(), &self.table, limits);
+        Plan::read(&top, registry, self.default_idle).map_err(|error| self.locate(error))
     }
 
     /// Adds the line of the error's key or, if that key is missing, of its table.

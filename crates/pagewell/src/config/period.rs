@@ -1,8 +1,6 @@
 //! How often cleanup runs.
 
 use alloc::format;
-use alloc::string::ToString;
-use alloc::vec;
 use core::time::Duration;
 
 use super::options::{same_word, whole};
@@ -36,38 +34,67 @@ const UNITS: [(&str, f64); 7] = [
 ];
 
 impl Period {
-    pub(super) fn to_value(self) -> Value {
-        let every = match self {
+    /// Sets a key of the `cleanup` table of `parent` to this period, and keeps its other keys.
+    pub(super) fn write(self, parent: &mut Table, key: &str) {
+        let value = match self {
             Self::Auto => "auto".into(),
             Self::Reserves(count) => Value::Whole(count),
             Self::Time(time) => Value::Text(format!("{}s", time.as_secs_f64())),
             Self::Never => "never".into(),
         };
-        Value::Table(Table(vec![("every".to_string(), every)]))
+        let mut table = match parent.take("cleanup") {
+            Some(Value::Table(table)) => table,
+            _ => Table::default(),
+        };
+        table.set(key, value);
+        parent.set("cleanup", Value::Table(table));
     }
 
-    /// Reads the `cleanup` table of `parent`.
-    pub(super) fn read(parent: &PoolOptions<'_>) -> Result<Option<Self>, ConfigError> {
-        let Some(table) = parent.get("cleanup") else { return Ok(None) };
+    /// Reads the `cleanup` table of `parent` with `read`.
+    pub(super) fn read_table<T: Default>(
+        parent: &PoolOptions<'_>,
+        read: impl FnOnce(&PoolOptions<'_>) -> Result<T, ConfigError>,
+    ) -> Result<T, ConfigError> {
+        let Some(table) = parent.get("cleanup") else { return Ok(T::default()) };
         let table = parent.nested("cleanup", table)?;
+        let keys = read(&table)?;
+        table.finish().map(|()| keys)
+    }
+
+    pub(super) fn read_every(table: &PoolOptions<'_>) -> Result<Option<Self>, ConfigError> {
         let expected =
             "a number of reserves above zero, a time such as \"30s\", \"auto\" or \"never\"";
-        let period = table.typed("every", expected, |value| {
+        Self::read(table, ("every", expected), &["auto", "never"], |_| true)
+    }
+
+    pub(super) fn read_idle(table: &PoolOptions<'_>) -> Result<Option<Self>, ConfigError> {
+        let expected = "a time above zero, such as \"10s\", or \"never\"";
+        let admit = |period| matches!(period, Self::Time(_) | Self::Never);
+        Self::read(table, ("idle", expected), &["never"], admit)
+    }
+
+    fn read(
+        table: &PoolOptions<'_>,
+        (key, expected): (&str, &str),
+        words: &[&'static str],
+        admit: impl Fn(Self) -> bool,
+    ) -> Result<Option<Self>, ConfigError> {
+        let period = table.typed(key, expected, |value| {
             let period = if let Value::Text(text) = value {
                 Self::parse(text.trim())
             } else {
                 whole(value).map(Self::Reserves)
             };
-            period
-                .filter(|period| !matches!(period, Self::Reserves(0) | Self::Time(Duration::ZERO)))
+            period.filter(|&period| {
+                admit(period) && !matches!(period, Self::Reserves(0) | Self::Time(Duration::ZERO))
+            })
         });
-        let period = period.map_err(|error| match table.text("every") {
+        period.map_err(|error| match table.text(key) {
             Ok(Some(word)) if word.starts_with(char::is_alphabetic) => {
-                error.suggest(word, ["auto", "never"])
+                error.suggest(word, words.iter().copied())
             }
             _ => error,
-        })?;
-        table.finish().map(|()| period)
+        })
     }
 
     fn parse(text: &str) -> Option<Self> {

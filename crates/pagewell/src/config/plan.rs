@@ -3,6 +3,7 @@
 use alloc::format;
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
+use core::time::Duration;
 
 use super::options::whole;
 use super::preset::TIGHT_HEADROOM;
@@ -23,6 +24,8 @@ pub(crate) struct Plan {
     pub(crate) max_cached: Option<u64>,
     pub(crate) record: Option<String>,
     pub(crate) check: CheckKey,
+    /// The period of idle cleanup, if that is on.
+    pub(crate) idle: Option<Duration>,
     pub(crate) pools: Vec<PoolPlan>,
 }
 
@@ -35,6 +38,9 @@ pub(crate) struct PoolPlan {
     pub(crate) max_parked: Option<u64>,
     pub(crate) preallocate: u64,
     pub(crate) period: Period,
+    /// Its own table says `"never"`, which keeps idle cleanup away too.
+    #[cfg_attr(not(feature = "std"), expect(dead_code))]
+    pub(crate) is_never_swept: bool,
     pub(crate) headroom: Option<f64>,
     /// Infinite if there is none.
     pub(crate) ceiling: f64,
@@ -53,12 +59,20 @@ impl Plan {
     pub(super) fn read(
         top: &PoolOptions<'_>,
         registry: Option<&Registry>,
+        default_idle: Option<Duration>,
     ) -> Result<Self, ConfigError> {
         let limits = top.limits();
         let (limit, max_cached) = (amount(top, "limit")?, amount(top, "max_cached")?);
         let record = top.text("record")?.map(str::to_string);
         let check = CheckKey::read(top)?;
-        let period = Period::read(top)?.unwrap_or_default();
+        let (period, idle) = Period::read_table(top, |table| {
+            Ok((Period::read_every(table)?.unwrap_or_default(), Period::read_idle(table)?))
+        })?;
+        let idle = match idle {
+            Some(Period::Time(idle)) => Some(idle),
+            Some(_) => None,
+            None => default_idle.filter(|_| period != Period::Never),
+        };
         let ceiling = ceiling(top)?;
         let preset: Option<Preset> = top.text("preset")?.map(str::parse).transpose()?;
         let listed =
@@ -112,7 +126,7 @@ impl Plan {
         for pool in &mut pools {
             pool.kind = pool.kind.map(|kind| limits.kind_names.simplest(kind));
         }
-        Ok(Self { limit, max_cached, record, check, pools })
+        Ok(Self { limit, max_cached, record, check, idle, pools })
     }
 }
 
@@ -127,13 +141,15 @@ impl PoolPlan {
         let lifetimes =
             [Lifetime::Transient, Lifetime::Persistent].map(|lifetime| (lifetime.name(), lifetime));
         let headroom = options.factor("headroom")?;
+        let own_period = Period::read_table(options, Period::read_every)?;
         let plan = Self {
             up_to,
             kind,
             lifetime: options.word("lifetime", &lifetimes)?,
             max_parked: amount(options, "max_parked")?,
             preallocate: amount(options, "preallocate")?.unwrap_or(0),
-            period: Period::read(options)?.unwrap_or(period),
+            period: own_period.unwrap_or(period),
+            is_never_swept: own_period == Some(Period::Never),
             headroom,
             ceiling: ceiling.max(headroom.unwrap_or(1.0)),
             is_auto: false,

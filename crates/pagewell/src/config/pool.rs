@@ -76,8 +76,9 @@ impl PoolConfiguration {
     }
 
     /// Gives this pool its own cleanup period.
-    pub fn cleanup(self, period: Period) -> Self {
-        self.set("cleanup", period.to_value())
+    pub fn cleanup(mut self, period: Period) -> Self {
+        period.write(&mut self.0, "every");
+        self
     }
 
     /// Makes this pool release free pages before it grows the footprint past `factor` times the

@@ -65,6 +65,8 @@ pub(crate) struct Fences<S: ComputeStorage> {
     probe: Option<Probe<S>>,
     /// Graph captures in progress. During one, no fence is touched.
     captures: u32,
+    /// While this is false, `passed` only polls the fences that exist.
+    pub(crate) may_record: bool,
     device_waits: u64,
     host_waits: u64,
 }
@@ -72,7 +74,16 @@ pub(crate) struct Fences<S: ComputeStorage> {
 impl<S: ComputeStorage> Fences<S> {
     pub(crate) fn new(storage: Arc<S>) -> Self {
         let (timelines, waits) = (Vec::new(), Vec::new());
-        Self { storage, timelines, waits, probe: None, captures: 0, device_waits: 0, host_waits: 0 }
+        Self {
+            storage,
+            timelines,
+            waits,
+            probe: None,
+            captures: 0,
+            may_record: true,
+            device_waits: 0,
+            host_waits: 0,
+        }
     }
 
     /// Starts the timeline of a new stream. Its lane must be the next new one, or one for which
@@ -165,7 +176,9 @@ impl<S: ComputeStorage> Fences<S> {
     pub(crate) fn passed(&mut self, point: Point) -> bool {
         let timeline = timeline_of(&mut self.timelines, point);
         if !timeline.is_done(point.tick) && self.captures == 0 {
-            let _ = timeline.fence_for(&self.storage, point.tick);
+            if self.may_record {
+                let _ = timeline.fence_for(&self.storage, point.tick);
+            }
             timeline.poll(&self.storage, point.tick);
         }
         timeline.is_done(point.tick)

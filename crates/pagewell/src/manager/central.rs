@@ -20,7 +20,7 @@ use crate::config::{Period, Plan, PoolPlan};
 use crate::counters::Activity;
 use crate::error::Error;
 use crate::fences::{Fences, Point};
-use crate::policy::{Footprint, Situation};
+use crate::policy::{Footprint, Situation, Traffic};
 use crate::report::View;
 use crate::request::{Placement, Request, StreamId};
 use crate::storage::{ComputeStorage, Limits, MemoryKind, StorageError};
@@ -49,6 +49,8 @@ pub(super) struct Central<S: ComputeStorage> {
     /// While this is set, further releases are put off once `Device::removals` reaches it. See
     /// `ration_releases`.
     pub(super) ration: Option<u64>,
+    /// While this is false, a release that would wait for the device's work is put off.
+    pub(super) may_block: bool,
     /// The manager is gone, so nothing is cached any more.
     pub(super) closed: bool,
     /// Why a pool of `auto` has stopped mapping, if one has.
@@ -83,6 +85,7 @@ impl<S: ComputeStorage> Central<S> {
             roster: Roster::default(),
             outgoing: Vec::new(),
             ration: None,
+            may_block: true,
             closed: false,
             mapping_refusal: None,
         };
@@ -216,6 +219,11 @@ impl<S: ComputeStorage> Central<S> {
         self.census.tally(pool)
     }
 
+    pub(super) fn traffic(&mut self) -> Traffic {
+        let tally = self.tally(None);
+        (tally.reserves, tally.live.count)
+    }
+
     /// A pool's backing, with what its calls need.
     pub(super) fn backing(
         &mut self,
@@ -308,7 +316,8 @@ impl<S: ComputeStorage> Central<S> {
     }
 
     /// Frees the block or releases the departure of an item whose points have passed. A checked
-    /// block goes to the check mode instead. A release is queued again during a capture, while a sleep copies frames, or once the ration is spent.
+    /// block goes to the check mode instead. A release is queued again during a capture, while a
+    /// sleep copies frames, once the ration is spent, or if it may block and must not.
     pub(super) fn finish(&mut self, item: Deferred) {
         match item {
             Deferred::Block { lane, key, .. } => {
@@ -323,6 +332,7 @@ impl<S: ComputeStorage> Central<S> {
             Deferred::Release { pool, ticket, .. } => {
                 if self.fences.in_capture()
                     || self.has_spent_ration()
+                    || !self.may_block && self.pools.backing(pool).release_may_block(ticket)
                     || self.sleep.moves_frames(&mut self.fences)
                 {
                     return self.backlog.add(item, Vec::new());

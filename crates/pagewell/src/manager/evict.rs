@@ -77,6 +77,12 @@ impl<S: ComputeStorage> Central<S> {
     /// if there was any. During a capture it takes back only memory that no work touches, because
     /// the graph might get it.
     pub(super) fn take_back(&mut self, pool: usize) -> bool {
+        self.take_back_since(pool, 0) > 0
+    }
+
+    /// Like `take_back`, for the departures from the sequence number `first` on. Returns how many
+    /// came back.
+    pub(super) fn take_back_since(&mut self, pool: usize, first: u64) -> u64 {
         let is_safe = |points: &[Point]| {
             !self.fences.in_capture() || points.iter().all(|&point| self.fences.is_done(point))
         };
@@ -84,9 +90,12 @@ impl<S: ComputeStorage> Central<S> {
         let mut items: Vec<_> =
             queued.filter(|(_, points)| is_safe(points)).map(|(item, _)| item).collect();
         let (backing, device, _) = self.backing(pool);
-        items.retain(|item| matches!(*item, Deferred::Release { ticket, .. } if backing.take_back(device, ticket)));
+        items.retain(|item| {
+            matches!(*item, Deferred::Release { ticket, sequence, .. }
+                if sequence >= first && backing.take_back(device, ticket))
+        });
         items.iter().for_each(|&item| self.backlog.remove(item));
-        !items.is_empty()
+        items.len() as u64
     }
 
     /// Evicts the oldest idle pages so that `pool` can grow within the target, if the policy finds
@@ -149,6 +158,11 @@ impl<S: ComputeStorage> Central<S> {
             let (backing, _, fences) = self.backing(pool);
             backing.mark().into_iter().for_each(|point| _ = fences.passed(point));
         }
+        self.note_sweep(swept);
+    }
+
+    /// Counts a cleanup pass that has evicted `swept` pages, and tells the policy.
+    pub(super) fn note_sweep(&mut self, swept: u64) {
         event!(self.device, "cleanup: swept {swept} pages");
         self.device.activity.cleanup_passes += 1;
         self.device.activity.pages_swept += swept;

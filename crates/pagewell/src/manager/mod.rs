@@ -3,6 +3,7 @@
 //! ```text
 //! api          what callers hold: the manager, handles, locks, captures, growable buffers
 //! check        the check mode
+//! background   the thread that gives the cache back while the program makes no call
 //! miss         a miss, as a list of steps
 //! reclaim      what happens when memory is refused
 //! wait         waiting for the device, by blocking or as a future
@@ -17,11 +18,12 @@
 //! router       picks a request's pool
 //! pressure     which managers' pressure callbacks are running
 //! survivor     keeps a dropped manager's state alive in a scope that outlives it
+//! neighbours   asks other processes for their caches, and hears them ask
 //! clock        the time, read with no lock held
 //! ```
 //!
 //! Each file imports only those listed below it. The exception is `shared`, which also calls the
-//! trim in `wait` when the manager is dropped, and passes events on to `check`.
+//! trim in `wait` when the manager is dropped, and passes events on to `check` and `background`.
 //!
 //! A hit and a plain free take one lane's lock and, in a virtual pool, the lock of its range. The
 //! lock order is the central lock, then a lane's, then a range's. No thread holds the locks of two
@@ -29,6 +31,8 @@
 
 mod allowances;
 mod api;
+#[cfg(feature = "std")]
+mod background;
 mod backlog;
 mod central;
 #[cfg(feature = "std")]
@@ -36,6 +40,7 @@ pub(crate) mod check;
 mod clock;
 mod evict;
 mod miss;
+mod neighbours;
 mod pressure;
 mod reclaim;
 mod roster;

@@ -3,13 +3,16 @@
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 
+use super::neighbours::Question;
 use super::pressure::InCallback;
 use super::shared::Locked;
 use super::wait::Wait;
 use crate::backing::{ADOPTED, Refusal};
 use crate::error::{Error, OutOfMemory};
+use crate::policy::Traffic;
 use crate::request::Request;
-use crate::storage::ComputeStorage;
+use crate::storage::{ComputeStorage, Limits};
+use crate::sync::Arc;
 
 /// The most times that a request is retried, either because other threads took the memory that it
 /// had reclaimed, or because the pressure callbacks freed something.
@@ -27,9 +30,6 @@ enum Stage {
     Trimmed(Option<Traffic>),
 }
 
-/// The counts of reserves and of live allocations. Every reserve and every free changes the pair.
-type Traffic = (u64, u64);
-
 /// How far a request has got with the remedies for being refused.
 #[derive(Debug, Default)]
 pub(super) struct Reclaim {
@@ -37,6 +37,8 @@ pub(super) struct Reclaim {
     repeats: u32,
     /// The pressure callbacks have been called, and freed nothing.
     runtime_is_spent: bool,
+    /// The question to the neighbours, once the request has found some to ask.
+    question: Option<Arc<Question>>,
 }
 
 impl Reclaim {
@@ -76,14 +78,9 @@ impl Reclaim {
             .ok()
             .filter(|_| adopted.next().is_none())?;
         drop(adopted);
-        // Count only this kind, since other kinds, such as pinned memory, may not be on the device.
-        let alike: Vec<usize> = central.pools.of_kind(request.kind).collect();
-        let live: u64 =
-            alike.into_iter().map(|pool| central.tally(Some(pool)).live.footprint()).sum();
-        let is_too_small =
-            limits.capacity.is_some_and(|all| live.saturating_add(request.size) > all);
-        (is_too_small || central.device.lacks(request.kind, &limits, lacking))
-            .then_some(Refusal::Storage)
+        (device_is_too_small(central, request, &limits)
+            || central.device.lacks(request.kind, &limits, lacking))
+        .then_some(Refusal::Storage)
     }
 
     /// Chooses the next remedy for a refused request, and returns what to wait for before retrying.
@@ -91,6 +88,7 @@ impl Reclaim {
     ///
     /// - Wait for the freed memory that is still in flight.
     /// - Release the whole cache.
+    /// - If the device has refused, and the request `may_wait`, ask the neighbours for their caches.
     /// - Call the pressure callbacks, repeatedly for as long as they free something.
     ///
     /// After those, the request fails. A request that could not fit beside the live allocations
@@ -100,6 +98,7 @@ impl Reclaim {
         central: &mut Locked<'_, S>,
         request: &Request<'_>,
         refusal: Refusal,
+        may_wait: bool,
     ) -> Result<Wait, Error> {
         if let Refusal::Fatal(error) = refusal {
             return Err(error);
@@ -118,7 +117,7 @@ impl Reclaim {
             Stage::Drained => return Ok(self.trim(central)),
             // A trim drops the lock, so other threads may have taken the room and cached it.
             Stage::Trimmed(then) => {
-                if then.is_some_and(|then| then != traffic(central))
+                if then.is_some_and(|then| then != central.traffic())
                     && has_loose_memory(central)
                     && self.repeat()
                 {
@@ -127,6 +126,12 @@ impl Reclaim {
             }
         }
         let by_storage = matches!(certain.unwrap_or(refusal), Refusal::Storage);
+        if by_storage
+            && may_wait
+            && let Some(question) = self.open_question(central, request)
+        {
+            return Ok(Wait::Neighbours(question));
+        }
         let report =
             |central: &mut Locked<'_, S>| out_of_memory(central, request, by_storage, is_hopeless);
         if !self.runtime_is_spent && self.repeat() && self.call_runtime(central, report) {
@@ -136,13 +141,26 @@ impl Reclaim {
         Err(Error::OutOfMemory(Box::new(report(central))))
     }
 
+    /// Asks the neighbours unless that has been done, and returns the question while it is open.
+    fn open_question<S: ComputeStorage>(
+        &mut self,
+        central: &mut Locked<'_, S>,
+        request: &Request<'_>,
+    ) -> Option<Arc<Question>> {
+        let limits = central.shared.storage.limits(request.kind).ok()?;
+        if self.question.is_none() && !device_is_too_small(central, request, &limits) {
+            self.question = central.shared.ask_neighbours(request.kind).map(Arc::new);
+        }
+        self.question.clone().filter(|question| question.is_open())
+    }
+
     fn repeat(&mut self) -> bool {
         self.repeats += 1;
         self.repeats <= MAX_REPEATS
     }
 
     fn trim<S: ComputeStorage>(&mut self, central: &mut Locked<'_, S>) -> Wait {
-        self.stage = Stage::Trimmed(Some(traffic(central)));
+        self.stage = Stage::Trimmed(Some(central.traffic()));
         // During a capture nothing could be released, so the cache is better kept.
         if central.fences.in_capture() { Wait::InFlight } else { Wait::Trim }
     }
@@ -177,16 +195,23 @@ impl Reclaim {
         loop {
             let wait = match attempt(central, reclaim.stage != Stage::NotRefused) {
                 Ok(value) => return Ok(value),
-                Err(refusal) => reclaim.next_remedy(central, request, refusal)?,
+                Err(refusal) => reclaim.next_remedy(central, request, refusal, true)?,
             };
             central.wait(wait, true)?;
         }
     }
 }
 
-fn traffic<S: ComputeStorage>(central: &mut Locked<'_, S>) -> Traffic {
-    let tally = central.tally(None);
-    (tally.reserves, tally.live.count)
+/// Whether the request would not fit beside the live allocations on a device that held nothing else.
+fn device_is_too_small<S: ComputeStorage>(
+    central: &mut Locked<'_, S>,
+    request: &Request<'_>,
+    limits: &Limits,
+) -> bool {
+    // Count only this kind, since other kinds, such as pinned memory, may not be on the device.
+    let alike: Vec<usize> = central.pools.of_kind(request.kind).collect();
+    let live: u64 = alike.into_iter().map(|pool| central.tally(Some(pool)).live.footprint()).sum();
+    limits.capacity.is_some_and(|all| live.saturating_add(request.size) > all)
 }
 
 /// Whether some memory is cached or in flight, and could be released.

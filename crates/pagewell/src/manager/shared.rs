@@ -4,10 +4,13 @@ use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::ops::{Deref, DerefMut};
 
+#[cfg(feature = "std")]
+use super::background::Background;
 use super::central::{Central, limits_of};
 #[cfg(feature = "std")]
 use super::check::{Checker, Checking};
 use super::clock::Readings;
+use super::neighbours::Question;
 use super::router::{Route, Router};
 use super::survivor::Survivor;
 use crate::config::{Clock, Plan};
@@ -38,6 +41,8 @@ pub(crate) struct Shared<S: ComputeStorage> {
     pub(super) recorder: LongLock<Option<Arc<crate::Recorder>>>,
     #[cfg(feature = "std")]
     pub(super) checker: Option<Checker<S>>,
+    #[cfg(feature = "std")]
+    pub(super) background: ShortLock<Option<Background>>,
 }
 
 impl<S: ComputeStorage> Shared<S> {
@@ -69,6 +74,8 @@ impl<S: ComputeStorage> Shared<S> {
             recorder: LongLock::new(None),
             #[cfg(feature = "std")]
             checker,
+            #[cfg(feature = "std")]
+            background: ShortLock::new(None),
         });
         shared.add_stream(shared.storage.default_stream())?;
         Ok(shared)
@@ -132,6 +139,15 @@ impl<S: ComputeStorage> Shared<S> {
         Checking::of(self)
     }
 
+    /// Asks the other managers on the device of `kind` for their caches. Returns `None` if there are none.
+    pub(super) fn ask_neighbours(&self, kind: MemoryKind) -> Option<Question> {
+        #[cfg(feature = "std")]
+        let own_seat = self.background.lock().as_ref().and_then(Background::seat);
+        #[cfg(not(feature = "std"))]
+        let own_seat = None;
+        Question::ask(self.storage.device_id(kind)?, own_seat)
+    }
+
     /// Has the check mode, if it is on, give back the freed memory whose work is done.
     pub(super) fn release_held_back(&self) {
         #[cfg(feature = "std")]
@@ -165,7 +181,11 @@ impl<S: ComputeStorage> Shared<S> {
         central.release_host_pages();
         drop(central);
         #[cfg(feature = "std")]
-        self.checking().iter().for_each(Checking::finish);
+        {
+            let background = self.background.lock().take();
+            drop(background);
+            self.checking().iter().for_each(Checking::finish);
+        }
         for lane in self.lanes.iter() {
             let scopes: Vec<_> = lane.lock_untracked().holds.scopes_in_use().cloned().collect();
             scopes.iter().for_each(|scope| self.clone().outlive(scope));

@@ -2,16 +2,20 @@
 
 use alloc::vec::Vec;
 use core::future::poll_fn;
+use core::task::Poll;
+use core::time::Duration;
 
 use super::backlog::Deferred;
 use super::central::Central;
+use super::neighbours::{PATIENCE, Question};
 use super::shared::{Locked, Shared};
 use crate::backing::ADOPTED;
 use crate::fences::{Milestone, Point};
 use crate::storage::{ComputeStorage, StorageError};
+use crate::sync::Arc;
 
 /// What a request must wait for before it is tried again.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(super) enum Wait {
     /// Wait for another stream to pass a point, in order to take its memory. If the wait fails, the
     /// request goes on without that memory.
@@ -23,6 +27,8 @@ pub(super) enum Wait {
     InFlight,
     /// The release of all that is cached.
     Trim,
+    /// The next answer from a neighbour, or the end of the wait for them.
+    Neighbours(Arc<Question>),
     /// Nothing: it is tried again at once.
     Nothing,
 }
@@ -131,6 +137,7 @@ impl<S: ComputeStorage> Locked<'_, S> {
             Wait::Nothing => {}
             Wait::Donor(point) => _ = self.wait_for(point),
             Wait::Room => _ = self.drain(),
+            Wait::Neighbours(question) => _ = self.unlocked(|_| question.await_answer(PATIENCE)),
             Wait::InFlight if may_wait => self.drain()?,
             Wait::InFlight => {
                 self.progress();
@@ -224,6 +231,16 @@ impl<S: ComputeStorage> Shared<S> {
             Wait::Room => _ = self.drain_async().await,
             Wait::InFlight => self.drain_async().await?,
             Wait::Trim => self.trim_async().await?,
+            Wait::Neighbours(question) => {
+                poll_fn(|context| {
+                    if question.await_answer(Duration::ZERO) {
+                        return Poll::Ready(());
+                    }
+                    context.waker().wake_by_ref();
+                    Poll::Pending
+                })
+                .await
+            }
         }
         Ok(())
     }

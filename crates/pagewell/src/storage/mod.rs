@@ -245,11 +245,30 @@ pub trait ComputeStorage: 'static {
     ///
     /// This matters for a [`Scope`](crate::Scope) that outlives the manager. With a thread-safe
     /// storage, the scope releases its memory on whichever thread it ends. Otherwise the memory is
-    /// released only if the scope ends on the thread that dropped the manager.
+    /// released only if the scope ends on the thread that dropped the manager. Idle cleanup needs a
+    /// thread-safe storage too.
     fn thread_safe() -> Option<ThreadSafe<Self>>
     where
         Self: Sized,
     {
+        None
+    }
+
+    /// Runs one step of [idle cleanup](crate::MemoryConfiguration::cleanup_idle), which comes from the
+    /// manager's own thread at a time that the program cannot foresee.
+    ///
+    /// The argument of `step` says whether the step may record fences. If not, it only polls the
+    /// fences that the program's own calls have recorded. A storage that must not be disturbed at
+    /// present does not call `step`, and is asked again later.
+    fn in_background(&self, step: &mut dyn FnMut(bool)) {
+        step(true);
+    }
+
+    /// A number that identifies the device which has the memory of `kind`, and is the same in every
+    /// process. Before a request fails, the user's other managers with the same number are asked to
+    /// give up their caches. That needs Linux, and the feature `share`.
+    fn device_id(&self, kind: MemoryKind) -> Option<u128> {
+        let _ = kind;
         None
     }
 

@@ -127,3 +127,13 @@ pub fn findings<S: ComputeStorage>(
     memory.on_finding(move |finding| _ = sender.send(finding.clone()));
     move || receiver.try_iter().collect()
 }
+
+/// Waits until another thread has made `condition` true.
+#[track_caller]
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    let began = std::time::Instant::now();
+    while !condition() {
+        assert!(began.elapsed().as_secs() < 30, "it never happened");
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+}

@@ -5,6 +5,8 @@ use alloc::format;
 use crate::backing::Refusal;
 use crate::config::{Clock, ConfigError, MemoryConfiguration, Period, Plan};
 use crate::error::Error;
+#[cfg(feature = "std")]
+use crate::manager::background;
 use crate::manager::central::limits_of;
 #[cfg(feature = "std")]
 use crate::manager::check::{self, Checker};
@@ -24,7 +26,7 @@ pub(super) fn start<S: ComputeStorage>(
         Error::from(config.locate(ConfigError::new(key, cause)))
     };
     let clock = clock(config, &plan).map_err(|cause| blame("cleanup.every", &cause))?;
-    let record = plan.record.take();
+    let (record, idle) = (plan.record.take(), plan.idle);
 
     #[cfg(feature = "std")]
     let checker = Checker::new(&storage, plan.check).map_err(|cause| blame("check", &cause))?;
@@ -67,6 +69,14 @@ pub(super) fn start<S: ComputeStorage>(
                 blame("record", &format_args!("cannot create {path:?}: {error}"))
             })?,
         );
+    }
+    #[cfg(feature = "std")]
+    if let Some(period) = idle {
+        background::start(&shared, period).map_err(|cause| blame("cleanup.idle", &cause))?;
+    }
+    #[cfg(not(feature = "std"))]
+    if idle.is_some() {
+        return Err(blame("cleanup.idle", &"idle cleanup needs the `std` feature"));
     }
     #[cfg(not(feature = "std"))]
     if record.is_some() {

@@ -6,8 +6,9 @@ use crate::manager::shared::Locked;
 use crate::storage::ComputeStorage;
 
 impl<S: ComputeStorage> MemoryManagement<S> {
-    /// Runs a cleanup pass over every pool now. A runtime that has gone idle can call this, since
-    /// passes otherwise run only during reserves. It never waits for the device.
+    /// Runs a cleanup pass over every pool now. Passes otherwise run only during reserves, so a
+    /// runtime that has gone idle can call this, or set
+    /// [`cleanup_idle`](crate::MemoryConfiguration::cleanup_idle). It never waits for the device.
     pub fn cleanup(&self) {
         self.shared().clock.read();
         let mut central = self.shared().lock();

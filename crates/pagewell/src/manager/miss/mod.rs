@@ -180,7 +180,7 @@ impl<'a> Miss<'a> {
         central: &mut Locked<'_, S>,
         refusal: Refusal,
     ) -> Result<Wait, Error> {
-        let wait = self.reclaim.next_remedy(central, self.ask.request, refusal)?;
+        let wait = self.reclaim.next_remedy(central, self.ask.request, refusal, self.may_wait)?;
         *self = Self::new(
             self.ask,
             Urgency::Refused,

@@ -45,6 +45,7 @@ pub struct SimStorage {
     peers: u32,
     has_device_events: bool,
     tells_free_memory: bool,
+    id: Option<u128>,
     device: Arc<LongLock<Device>>,
 }
 
@@ -136,6 +137,7 @@ impl SimStorage {
             peers: 0,
             has_device_events: true,
             tells_free_memory: true,
+            id: None,
             device: Arc::new(LongLock::new(Device::default())),
         }
     }
@@ -158,6 +160,13 @@ impl SimStorage {
     #[must_use]
     pub fn without_free_memory(self) -> Self {
         Self { tells_free_memory: false, ..self }
+    }
+
+    /// Gives the device an [id](ComputeStorage::device_id), so that the managers on its clones ask
+    /// each other for their caches.
+    #[must_use]
+    pub fn with_id(self, id: u128) -> Self {
+        Self { id: Some(id), ..self }
     }
 
     /// Simulates another program that holds `bytes` of the device, replacing any earlier amount.
@@ -339,6 +348,10 @@ impl ComputeStorage for SimStorage {
     fn wait_on_device(&self, stream: &SimStream, fence: &SimFence) -> Result<(), StorageError> {
         declared(fence.synchronisations == 0, "waits on the device for this fence")?;
         self.fence_call(|device| device.streams.wait(stream.0, &fence.work))
+    }
+
+    fn device_id(&self, _: MemoryKind) -> Option<u128> {
+        self.id
     }
 
     fn thread_safe() -> Option<ThreadSafe<Self>> {
