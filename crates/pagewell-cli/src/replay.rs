@@ -50,7 +50,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     };
     let file = input::config(args.config.as_deref())?;
     let traces = args.input.traces(&args.traces)?;
-    let mut device = args.target.backend.open()?;
+    let mut device = args.target.open(traces.iter().map(|(_, trace)| trace))?;
     let limits = device.limits()?;
     let strategies: Vec<(&str, MemoryConfiguration)> = match (file, args.preset) {
         (Some(config), _) => vec![("config", config)],
@@ -94,6 +94,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
                 backend: args.target.backend.name(),
                 outcome,
                 recorded_peak_reserved_bytes: trace.recorded_peak_reserved_bytes(),
+                recorded_driver_calls: trace.recorded_driver_calls(),
                 trace_peak_live_bytes,
                 serves_recorded_failure: fit::serves_failure(trace, limits, config.clone())?,
             };

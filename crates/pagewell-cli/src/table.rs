@@ -15,6 +15,7 @@ pub struct Row<'a> {
     #[serde(flatten)]
     pub outcome: Outcome,
     pub recorded_peak_reserved_bytes: Option<u64>,
+    pub recorded_driver_calls: Option<u64>,
     pub trace_peak_live_bytes: u64,
     pub serves_recorded_failure: Option<bool>,
     pub least_limit_bytes: Option<u64>,
@@ -36,19 +37,21 @@ fn live_peak(row: &Row<'_>) -> String {
     if served == asked { served.to_string() } else { format!("{served} of {asked}") }
 }
 
-/// Compares the leanest of one trace's rows with what the traced program held, if its file says.
+/// Compares one of a trace's rows with what the traced program held, if its file says. That is the
+/// first row with no failure, which among all presets is `auto`: the one that a user would run.
 fn saving(rows: &[Row<'_>]) -> Option<String> {
-    let served = rows.iter().filter(|row| row.outcome.failed_allocs == 0);
-    let best = served.min_by_key(|row| row.outcome.peak_reserved_bytes)?;
-    let (theirs, ours) = (best.recorded_peak_reserved_bytes?, best.outcome.peak_reserved_bytes);
+    let chosen = rows.iter().find(|row| row.outcome.failed_allocs == 0)?;
+    let (theirs, ours) = (chosen.recorded_peak_reserved_bytes?, chosen.outcome.peak_reserved_bytes);
     Some(format!(
-        "{}: PyTorch reserved {} at its peak; {} needs {} ({}) {}.\n",
-        plain(best.trace),
+        "{}: PyTorch reserved {} at its peak; {} needs {} ({}) {}. Driver calls: {}, and at least {} for PyTorch.\n",
+        plain(chosen.trace),
         ByteSize(theirs),
-        best.preset,
+        chosen.preset,
         ByteSize(theirs.abs_diff(ours)),
         percent(theirs.abs_diff(ours), theirs),
         if ours > theirs { "more" } else { "less" },
+        chosen.outcome.storage_calls,
+        chosen.recorded_driver_calls?,
     ))
 }
 

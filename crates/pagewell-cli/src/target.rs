@@ -3,10 +3,14 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
-use pagewell::storage::{Limits, Sharing};
-use pagewell::{ByteSize, MemoryConfiguration, Preset};
+use pagewell::storage::{Limits, Sharing, SimStorage};
+use pagewell::{ByteSize, ComputeStorage, MemoryConfiguration, MemoryKind, Preset};
+use pagewell_trace::{SimDevice, Trace};
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Opened};
+
+/// A simulation takes time in proportion to the memory that it hands out.
+const LARGEST_SIMULATED: u64 = 4 << 40;
 
 #[derive(Debug, clap::Args)]
 pub struct Target {
@@ -28,10 +32,29 @@ impl Target {
         }
     }
 
+    /// Opens the device that `traces` are replayed on.
+    pub fn open<'a>(&self, traces: impl IntoIterator<Item = &'a Trace>) -> Result<Box<dyn Opened>> {
+        if self.backend != Backend::Sim {
+            return self.backend.open();
+        }
+        let usual = Backend::Sim.open()?.limits()?.capacity.unwrap_or(0);
+        let held = traces.into_iter().filter_map(Trace::least_device_bytes).max().unwrap_or(0);
+        let size = match self.limit {
+            Some(Limit::Bytes(limit)) if limit > usual => limit,
+            // Twice that leaves room for a strategy which needs more than PyTorch did.
+            _ if held > usual => held.saturating_mul(2),
+            _ => return self.backend.open(),
+        };
+        let size = size.min(LARGEST_SIMULATED);
+        writeln!(io::stderr(), "note: simulating a device of {}", ByteSize(size))?;
+        let limits = SimStorage::with_size(size).limits(MemoryKind::DEFAULT)?;
+        Ok(Box::new(SimDevice::with_limits(limits)))
+    }
+
     /// The limits for a simulation. They are the device's own if this machine has the device.
     /// Otherwise they are typical of that backend, with no bound on capacity.
-    pub fn limits(&self) -> Result<Limits> {
-        let error = match self.backend.open() {
+    pub fn limits<'a>(&self, traces: impl IntoIterator<Item = &'a Trace>) -> Result<Limits> {
+        let error = match self.open(traces) {
             Ok(mut device) => return Ok(device.limits()?),
             Err(error) => error,
         };

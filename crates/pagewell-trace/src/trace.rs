@@ -89,6 +89,8 @@ pub struct Trace {
     pub(crate) streams: u16,
     pub(crate) warnings: Vec<Warning>,
     pub(crate) recorded_peak: Option<u64>,
+    pub(crate) recorded_calls: Option<u64>,
+    pub(crate) least_device_bytes: Option<u64>,
     pub(crate) recorded_failure: Option<RecordedFailure>,
 }
 
@@ -107,6 +109,8 @@ impl Trace {
             streams: 1,
             warnings: Vec::new(),
             recorded_peak: None,
+            recorded_calls: None,
+            least_device_bytes: None,
             recorded_failure: None,
         }
     }
@@ -141,6 +145,18 @@ impl Trace {
     /// and a warning then says why.
     pub fn recorded_peak_reserved_bytes(&self) -> Option<u64> {
         self.recorded_peak
+    }
+
+    /// How often the traced program's allocator is seen to take memory from the driver or give it back.
+    /// Each time took at least one driver call. It is `None` where the peak is.
+    pub fn recorded_driver_calls(&self) -> Option<u64> {
+        self.recorded_peak.and(self.recorded_calls)
+    }
+
+    /// For a file of PyTorch's, the most that it shows to have been on the device at once. The traced
+    /// program's device was at least that large.
+    pub fn least_device_bytes(&self) -> Option<u64> {
+        self.least_device_bytes
     }
 
     /// The last request on which the traced program ran out of memory. It is not among the events:
@@ -206,7 +222,7 @@ impl Trace {
 
     /// Multiplies every size by `fraction`, rounding up, for a smaller device.
     pub fn scale(&mut self, fraction: f64) {
-        (self.recorded_peak, self.recorded_failure) = (None, None);
+        (self.recorded_peak, self.least_device_bytes, self.recorded_failure) = (None, None, None);
         for event in &mut self.events {
             if let Event::Alloc { bytes, .. } = event {
                 *bytes = (*bytes as f64 * fraction).ceil() as u64;

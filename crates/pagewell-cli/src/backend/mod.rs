@@ -13,7 +13,7 @@ use pagewell_trace::{Device, HostDevice, Outcome, Replay, SimDevice};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum Backend {
-    /// A simulated 80 GiB device with every ability
+    /// A simulated device with every ability: 80 GiB, or more if the limit or a file of PyTorch's needs it
     #[default]
     Sim,
     /// This machine's memory

@@ -82,7 +82,7 @@ fn of_trace(
     config: Option<MemoryConfiguration>,
     args: &Args,
 ) -> Result<Report> {
-    let limits = args.target.limits()?;
+    let limits = args.target.limits([trace])?;
     let auto = crate::target::auto(&limits);
     let mut presets = presets(args.preset, &limits);
     presets.sort_by_key(|&preset| preset != auto);

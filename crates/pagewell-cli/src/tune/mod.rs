@@ -49,7 +49,7 @@ fn percentage(text: &str) -> Result<f64, &'static str> {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let output = Output::new(args.output.as_deref(), &args.traces)?;
     let traces = args.input.traces(&args.traces)?;
-    let limits = args.target.limits()?;
+    let limits = args.target.limits(traces.iter().map(|(_, trace)| trace))?;
     for (name, trace) in &traces {
         crate::fit::warn_if_too_large(name, trace, &limits)?;
     }

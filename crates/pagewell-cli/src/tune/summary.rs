@@ -41,10 +41,15 @@ pub fn render(
         more if after.calls() > before.calls() => format!("{more} more"),
         fewer => format!("{fewer} fewer"),
     };
-    let mut text = format!(
-        "{}\nTried {tried} configurations. Against `{preset}`, the best preset: {memory}, and {calls} driver calls.\n",
-        columns(&rows, 2)
-    );
+    // A run that refused requests held less and made fewer calls for that reason alone.
+    let verdict = match (before.failed(), after.failed()) {
+        (0, 0) => {
+            format!("Against `{preset}`, the best preset: {memory}, and {calls} driver calls.")
+        }
+        (_, 0) => format!("The result serves every request, which `{preset}` does not."),
+        _ => "None serves every request, so their memory cannot be compared.".into(),
+    };
+    let mut text = format!("{}\nTried {tried} configurations. {verdict}\n", columns(&rows, 2));
     if let Some(error) = after.outcomes.iter().find_map(|outcome| outcome.first_failure.as_ref()) {
         text += &format!("Failed requests: {}; the first: {error}\n", after.failed());
     }

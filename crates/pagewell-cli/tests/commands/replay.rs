@@ -113,7 +113,7 @@ fn case_59_each_preset_says_whether_it_serves_the_request_that_failed() {
         serde_json::json!({"name": name, "ts": 0, "args": {"Device Type": 1, "Device Id": 0,
             "Addr": 0, "Bytes": bytes << 30, "Total Reserved": 130u64 << 30}})
     };
-    let events = [event("[memory]", 1), event("[OutOfMemory]", 129)];
+    let events = [event("[memory]", 33), event("[OutOfMemory]", 97)];
     let folder = Folder::new().with("t.json", serde_json::json!(events).to_string());
     let rows = folder.ok("replay t.json --json").json();
     let served = |preset| &rows.iter().find(|row| row["preset"] == preset).unwrap()["serves_recorded_failure"];
@@ -121,7 +121,7 @@ fn case_59_each_preset_says_whether_it_serves_the_request_that_failed() {
     for command in ["replay", "report -o -"] {
         let text = folder.ok(&format!("{command} t.json")).stdout;
         assert!(
-            text.contains("129.00 GiB, with 130.00 GiB to use. Within that, it would have fitted")
+            text.contains("97.00 GiB, with 130.00 GiB to use. Within that, it would have fitted")
         );
         assert!(text.contains("; it would not have fitted under "));
     }
@@ -136,4 +136,35 @@ fn the_least_limit_is_reported_when_it_is_asked_for() {
         Folder::new().ok(&format!("{command} --json")).json()[0]["least_limit_bytes"],
         4 << 20
     );
+}
+
+#[test]
+fn the_default_preset_is_the_one_compared_with_pytorch_and_its_calls_are_given() {
+    let folder = Folder::new().with("two.pickle", two_devices());
+    let table = folder.ok("replay two.pickle --device 0 --passes 0").stdout;
+    assert!(table.contains("at its peak; auto needs "), "{table}");
+    assert!(table.contains("Driver calls: 2, and at least 1 for PyTorch."), "{table}");
+}
+
+#[test]
+fn the_simulated_device_is_as_large_as_the_limit_or_as_what_pytorch_held() {
+    let event = |address: u64, allocated: u64| {
+        let args = serde_json::json!({
+            "Device Type": 1, "Device Id": 0, "Addr": address << 40, "Bytes": 70u64 << 30,
+            "Total Allocated": allocated << 30, "Total Reserved": (allocated + 1) << 30,
+        });
+        serde_json::json!({"name": "[memory]", "ph": "i", "ts": address, "args": args})
+    };
+    let profile = serde_json::json!({"traceEvents": [event(1, 70), event(2, 140)]});
+    let folder = Folder::new()
+        .with("large.json", profile.to_string())
+        .with("one.csv", "op,id,bytes\nalloc,1,100GiB\n");
+    for command in ["replay --passes 0", "report -o -", "tune --preset sliced"] {
+        let said = |rest| folder.ok(&format!("{command} {rest}")).stderr;
+        assert!(said("large.json").contains("simulating a device of 282.00 GiB"));
+        assert!(said("one.csv --limit 192GiB").contains("simulating a device of 192.00 GiB"));
+    }
+    let failed = folder.run("tune one.csv --preset sliced");
+    assert!(failed.stderr.contains("None serves every request"), "{failed:?}");
+    assert!(!failed.stderr.contains("Against") && failed.status == 1, "{failed:?}");
 }

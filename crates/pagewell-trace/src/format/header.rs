@@ -10,15 +10,20 @@ pub(super) enum Layout {
     Minimalloc([Column; 5]),
 }
 
+/// The first line of RMM's debug log has this text.
+const RMM_BANNER: &[u8] = b"RMM LOG BEGIN";
+
 /// Reads lines up to and including the header.
 pub(super) fn find(rows: &mut Rows<'_>) -> Result<Layout, TraceError> {
     let (mut titles, mut first, mut near_miss) = (0, None, None);
+    let mut is_rmm_debug_log = false;
     while titles <= limits::TITLE_LINES && rows.next_line()? {
         if rows.line.iter().all(|byte| b" \t\r\n,;".contains(byte)) {
             continue;
         }
         titles += 1;
         first.get_or_insert_with(|| (rows.number, shown(rows.line.trim_ascii())));
+        is_rmm_debug_log |= rows.line.windows(RMM_BANNER.len()).any(|text| text == RMM_BANNER);
         for delimiter in *b",;\t|" {
             let header = &mut rows.header;
             header.clear();
@@ -43,6 +48,9 @@ pub(super) fn find(rows: &mut Rows<'_>) -> Result<Layout, TraceError> {
     let unknown = |cause: &str| TraceError::new(TraceErrorKind::UnknownFormat, cause);
     Err(near_miss.unwrap_or_else(|| match first {
         None => unknown("the file is empty"),
+        Some(_) if is_rmm_debug_log => unknown(
+            "this is RMM's debug log, which has no allocations; record those with its `logging_resource_adaptor`, or in Python with `rmm.enable_logging`",
+        ),
         Some((line, text)) => unknown(&format!(
             "this is not a trace: expected the header `op,id,bytes,stream`, a PyTorch memory snapshot or profiler trace, an RMM log or a minimalloc file, but found {text}"
         ))

@@ -165,6 +165,11 @@ fn a_file_that_is_no_trace_says_what_it_is() {
     for (file, kind, message) in [
         (&b""[..], UnknownFormat, "the file is empty"),
         (b"hello\n", UnknownFormat, "line 1: this is not a trace"),
+        (
+            b"[ 71][09:30:00:000001][info  ] ----- RMM LOG BEGIN [PTDS DISABLED] -----\n",
+            UnknownFormat,
+            "this is RMM's debug log, which has no allocations; record those with its `logging_",
+        ),
         (b"PK\x03\x04", UnknownFormat, "this is a zip archive"),
         (b"{\"a\": 1}", Invalid, "line 1: this JSON is not a pagewell snapshot"),
         (b"op,id,size\n", Invalid, "line 1: `bytes`: the header lacks this column"),

@@ -76,7 +76,7 @@ fn what_was_live_before_the_recording_counts() {
             {"action": "oom", "size": 1u64 << 40},
         ]],
     })));
-    assert_eq!(rows(&trace), "alloc,0,499,1 alloc,1,30,0 free,1,, alloc,2,999,0");
+    assert_eq!(rows(&trace), "alloc,0,499,1 alloc,1,30,0 free,1,, trim,,, alloc,2,999,0");
     assert_eq!(trace.recorded_peak_reserved_bytes(), Some(4600));
     assert!(trace.warnings()[0].cause.contains("out of memory"));
 }
@@ -166,13 +166,14 @@ fn no_changed_byte_causes_a_panic() {
 }
 
 #[test]
-fn case_56_a_run_of_releases_is_one_trim() {
+fn a_run_of_one_or_more_releases_is_one_trim() {
     for action in ["segment_free", "segment_unmap"] {
         let release = || entry(action, 0, 512);
         let (first, second) = (entry("alloc", 1, 8), entry("alloc", 9, 8));
         let history = [first, release(), release(), release(), second, release()];
         let trace = read(pickle(&snapshot(512, &history)));
-        assert_eq!(rows(&trace), "alloc,0,8,0 trim,,, alloc,1,8,0");
+        assert_eq!(rows(&trace), "alloc,0,8,0 trim,,, alloc,1,8,0 trim,,,");
+        assert_eq!(trace.recorded_driver_calls(), Some(4));
         assert_eq!(trace.recorded_peak_reserved_bytes(), Some(2560));
     }
 }

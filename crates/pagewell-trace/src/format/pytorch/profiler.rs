@@ -163,6 +163,7 @@ impl Profile {
         alloc_earlier(&mut recording, &changes)?;
         let mut reserved = 0;
         for change in &changes {
+            recording.driver_calls += u64::from(change.reserved != reserved);
             if change.reserved < std::mem::replace(&mut reserved, change.reserved) {
                 recording.builder.push(Event::Trim)?;
             }

@@ -14,6 +14,8 @@ const SEGMENT_BYTES: u64 = 20 << 20;
 
 pub(super) struct Recording {
     pub(super) builder: Builder,
+    /// How often the bytes that PyTorch had reserved have changed.
+    pub(super) driver_calls: u64,
     /// The largest allocation that began at each address.
     used: BTreeMap<u64, u64>,
     /// Bytes that were live throughout, at addresses that the file does not give.
@@ -25,7 +27,7 @@ impl Recording {
     /// `address_key` is what the file calls an address, for errors.
     pub(super) fn new(address_key: &'static str) -> Self {
         let builder = Builder::new(address_key);
-        Self { builder, used: BTreeMap::new(), unplaced: 0, is_comparable: true }
+        Self { builder, driver_calls: 0, used: BTreeMap::new(), unplaced: 0, is_comparable: true }
     }
 
     pub(super) fn alloc(
@@ -89,6 +91,9 @@ impl Recording {
             }
         }
         let mut trace = self.builder.finish();
+        trace.recorded_calls = Some(self.driver_calls);
+        trace.least_device_bytes =
+            Some(held.map_or(0, |(_, peak)| peak).max(trace.peak_live_bytes()));
         let peak = held.map(|(_, peak)| peak).filter(|&peak| self.is_comparable && peak > 0);
         trace.recorded_peak = peak.filter(|&peak| peak >= trace.peak_live_bytes());
         if trace.recorded_peak != peak {

@@ -94,7 +94,7 @@ pub(in crate::format) fn read(
         has_segments: pickle.get(root, "segments").is_some(),
         reserved: 0,
         peak_reserved: 0,
-        releases_in_a_row: 0,
+        is_releasing: false,
     };
     for (at, &entry) in history.iter().enumerate() {
         reader.survey(entry).map_err(|error| in_history(at, error))?;
@@ -171,7 +171,8 @@ struct Reader<'a> {
     /// start of the recording, and the second pass goes forward from there.
     reserved: i128,
     peak_reserved: i128,
-    releases_in_a_row: usize,
+    /// The last entry was a release.
+    is_releasing: bool,
 }
 
 impl Reader<'_> {
@@ -253,11 +254,12 @@ impl Reader<'_> {
     fn play(&mut self, entry: Ref) -> Result<(), TraceError> {
         let id = || whole(self.pickle, entry, "addr").map(Id::Address);
         let action = action(self.pickle, entry)?;
+        self.recording.driver_calls +=
+            u64::from(matches!(action, Action::Reserve | Action::Release));
         let builder = &mut self.recording.builder;
-        self.releases_in_a_row =
-            if action == Action::Release { self.releases_in_a_row + 1 } else { 0 };
-        // PyTorch releases one segment to make room for one request, and several to empty its cache.
-        if self.releases_in_a_row == 2 {
+        // PyTorch releases memory only to empty its cache, on request or for lack of room.
+        let was_releasing = std::mem::replace(&mut self.is_releasing, action == Action::Release);
+        if self.is_releasing && !was_releasing {
             builder.push(Event::Trim)?;
         }
         match action {
