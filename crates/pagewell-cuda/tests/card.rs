@@ -171,7 +171,7 @@ fn a_capture_that_looks_idle_survives() {
 }
 
 #[test]
-fn two_jobs_that_peak_at_most_of_the_card_take_turns_by_default() {
+fn two_jobs_that_peak_at_most_of_the_card_take_turns() {
     let Some(card) = Card::open() else { return };
     let mut jobs = [card.job(""), card.job("")];
     jobs.iter_mut().for_each(|job| _ = job.run(&["announce"]));

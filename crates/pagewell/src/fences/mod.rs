@@ -184,6 +184,12 @@ impl<S: ComputeStorage> Fences<S> {
         timeline.is_done(point.tick)
     }
 
+    /// Whether the device has no work at this moment. It is false if that cannot be told.
+    pub(crate) fn device_is_idle(&self) -> bool {
+        let has_passed = |fence| self.storage.poll_fence(&fence) == Ok(true);
+        self.may_record && self.storage.record_device_fence().is_ok_and(has_passed)
+    }
+
     /// The latest tick of a lane that is known to have passed.
     pub(crate) fn last_done(&mut self, lane: u32) -> u64 {
         timeline_of(&mut self.timelines, Point { lane, tick: 0 }).done()

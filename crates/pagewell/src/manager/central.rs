@@ -49,7 +49,7 @@ pub(super) struct Central<S: ComputeStorage> {
     /// While this is set, further releases are put off once `Device::removals` reaches it. See
     /// `ration_releases`.
     pub(super) ration: Option<u64>,
-    /// While this is false, a release that would wait for the device's work is put off.
+    /// While this is false, a release that waits for the device's work is made only if there is none.
     pub(super) may_block: bool,
     /// The manager is gone, so nothing is cached any more.
     pub(super) closed: bool,
@@ -332,7 +332,9 @@ impl<S: ComputeStorage> Central<S> {
             Deferred::Release { pool, ticket, .. } => {
                 if self.fences.in_capture()
                     || self.has_spent_ration()
-                    || !self.may_block && self.pools.backing(pool).release_may_block(ticket)
+                    || !self.may_block
+                        && self.pools.backing(pool).release_may_block(ticket)
+                        && !self.fences.device_is_idle()
                     || self.sleep.moves_frames(&mut self.fences)
                 {
                     return self.backlog.add(item, Vec::new());

@@ -15,6 +15,8 @@ use core::task::{Context, Poll};
 
 use serde::{Deserialize, Serialize};
 
+#[cfg(all(feature = "std", target_os = "linux", target_pointer_width = "64"))]
+pub(crate) use host::install_fork_hooks;
 pub use host::{HostPage, HostResource, HostStorage};
 pub use inspector::{ByteRange, Inspector, POISON, first_change};
 pub use limits::{Costs, Limits, Sharing};

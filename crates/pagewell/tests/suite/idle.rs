@@ -166,7 +166,7 @@ fn memory_that_work_still_touches_stays_cached_until_the_work_is_done() {
     drop(handle);
     controls.await_steps();
     assert_eq!((device.held(), device.stats().host_waits), (64 * MIB, 0));
-    eventually(|| memory.usage().total.bytes_cached == 64 * MIB);
+    assert_eq!(memory.usage().total.bytes_cached, 64 * MIB);
     device.step();
     eventually(|| device.held() == 0);
 }
@@ -180,11 +180,8 @@ fn where_it_may_record_no_fence_it_uses_those_of_the_program() {
     drop(early);
     controls.await_steps();
     assert_eq!((device.held(), device.stats().fence_calls), (192 * MIB, 0));
-    // A pass records a fence for the pages that it marks. It misses one that the thread has just evicted.
-    eventually(|| {
-        memory.cleanup();
-        device.stats().fence_calls > 0
-    });
+    // A pass records a fence for the pages that it marks.
+    memory.cleanup();
     drop(late);
     device.step();
     eventually(|| device.held() == 128 * MIB);
@@ -201,6 +198,20 @@ fn a_release_that_waits_for_all_work_is_made_only_when_there_is_none() {
     assert_eq!(device.held(), 64 * MIB);
     device.step();
     eventually(|| device.held() == 0);
+}
+
+#[test]
+fn a_trim_is_not_undone_by_the_thread() {
+    let (device, controls, memory) = Steered::start(plain());
+    controls.refuses_fences.store(true, SeqCst);
+    for _ in 0..20 {
+        device.keep_busy(SimStream::DEFAULT);
+        drop(reserve_all(&memory, &[MIB; 200]));
+        let steps = controls.steps.load(SeqCst);
+        eventually(|| controls.steps.load(SeqCst) > steps);
+        memory.trim().unwrap();
+        assert_eq!(device.held(), 0);
+    }
 }
 
 #[test]
@@ -248,7 +259,8 @@ fn the_thread_ends_with_its_manager() {
     eventually(|| memory.usage().activity.pages_swept > 0);
     assert!(!has_ended.load(SeqCst));
     drop(memory);
-    eventually(|| has_ended.load(SeqCst) && Arc::strong_count(&controls) == 1);
+    assert_eq!(Arc::strong_count(&controls), 1, "the storage has been dropped");
+    eventually(|| has_ended.load(SeqCst));
 }
 
 #[test]

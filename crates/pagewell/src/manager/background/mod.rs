@@ -11,6 +11,7 @@ mod process;
 
 use alloc::format;
 use alloc::string::String;
+use core::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use core::time::Duration;
 use std::thread::{self, Thread};
 use std::time::Instant;
@@ -20,7 +21,7 @@ use super::neighbours::{Asker, Listener, PATIENCE};
 use super::shared::Shared;
 use crate::policy::{LOOKS_IN_A_PERIOD, Pauses};
 use crate::storage::{ComputeStorage, MemoryKind};
-use crate::sync::{Arc, Weak};
+use crate::sync::{Arc, Weak, contain};
 
 const SHORTEST_LOOK: Duration = Duration::from_millis(1);
 const LONGEST_LOOK: Duration = Duration::from_secs(24 * 3600);
@@ -28,10 +29,20 @@ const LONGEST_LOOK: Duration = Duration::from_secs(24 * 3600);
 /// A program that is between two of its steps keeps the memory that the next step needs.
 const QUIET: Duration = Duration::from_millis(50);
 
-/// The manager's link to its thread. Dropping it wakes the thread, which then finds the manager
-/// closed, and ends.
+/// The longest that dropping the manager waits for the thread to finish a piece of work. The thread
+/// may be in a callback which waits for the dropping thread.
+const LONGEST_FAREWELL: Duration = Duration::from_secs(2);
+
+/// The states of a thread.
+const RESTING: u8 = 0;
+const WORKING: u8 = 1;
+const DISMISSED: u8 = 2;
+
+/// The manager's link to its thread. Once it is dropped, the thread no longer uses the storage, and
+/// ends.
 pub(super) struct Background {
     thread: Thread,
+    state: Arc<AtomicU8>,
     listener: Weak<Listener>,
     process: u32,
 }
@@ -46,14 +57,26 @@ impl Background {
 impl Drop for Background {
     fn drop(&mut self) {
         // A forked child has no thread, and its copy of the socket is still the parent's.
-        if self.process == std::process::id() {
-            self.listener.upgrade().iter().for_each(|listener| listener.close());
-            self.thread.unpark();
+        if self.process != std::process::id() {
+            return;
         }
+        let began = Instant::now();
+        while self.state.compare_exchange(RESTING, DISMISSED, SeqCst, SeqCst).is_err()
+            && thread::current().id() != self.thread.id()
+            && began.elapsed() < LONGEST_FAREWELL
+        {
+            thread::sleep(SHORTEST_LOOK);
+        }
+        self.state.store(DISMISSED, SeqCst);
+        self.listener.upgrade().iter().for_each(|listener| listener.close());
+        self.thread.unpark();
     }
 }
 
-struct Manager<S: ComputeStorage>(Weak<Shared<S>>);
+struct Manager<S: ComputeStorage> {
+    shared: Weak<Shared<S>>,
+    state: Arc<AtomicU8>,
+}
 
 // SAFETY: `start` makes one only if the storage is thread-safe.
 unsafe impl<S: ComputeStorage> Send for Manager<S> {}
@@ -68,7 +91,8 @@ pub(super) fn start<S: ComputeStorage>(
     let listener = shared.storage.device_id(MemoryKind::DEFAULT).and_then(Listener::open);
     let listener = listener.map(Arc::new);
     let link = listener.as_ref().map(Arc::downgrade).unwrap_or_default();
-    let manager = Manager(Arc::downgrade(shared));
+    let state = Arc::new(AtomicU8::new(RESTING));
+    let manager = Manager { shared: Arc::downgrade(shared), state: state.clone() };
     let interval = (period / LOOKS_IN_A_PERIOD).clamp(SHORTEST_LOOK, LONGEST_LOOK);
     let thread = thread::Builder::new()
         .name("pagewell-idle".into())
@@ -76,20 +100,22 @@ pub(super) fn start<S: ComputeStorage>(
         .map_err(|error| format!("its thread cannot be started: {error}"))?;
     *shared.background.lock() = Some(Background {
         thread: thread.thread().clone(),
+        state,
         listener: link,
         process: std::process::id(),
     });
     Ok(())
 }
 
-/// Each method returns `None` once the manager has been dropped.
+/// Each method returns `None` once the manager has been dropped, or the storage has panicked.
 impl<S: ComputeStorage> Manager<S> {
     /// Runs `work` on the manager. Only during this call does the thread keep the manager alive, or
     /// hold any of its locks.
     fn with<T>(&self, work: impl FnOnce(&Shared<S>) -> T) -> Option<T> {
         let _working = Working::begin();
-        let shared = self.0.upgrade().filter(|shared| !shared.lock().closed)?;
-        Some(work(&shared))
+        self.state.compare_exchange(RESTING, WORKING, SeqCst, SeqCst).ok()?;
+        let outcome = self.shared.upgrade().and_then(|shared| contain(|| work(&shared)));
+        self.state.compare_exchange(WORKING, RESTING, SeqCst, SeqCst).ok().and(outcome)
     }
 
     fn run(&self, interval: Duration, listener: Option<&Listener>) -> Option<()> {

@@ -1,19 +1,18 @@
-//! What the idle thread does to the manager. It never waits for the device's work, and it releases
-//! the central lock after each ration of releases.
+//! What the idle thread does to the manager. It works in short steps, each under the central lock, and
+//! never waits for the device's work.
 
 use alloc::vec::Vec;
-use core::time::Duration;
 use std::thread;
 
-use crate::backing::Spec;
+use crate::backing::{Idle, Spec};
 use crate::fences::Point;
 use crate::manager::central::Central;
 use crate::manager::shared::Shared;
 use crate::policy::{Pauses, Traffic};
-use crate::storage::{ComputeStorage, MemoryKind};
+use crate::storage::ComputeStorage;
 
-/// How long a fence is given to pass on a device that has no work.
-const IDLE_FENCE: Duration = Duration::from_millis(2);
+/// The pages that one step releases, which bounds how long it can hold up a miss.
+const PAGES_IN_A_STEP: usize = 32;
 
 /// What the thread has seen of the program since a neighbour asked.
 #[derive(Default)]
@@ -28,11 +27,10 @@ pub(super) struct Watch {
 impl<S: ComputeStorage> Shared<S> {
     /// One of the thread's regular looks at the program.
     pub(super) fn look(&self, pauses: &mut Pauses) {
-        let figures = |central: &mut Central<S>| {
-            (central.traffic(), central.device.budget.total().reserved, central.has_spare_memory())
-        };
-        let (traffic, before, has_spare_memory) = figures(&mut self.lock());
-        if pauses.look(traffic, before) && has_spare_memory {
+        let figures =
+            |central: &mut Central<S>| (central.traffic(), central.device.budget.total().reserved);
+        let (traffic, before) = figures(&mut self.lock());
+        if pauses.look(traffic, before) && self.lock().has_spare_memory() {
             self.give_back(traffic, |_| true);
             pauses.note_release(before, self.lock().device.budget.total().reserved);
         }
@@ -57,7 +55,7 @@ impl<S: ComputeStorage> Shared<S> {
         if !self.lock().has_spare_memory() {
             return true;
         }
-        let Some(traffic) = self.step(false, step).flatten() else { return false };
+        let Some(traffic) = self.step(step).flatten() else { return false };
         self.give_back(traffic, |spec| self.storage.device_id(spec.kind).is_some());
         true
     }
@@ -66,57 +64,38 @@ impl<S: ComputeStorage> Shared<S> {
     /// as soon as the traffic is no longer `traffic`. What could not be released stays cached.
     fn give_back(&self, traffic: Traffic, admit: impl Fn(&Spec) -> bool) {
         self.storage.progress();
-        let limits = self.storage.limits(MemoryKind::DEFAULT);
-        let may_block = limits.is_ok_and(|limits| !limits.release_blocks) || self.device_is_idle();
-        let (first, mut evicted) = (self.lock().backlog.next_sequence(), 0);
-        let mut round = |central: &mut Central<S>| {
-            if central.traffic() != traffic {
-                return false;
-            }
+        let list = |central: &mut Central<S>| {
             central.ration_releases();
-            central.service();
+            central.service_within_caps();
             let pools = central.pools_swept_when_idle(&admit);
-            // A loan that goes back may leave its page idle.
-            while let pages = central.oldest_idle(pools.clone(), u64::MAX, |it| !it.preallocated)
-                && let count @ 1.. = central.evict(pages)
-            {
-                evicted += count;
-            }
-            central.has_spent_ration()
+            central.oldest_idle(pools, u64::MAX, |idle| !idle.preallocated)
         };
-        while self.step(may_block, &mut round) == Some(true) {
+        let release = |pages: &[Idle]| {
             thread::yield_now();
-        }
-        self.step(may_block, |central| {
-            let kept = central.all_pools().map(|pool| central.take_back_since(pool, first)).sum();
-            central.restore_caps();
-            let swept = evicted.saturating_sub(kept);
-            if swept > 0 {
-                central.note_sweep(swept);
-            }
-        });
-    }
-
-    /// Whether the device has no work, so that a release which waits for all work returns at once.
-    fn device_is_idle(&self) -> bool {
-        let record = |central: &mut Central<S>| {
-            central.fences.may_record.then(|| self.storage.record_device_fence().ok())?
+            self.step(|central| (central.traffic() == traffic).then(|| central.release_now(pages)))?
         };
-        let Some(fence) = self.step(false, record).flatten() else { return false };
-        thread::sleep(IDLE_FENCE);
-        self.storage.poll_fence(&fence) == Ok(true)
+        let mut swept = 0;
+        // A loan that goes back may leave its page idle, so look again after any success.
+        while let Some(pages) = self.step(list)
+            && let count @ 1.. = pages.chunks(PAGES_IN_A_STEP).map_while(release).sum::<u64>()
+        {
+            swept += count;
+        }
+        if swept > 0 {
+            self.lock().note_sweep(swept);
+        }
     }
 
     /// Runs `work` under the central lock, within what the storage allows a thread that the program
     /// does not know of. Returns `None`, and does not run it, during a capture or a sleep.
-    fn step<T>(&self, may_block: bool, work: impl FnOnce(&mut Central<S>) -> T) -> Option<T> {
+    fn step<T>(&self, work: impl FnOnce(&mut Central<S>) -> T) -> Option<T> {
         let central = &mut *self.lock();
-        if central.fences.in_capture() || central.sleep.check_awake().is_err() {
+        if central.closed || central.fences.in_capture() || central.sleep.check_awake().is_err() {
             return None;
         }
         let (mut work, mut outcome) = (Some(work), None);
         self.storage.in_background(&mut |may_record| {
-            (central.fences.may_record, central.may_block) = (may_record, may_block);
+            (central.fences.may_record, central.may_block) = (may_record, false);
             outcome = work.take().map(|work| work(central));
             (central.fences.may_record, central.may_block) = (true, true);
         });
@@ -125,6 +104,15 @@ impl<S: ComputeStorage> Shared<S> {
 }
 
 impl<S: ComputeStorage> Central<S> {
+    /// Evicts pages, and takes back those that cannot be released at once. Returns how many went.
+    fn release_now(&mut self, pages: &[Idle]) -> u64 {
+        let first = self.backlog.next_sequence();
+        let evicted = self.evict(pages.to_vec());
+        let kept = self.all_pools().map(|pool| self.take_back_since(pool, first)).sum();
+        self.restore_caps();
+        evicted.saturating_sub(kept)
+    }
+
     /// Whether anything is cached, or may be once the device has finished its work.
     fn has_spare_memory(&mut self) -> bool {
         let pools = self.pools_swept_when_idle(|_| true);

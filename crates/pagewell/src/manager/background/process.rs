@@ -66,6 +66,10 @@ pub(super) fn install_hooks() {
     static INSTALLED: std::sync::Once = std::sync::Once::new();
     INSTALLED.call_once(|| {
         atexit(pause);
+        // Hooks that are installed later run earlier. The host storage's takes a lock that a thread
+        // may need in order to finish its work, so `pause` must come first.
+        #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+        crate::storage::install_fork_hooks();
         #[cfg(unix)]
         pthread_atfork(pause, resume_in_parent, resume_in_child);
         #[cfg(target_os = "linux")]

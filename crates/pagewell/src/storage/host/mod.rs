@@ -13,6 +13,8 @@ use alloc::format;
 use alloc::vec::Vec;
 use core::ptr::{self, NonNull};
 
+#[cfg(all(feature = "std", target_os = "linux", target_pointer_width = "64"))]
+pub(crate) use self::mapping::install_fork_hooks;
 use super::{
     AlwaysDone, ComputeStorage, CopyRange, Inspector, Limits, MemoryKind, StorageError, ThreadSafe,
 };

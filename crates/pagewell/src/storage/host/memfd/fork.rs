@@ -55,17 +55,21 @@ fn registry() -> MutexGuard<'static, Registry> {
     REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+pub(crate) fn install_fork_hooks() {
+    static HANDLERS: Once = Once::new();
+    HANDLERS.call_once(|| {
+        // SAFETY: the handlers take no lock but the registry's, which is never held across a fork otherwise.
+        _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
+    });
+}
+
 /// An anonymous file that a forked child gets a copy of.
 #[derive(Debug)]
 pub(super) struct PrivateFile(Arc<Entry>);
 
 impl PrivateFile {
     pub(super) fn new() -> io::Result<Self> {
-        static HANDLERS: Once = Once::new();
-        HANDLERS.call_once(|| {
-            // SAFETY: the handlers take no lock but the registry's, which is never held across a fork otherwise.
-            _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
-        });
+        install_fork_hooks();
         let entry = Arc::new(Entry { file: anonymous_file()?, is_parents: AtomicBool::new(false) });
         registry().files.push(entry.clone());
         Ok(Self(entry))

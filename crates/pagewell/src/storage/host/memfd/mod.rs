@@ -11,6 +11,7 @@ use std::{format, io, ptr};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
+pub(crate) use self::fork::install_fork_hooks;
 use self::fork::{PrivateFile, READ_WRITE};
 use crate::storage::StorageError;
 #[cfg(feature = "share")]
