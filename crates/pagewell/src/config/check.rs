@@ -1,5 +1,7 @@
 //! The settings of the check mode.
 
+use alloc::format;
+
 use super::options::whole;
 use super::value::{Table, Value};
 use super::{ConfigError, PoolOptions, size_value};
@@ -99,7 +101,7 @@ impl CheckKey {
             Some(Value::Bool(true)) => return Ok(Self::On(CheckPlan::DEFAULT)),
             Some(table @ Value::Table(_)) => top.nested("check", table)?,
             Some(other) => {
-                let cause = format_args!("expected true, false or a table, found {other}");
+                let cause = format!("expected true, false or a table, found {other}");
                 return Err(top.error("check", cause));
             }
         };
