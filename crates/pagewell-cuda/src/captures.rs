@@ -29,7 +29,9 @@ static ANNOUNCED: AtomicBool = AtomicBool::new(false);
 /// [transient](crate::Stream::transient), or that [allows undeclared
 /// uses](pagewell::MemoryManagement::allow_undeclared_uses), leaves that stream only in a trim or
 /// when memory runs out. And [idle cleanup](pagewell::MemoryConfiguration::cleanup_idle) then
-/// releases only what an earlier fence covers, which may be nothing. `PAGEWELL_CONTEXT_EVENTS=0` in the environment overrules this call.
+/// releases only what an earlier fence covers, which may be nothing.
+///
+/// `PAGEWELL_CONTEXT_EVENTS=0` in the environment overrules this call.
 pub fn captures_are_announced(announced: bool) {
     ANNOUNCED.store(announced, Ordering::SeqCst);
     let devices: Vec<_> = lock(&DEVICES).values().cloned().collect();

@@ -89,7 +89,7 @@ pub struct Trace {
     pub(crate) streams: u16,
     pub(crate) warnings: Vec<Warning>,
     pub(crate) recorded_peak: Option<u64>,
-    pub(crate) recorded_calls: Option<u64>,
+    pub(crate) recorded_calls: u64,
     pub(crate) least_device_bytes: Option<u64>,
     pub(crate) recorded_failure: Option<RecordedFailure>,
 }
@@ -109,7 +109,7 @@ impl Trace {
             streams: 1,
             warnings: Vec::new(),
             recorded_peak: None,
-            recorded_calls: None,
+            recorded_calls: 0,
             least_device_bytes: None,
             recorded_failure: None,
         }
@@ -150,7 +150,7 @@ impl Trace {
     /// How often the traced program's allocator is seen to take memory from the driver or give it back.
     /// Each time took at least one driver call. It is `None` where the peak is.
     pub fn recorded_driver_calls(&self) -> Option<u64> {
-        self.recorded_peak.and(self.recorded_calls)
+        self.recorded_peak.map(|_| self.recorded_calls)
     }
 
     /// For a file of PyTorch's, the most that it shows to have been on the device at once. The traced

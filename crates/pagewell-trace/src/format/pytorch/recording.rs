@@ -91,7 +91,7 @@ impl Recording {
             }
         }
         let mut trace = self.builder.finish();
-        trace.recorded_calls = Some(self.driver_calls);
+        trace.recorded_calls = self.driver_calls;
         trace.least_device_bytes =
             Some(held.map_or(0, |(_, peak)| peak).max(trace.peak_live_bytes()));
         let peak = held.map(|(_, peak)| peak).filter(|&peak| self.is_comparable && peak > 0);

@@ -257,7 +257,8 @@ impl Reader<'_> {
         self.recording.driver_calls +=
             u64::from(matches!(action, Action::Reserve | Action::Release));
         let builder = &mut self.recording.builder;
-        // PyTorch releases memory only to empty its cache, on request or for lack of room.
+        // The entries do not say whether PyTorch emptied its cache or only made room for one request,
+        // so every run of releases counts as a trim.
         let was_releasing = std::mem::replace(&mut self.is_releasing, action == Action::Release);
         if self.is_releasing && !was_releasing {
             builder.push(Event::Trim)?;

@@ -23,20 +23,22 @@ use crate::policy::{LOOKS_IN_A_PERIOD, Pauses};
 use crate::storage::{ComputeStorage, MemoryKind};
 use crate::sync::{Arc, Weak, contain};
 
-const SHORTEST_LOOK: Duration = Duration::from_millis(1);
-const LONGEST_LOOK: Duration = Duration::from_secs(24 * 3600);
+/// The bounds on the time between two looks at the program.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(1);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 /// A neighbour gets the cache only after this long with no reserve, no free and no unfinished work.
 /// A program that is between two of its steps keeps the memory that the next step needs.
 const QUIET: Duration = Duration::from_millis(50);
 
 /// The longest that dropping the manager waits for the thread to finish a piece of work. The thread
 /// may be in a callback which waits for the dropping thread.
-const LONGEST_FAREWELL: Duration = Duration::from_secs(2);
+const LONGEST_WAIT_AT_DROP: Duration = Duration::from_secs(2);
 
-/// The states of a thread.
+/// The states of a thread. It is `WORKING` during `Manager::with`, and `STOPPED` for good once its
+/// manager has been dropped.
 const RESTING: u8 = 0;
 const WORKING: u8 = 1;
-const DISMISSED: u8 = 2;
+const STOPPED: u8 = 2;
 
 /// The manager's link to its thread. Once it is dropped, the thread no longer uses the storage, and
 /// ends.
@@ -61,13 +63,13 @@ impl Drop for Background {
             return;
         }
         let began = Instant::now();
-        while self.state.compare_exchange(RESTING, DISMISSED, SeqCst, SeqCst).is_err()
+        while self.state.compare_exchange(RESTING, STOPPED, SeqCst, SeqCst).is_err()
             && thread::current().id() != self.thread.id()
-            && began.elapsed() < LONGEST_FAREWELL
+            && began.elapsed() < LONGEST_WAIT_AT_DROP
         {
-            thread::sleep(SHORTEST_LOOK);
+            thread::sleep(SHORTEST_INTERVAL);
         }
-        self.state.store(DISMISSED, SeqCst);
+        self.state.store(STOPPED, SeqCst);
         self.listener.upgrade().iter().for_each(|listener| listener.close());
         self.thread.unpark();
     }
@@ -93,7 +95,7 @@ pub(super) fn start<S: ComputeStorage>(
     let link = listener.as_ref().map(Arc::downgrade).unwrap_or_default();
     let state = Arc::new(AtomicU8::new(RESTING));
     let manager = Manager { shared: Arc::downgrade(shared), state: state.clone() };
-    let interval = (period / LOOKS_IN_A_PERIOD).clamp(SHORTEST_LOOK, LONGEST_LOOK);
+    let interval = (period / LOOKS_IN_A_PERIOD).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
     let thread = thread::Builder::new()
         .name("pagewell-idle".into())
         .spawn(move || _ = manager.run(interval, listener.as_deref()))
