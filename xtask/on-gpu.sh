@@ -3,7 +3,7 @@
 # the programs in FOLDER. It needs CUDA 13, compute-sanitizer, Vulkan, PyTorch, CuPy and pytest.
 #
 #   FOLDER/run [tests] [sanitizer] [replay] [direct] [python] [bench] [traces] [wgpu] [scenarios] [overlap] [sleep]
-#              [workloads] [warm] [candle] [burn] [burn-cuda] [cubecl-cuda] [long]
+#              [workloads] [warm] [host] [checked] [candle] [burn] [burn-cuda] [cubecl-cuda] [long]
 #
 # The last four run only when they are named. `burn` needs `cargo xtask burn build FOLDER`, the next two need
 # the same with `--backend cuda`, and `long` needs traces in FOLDER/long.
@@ -26,7 +26,8 @@ run() {
 
 wheel() { python3 -m pip install -q --no-index --no-deps --upgrade --target "$scratch" "$here"/pagewell-*.whl; }
 
-[ $# -gt 0 ] || set -- tests sanitizer replay direct python bench traces wgpu scenarios overlap sleep workloads warm candle
+[ $# -gt 0 ] || set -- tests sanitizer replay direct python bench traces wgpu scenarios overlap sleep workloads warm \
+  host checked candle
 for part in "$@"; do
   case $part in
     tests)
@@ -71,6 +72,8 @@ for part in "$@"; do
     sleep) run "$here/sleep_speed" ;;
     overlap) run "$here/overlap" ;;
     workloads) wheel && run python3 python/bench/compare.py ;;
+    host) wheel && run python3 python/bench/host_memory.py ;;
+    checked) wheel && run python3 python/bench/checked.py ;;
     warm) wheel && run python3 python/bench/warm.py ;;
     candle)
       # The driver compiles candle's kernels at their first use, and keeps them for later runs.

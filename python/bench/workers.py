@@ -14,8 +14,8 @@ MIB = 1 << 20
 class Worker:
     """Calls the functions of a module in a process that has PyTorch on one allocator."""
 
-    def __init__(self, allocator: str, module: str) -> None:
-        command = [sys.executable, __file__, allocator, module]
+    def __init__(self, allocator: str, module: str, config: dict[str, Any] | None = None) -> None:
+        command = [sys.executable, __file__, allocator, module, json.dumps(config)]
         self.process: Any = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
@@ -47,14 +47,14 @@ def call_in_turn(workers: list[Worker], rounds: int, function: str, *arguments: 
     return answers
 
 
-def serve(allocator: str, name: str) -> None:
+def serve(allocator: str, name: str, config: str) -> None:
     """Answers each request on standard input with one line of JSON."""
     if allocator == "expandable":
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     if allocator == "pagewell":
         import pagewell
 
-        pagewell.torch.install()
+        pagewell.torch.install(json.loads(config))
     answers, sys.stdout = sys.stdout, sys.stderr
     module = importlib.import_module(name)
     for function, *arguments in map(json.loads, sys.stdin):

@@ -27,7 +27,7 @@ from ._pool import (
     trim,
     usage,
 )
-from ._sleep import label, sleep, wake
+from ._sleep import label, offload, restore, sleep, wake
 
 __version__: str = _version()
 
@@ -41,9 +41,11 @@ __all__ = [
     "Usage",
     "check",
     "label",
+    "offload",
     "on_finding",
     "record_step",
     "reset_peaks",
+    "restore",
     "set_limit",
     "set_max_cached",
     "sleep",

@@ -42,6 +42,8 @@ class Usage:
     limit: int | None
     capacity: int
     bytes_asleep: int = 0
+    bytes_spilled: int = 0
+    peak_bytes_spilled: int = 0
 
 
 def manager_of(device: int | None) -> c_void_p:

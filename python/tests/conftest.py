@@ -84,7 +84,7 @@ driver = ctypes.CDLL("libcuda.so.1")
 def variable(name, type=c_int32): return type.in_dll(driver, "mock_" + name)
 def new_stream():
     stream = c_void_p()
-    driver.cuStreamCreate(byref(stream))
+    driver.cuStreamCreate(byref(stream), 1)
     return stream
 """
 

@@ -3,10 +3,12 @@
 //! Each function has the same contract as the driver's, so its caller makes the same promises.
 
 use std::cell::Cell;
+use std::ffi::c_void;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pagewell_cuda::cudarc::driver::sys::{self, CUdeviceptr, CUresult, CUstream};
+use pagewell_cuda::raw;
 
 use crate::driver::{find, next};
 use crate::pools;
@@ -33,6 +35,7 @@ pub(crate) fn install() -> Result<(), &'static str> {
             "cudarc calls the driver directly, because it loads it at run time or links it statically; turn on its feature `dynamic-linking`",
         );
     }
+    raw::intercept_captures();
     INSTALLED.store(true, Ordering::Release);
     Ok(())
 }
@@ -117,4 +120,34 @@ unsafe extern "C" fn cuStreamDestroy_v2(stream: CUstream) -> CUresult {
     // SAFETY: see the module; each stream is given to this once.
     let destroy = |stream: CUstream| unsafe { next!(c"cuStreamDestroy_v2"(stream: CUstream)) };
     pools::remove_stream(stream, destroy)
+}
+
+/// Idle cleanup fences the per-thread stream through the legacy stream, which would invalidate a capture
+/// that began at that very moment.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuStreamBeginCapture_v2(stream: CUstream, mode: u32) -> CUresult {
+    // SAFETY: see the module.
+    raw::begin_capture(|| unsafe { next!(c"cuStreamBeginCapture_v2"(stream: CUstream, mode: u32)) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuStreamBeginCaptureToGraph(
+    stream: CUstream,
+    graph: *mut c_void,
+    nodes: *const c_void,
+    edges: *const c_void,
+    count: usize,
+    mode: u32,
+) -> CUresult {
+    // SAFETY: see the module.
+    raw::begin_capture(|| unsafe {
+        next!(c"cuStreamBeginCaptureToGraph"(
+            stream: CUstream,
+            graph: *mut c_void,
+            nodes: *const c_void,
+            edges: *const c_void,
+            count: usize,
+            mode: u32
+        ))
+    })
 }

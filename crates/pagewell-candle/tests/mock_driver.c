@@ -15,14 +15,14 @@
 #include <unistd.h>
 
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT = 201, NOT_READY = 600, IMPLICIT = 906 };
-enum { WARP_SIZE = 10, MAJOR = 75, MAPPING_SUPPORTED = 102, MEMORY_POOLS_SUPPORTED = 115 };
+enum { WARP_SIZE = 10, MAJOR = 75, MAPPING_SUPPORTED = 102, MEMORY_POOLS_SUPPORTED = 115, MAPS_HOST = 141 };
 enum { MOST = 8192, GRANULARITY = 2 << 20 };
 
 typedef struct Stream Stream;
 typedef struct { Stream *stream; size_t position; } Event;
 /* A fill, a copy, or a wait for an event. */
 typedef struct { char *to; const char *from; int byte; size_t size; Event after; } Work;
-struct Stream { Work *work; size_t done, count, capture_from; int capturing, destroyed, delayed; void *context; };
+struct Stream { Work *work; size_t done, count, capture_from; int capturing, destroyed, delayed, blocking; void *context; };
 
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static Stream streams[MOST], *const legacy = streams;
@@ -117,7 +117,7 @@ int cuCtxPushCurrent_v2(void *new) { return pushed[depth++] = context, context =
 int cuCtxPopCurrent_v2(void) { return context = pushed[--depth], OK; }
 
 int cuDeviceGetAttribute(int *out, int which) {
-    if (which == MAPPING_SUPPORTED) return *out = getenv("MOCK_CAN_MAP") != NULL, OK;
+    if (which == MAPPING_SUPPORTED || which == MAPS_HOST) return *out = getenv("MOCK_CAN_MAP") != NULL, OK;
     return *out = which == WARP_SIZE ? 32 : which == MAJOR ? 9 : which == MEMORY_POOLS_SUPPORTED, OK;
 }
 
@@ -132,16 +132,18 @@ int cuMemAllocHost_v2(void **out, size_t size) { return cuMemHostAlloc(out, size
 int cuMemFreeHost(void *memory) { return free(memory), OK; }
 
 /* A frame is a file in memory. Work that touches an unmapped address ends the program. */
+static const uint64_t ON_HOST = (uint64_t)1 << 32;
 enum { NOTHING = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE };
 int cuMemGetAllocationGranularity(size_t *out) { return *out = GRANULARITY, OK; }
 int cuMemAddressReserve(void **out, size_t size) { return *out = mmap(0, size, 0, NOTHING, -1, 0), OK; }
 int cuMemAddressFree(void *at, size_t size) { return munmap(at, size); }
-int cuMemRelease(uint64_t frame) { return take(-lseek(frame, 0, SEEK_END)), close(frame); }
+int cuMemRelease(uint64_t frame) { return take(frame & ON_HOST ? 0 : -lseek(frame, 0, SEEK_END)), close(frame); }
 int cuMemUnmap(void *at, size_t size) { return mmap(at, size, 0, NOTHING | MAP_FIXED, -1, 0) != at; }
 
-int cuMemCreate(uint64_t *out, size_t size) {
+int cuMemCreate(uint64_t *out, size_t size, const int *properties) {
+    uint64_t on_host = properties[2] == 3 ? ON_HOST : 0;
     if (mock_failure) return mock_failure;
-    return take(size) ? OUT_OF_MEMORY : ftruncate(*out = memfd_create("frame", 0), size);
+    return !on_host && take(size) ? OUT_OF_MEMORY : ftruncate(*out = memfd_create("frame", 0) | on_host, size);
 }
 
 int cuMemMap(void *at, size_t size, size_t offset, uint64_t frame) {
@@ -163,8 +165,12 @@ int cuMemFreeAsync(void *memory) {
     return INVALID_VALUE;
 }
 
-int cuStreamCreate(Stream **out) { LOCKED; return (*out = &streams[stream_count++])->context = context, OK; }
-int cuStreamCreateWithPriority(Stream **out) { return cuStreamCreate(out); }
+static int create_stream(Stream **out, unsigned flags) {
+    LOCKED;
+    return *(*out = &streams[stream_count++]) = (Stream){.context = context, .blocking = !flags}, OK;
+}
+int cuStreamCreate(Stream **out, unsigned flags) { return create_stream(out, flags); }
+int cuStreamCreateWithPriority(Stream **out, unsigned flags) { return create_stream(out, flags); }
 int cuLaunchHostFunc(Stream *s) { RESOLVE(s); return s->delayed = 1, OK; }
 int cuStreamGetCtx(Stream *s, void **out) { RESOLVE(s); return *out = s->context ? s->context : context, OK; }
 int cuStreamGetId(Stream *s, uint64_t *out) { RESOLVE(s); return *out = s - streams, OK; }
@@ -209,13 +215,14 @@ int cuEventCreate(Event **out) { return *out = calloc(1, sizeof **out), OK; }
 int cuEventQuery(Event *e) { LOCKED; return e->stream->done >= e->position ? OK : NOT_READY; }
 int cuEventSynchronize(Event *e) { LOCKED; return run(e->stream, e->position), OK; }
 
-/* The legacy stream comes after the work of the others. */
+/* The legacy stream comes after the work of the others, and a blocking stream after its work. */
 int cuEventRecord(Event *e, Stream *s) {
     RESOLVE(s);
     if (s->capturing) abort();
     for (size_t at = 1; s == legacy && at < stream_count; at++)
         if (streams[at].done < submitted(&streams[at]))
             queue(s, (Work){.after = {&streams[at], submitted(&streams[at])}});
+    if (s->blocking && s->done == s->count && legacy->done < legacy->count) s = legacy;
     return *e = (Event){s, s->count}, OK;
 }
 

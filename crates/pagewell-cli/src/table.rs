@@ -38,9 +38,10 @@ fn live_peak(row: &Row<'_>) -> String {
 }
 
 /// Compares one of a trace's rows with what the traced program held, if its file says. That is the
-/// first row with no failure, which among all presets is `auto`: the one that a user would run.
+/// first row with no failure and no spill, which among all presets is `auto`: the one that a user would run.
 fn saving(rows: &[Row<'_>]) -> Option<String> {
-    let chosen = rows.iter().find(|row| row.outcome.failed_allocs == 0)?;
+    let fits = |outcome: &Outcome| outcome.failed_allocs == 0 && outcome.peak_spilled_bytes == 0;
+    let chosen = rows.iter().find(|row| fits(&row.outcome))?;
     let (theirs, ours) = (chosen.recorded_peak_reserved_bytes?, chosen.outcome.peak_reserved_bytes);
     Some(format!(
         "{}: PyTorch reserved {} at its peak; {} needs {} ({}) {}. Driver calls: {}, and at least {} for PyTorch.\n",
@@ -130,6 +131,12 @@ pub fn render(rows: &[Row<'_>], strategies: usize, verified: bool) -> String {
     text += "\nefficiency: live peak / reserved peak.  calls: storage calls / allocations.\n";
     if held {
         text += "held: the peak that wgpu took from the driver.  true: live peak / held.\n";
+    }
+    for Row { trace, preset, outcome, .. } in
+        rows.iter().filter(|it| it.outcome.peak_spilled_bytes > 0)
+    {
+        let bytes = ByteSize(outcome.peak_spilled_bytes);
+        text += &format!("{}: {preset} spills {bytes} to host memory at its peak.\n", plain(trace));
     }
     for rows in rows.chunks(strategies) {
         text += &saving(rows).unwrap_or_default();

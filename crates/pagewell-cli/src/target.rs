@@ -60,7 +60,7 @@ impl Target {
         };
         let usual = Limits::new(256, 1 << 40).with_copy().with_access();
         let usual = match self.backend {
-            Backend::Cuda => usual.with_mapping(2 << 20),
+            Backend::Cuda => usual.with_mapping(2 << 20).with_host_frames(),
             Backend::Wgpu => usual
                 .with_sharing(Sharing::Restricted)
                 .with_block_size(16 << 20)

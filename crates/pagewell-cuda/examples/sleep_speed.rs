@@ -41,20 +41,20 @@ fn plain(storage: &CudaStorage) -> Result<Rounds> {
     Ok(rounds)
 }
 
-fn pooled(storage: &CudaStorage) -> Result<Rounds> {
+fn pooled(storage: &CudaStorage, keeps: bool) -> Result<Rounds> {
     let memory = MemoryManagement::new(storage.clone(), Preset::Auto)?;
     let sizes = LAYER.repeat((BYTES >> 20) as usize / LAYER.iter().sum::<u64>() as usize);
     let reserve =
         |mib: &u64| memory.reserve_with(Request::new(mib << 20).lifetime(Lifetime::Persistent));
     let _weights = sizes.iter().map(reserve).collect::<Result<Vec<_>, _>>()?;
     // SAFETY: nothing touches the memory.
-    let sleep = || Ok(unsafe { memory.sleep(|_, _| true) }.map(drop)?);
+    let sleep = || Ok(unsafe { memory.sleep(|_, _| keeps) }.map(drop)?);
     (0..ROUNDS).map(|_| Ok([seconds(sleep)?, seconds(|| Ok(memory.wake()?))?])).collect()
 }
 
 fn main() -> Result<()> {
     let storage = CudaStorage::new(&pagewell_cuda::context(0)?)?;
-    let both = [plain(&storage)?, pooled(&storage)?];
+    let both = [plain(&storage)?, pooled(&storage, true)?];
     let median = |rounds: &Rounds, way: usize| {
         let mut later: Vec<f64> = rounds[1..].iter().map(|round| round[way]).collect();
         later.sort_by(f64::total_cmp);
@@ -68,5 +68,11 @@ fn main() -> Result<()> {
     ] {
         println!("| {name} | {plain:.3} | {ours:.3} | {:.0}% |", 100.0 * plain / ours);
     }
+    let discarded = pooled(&storage, false)?;
+    println!(
+        "With nothing kept: {:.3} s out, and {:.3} back",
+        median(&discarded, 0),
+        median(&discarded, 1)
+    );
     Ok(())
 }

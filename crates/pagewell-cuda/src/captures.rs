@@ -4,6 +4,7 @@
 //! in that context. The driver has no call that asks whether a context has a capture, so captures
 //! have to be announced.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::ptr;
@@ -19,6 +20,62 @@ use crate::sync::{lock, write};
 
 static DEVICES: Mutex<BTreeMap<CUdevice, Arc<Captures>>> = Mutex::new(BTreeMap::new());
 static ANNOUNCED: AtomicBool = AtomicBool::new(false);
+/// Whether the driver's calls that begin a capture go through [`begin_capture`]. It is locked for
+/// writing during such a call, and for reading by each [`Unforeseen`].
+static INTERCEPTED: RwLock<bool> = RwLock::new(false);
+
+thread_local! {
+    static EXPOSURE: Cell<Exposure> = const { Cell::new(Exposure::None) };
+}
+
+/// Which captures may begin while this thread records a fence, with nobody knowing of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exposure {
+    /// None: the fence is for a call of the program's, or all captures are announced.
+    None,
+    /// None can begin just now, but one that has begun may not be known.
+    Intercepted,
+    Any,
+}
+
+/// While it lives, the thread works at a time that the program cannot foresee.
+pub(crate) struct Unforeseen(
+    #[expect(dead_code, reason = "held for its drop")] RwLockReadGuard<'static, bool>,
+);
+
+impl Unforeseen {
+    /// Returns `None` while a capture is being begun.
+    pub(crate) fn begin() -> Option<Self> {
+        let intercepted = INTERCEPTED.try_read().ok()?;
+        EXPOSURE.set(match (allow_context_events(), *intercepted) {
+            (true, _) => Exposure::None,
+            (false, true) => Exposure::Intercepted,
+            (false, false) => Exposure::Any,
+        });
+        Some(Self(intercepted))
+    }
+}
+
+impl Drop for Unforeseen {
+    fn drop(&mut self) {
+        EXPOSURE.set(Exposure::None);
+    }
+}
+
+pub(crate) fn exposure() -> Exposure {
+    EXPOSURE.get()
+}
+
+/// Says that the program begins every capture within [`begin_capture`].
+pub fn intercept_captures() {
+    *write(&INTERCEPTED) = true;
+}
+
+/// Runs a driver call that begins a capture, while idle cleanup is kept away.
+pub fn begin_capture<T>(call: impl FnOnce() -> T) -> T {
+    let _alone = write(&INTERCEPTED);
+    call()
+}
 
 /// Says whether every graph capture of this process is announced before it begins, by
 /// [`PoolStream::begin_capture`](crate::PoolStream::begin_capture) or
@@ -28,8 +85,8 @@ static ANNOUNCED: AtomicBool = AtomicBool::new(false);
 /// only after this promise. Without them, the memory of a stream that is
 /// [transient](crate::Stream::transient), or that [allows undeclared
 /// uses](pagewell::MemoryManagement::allow_undeclared_uses), leaves that stream only in a trim or
-/// when memory runs out. And [idle cleanup](pagewell::MemoryConfiguration::cleanup_idle) then
-/// releases only what an earlier fence covers, which may be nothing.
+/// when memory runs out. Nor can [idle cleanup](pagewell::MemoryConfiguration::cleanup_idle) then
+/// count on releasing the memory of such a stream, or of a per-thread stream.
 ///
 /// `PAGEWELL_CONTEXT_EVENTS=0` in the environment overrules this call.
 pub fn captures_are_announced(announced: bool) {

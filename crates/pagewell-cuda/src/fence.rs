@@ -6,19 +6,21 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{self, CUevent, CUresult};
+use cudarc::driver::sys::{self, CUevent, CUresult, CUstream};
 use pagewell::storage::StorageError;
 
-use crate::captures::{self, Captures, is_captured};
+use crate::captures::{self, Captures, Exposure, is_captured};
 use crate::context::Context;
 use crate::driver::{call, check, ctx_record_event, enter_raw};
-use crate::stream::{Kind, Stream};
+use crate::stream::{Kind, LEGACY, Stream};
 use crate::sync::lock;
 
 /// How long an event takes to pass on an idle context. Unlike a stream, a context cannot be asked
 /// whether it is idle, so a new context event is polled for this long. The polling costs less than
 /// growing the pool would.
 const IDLE_EVENT: Duration = Duration::from_micros(5);
+
+const UNFORESEEN: StorageError = StorageError::Unsupported("this fence while a capture may begin");
 
 /// One context, and its events that no fence is using.
 #[derive(Debug)]
@@ -30,6 +32,8 @@ pub(crate) struct Events {
     /// The number of the newest `Mark::Synchronise`. All marks up to `synchronised` have passed.
     numbered: AtomicU64,
     synchronised: AtomicU64,
+    /// The address of a blocking stream that gets no work, or zero until it is needed.
+    follower: Mutex<usize>,
 }
 
 /// The fence of [`CudaStorage`](crate::CudaStorage). It has no event if its stream was idle.
@@ -117,6 +121,13 @@ impl CudaFence {
         }
     }
 
+    /// Polls a new fence for as long as it would take to pass if there were no work before it.
+    fn passed_if_idle(self) -> Result<Self, StorageError> {
+        let recorded = Instant::now();
+        while !self.poll()? && recorded.elapsed() < IDLE_EVENT {}
+        Ok(self)
+    }
+
     pub(crate) fn wait(&self) -> Result<(), StorageError> {
         match self.decisive() {
             None => Ok(()),
@@ -163,9 +174,9 @@ fn create_event() -> Result<usize, StorageError> {
 
 impl Events {
     pub(crate) fn new(context: Context) -> Arc<Self> {
-        let (spare, numbered, synchronised) = Default::default();
+        let (spare, numbered, synchronised, follower) = Default::default();
         let captures = Captures::of(context.device);
-        Arc::new(Self { context, captures, spare, numbered, synchronised })
+        Arc::new(Self { context, captures, spare, numbered, synchronised, follower })
     }
 
     fn fence(self: &Arc<Self>, mark: Mark) -> CudaFence {
@@ -191,6 +202,9 @@ impl Events {
             return Ok(CudaFence(None));
         }
         let Some(handle) = stream.handle() else { return self.record_context(stream.sightings()) };
+        if captures::exposure() != Exposure::None {
+            return self.record_unforeseen(stream, handle);
+        }
         let _entered = self.context.enter_for(stream)?;
         // SAFETY: a `Stream` keeps its handle and context valid, and the event is ours.
         unsafe {
@@ -220,6 +234,50 @@ impl Events {
         }
     }
 
+    /// Fences a stream at a time when the program may begin a capture unannounced.
+    ///
+    /// Recording an event does no harm to a capture of that stream, but querying the event would. So
+    /// it is dropped if a capture has begun meanwhile. Any use of the legacy stream invalidates the
+    /// capture of every blocking stream, so the event goes on a blocking stream of our own, which waits
+    /// for the legacy stream's work. Only the legacy stream waits for a per-thread stream.
+    fn record_unforeseen(
+        self: &Arc<Self>,
+        stream: &Stream,
+        handle: CUstream,
+    ) -> Result<CudaFence, StorageError> {
+        let own = self.context.get()?;
+        let _entered = self.context.enter()?;
+        let handle = match stream.0 {
+            _ if stream.context().is_some_and(|it| it.cu_ctx() != own.cu_ctx()) => Err(UNFORESEEN),
+            Kind::PerThread(..) if captures::exposure() == Exposure::Intercepted => Ok(LEGACY),
+            Kind::PerThread(..) => Err(UNFORESEEN),
+            _ if handle.is_null() || handle == LEGACY => self.follower(),
+            _ => Ok(handle),
+        }?;
+        let (fence, event) = self.take()?;
+        // SAFETY: a `Stream` keeps its handle valid, the context is current, and the event is ours.
+        unsafe {
+            call!(cuEventRecord(event, handle))?;
+            if is_captured(handle) {
+                return Err(UNFORESEEN);
+            }
+        }
+        // If a whole capture has come and gone around the event, the first poll fails.
+        fence.passed_if_idle()
+    }
+
+    /// The context must be current.
+    fn follower(&self) -> Result<CUstream, StorageError> {
+        let mut address = lock(&self.follower);
+        if *address == 0 {
+            let mut stream = ptr::null_mut();
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(cuStreamCreate(&mut stream, 0)) }?;
+            *address = stream.expose_provenance();
+        }
+        Ok(ptr::with_exposed_provenance_mut(*address))
+    }
+
     /// A fence over all the work of the context.
     pub(crate) fn record_context(
         self: &Arc<Self>,
@@ -227,6 +285,9 @@ impl Events {
     ) -> Result<CudaFence, StorageError> {
         if !self.context.is_open() {
             return Ok(CudaFence(None));
+        }
+        if captures::exposure() != Exposure::None {
+            return Err(UNFORESEEN);
         }
         let _entered = self.context.enter()?;
         let no_capture = self.captures.exclude();
@@ -241,9 +302,7 @@ impl Events {
             captures::note_unannounced();
         }
         check("cuCtxRecordEvent", result)?;
-        let recorded = Instant::now();
-        while !fence.poll()? && recorded.elapsed() < IDLE_EVENT {}
-        Ok(fence)
+        fence.passed_if_idle()
     }
 
     /// Waits for all the work of the context. It fails with `Unsupported` during a capture.
@@ -260,5 +319,11 @@ impl Events {
 impl Drop for Events {
     fn drop(&mut self) {
         lock(&self.spare).iter().for_each(|&address| self.destroy(address));
+        let follower = ptr::with_exposed_provenance_mut(*lock(&self.follower));
+        if !CUstream::is_null(follower) {
+            // SAFETY: the stream is ours.
+            let _ =
+                self.context.enter().map(|_entered| unsafe { sys::cuStreamDestroy_v2(follower) });
+        }
     }
 }

@@ -24,11 +24,14 @@ fn job() {
     let context = pagewell_cuda::context(0).unwrap();
     let (pool, stream) = (CudaPool::shared(&context).unwrap(), context.new_stream().unwrap());
     let (on, memory) = (pool.on(&stream).unwrap(), pool.memory());
-    let card = memory.storage().limits(MemoryKind::DEFAULT).unwrap().capacity.unwrap();
+    let limits = memory.storage().limits(MemoryKind::DEFAULT).unwrap();
+    let card = limits.capacity.unwrap();
     let (mut live, mut capture) = (Vec::new(), None);
     for command in std::io::stdin().lines() {
         match &*command.unwrap() {
             "announce" => captures_are_announced(true),
+            // Releasing a page that is not mapped waits for all work, which takes the promise to ask about.
+            "start" => captures_are_announced(limits.granularity.is_none()),
             "take" => {
                 // SAFETY: the memory is never read.
                 let part = |_| unsafe { on.alloc::<u8>(card as usize / 20) };
@@ -146,10 +149,10 @@ const BRIEFLY: &str = "cleanup.idle = '20ms'";
 
 #[test]
 fn an_idle_job_gives_its_cache_back_and_ends_cleanly() {
-    for preset in ["auto", "exclusive"] {
+    for (preset, promise) in [("auto", "start"), ("exclusive", "announce")] {
         let Some(card) = Card::open() else { return };
         let mut job = card.job(&format!("preset = '{preset}'\n{BRIEFLY}"));
-        assert!(job.run(&["announce", "take"]).0);
+        assert!(job.run(&[promise, "take"]).0);
         assert!(job.held_after_a_while() >= 59);
         job.run(&["free"]);
         assert!(job.gives_all_back(), "{preset}");
@@ -162,10 +165,10 @@ fn an_idle_job_gives_its_cache_back_and_ends_cleanly() {
 fn a_capture_that_looks_idle_survives() {
     let Some(card) = Card::open() else { return };
     let mut job = card.job(BRIEFLY);
-    job.run(&["take", "free", "begin unannounced"]);
-    assert!(job.held_after_a_while() >= 59);
-    job.run(&["end unannounced", "begin", "announce"]);
-    assert!(job.held_after_a_while() >= 59);
+    let (_, held) = job.run(&["take", "free", "begin unannounced"]);
+    assert_eq!(job.held_after_a_while(), held);
+    let (_, held) = job.run(&["end unannounced", "take", "free", "begin", "announce"]);
+    assert_eq!(job.held_after_a_while(), held);
     job.run(&["end"]);
     assert!(job.gives_all_back());
 }
@@ -174,7 +177,7 @@ fn a_capture_that_looks_idle_survives() {
 fn two_jobs_that_peak_at_most_of_the_card_take_turns() {
     let Some(card) = Card::open() else { return };
     let mut jobs = [card.job(""), card.job("")];
-    jobs.iter_mut().for_each(|job| _ = job.run(&["announce"]));
+    jobs.iter_mut().for_each(|job| _ = job.run(&["start"]));
     for turn in 0..4 {
         let began = Instant::now();
         assert!(jobs[turn % 2].takes_its_share());
@@ -187,8 +190,8 @@ fn two_jobs_that_peak_at_most_of_the_card_take_turns() {
 fn a_stopped_or_unwilling_neighbour_lets_the_request_fail() {
     let Some(card) = Card::open() else { return };
     let (mut stopped, mut asker) = (card.job(""), card.job("cleanup.idle = 'never'"));
-    stopped.run(&["announce", "take", "free"]);
-    asker.run(&["announce"]);
+    stopped.run(&["start", "take", "free"]);
+    asker.run(&["start"]);
     stopped.signal("STOP");
     let began = Instant::now();
     assert!(!asker.run(&["take"]).0);

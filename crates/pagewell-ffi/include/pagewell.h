@@ -175,11 +175,19 @@ typedef struct pagewell_usage {
    * Bytes that a sleep has given back to the device, and that the wake will take again.
    */
   uint64_t bytes_asleep;
+  /**
+   * Bytes that allocations have in host memory, because they spilled or were offloaded.
+   */
+  uint64_t bytes_spilled;
+  /**
+   * The most host memory that has been mapped for those reasons.
+   */
+  uint64_t peak_bytes_spilled;
 } pagewell_usage;
 
 /**
- * Returns nonzero if the contents of an allocation with these options must be kept during a sleep.
- * `label` is null if the allocation has no label.
+ * Returns nonzero to choose an allocation with these options, which a sleep then keeps, or an offload
+ * moves. `label` is null if the allocation has no label.
  */
 typedef int32_t (*pagewell_keep)(void *user, uint64_t persistent, const char *label);
 
@@ -532,16 +540,21 @@ pagewell_status pagewell_open_shared(struct pagewell_manager *manager,
                                      size_t *size);
 
 /**
- * Waits for the device, and releases the memory behind all mapped pages. Pointers and graphs can
- * be used again after `pagewell_wake`. Until then nothing may touch the memory, allocations can be
- * freed, and a request gives `PAGEWELL_ASLEEP`. The usage's `bytes_reserved` is what has stayed on
- * the device.
+ * Waits for the device, and releases the memory behind all mapped pages. Until `pagewell_wake`,
+ * allocations can be freed, and a request gives `PAGEWELL_ASLEEP`. The usage's `bytes_reserved` is
+ * what has stayed on the device.
  *
  * `keep` is called with `user` for each allocation, and chooses the allocations whose contents are
  * copied to pinned host memory. If `keep` is null, all allocations are copied. Allocations of up
  * to 1 MiB are always copied. The pinned memory is kept for the next sleep, until `pagewell_trim`.
+ *
+ * Nothing may touch the memory while this call or the wake runs. Between them, what is kept can be
+ * used slowly, and the rest can be touched without harm. That needs a driver that can map host
+ * memory, from CUDA 12.2 on; on any other, nothing may touch the memory until the wake has succeeded.
  */
-pagewell_status pagewell_sleep(struct pagewell_manager *manager, pagewell_keep keep, void *user);
+pagewell_status pagewell_sleep(struct pagewell_manager *manager,
+                               pagewell_keep keep,
+                               void *user);
 
 /**
  * Maps memory at the addresses that `pagewell_sleep` released, and copies back what was kept. After a
@@ -549,6 +562,23 @@ pagewell_status pagewell_sleep(struct pagewell_manager *manager, pagewell_keep k
  * nothing if the manager is awake.
  */
 pagewell_status pagewell_wake(struct pagewell_manager *manager);
+
+/**
+ * Waits for the device, and moves the allocations that `choose` picks to host memory. They keep their
+ * addresses and contents, and stay usable there, slowly. It stores the bytes that moved: whole frames,
+ * in which nothing else lies. Nothing may touch the manager's memory during the call.
+ */
+pagewell_status pagewell_offload(struct pagewell_manager *manager,
+                                 pagewell_keep choose,
+                                 void *user,
+                                 uint64_t *moved);
+
+/**
+ * Waits for the device, and moves as much of what has spilled or been offloaded back to it as fits. It
+ * stores the bytes that moved. Nothing may touch the manager's memory during the call.
+ */
+pagewell_status pagewell_restore(struct pagewell_manager *manager,
+                                 uint64_t *moved);
 
 #ifdef __cplusplus
 }  // extern "C"

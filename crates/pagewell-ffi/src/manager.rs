@@ -105,16 +105,32 @@ impl Manager {
         Ok(with_memory!(self, memory => memory.set_limit(tightest))?)
     }
 
+    /// Waits for the work of the streams that the manager does not know, too.
+    pub(crate) fn at_rest(&self) -> &Self {
+        self.as_cuda().inspect(|cuda| cuda.finish_all_work());
+        self
+    }
+
     /// # Safety
     ///
-    /// Nothing touches the memory until the wake.
+    /// As for [`MemoryManagement::sleep`].
     pub(crate) unsafe fn sleep(
         &self,
         keeps: impl Fn(Lifetime, Option<&str>) -> bool,
     ) -> Result<()> {
-        self.as_cuda().inspect(|cuda| cuda.finish_all_work());
         // SAFETY: the caller's promise is the same.
-        Ok(unsafe { with_memory!(self, memory => memory.sleep(keeps)) }.map(drop)?)
+        Ok(unsafe { with_memory!(self.at_rest(), memory => memory.sleep(keeps)) }.map(drop)?)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`MemoryManagement::offload`].
+    pub(crate) unsafe fn offload(
+        &self,
+        chooses: impl Fn(Lifetime, Option<&str>) -> bool,
+    ) -> Result<u64> {
+        // SAFETY: the caller's promise is the same.
+        Ok(unsafe { with_memory!(self.at_rest(), memory => memory.offload(chooses)) }?)
     }
 
     pub(crate) fn host(config: MemoryConfiguration) -> Result<Self> {

@@ -1,6 +1,6 @@
 //! A long random search: `cargo run --release -p pagewell-testkit --example search -- SEED SEQUENCES`.
 
-use pagewell::Preset;
+use pagewell::{MemoryConfiguration, Preset};
 use pagewell_testkit::Search;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -10,8 +10,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let search = Search::new().seed(seed).sequences(sequences);
     let faults = search.clone().sequences(sequences / 50).operations(50).with_every_fault();
     let long = search.clone().config(Preset::Virtual).sequences(sequences / 4).operations(1000);
+    let spills = search.clone().config(MemoryConfiguration::new().spill(64 << 20));
+    let spills = spills.sequences(sequences / 4).operations(400);
     let mut failed = false;
-    for (name, search) in [("any configuration", search), ("virtual", long), ("faults", faults)] {
+    for (name, search) in
+        [("any configuration", search), ("virtual", long), ("spills", spills), ("faults", faults)]
+    {
         match search.run() {
             Ok(reach) => println!("{name}: {reach}"),
             Err(failure) => {

@@ -92,12 +92,15 @@ pub struct FaultyPage<P> {
     /// The device memory that it uses. This is zero for an address range, a page on the host, and
     /// memory that was imported from another process.
     size: u64,
+    /// For a frame, the bytes that a mapping of it covers.
+    extent: u64,
 }
 
 /// A call that reached the storage, for the shadow model.
 #[derive(Clone, Debug)]
 pub(crate) enum Event<R> {
     Created(R),
+    CreatedOnHost(R),
     RangeReserved(R),
     Released(R),
     Mapped { range: R, offset: u64, frame: R, size: u64 },
@@ -212,7 +215,7 @@ impl<S: ComputeStorage> FaultyStorage<S> {
         self.admit(Call::Any)?;
         let page = make()?;
         self.state().objects += 1;
-        Ok(FaultyPage { page, size: 0 })
+        Ok(FaultyPage { page, size: 0, extent: 0 })
     }
 
     fn charge_page(
@@ -247,7 +250,7 @@ impl<S: ComputeStorage> FaultyStorage<S> {
         state.peak_bytes = state.peak_bytes.max(state.bytes);
         state.objects += 1;
         state.creations += 1;
-        Ok(FaultyPage { page, size })
+        Ok(FaultyPage { page, size, extent: size })
     }
 }
 
@@ -436,9 +439,9 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
                 range: self.resolve(range),
                 offset,
                 frame: self.resolve(frame),
-                size: frame.size,
+                size: frame.extent,
             });
-            offset += frame.size;
+            offset += frame.extent;
         }
         Ok(())
     }
@@ -448,6 +451,12 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
         self.inner.unmap(&range.page, offset, size)?;
         self.note(|| Event::Unmapped { range: self.resolve(range), offset });
         Ok(())
+    }
+
+    fn create_host_frame(&self, size: u64) -> Result<Self::Page, StorageError> {
+        let page = self.uncharged(|| self.inner.create_host_frame(size))?;
+        self.note(|| Event::CreatedOnHost(self.resolve(&page)));
+        Ok(FaultyPage { extent: size, ..page })
     }
 
     fn create_on_host(&self, size: u64) -> Result<Self::Page, StorageError> {

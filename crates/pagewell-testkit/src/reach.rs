@@ -38,6 +38,12 @@ pub struct Reach {
     pub temporaries_shared: u64,
     /// Sleeps that released memory.
     pub sleeps: u64,
+    /// Allocations that got host memory, because the device was full.
+    pub spills: u64,
+    /// Offloads that moved memory.
+    pub offloads: u64,
+    /// Restores that moved memory.
+    pub restores: u64,
     /// Allocations that another manager opened.
     pub shares: u64,
     /// Sequences in which `auto` went on without mapping.
@@ -82,6 +88,9 @@ impl AddAssign for Reach {
         self.allocations_moved += other.allocations_moved;
         self.temporaries_shared += other.temporaries_shared;
         self.sleeps += other.sleeps;
+        self.spills += other.spills;
+        self.offloads += other.offloads;
+        self.restores += other.restores;
         self.shares += other.shares;
         self.fallbacks += other.fallbacks;
         self.past_ceiling += other.past_ceiling;
@@ -98,12 +107,14 @@ impl fmt::Display for Reach {
         let Self { stitches, transfers, undeclared_uses, allocations_moved: moves, faults, .. } =
             self;
         let Self { temporaries_shared: shared, sleeps, shares, fallbacks, past_ceiling, .. } = self;
+        let Self { spills, offloads, restores, .. } = self;
         write!(
             f,
             "{operations} operations in {sequences} sequences: {splits} splits, {merges} merges, \
              {sweeps} sweeps, {reclaims} reclaims, {stitches} stitches, {transfers} transfers, \
              {undeclared_uses} undeclared uses, {moves} moves, {shared} shared temporaries, \
-             {sleeps} sleeps, {shares} shares, {fallbacks} fallbacks, \
+             {sleeps} sleeps, {spills} spills, {offloads} offloads, {restores} restores, \
+             {shares} shares, {fallbacks} fallbacks, \
              {past_ceiling} past the ceiling, {faults} faults"
         )
     }

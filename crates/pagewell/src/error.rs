@@ -207,6 +207,8 @@ pub struct OutOfMemory {
     pub bytes_cached: u64,
     /// Freed bytes that wait for the device, an unsubmitted encoder or a graph.
     pub bytes_pending: u64,
+    /// Bytes that allocations have in host memory.
+    pub bytes_spilled: u64,
     /// If the storage's [overhead](crate::ComputeStorage::overhead) is what passed the limit, its
     /// bytes. Otherwise zero.
     pub bytes_overhead: u64,
@@ -308,7 +310,11 @@ impl OutOfMemory {
         } else if !is_hopeless && held > 0 && self.fits_without(held) {
             "freed memory is still held: submit or drop open encoders, release graphs, or use a call that may wait"
         } else if self.refused_by_storage
-            && self.fits_without(if is_hopeless { unused - self.bytes_padding } else { 0 })
+            && self.fits_without(if is_hopeless {
+                unused.saturating_sub(self.bytes_padding)
+            } else {
+                0
+            })
         {
             "the rest of the device is taken outside this manager: look for other allocators and processes"
         } else if self.bytes_padding > unused / 2 && self.fits_without(self.bytes_padding) {
@@ -355,6 +361,9 @@ impl fmt::Display for OutOfMemory {
             ByteSize(self.bytes_pending),
             ByteSize(self.largest_free_range),
         )?;
+        if self.bytes_spilled > 0 {
+            write!(f, "\n  spilled to host memory: {}", ByteSize(self.bytes_spilled))?;
+        }
         if self.bytes_overhead > 0 {
             write!(f, "\n  gaps in the backend's blocks: {}", ByteSize(self.bytes_overhead))?;
         }

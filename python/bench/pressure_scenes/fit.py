@@ -15,12 +15,12 @@ LAYER_MIB = (32, 8, 8, 32, 112, 112, 112)
 PRECISION = 16 * MIB
 
 
-def llama(layers: int, key_value_heads: int) -> Any:
+def llama(layers: int, key_value_heads: int, vocabulary: int = VOCABULARY) -> Any:
     # cuDNN's attention compiles for each new shape, which would hide all else.
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch.manual_seed(0)
     config = LlamaConfig(
-        vocab_size=VOCABULARY,
+        vocab_size=vocabulary,
         hidden_size=2048,
         intermediate_size=8192,
         num_hidden_layers=layers,

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use pagewell::snapshot::Snapshot;
-use pagewell::{MemoryConfiguration, Preset};
+use pagewell::{ByteSize, MemoryConfiguration, Preset};
 use pagewell_trace::{Contents, Trace};
 use serde::Serialize;
 
@@ -107,11 +107,18 @@ fn of_trace(
         bar.inc(1);
     }
     warnings.extend(fit::describe_failure(trace, runs.iter().map(|run| &*run.name).zip(answers)));
+    warnings.extend(runs.iter().filter(|run| run.peak_spilled > 0).map(|run| {
+        format!("{} spills {} to host memory at its peak", run.name, ByteSize(run.peak_spilled))
+    }));
     Ok(Report { name, warnings, labels, profile: Some(profile), runs, snapshot: None })
 }
 
 fn of_snapshot(name: String, snapshot: &Snapshot) -> Report {
     let labels = Labels::of_snapshot(snapshot);
-    let snapshot = Some(Moment::of(snapshot, 0, &labels));
-    Report { name, warnings: Vec::new(), labels, profile: None, runs: Vec::new(), snapshot }
+    let spilled = Some(snapshot.usage.total.bytes_spilled).filter(|&bytes| bytes > 0);
+    let warning =
+        |bytes| format!("{} of this memory is on the host, where it is slow", ByteSize(bytes));
+    let (warnings, snapshot) =
+        (Vec::from_iter(spilled.map(warning)), Some(Moment::of(snapshot, 0, &labels)));
+    Report { name, warnings, labels, profile: None, runs: Vec::new(), snapshot }
 }

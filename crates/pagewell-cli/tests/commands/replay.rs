@@ -139,6 +139,21 @@ fn the_least_limit_is_reported_when_it_is_asked_for() {
 }
 
 #[test]
+fn what_a_configuration_spills_is_reported() {
+    let trace = format!("op,id,bytes\nalloc,1,{}\n", 96 << 20);
+    let folder = Folder::new().with("t.csv", trace).with("c.toml", "spill = '1GiB'");
+    let options = "t.csv --config c.toml --limit 64MiB";
+    let row = &folder.ok(&format!("replay {options} --json --verify")).json()[0];
+    assert_eq!(row["peak_spilled_bytes"], 32 << 20);
+    assert_eq!(
+        (&row["peak_reserved_bytes"], &row["efficiency"]),
+        (&(64 << 20).into(), &1.0.into())
+    );
+    let text = folder.ok(&format!("replay {options}")).stdout;
+    assert!(text.contains("t: config spills 32.00 MiB to host memory"), "{text}");
+}
+
+#[test]
 fn the_default_preset_is_the_one_compared_with_pytorch_and_its_calls_are_given() {
     let folder = Folder::new().with("two.pickle", two_devices());
     let table = folder.ok("replay two.pickle --device 0 --passes 0").stdout;

@@ -8,5 +8,6 @@ mod shared;
 
 pub use self::addresses::Addresses;
 pub use self::pool::RawPool;
+pub use crate::captures::{begin_capture, intercept_captures};
 pub use crate::raw_error::RawError;
 pub use crate::streams::RawStream;

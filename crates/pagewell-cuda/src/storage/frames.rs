@@ -1,7 +1,7 @@
 //! Creates and maps frames, and controls which devices can reach the mappings.
 
 use std::collections::BTreeMap;
-use std::mem;
+use std::mem::{self, MaybeUninit};
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -11,18 +11,21 @@ use pagewell::storage::StorageError;
 
 use super::page::{CudaPage, CudaResource, Owned};
 use crate::context::Context;
-use crate::driver::{self, call, check, enter};
+use crate::driver::{self, call, check, enter, symbol};
 use crate::sync::lock;
 
 /// A network card can reach the frame. NCCL needs both this and `EXPORTABLE` to register a frame.
 const RDMA: u8 = 1;
 /// The frame can be exported as a file descriptor.
 const EXPORTABLE: u8 = 2;
+/// The NUMA nodes that are tried for host memory.
+const MOST_NODES: i32 = 16;
 
 #[derive(Debug)]
 pub(super) struct Frames {
     device: CUdevice,
     shares_host_memory: bool,
+    host_node: Option<i32>,
     /// The bits, of `RDMA` and `EXPORTABLE`, that the device advertises and has not yet refused.
     abilities: AtomicU8,
     /// The other devices that can reach the mappings. If a device's context is stored here, the
@@ -37,6 +40,25 @@ fn has(device: CUdevice, attribute: Attribute) -> bool {
     // SAFETY: the pointer is to a local. A driver that does not know the attribute leaves it.
     let _ = unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) };
     value != 0
+}
+
+/// An attribute by its number, since cudarc names only those of the CUDA version that it is built for.
+/// It is `None` if the driver does not know it.
+fn numbered_attribute(device: CUdevice, number: u32) -> Option<i32> {
+    type Get = unsafe extern "C" fn(*mut i32, u32, CUdevice) -> u32;
+    let mut value = 0;
+    // SAFETY: that is its signature, and the pointer is to a local.
+    let result = unsafe { symbol::<Get>(c"cuDeviceGetAttribute")?(&mut value, number, device) };
+    (result == 0).then_some(value)
+}
+
+/// The NUMA node nearest to a device, if frames can be made in host memory. They came with CUDA 12.2,
+/// as did the attribute for the node. The attribute for the frames themselves came later.
+fn host_node(device: CUdevice) -> Option<i32> {
+    const HOST_NUMA_ID: u32 = 134;
+    const MAPS_HOST_NUMA: u32 = 141;
+    let is_able = numbered_attribute(device, MAPS_HOST_NUMA).map_or(cfg!(unix), |it| it != 0);
+    numbered_attribute(device, HOST_NUMA_ID).filter(|_| is_able).map(|node| node.max(0))
 }
 
 fn location(device: CUdevice) -> sys::CUmemLocation {
@@ -74,6 +96,7 @@ impl Frames {
         Self {
             device,
             shares_host_memory,
+            host_node: host_node(device),
             abilities: AtomicU8::new(abilities.sum()),
             peers,
             adds_only_mappings,
@@ -142,6 +165,53 @@ impl Frames {
             break;
         }
         outcome.map(|()| CudaPage(Owned::Frame { handle, size }))
+    }
+
+    pub(super) fn can_lie_on_host(&self) -> bool {
+        self.host_node.is_some()
+    }
+
+    /// Creates a frame in the host memory that is nearest to the device or, if that is full, on another
+    /// NUMA node.
+    pub(super) fn create_on_host(&self, size: u64) -> Result<CudaPage, StorageError> {
+        const REFUSED: StorageError = StorageError::Unsupported("frames in host memory");
+        let nearest = self.host_node.ok_or(REFUSED)?;
+        let exportable = self.abilities.load(Ordering::Relaxed) & EXPORTABLE;
+        let create = |node| match self.create_on_node(node, size, exportable) {
+            Err(StorageError::Failed(_)) => self.create_on_node(node, size, 0),
+            outcome => outcome,
+        };
+        match create(nearest) {
+            Err(StorageError::Failed(_)) => Err(REFUSED),
+            Err(StorageError::OutOfMemory) => {
+                let mut others = (0..MOST_NODES).filter(|&node| node != nearest);
+                others.find_map(|node| create(node).ok()).ok_or(StorageError::OutOfMemory)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn create_on_node(
+        &self,
+        node: i32,
+        size: u64,
+        abilities: u8,
+    ) -> Result<CudaPage, StorageError> {
+        type Create = unsafe extern "C" fn(*mut u64, usize, *const u8, u64) -> CUresult;
+        const HOST_NUMA: i32 = 3;
+        // An older cudarc has no name for this type of location, so it must not be put in its enum.
+        let (mut properties, mut handle) = (MaybeUninit::new(self.properties(abilities)), 0);
+        // SAFETY: the location is a type and an id, that is the function's signature, and the pointers
+        // are to locals.
+        let result = unsafe {
+            (&raw mut (*properties.as_mut_ptr()).location)
+                .cast::<[i32; 2]>()
+                .write([HOST_NUMA, node]);
+            symbol::<Create>(c"cuMemCreate").map_or(CUresult::CUDA_ERROR_NOT_FOUND, |create| {
+                create(&mut handle, size as usize, properties.as_ptr().cast(), 0)
+            })
+        };
+        check("cuMemCreate", result).map(|()| CudaPage(Owned::Frame { handle, size }))
     }
 
     pub(super) fn map(

@@ -76,6 +76,7 @@ impl CudaStorage {
             .with_blocking_release()
             .with_device_fence();
         limits.granularity = frames.granularity();
+        limits.has_host_frames = frames.can_lie_on_host();
         let id = device_uuid(context.device);
         Ok(Self { events: Events::new(context), limits, id, frames, tools: Arc::default() })
     }
@@ -277,14 +278,15 @@ impl ComputeStorage for CudaStorage {
         Some(ThreadSafe::new())
     }
 
-    /// A capture may begin at any moment, and recording a fence would then invalidate it. So that is
-    /// allowed only if every capture is announced, and an announcement waits for the step to end.
-    fn in_background(&self, step: &mut dyn FnMut(bool)) {
+    /// An announcement waits for the step to end. A capture that is not announced may begin at any
+    /// moment, so the step then gets only the fences that cannot disturb one.
+    fn in_background(&self, step: &mut dyn FnMut()) {
         if self.events.context.is_open()
             && let Ok(_entered) = self.enter()
+            && let Some(_unforeseen) = captures::Unforeseen::begin()
             && let Ok(_no_capture) = self.events.captures.exclude()
         {
-            step(captures::allow_context_events());
+            step();
         }
     }
 
@@ -391,6 +393,11 @@ impl ComputeStorage for CudaStorage {
             Err(StorageError::DeviceLost(_)) => Ok(()),
             outcome => outcome,
         }
+    }
+
+    fn create_host_frame(&self, size: u64) -> Result<CudaPage, StorageError> {
+        let _entered = self.enter()?;
+        self.frames.create_on_host(size)
     }
 
     fn create_on_host(&self, size: u64) -> Result<CudaPage, StorageError> {

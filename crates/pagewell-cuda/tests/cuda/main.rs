@@ -6,6 +6,8 @@ mod gpu;
 mod buffers;
 mod conformance;
 mod graphs;
+mod host_frames;
+mod idle;
 mod memory;
 mod others;
 mod random_programs;

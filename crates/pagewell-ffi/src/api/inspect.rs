@@ -43,6 +43,10 @@ pub struct Usage {
     pub capacity: u64,
     /// Bytes that a sleep has given back to the device, and that the wake will take again.
     pub bytes_asleep: u64,
+    /// Bytes that allocations have in host memory, because they spilled or were offloaded.
+    pub bytes_spilled: u64,
+    /// The most host memory that has been mapped for those reasons.
+    pub peak_bytes_spilled: u64,
 }
 
 /// Reads the counters. Pass `sizeof(pagewell_usage)` as `size`; fields that this library does not know
@@ -70,6 +74,8 @@ pub unsafe extern "C" fn pagewell_get_usage(
             limit: limit.unwrap_or(PAGEWELL_UNLIMITED),
             capacity: limits.capacity.unwrap_or(PAGEWELL_UNLIMITED),
             bytes_asleep: total.bytes_asleep,
+            bytes_spilled: total.bytes_spilled,
+            peak_bytes_spilled: total.peak_bytes_spilled,
         };
         // SAFETY: see the module: unless it is null, which `store` refuses, `out` has `size` bytes.
         unsafe {

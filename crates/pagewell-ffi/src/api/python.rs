@@ -109,6 +109,22 @@ extern "C" fn pagewell_internal_leave_label(key: usize) -> Status {
     })
 }
 
+/// Returns a test of whether a label is one of `labels`.
+///
+/// # Safety
+///
+/// `labels` is an array of `count` strings, which outlives the result.
+unsafe fn is_among(labels: *const *const c_char, count: usize) -> impl Fn(Option<&str>) -> bool {
+    // SAFETY: the caller's promise.
+    let labels: Vec<_> = unsafe {
+        slice::from_raw_parts(labels, count)
+            .iter()
+            .map(|&it| CStr::from_ptr(it).to_bytes())
+            .collect()
+    };
+    move |label| label.is_some_and(|label| labels.contains(&label.as_bytes()))
+}
+
 /// Like `pagewell_sleep`, and keeps the contents of every allocation whose label is not in
 /// `discard`.
 #[unsafe(no_mangle)]
@@ -119,13 +135,23 @@ unsafe extern "C" fn pagewell_internal_sleep(
 ) -> Status {
     // SAFETY: see the module; the package passes an array of that length, and its caller makes the promise.
     unsafe {
-        let discard: Vec<_> = slice::from_raw_parts(discard, count)
-            .iter()
-            .map(|&it| CStr::from_ptr(it).to_bytes())
-            .collect();
-        with(manager, |manager| {
-            manager.sleep(|_, label| label.is_none_or(|label| !discard.contains(&label.as_bytes())))
-        })
+        let is_discarded = is_among(discard, count);
+        with(manager, |manager| manager.sleep(|_, label| !is_discarded(label)))
+    }
+}
+
+/// Like `pagewell_offload`, for the allocations whose label is in `labels`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pagewell_internal_offload(
+    manager: *mut Manager,
+    labels: *const *const c_char,
+    count: usize,
+    moved: &mut u64,
+) -> Status {
+    // SAFETY: as above.
+    unsafe {
+        let is_chosen = is_among(labels, count);
+        with(manager, |manager| manager.offload(|_, label| is_chosen(label)).map(|it| *moved = it))
     }
 }
 

@@ -18,9 +18,9 @@ impl Model {
         let mut fresh = HashSet::new();
         for event in events {
             match event {
-                Event::Created(resource) | Event::RangeReserved(resource) => {
-                    _ = fresh.insert(resource)
-                }
+                Event::Created(resource)
+                | Event::CreatedOnHost(resource)
+                | Event::RangeReserved(resource) => _ = fresh.insert(resource),
                 Event::HostWaited if !self.may_wait => return Err(Failure::new("the host waited")),
                 // A failed request may release what it has just created, even during a capture,
                 // because no graph can have used that memory.
@@ -95,6 +95,9 @@ impl Model {
         self.reach.fallbacks = usage.mapping_refusal.is_some().into();
         self.check_counters(&usage.total)
             .map_err(|why| Failure::new(format_args!("{why}\n{usage}")))?;
+        self.check_spilled_bytes(usage.total.bytes_spilled, thorough)?;
+        let on_host = self.device.stats().bytes_on_host;
+        ensure!(usage.bytes_on_host == on_host, "the host holds {on_host} bytes\n{usage}");
         let sum =
             |of: fn(&Usage) -> u64| usage.pools.iter().map(|pool| of(&pool.usage)).sum::<u64>();
         ensure!(
@@ -132,7 +135,8 @@ impl Model {
         ensure!(self.asleep || usage.pages == pages, "the storage holds {pages} pages");
         let free = usage.bytes_cached + usage.bytes_preallocated + usage.bytes_pending;
         ensure!(
-            usage.bytes_in_use + usage.bytes_padding + free <= held + usage.bytes_asleep,
+            usage.bytes_in_use + usage.bytes_padding + free
+                <= held + usage.bytes_asleep + usage.bytes_spilled,
             "the parts pass the whole"
         );
         ensure!(
@@ -142,7 +146,11 @@ impl Model {
 
         let peak_held = self.peak_held.max(self.storage.state().peak_bytes);
         ensure!(usage.peak_bytes_reserved == peak_held, "the storage's peak is {peak_held}");
-        let most = if self.exact && self.registered == 0 { self.peak_live } else { peak_held };
+        let most = if self.exact && self.registered == 0 {
+            self.peak_live
+        } else {
+            peak_held + usage.peak_bytes_spilled
+        };
         ensure!(
             (self.peak_live..=most).contains(&usage.peak_bytes_in_use),
             "the live peak is {}, not {}",

@@ -57,7 +57,7 @@ impl Ledger {
                 let (_, size) = self.ranges.get_mut(&range)?.remove(&offset)?;
                 return Some(Span { resource: range, start: offset, end: offset + size });
             }
-            Event::FenceTouched | Event::HostWaited => {}
+            Event::CreatedOnHost(_) | Event::FenceTouched | Event::HostWaited => {}
         }
         None
     }

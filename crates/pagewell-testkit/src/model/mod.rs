@@ -11,6 +11,7 @@
 //! run         a whole sequence
 //! step        one operation
 //! upkeep      trims, caps, limits, and dropping the manager
+//! host        spills, offloads and restores
 //! sleep       sleep and wake
 //! others      other devices and processes
 //! owning      handles, slices, bindings and locks
@@ -32,6 +33,7 @@ mod audit;
 mod batch;
 mod ceiling;
 mod device;
+mod host;
 mod ledger;
 mod others;
 mod owning;

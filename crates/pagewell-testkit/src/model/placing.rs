@@ -68,9 +68,13 @@ impl Model {
                 // The pool may have been asked for room to align the block, which it has given back since.
                 let block = handle.alloc_len().saturating_add(op.align);
                 self.admit(Keeper::Handle(handle), op, stream, (op.size, op.size), born_in)?;
+                self.check_spill()?;
                 if op.verb == Verb::Reserve { self.check_ceiling(held, block) } else { Ok(()) }
             }
-            Err(error) => self.justify(error, op.size, op.align),
+            Err(error) => {
+                self.check_no_room_on_host(op, &error)?;
+                self.justify(error, op.size, op.align)
+            }
         }
     }
 
@@ -266,6 +270,7 @@ impl Model {
         // A request that could not fit beside what is live leaves the cache alone.
         let needed = (report.bytes_in_use + report.bytes_padding).saturating_add(report.requested);
         let on_device = self.limits.capacity.map(|all| all - (on_device - held));
+        let needed = needed.saturating_sub(report.bytes_spilled);
         let is_hopeless = self.limit.into_iter().chain(on_device).any(|room| needed > room);
         if self.may_wait && self.recording.is_none() && !is_hopeless {
             ensure!(

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use pagewell::MemoryManagement;
 
 use super::state::Model;
-use super::{ceiling, waits};
+use super::{ceiling, host, waits};
 use crate::failure::{Checked, Failure};
 use crate::faulty::Fault;
 use crate::reach::Reach;
@@ -81,6 +81,7 @@ impl Model {
         memory
             .on_release(move |page| announced.lock().expect("nothing panics under it").push(page));
         self.limit = memory.usage().limit;
+        self.spill = host::spill(&sequence.config);
         self.ceiling = ceiling::factor(&sequence.config);
         match waits::promise(&sequence.config, &self.limits) {
             waits::Promise::Ceiling => {}

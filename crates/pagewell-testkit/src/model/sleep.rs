@@ -1,7 +1,7 @@
 //! Sleep and wake.
 
-use pagewell::storage::StorageError;
-use pagewell::{ComputeStorage, Error, Lifetime};
+use pagewell::storage::{SimStream, StorageError};
+use pagewell::{ComputeStorage, Error, Lifetime, StreamId};
 
 use super::allocation::Keeper;
 use super::device::INSPECTOR;
@@ -16,7 +16,8 @@ const ALWAYS_KEPT: u64 = 1 << 20;
 /// on purpose, to check that a sleeping manager refuses requests.
 pub(super) fn needs_memory(verb: Verb) -> bool {
     use Verb as V;
-    matches!(verb, V::Reserve | V::Adopt | V::Growable | V::Resize | V::Compact | V::Share)
+    matches!(verb, V::Offload | V::Restore)
+        || matches!(verb, V::Reserve | V::Adopt | V::Growable | V::Resize | V::Compact | V::Share)
         || matches!(
             verb,
             V::Use | V::UseUndeclared | V::Record | V::Submit | V::Capture | V::Replay | V::Sleep
@@ -25,7 +26,7 @@ pub(super) fn needs_memory(verb: Verb) -> bool {
 
 /// Whether a sleep keeps an allocation's bytes. Bit 0 of `choice` keeps persistent allocations, bit
 /// 1 keeps labelled ones, and bit 2 keeps all.
-fn keeps(choice: u64, (persistent, labelled): (bool, bool)) -> bool {
+pub(super) fn keeps(choice: u64, (persistent, labelled): (bool, bool)) -> bool {
     persistent && choice & 1 != 0 || labelled && choice & 2 != 0 || choice & 4 != 0
 }
 
@@ -37,7 +38,9 @@ impl Model {
             keeps(op.item, (lifetime == Lifetime::Persistent, label.is_some()))
         };
         // SAFETY: the simulated device has no real memory, and notices any touch.
-        match unsafe { memory.sleep(keep) } {
+        let outcome = unsafe { memory.sleep(keep) };
+        let is_reachable = outcome.is_ok() && self.limits.has_host_frames;
+        match outcome {
             Err(Error::InvalidState(_)) if self.recording.is_some() => return Ok(()),
             Err(Error::Storage(StorageError::Unsupported(_)))
                 if self.limits.granularity.is_none() =>
@@ -54,6 +57,7 @@ impl Model {
                 let mut keepers = self.allocations.iter().flat_map(|it| &it.keepers);
                 ensure!(
                     keepers.any(|it| matches!(it, Keeper::Shared(..)))
+                        || self.limits.has_host_frames
                         || self.device.stats().mappings == 0,
                     "memory is still mapped"
                 );
@@ -63,7 +67,35 @@ impl Model {
         self.allocations
             .iter_mut()
             .for_each(|it| it.discarded |= it.len > ALWAYS_KEPT && !keeps(op.item, it.hints));
+        if is_reachable {
+            self.touch_in_sleep()?;
+        }
         self.take_stock(memory.is_asleep())
+    }
+
+    /// Checks that what is kept can be read during a sleep, and writes to all that is live. The wake
+    /// must wait for that work, and keep what it wrote to the allocations that were not discarded.
+    fn touch_in_sleep(&mut self) -> Checked {
+        self.device.step();
+        for allocation in &mut self.allocations {
+            let Some(binding) = allocation.bind() else { continue };
+            ensure!(
+                allocation.discarded || self.device.holds(&binding, allocation.tag),
+                "{:?} cannot be read during the sleep",
+                allocation.place
+            );
+            let former = allocation.tag;
+            allocation.tag += 1 << 40;
+            self.locks
+                .iter_mut()
+                .filter(|it| it.tag == former)
+                .for_each(|it| it.tag = allocation.tag);
+            self.device.fill(&binding, allocation.tag);
+            if allocation.stream.id == StreamId::DEFAULT {
+                self.device.launch(SimStream::DEFAULT, &binding);
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn wake(&mut self) -> Checked {
@@ -78,7 +110,7 @@ impl Model {
 
     /// Updates the model after a sleep or a wake. If the manager is now awake, this finds the new
     /// physical bytes behind each address, and checks the contents that should have been kept.
-    fn take_stock(&mut self, asleep: bool) -> Checked {
+    pub(super) fn take_stock(&mut self, asleep: bool) -> Checked {
         self.may_empty = true;
         self.asleep = asleep;
         self.absorb()?;

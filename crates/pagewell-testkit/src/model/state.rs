@@ -60,6 +60,9 @@ pub(super) struct Model {
     pub(super) page_ids: HashMap<PageId, (SimResource, bool)>,
     pub(super) announced: Arc<Mutex<Vec<PageId>>>,
     pub(super) limit: Option<u64>,
+    /// The configuration's `spill`, and whether an offload has moved anything.
+    pub(super) spill: u64,
+    pub(super) has_offloaded: bool,
     /// The ceiling on the footprint, as a multiple of the peak of live bytes.
     pub(super) ceiling: f64,
     /// The configuration promises that a request adds no wait while there is room.
@@ -109,6 +112,8 @@ impl Model {
             page_ids: HashMap::new(),
             announced: Arc::default(),
             limit: None,
+            spill: 0,
+            has_offloaded: false,
             ceiling: f64::INFINITY,
             never_waits: false,
             own_waits: Arc::default(),

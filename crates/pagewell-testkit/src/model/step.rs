@@ -20,7 +20,8 @@ impl Model {
         self.faults_before = self.storage.faults();
         self.may_wait = self.memory.is_none()
             || matches!(op.verb, V::Reserve | V::Trim | V::Cap | V::Limit | V::Compact | V::Close)
-            || matches!(op.verb, V::Growable | V::Resize | V::Sleep | V::Wake);
+            || matches!(op.verb, V::Growable | V::Resize | V::Sleep | V::Wake)
+            || matches!(op.verb, V::Offload | V::Restore);
         let asleep = self
             .memory
             .iter()
@@ -65,6 +66,8 @@ impl Model {
             V::Close => self.close()?,
             V::Sleep => self.sleep(op)?,
             V::Wake => self.wake()?,
+            V::Offload => self.offload(op)?,
+            V::Restore => self.restore()?,
             V::Share => self.share(op)?,
             V::Grant => self.grant(op)?,
         }

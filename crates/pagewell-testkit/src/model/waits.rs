@@ -50,8 +50,8 @@ impl Model {
             .size
             .saturating_add(op.align)
             .saturating_add(self.limits.granularity.unwrap_or(2 << 20));
-        let has_room =
-            self.device.stats().bytes_reserved.saturating_add(wanted.saturating_mul(4)) <= most;
+        let taken = self.device.stats().bytes_reserved + self.margin();
+        let has_room = taken.saturating_add(wanted.saturating_mul(4)) <= most;
         // On a device where releasing a page blocks, a request may have to wait despite the room: a
         // cap on the cache can force a release, and an evicted page may still be due for one.
         let is_leaving =

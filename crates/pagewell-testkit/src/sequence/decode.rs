@@ -23,7 +23,7 @@ impl Mix {
     const FAULTS: u8 = 8;
     /// Kinds, lifetimes, adopted memory, growable buffers, and other devices and processes.
     const ROUTES: u8 = 16;
-    /// Caps, limits, trims, sleep and the manager's end.
+    /// Caps, limits, trims, sleep, offloading and the manager's end.
     const UPHEAVAL: u8 = 32;
     /// Every size is a few units, and a multiple of an eighth of one.
     const COARSE: u8 = 64;
@@ -42,6 +42,7 @@ impl Mix {
             Verb::Cap | Verb::Limit | Verb::Trim | Verb::Close | Verb::Sleep | Verb::Wake => {
                 Self::UPHEAVAL
             }
+            Verb::Offload | Verb::Restore => Self::UPHEAVAL,
             _ => 0,
         })
     }
@@ -135,6 +136,9 @@ pub(super) fn config(device: &Device, bytes: &[u8]) -> MemoryConfiguration {
         if may_preallocate(small) && may_preallocate(large) {
             least_limit = 17;
         }
+    }
+    if let Some(&spill @ 160..) = rest.last().filter(|_| device.limits.has_host_frames) {
+        config = config.spill(unit * u64::from(spill - 159) / 2);
     }
     if caps % 4 == 3 {
         config = config.limit(unit * u64::from(least_limit + caps / 8));

@@ -43,6 +43,7 @@ const fn mapping(alignment: u64, largest_page: u64, capacity: u64, granularity: 
         .with_capacity(capacity)
         .with_mapping(granularity)
         .with_copy()
+        .with_host_frames()
 }
 
 pub(crate) const DEVICES: [Device; 9] = [
@@ -65,10 +66,14 @@ pub(crate) const DEVICES: [Device; 9] = [
         MIB,
         Limits::new(4, 12 * MIB).with_sharing(Sharing::Never).with_capacity(40 * MIB),
     ),
-    // It has the addresses for one virtual pool, and for a few growable buffers.
+    // It has the addresses for one virtual pool and a few growable buffers, and no host frames.
     Device {
         addresses: Some(320 * MIB),
-        ..device("cramped", 2 * MIB, mapping(256, 64 * MIB, 64 * MIB, 2 * MIB))
+        ..device(
+            "cramped",
+            2 * MIB,
+            Limits::new(256, 64 * MIB).with_capacity(64 * MIB).with_mapping(2 * MIB).with_copy(),
+        )
     },
     // Its requests dwarf the ceiling's margin of 64 MiB.
     device("vast", 128 * MIB, mapping(256, 128 << 30, 128 << 30, 16 * MIB)),

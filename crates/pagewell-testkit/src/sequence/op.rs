@@ -31,8 +31,8 @@ macro_rules! verbs {
 }
 
 verbs! {
-    Reserve "reserve" 63 [size stream align kind persistent placement label scope]
-    Drop "drop" 57 [item]
+    Reserve "reserve" 60 [size stream align kind persistent placement label scope]
+    Drop "drop" 56 [item]
     TryReserve "try-reserve" 6 [size stream align kind persistent placement label scope]
     Clone "clone" 3 [item]
     Slice "slice" 3 [item size]
@@ -68,6 +68,8 @@ verbs! {
     Wake "wake" 2 []
     Share "share" 3 [item]
     Grant "grant" 2 [item]
+    Offload "offload" 2 [item]
+    Restore "restore" 2 []
 }
 
 /// Any operation is valid in any state: one that has nothing to act on does nothing. That lets a

@@ -59,7 +59,7 @@ impl<S: ComputeStorage> StorageSuite<S> {
         let (access, mapping) = (limits.can_access, limits.granularity.is_some());
         let small = limits.capacity.is_some_and(|capacity| capacity <= SMALL_DEVICE);
         type Check<S> = fn(&StorageSuite<S>, &Limits) -> Checked;
-        let checks: [(&str, bool, Check<S>); 12] = [
+        let checks: [(&str, bool, Check<S>); 13] = [
             ("limits", true, Self::limits),
             ("fences", true, Self::fences),
             ("pages", true, Self::pages),
@@ -70,6 +70,7 @@ impl<S: ComputeStorage> StorageSuite<S> {
             ("capacity", small, Self::capacity),
             ("under a manager", true, Self::under_a_manager),
             ("sleep", mapping && access && limits.can_copy, Self::sleep),
+            ("host frames", access && self.kind == MemoryKind::DEFAULT, Self::host_frames),
             ("peers", true, Self::peers),
             ("sharing", access && self.kind == MemoryKind::DEFAULT, Self::sharing),
         ];

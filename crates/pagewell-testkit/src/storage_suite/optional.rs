@@ -1,7 +1,9 @@
 //! The abilities that a storage does not declare, and may refuse as unsupported.
 
 use pagewell::storage::{Limits, StorageError};
-use pagewell::{ComputeStorage, Error, Handle, MemoryManagement, Preset, Request};
+use pagewell::{
+    ComputeStorage, Error, Handle, MemoryConfiguration, MemoryManagement, Preset, Request,
+};
 
 use super::StorageSuite;
 use crate::bytes::{check_stamp, stamp, synchronise};
@@ -54,16 +56,43 @@ impl<S: ComputeStorage> StorageSuite<S> {
         let memory = self.manager()?;
         let handles = self.stamped(&memory, limits)?;
         for _ in 0..2 {
-            // SAFETY: nothing touches the memory before the wake.
+            // SAFETY: before the wake, the memory is touched only if the storage has host frames.
             if if_supported(unsafe { memory.sleep(|_, _| true) })?.is_none() {
                 return Ok(());
             }
             // Another program writes over what was released.
             self.stamped(&self.manager()?, limits)?;
+            if limits.has_host_frames {
+                handles.iter().try_for_each(|it| check_stamp(memory.storage(), it, it.id()))?;
+            }
             memory.wake()?;
             handles.iter().try_for_each(|it| check_stamp(memory.storage(), it, it.id()))?;
         }
         Ok(())
+    }
+
+    /// Fills a small limit, so that requests lie partly on the host, and moves the bytes both ways.
+    pub(super) fn host_frames(&self, limits: &Limits) -> Checked {
+        let Some(granule) = limits.granularity.filter(|_| limits.has_host_frames) else {
+            return Ok(());
+        };
+        let config = MemoryConfiguration::new().limit(3 * granule).spill(64 << 20);
+        let memory = MemoryManagement::new(FaultyStorage::sharing(self.storage.clone()), config)?;
+        let handles = self.stamped(&memory, limits)?;
+        ensure!(memory.totals().bytes_spilled > 0, "nothing has spilled");
+        let check = || handles.iter().try_for_each(|it| check_stamp(memory.storage(), it, it.id()));
+        check()?;
+        memory.set_limit(None)?;
+        // SAFETY: nothing touches the memory during these calls.
+        unsafe {
+            ensure!(
+                memory.restore()? > 0 && memory.totals().bytes_spilled == 0,
+                "it stays spilled"
+            );
+            check()?;
+            ensure!(memory.offload(|_, _| true)? > 0, "nothing was offloaded");
+        }
+        check()
     }
 
     /// Grants access only to device 0, which may be the storage's own. Naming any other real device

@@ -22,7 +22,7 @@ enum Flaw {
     CopiesOnlyTheFirstRange,
     MapsInReverse,
     DeclaresAnAbilityThatItLacks,
-    MakesShortPagesOnTheHost,
+    MakesShortFramesOnTheHost,
     AcceptsAnyPeer,
     OpensAnotherFrame,
 }
@@ -152,8 +152,10 @@ impl ComputeStorage for Queued {
         self.host.unmap(range, offset, size)
     }
 
-    fn create_on_host(&self, size: u64) -> Outcome<HostPage> {
-        self.host.create_on_host(size - u64::from(self.flaw == Flaw::MakesShortPagesOnTheHost))
+    fn create_host_frame(&self, size: u64) -> Outcome<HostPage> {
+        let granule = self.host.limits(MemoryKind::DEFAULT)?.granularity.unwrap_or(0);
+        let is_short = self.flaw == Flaw::MakesShortFramesOnTheHost && size > granule;
+        self.host.create_host_frame(if is_short { size - granule } else { size })
     }
 
     fn add_peer(&self, peer: u32) -> Outcome {
@@ -222,7 +224,7 @@ caught! {
     #[cfg(target_os = "linux")]
     frames_in_the_wrong_order_are_caught: MapsInReverse by "mapping";
     #[cfg(target_os = "linux")]
-    a_short_page_on_the_host_is_caught: MakesShortPagesOnTheHost by "sleep";
+    a_short_frame_on_the_host_is_caught: MakesShortFramesOnTheHost by "host frames";
     a_peer_that_cannot_exist_is_caught: AcceptsAnyPeer by "peers";
     #[cfg(target_os = "linux")]
     opening_other_memory_is_caught: OpensAnotherFrame by "sharing";

@@ -70,6 +70,14 @@ fn random_configurations_keep_the_contracts() {
     assert!(reach.undeclared_uses > 0, "{reach}");
 }
 
+#[test]
+fn spilling_conforms_with_and_without_a_virtual_pool() {
+    for preset in [Preset::Auto, Preset::Sliced] {
+        let reach = conforms(MemoryConfiguration::from(preset).spill(40 << 20));
+        assert!(reach.spills > 0 && reach.offloads > 0 && reach.restores > 0, "{reach}");
+    }
+}
+
 /// One wait frees the graph's block, and a second releases its frame.
 #[test]
 fn a_miss_waits_again_before_it_grows_past_the_ceiling() {

@@ -14,6 +14,10 @@ pub struct Counts {
     pub bytes_reserved: u64,
     /// Their peak.
     pub peak_bytes_reserved: u64,
+    /// Bytes of the frames in host memory, which the figures above leave out.
+    pub bytes_on_host: u64,
+    /// Their peak.
+    pub peak_bytes_on_host: u64,
     /// Pages created, released, mapped and unmapped, each counted.
     pub storage_calls: u64,
     /// Waits for a fence.
@@ -35,6 +39,7 @@ pub struct CountedPage<P> {
     inner: P,
     /// Zero for an address range.
     size: u64,
+    is_on_host: bool,
 }
 
 impl<S: ComputeStorage> Counted<S> {
@@ -58,7 +63,7 @@ impl<S: ComputeStorage> Counted<S> {
             counts.peak_bytes_reserved = counts.peak_bytes_reserved.max(counts.bytes_reserved);
             counts.storage_calls += 1;
         });
-        CountedPage { inner, size }
+        CountedPage { inner, size, is_on_host: false }
     }
 }
 
@@ -78,7 +83,11 @@ impl<S: ComputeStorage> ComputeStorage for Counted<S> {
 
     fn release(&self, page: Self::Page) {
         self.count(|counts| {
-            counts.bytes_reserved -= page.size;
+            *(if page.is_on_host {
+                &mut counts.bytes_on_host
+            } else {
+                &mut counts.bytes_reserved
+            }) -= page.size;
             counts.storage_calls += u64::from(page.size > 0);
         });
         self.inner.release(page.inner);
@@ -198,11 +207,21 @@ impl<S: ComputeStorage> ComputeStorage for Counted<S> {
     }
 
     fn reserve_range(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {
-        Ok(CountedPage { inner: self.inner.reserve_range(kind, size)?, size: 0 })
+        Ok(CountedPage { inner: self.inner.reserve_range(kind, size)?, size: 0, is_on_host: false })
     }
 
     fn create_frame(&self, kind: MemoryKind, size: u64) -> Result<Self::Page, StorageError> {
         Ok(self.created(self.inner.create_frame(kind, size)?, size))
+    }
+
+    fn create_host_frame(&self, size: u64) -> Result<Self::Page, StorageError> {
+        let inner = self.inner.create_host_frame(size)?;
+        self.count(|counts| {
+            counts.bytes_on_host += size;
+            counts.peak_bytes_on_host = counts.peak_bytes_on_host.max(counts.bytes_on_host);
+            counts.storage_calls += 1;
+        });
+        Ok(CountedPage { inner, size, is_on_host: true })
     }
 
     fn map(

@@ -26,11 +26,13 @@ pub struct Outcome {
     pub peak_live_bytes: u64,
     /// The peak of physical bytes, counted at the storage.
     pub peak_reserved_bytes: u64,
+    /// The peak of the bytes that requests [spilled](MemoryConfiguration::spill) to host memory.
+    pub peak_spilled_bytes: u64,
     /// The peak of what the device [really holds](Device::bytes_held), if the device reports that.
     pub peak_held_bytes: Option<u64>,
     /// Physical bytes after the last row.
     pub final_reserved_bytes: u64,
-    /// `peak_live_bytes` divided by `peak_reserved_bytes`, or one if nothing was reserved.
+    /// `peak_live_bytes` divided by the peaks of reserved and spilled bytes, or one if nothing was reserved.
     pub efficiency: f64,
     /// Pages created, released, mapped and unmapped, up to the last row.
     pub storage_calls: u64,
@@ -98,8 +100,8 @@ impl<'a> Replay<'a> {
         Ok(outcome)
     }
 
-    /// The least limit under which every request is served, in whole mebibytes. It replaces
-    /// the limit of `config`. It is `None` if a request fails even with no limit.
+    /// The least limit under which the device serves every request, in whole mebibytes. It replaces
+    /// the limit of `config`, and nothing may spill. It is `None` if a request fails even with no limit.
     ///
     /// It is found by bisection. The trace has run under the limit that is returned, and has failed just
     /// below it. Placement changes with the limit, so a higher one can fail too, though that is rare.
@@ -109,7 +111,7 @@ impl<'a> Replay<'a> {
         config: impl Into<MemoryConfiguration>,
     ) -> Result<Option<u64>, Error> {
         const MIB: u64 = 1 << 20;
-        let config = config.into();
+        let config = config.into().spill(0);
         let mut peak_under =
             |limit| Player::new(self.trace, device, config.clone())?.peak_under(limit);
         let Some(peak) = peak_under(None)? else { return Ok(None) };

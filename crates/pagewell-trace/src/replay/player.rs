@@ -257,13 +257,15 @@ impl<'a, D: Device> Player<'a, D> {
         self.device.finish()?;
         // The timed passes are not part of the trace.
         let _ = self.memory.stop_recording();
+        let peak = counts.peak_bytes_reserved + counts.peak_bytes_on_host;
         Ok(Outcome {
+            peak_spilled_bytes: counts.peak_bytes_on_host,
             peak_reserved_bytes: counts.peak_bytes_reserved,
             final_reserved_bytes: counts.bytes_reserved,
-            efficiency: if counts.peak_bytes_reserved == 0 {
+            efficiency: if peak == 0 {
                 1.0
             } else {
-                self.outcome.peak_live_bytes as f64 / counts.peak_bytes_reserved as f64
+                self.outcome.peak_live_bytes as f64 / peak as f64
             },
             storage_calls: counts.storage_calls,
             host_waits: counts.host_waits,

@@ -6,6 +6,7 @@ use alloc::vec::Vec;
 
 use super::mapping_table::Mappings;
 use super::room::Room;
+use super::spill::Spill;
 use crate::budget::Budget;
 use crate::counters::Activity;
 use crate::error::Error;
@@ -45,11 +46,14 @@ pub(crate) struct Notices {
     pub(crate) owners: Vec<Box<dyn Send>>,
     /// For the logger.
     pub(crate) records: Vec<alloc::string::String>,
+    /// The size of the manager's first request that has spilled, for a warning.
+    pub(crate) first_spill: Option<u64>,
 }
 
 pub(crate) struct Device<S: ComputeStorage> {
     pub(crate) storage: Arc<S>,
     pub(crate) budget: Budget,
+    pub(crate) spill: Spill,
     pub(crate) activity: Activity,
     pub(super) mappings: Mappings<S::Page>,
     pub(super) room: Room,
@@ -67,6 +71,7 @@ impl<S: ComputeStorage> Device<S> {
         Self {
             storage,
             budget: Budget::new(limit),
+            spill: Spill::default(),
             activity: Activity::default(),
             mappings: Mappings::default(),
             room: Room::default(),
@@ -106,6 +111,8 @@ impl<S: ComputeStorage> Device<S> {
         self.refused_overhead = 0;
         if size > self.budget.room() {
             return Err(Refusal::Limit);
+        } else if self.room_within_margin(pool, kind).is_some_and(|room| size > room) {
+            return Err(Refusal::Storage);
         }
         let created = create(&self.storage);
         let was_refused = matches!(created, Err(StorageError::OutOfMemory));
@@ -151,7 +158,8 @@ impl<S: ComputeStorage> Device<S> {
     }
 
     pub(crate) fn take_notices(&mut self) -> Option<Notices> {
-        let any = !self.notices.released.is_empty() || !self.notices.records.is_empty();
+        let Notices { released, records, first_spill, .. } = &self.notices;
+        let any = !released.is_empty() || !records.is_empty() || first_spill.is_some();
         any.then(|| core::mem::take(&mut self.notices))
     }
 }
@@ -182,6 +190,12 @@ impl<S: ComputeStorage> Device<S> {
     /// The part of [`most`](Self::most) that is not reserved yet.
     pub(crate) fn room(&self) -> u64 {
         self.most().saturating_sub(self.budget.total().reserved)
+    }
+
+    /// The bytes that `pool` may still take of the device, if it has to leave a margin there.
+    pub(super) fn room_within_margin(&self, pool: usize, kind: MemoryKind) -> Option<u64> {
+        let margin = Some(self.spill.margin(pool)).filter(|&margin| margin > 0)?;
+        Some(self.storage.free_memory(kind)?.saturating_sub(margin))
     }
 
     /// Whether the device certainly has no room for `bytes` more. A storage may report less free

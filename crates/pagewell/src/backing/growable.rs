@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use super::device::{Device, Refusal};
 use super::idle::{Cached, Idle, keep_oldest};
 use super::interface::Backing;
-use super::mapping_table::FrameKey;
+use super::mapping_table::{FrameKey, Place};
 use super::spec::{GROWABLE, Spec};
 use crate::config::Strategy;
 use crate::error::Error;
@@ -169,7 +169,8 @@ impl Growable {
         let buffer = &mut self.ranges[key];
         if buffer.mapped < len {
             let end = len.next_multiple_of(if exact { granule } else { frame }).min(buffer.span);
-            let frames = device.acquire_frames(&buffer.spec, (buffer.mapped, end), frame)?;
+            let frames =
+                device.acquire_frames(&buffer.spec, (buffer.mapped, end), frame, Place::Device)?;
             let keys: Vec<_> = frames.iter().map(|(_, key)| *key).collect();
             if let Err(error) = device.map(buffer.id, buffer.mapped, &keys) {
                 keys.into_iter().for_each(|key| device.release_frame(key));

@@ -7,7 +7,7 @@ use super::device::{Device, Refusal};
 use super::idle::{Cached, Idle};
 use super::offer::{Means, Offer, Outcome, Search};
 use crate::fences::Point;
-use crate::pool::Block;
+use crate::pool::{Block, Reach};
 use crate::storage::{ComputeStorage, PageId, StorageError};
 use crate::stream::{Ask, Instance, PageEntry, Tally};
 
@@ -84,6 +84,35 @@ pub(crate) trait Backing<S: ComputeStorage> {
         Err(Refusal::Storage)
     }
 
+    /// Makes free memory enough for a request, with as little host memory as it can or, if
+    /// `in_one_piece` is set, with new host memory alone. Until `withdraw_host_memory` is called, any
+    /// request may get that memory.
+    fn offer_host_memory(
+        &mut self,
+        _: &mut Device<S>,
+        _: &Ask<'_>,
+        _: Reach,
+        _in_one_piece: bool,
+    ) -> Result<(), Refusal> {
+        Err(Refusal::Storage)
+    }
+
+    /// Keeps requests away from all the free host memory.
+    fn withdraw_host_memory(&mut self) {}
+
+    /// Looks up which frames are in host memory, after some have moved.
+    fn note_moves(&mut self, _: &Device<S>) {}
+
+    /// Evicts the host frames that no allocation lies in. Returns true if there were any.
+    fn evict_host_frames(&mut self, _: &mut Device<S>) -> bool {
+        false
+    }
+
+    /// The bytes of the host frames that no allocation lies in, evicted or not.
+    fn unused_host_bytes(&self) -> u64 {
+        0
+    }
+
     /// The oldest idle pages for which `admit` is true, enough to add up to `wanted` bytes.
     fn oldest_idle(&mut self, _wanted: u64, _admit: &dyn Fn(&Idle) -> bool) -> Vec<Idle> {
         Vec::new()
@@ -155,7 +184,7 @@ pub(crate) trait Backing<S: ComputeStorage> {
         Vec::new()
     }
 
-    /// The bytes of cached frames that have no address, and so are in no snapshot.
+    /// The bytes that are in no snapshot: cached frames that have no address, and free host memory.
     fn unlisted_bytes(&self) -> u64 {
         0
     }

@@ -18,7 +18,7 @@
 //! - `interface` has their trait, and `mapped_page` and `imported` are their helpers.
 //! - `mappings` makes the storage calls on frames and address ranges.
 //! - `device` has the storage, with the accounts of what is taken from it.
-//! - `spec`, `offer`, `idle`, `mapping_table`, `room`, `addresses` and `lane_set` are plain data.
+//! - `spec`, `offer`, `idle`, `mapping_table`, `room`, `spill`, `addresses` and `lane_set` are plain data.
 
 mod addresses;
 mod adopted;
@@ -37,6 +37,7 @@ mod pages;
 mod pools;
 mod room;
 mod spec;
+mod spill;
 #[cfg(test)]
 mod tests;
 mod virtual_pool;
@@ -44,10 +45,11 @@ mod virtual_pool;
 pub(crate) use self::device::{Device, Refusal};
 pub(crate) use self::idle::{Idle, keep_oldest};
 pub(crate) use self::interface::{Backing, Span};
-pub(crate) use self::mapping_table::FrameKey;
+pub(crate) use self::mapping_table::{FrameKey, HostMemory, Place};
 pub(crate) use self::mappings::Direction;
 #[cfg(all(feature = "share", unix))]
 pub(crate) use self::mappings::SharedFrame;
 pub(crate) use self::offer::{Means, Offer, Outcome, Search};
 pub(crate) use self::pools::Pools;
 pub(crate) use self::spec::{ADOPTED, GROWABLE, Spec};
+pub(crate) use self::spill::Spill;

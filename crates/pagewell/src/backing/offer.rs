@@ -2,6 +2,7 @@
 
 use alloc::vec::Vec;
 
+use super::mapping_table::Place;
 use crate::fences::Point;
 use crate::pool::{Hole, Reach};
 use crate::stream::Allocation;
@@ -88,6 +89,7 @@ pub(super) struct Growth {
     /// The frames go in the vacancy that best fits this many bytes.
     pub(super) vacancy: u64,
     pub(super) largest_frame: u64,
+    pub(super) place: Place,
 }
 
 /// What came of accepting an offer.

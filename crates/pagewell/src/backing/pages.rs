@@ -111,7 +111,7 @@ impl<S: ComputeStorage> Pages<S> {
     /// limit allow.
     fn need(&self, device: &Device<S>, ask: &Ask<'_>) -> Need {
         let need = self.read_instance(ask.lane, |instance| instance.pool.need(ask.size));
-        let size = need.size.min(self.spec.largest(device.budget.limit())).max(ask.size);
+        let size = need.size.min(self.spec.largest_page(device.budget.limit())).max(ask.size);
         let size = align_up(size, self.spec.limits.alignment);
         Need { size, largest: need.largest.max(size), ..need }
     }
@@ -376,7 +376,7 @@ impl<S: ComputeStorage> Backing<S> for Pages<S> {
         preallocated: bool,
     ) -> Result<(), Refusal> {
         let spec = &self.spec;
-        let size = spec.strategy.preallocated_page(bytes, spec.up_to).min(spec.largest(None));
+        let size = spec.strategy.preallocated_page(bytes, spec.up_to).min(spec.largest_page(None));
         let size =
             if preallocated { size.max(1).next_multiple_of(spec.limits.alignment) } else { bytes };
         if bytes / size > MAX_PREALLOCATED {

@@ -40,6 +40,8 @@ pub(crate) struct Spec {
     /// These two are as in its [`PoolPlan`](crate::config::PoolPlan).
     pub(crate) waits_to_save_memory: bool,
     pub(crate) maps_pages: bool,
+    /// The configuration's `spill` if the pool's requests can have host memory, and otherwise zero.
+    pub(crate) spill: u64,
 }
 
 impl Spec {
@@ -58,6 +60,7 @@ impl Spec {
             stands_in_for: None,
             waits_to_save_memory: true,
             maps_pages: false,
+            spill: 0,
         }
     }
 
@@ -68,6 +71,7 @@ impl Spec {
         (at, plan): (usize, &PoolPlan),
         request: &Request<'_>,
         mut limits: Limits,
+        spill: u64,
     ) -> Self {
         let Request { kind, lifetime, placement, .. } = *request;
         let strategy = match placement {
@@ -86,6 +90,7 @@ impl Spec {
             may_fall_back: plan.is_auto && matches!(strategy, Strategy::Virtual { .. }),
             waits_to_save_memory: plan.waits_to_save_memory,
             maps_pages: plan.maps_pages || placement == Placement::Shareable,
+            spill: if limits.can_spill() { spill.min(MAX_SIZE) } else { 0 },
             ..Self::new(number, strategy, limits)
         }
     }
@@ -102,6 +107,20 @@ impl Spec {
         }
     }
 
+    /// The virtual pool, with the number `number`, in which the requests of this pool of pages spill.
+    pub(crate) fn for_spills(&self, number: usize) -> Self {
+        Self {
+            number,
+            strategy: Strategy::Virtual { page_size: None },
+            up_to: u64::MAX,
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn is_virtual(&self) -> bool {
+        matches!(self.strategy, Strategy::Virtual { .. })
+    }
+
     pub(crate) fn name(&self) -> &str {
         match self.number {
             ADOPTED => "adopted",
@@ -110,15 +129,28 @@ impl Spec {
         }
     }
 
-    /// The largest page, or run of frames, that could exist under `limit`.
+    /// The largest request that could be served under `limit`, with host memory if need be.
     pub(crate) fn largest(&self, limit: Option<u64>) -> u64 {
+        self.largest_with(limit, self.spill)
+    }
+
+    /// The largest page, or run of frames, that could exist on the device under `limit`.
+    pub(crate) fn largest_page(&self, limit: Option<u64>) -> u64 {
+        self.largest_with(limit, 0)
+    }
+
+    fn largest_with(&self, limit: Option<u64>, spill: u64) -> u64 {
         let (page, unit) = match (&self.strategy, self.limits.granularity) {
-            (Strategy::Virtual { .. }, Some(unit)) => (span(&self.limits), unit),
+            (Strategy::Virtual { .. }, Some(unit)) => (self.span(), unit),
             _ => (self.limits.max_page_size, self.limits.alignment),
         };
-        let (limit, capacity) =
-            (limit.unwrap_or(MAX_SIZE), self.limits.capacity.unwrap_or(MAX_SIZE));
-        page.min(limit).min(capacity).min(MAX_SIZE) & !(unit - 1)
+        let on_device = limit.into_iter().chain(self.limits.capacity).fold(MAX_SIZE, u64::min);
+        page.min(on_device + spill).min(MAX_SIZE) & !(unit - 1)
+    }
+
+    /// The most that the pool can hold.
+    pub(super) fn span(&self) -> u64 {
+        self.limits.capacity.unwrap_or(1 << 38).saturating_add(self.spill).min(1 << 44)
     }
 
     /// The unit in which frames are made.
@@ -157,9 +189,4 @@ impl Spec {
         }
         Ok(Instance::new(pool, self.limits.alignment))
     }
-}
-
-/// The most that a pool can hold.
-pub(super) fn span(limits: &Limits) -> u64 {
-    limits.capacity.unwrap_or(1 << 38).min(1 << 44)
 }

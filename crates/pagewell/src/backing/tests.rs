@@ -288,19 +288,19 @@ fn the_oldest_idle_pages_of_all_lanes_are_listed_until_they_are_enough() {
 }
 
 #[test]
-fn a_sleep_copies_frames_in_groups_and_cuts_only_at_the_edges_of_frames_and_host_pages() {
+fn a_sleep_copies_frames_in_groups_and_cuts_only_at_the_edges_of_frames() {
     let mut rig = Rig::new(VIRTUAL);
     let _live = rig.fill(0, 640 * MIB);
     let Contents { page, offset, .. } = rig.lanes[0].lock_untracked().contents()[0];
     let stretches =
         [(0, 3), (3, 597), (609, 1)].map(|(start, size)| (page, offset + start * MIB, size * MIB));
-    assert_eq!(rig.device.plan_saves(stretches.into_iter()), 601 * MIB);
-    for size in [20 * MIB, 581 * MIB] {
-        rig.device.add_host_page(size, rig.device.storage.create_on_host(size).unwrap());
+    assert_eq!(rig.device.plan_sleep(stretches.into_iter()), 601 * MIB);
+    for (key, size) in rig.device.hand_out_spares(false) {
+        let memory = super::HostMemory::create(&*rig.device.storage, size, false).unwrap();
+        rig.device.give_host_memory(key, memory);
     }
-    let (groups, rest) = rig.device.sleepers();
+    let (groups, rest) = rig.device.movers();
     assert_eq!((groups.iter().map(Vec::len).collect(), rest.len()), (alloc::vec![32, 32, 12], 4));
     let copies = rig.device.copies(&groups[0][..4], Direction::ToHost);
-    assert_eq!(copies.iter().map(|copy| copy.size / MIB).collect::<Vec<_>>(), [8, 8, 4, 4, 8]);
-    assert!(rig.device.copies(&groups[0], Direction::ToDevice).is_empty());
+    assert_eq!(copies.iter().map(|copy| copy.size / MIB).collect::<Vec<_>>(), [8; 4]);
 }

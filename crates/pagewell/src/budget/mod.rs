@@ -22,6 +22,16 @@ pub(crate) struct Account {
     pub(crate) leaving: u64,
     /// The part of `reserved` that a sleep has released, and that the wake will take again.
     pub(crate) asleep: u64,
+    /// Bytes of the pool's frames that lie in host memory. They are no part of `reserved`.
+    pub(crate) spilled: u64,
+    pub(crate) peak_spilled: u64,
+}
+
+impl Account {
+    /// The reserved bytes that have not been evicted.
+    pub(crate) fn staying(&self) -> u64 {
+        self.reserved.saturating_sub(self.leaving)
+    }
 }
 
 #[derive(Debug)]
@@ -103,9 +113,20 @@ impl Budget {
         self.change(account, |account| account.asleep -= bytes);
     }
 
+    pub(crate) fn add_spilled(&mut self, account: usize, bytes: u64) {
+        self.change(account, |account| {
+            account.spilled += bytes;
+            account.peak_spilled = account.peak_spilled.max(account.spilled);
+        });
+    }
+
+    pub(crate) fn remove_spilled(&mut self, account: usize, bytes: u64) {
+        self.change(account, |account| account.spilled -= bytes);
+    }
+
     pub(crate) fn reset_peaks(&mut self) {
         let all = self.accounts.iter_mut().chain([&mut self.total]);
-        all.for_each(|account| account.peak = account.reserved);
+        all.for_each(|it| (it.peak, it.peak_spilled) = (it.reserved, it.spilled));
     }
 }
 
@@ -138,7 +159,7 @@ mod tests {
         budget.remove(1, 50);
         assert_eq!(
             budget.total(),
-            Account { reserved: 30, peak: 80, pages: 1, leaving: 0, asleep: 0 }
+            Account { reserved: 30, peak: 80, pages: 1, ..Account::default() }
         );
         budget.reset_peaks();
         assert_eq!((budget.total().peak, budget.account(1).peak), (30, 0));

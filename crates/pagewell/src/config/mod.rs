@@ -132,6 +132,14 @@ impl MemoryConfiguration {
         self.set("max_cached", size_value(bytes))
     }
 
+    /// Lets the requests that would fail have up to `bytes` of host memory between them. Work on such
+    /// memory can be fifty times as slow, so this is off by default, and warns when it is first used.
+    ///
+    /// The storage must have [host frames](Limits::has_host_frames).
+    pub fn spill(self, bytes: u64) -> Self {
+        self.set("spill", size_value(bytes))
+    }
+
     /// Sets the cleanup period of the pools that have none of their own.
     pub fn cleanup(self, period: Period) -> Self {
         self.set_cleanup("every", period)
@@ -200,7 +208,8 @@ impl MemoryConfiguration {
             ));
         };
         let config = Self { table, lines, ..Self::default() };
-        config.read(Limits::new(1, u64::MAX).with_capacity(u64::MAX).with_mapping(1), None)?;
+        let able = Limits::new(1, u64::MAX).with_capacity(u64::MAX).with_mapping(1);
+        config.read(able.with_copy().with_host_frames(), None)?;
         Ok(config)
     }
 

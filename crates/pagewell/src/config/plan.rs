@@ -22,6 +22,8 @@ const CEILING: f64 = 1.45;
 pub(crate) struct Plan {
     pub(crate) limit: Option<u64>,
     pub(crate) max_cached: Option<u64>,
+    /// The most host memory that requests may get. Zero turns that off.
+    pub(crate) spill: u64,
     pub(crate) record: Option<String>,
     pub(crate) check: CheckKey,
     /// The period of idle cleanup, if that is on.
@@ -63,6 +65,10 @@ impl Plan {
     ) -> Result<Self, ConfigError> {
         let limits = top.limits();
         let (limit, max_cached) = (amount(top, "limit")?, amount(top, "max_cached")?);
+        let spill = top.size("spill")?.unwrap_or(0);
+        if spill > 0 && !limits.can_spill() {
+            return Err(top.error("spill", "this device cannot map host memory beside its own"));
+        }
         let record = top.text("record")?.map(str::to_string);
         let check = CheckKey::read(top)?;
         let (period, idle) = Period::read_table(top, |table| {
@@ -126,7 +132,7 @@ impl Plan {
         for pool in &mut pools {
             pool.kind = pool.kind.map(|kind| limits.kind_names.simplest(kind));
         }
-        Ok(Self { limit, max_cached, record, check, idle, pools })
+        Ok(Self { limit, max_cached, spill, record, check, idle, pools })
     }
 }
 

@@ -31,6 +31,8 @@ pub struct Activity {
     pub stitches: u64,
     /// Requests served from a stitch that was still mapped.
     pub stitches_reused: u64,
+    /// Requests that got host memory, because they would have failed otherwise.
+    pub spills: u64,
     /// Free ranges split.
     pub splits: u64,
     /// Free ranges merged.

@@ -13,13 +13,14 @@ use crate::storage::MemoryKind;
 
 /// The counters of one pool, or of all together.
 ///
-/// The byte counts add up: `bytes_reserved + bytes_asleep` equals the sum of `bytes_in_use`,
+/// The byte counts add up: `bytes_reserved + bytes_asleep + bytes_spilled` equals the sum of `bytes_in_use`,
 /// `bytes_padding`, `bytes_cached`, `bytes_preallocated`, `bytes_pending` and
 /// [`bytes_in_holes`](Self::bytes_in_holes).
 ///
 /// With one stream every figure is exact. With several, the peaks of live memory are upper bounds:
 /// the manager adds up the peak that each stream reached between two misses, although those may
-/// have come at different moments. `peak_bytes_in_use` is never above `peak_bytes_reserved`.
+/// have come at different moments. `peak_bytes_in_use` is never above `peak_bytes_reserved`
+/// plus `peak_bytes_spilled`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -61,16 +62,23 @@ pub struct Usage {
     pub bytes_asleep: u64,
     /// The number of pages and frames, including those that a sleep has released.
     pub pages: u64,
+    /// Bytes of the frames that allocations lie in and that are in host memory, because a request
+    /// [spilled](crate::MemoryConfiguration::spill) or because of an
+    /// [`offload`](crate::MemoryManagement::offload). They do not count towards the limit.
+    pub bytes_spilled: u64,
+    /// The most bytes of frames that have been in host memory at once for those reasons, in use or not.
+    pub peak_bytes_spilled: u64,
 }
 
 impl Usage {
     /// Free bytes in pages that are partly in use.
     pub fn bytes_in_holes(&self) -> u64 {
+        let held = [self.bytes_reserved, self.bytes_asleep, self.bytes_spilled];
         let free = [self.bytes_cached, self.bytes_preallocated, self.bytes_pending];
         [self.bytes_in_use, self.bytes_padding]
             .into_iter()
             .chain(free)
-            .fold(self.bytes_reserved.saturating_add(self.bytes_asleep), u64::saturating_sub)
+            .fold(held.into_iter().fold(0, u64::saturating_add), u64::saturating_sub)
     }
 }
 
@@ -116,8 +124,8 @@ pub struct MemoryUsage {
     pub limit: Option<u64>,
     /// What the manager has done.
     pub activity: Activity,
-    /// Bytes of host memory that are held for saving contents during a sleep. They do not count
-    /// towards the limit.
+    /// All the host memory that the manager holds: what is spilled, what a sleep has saved, and what is
+    /// kept for the next time. It does not count towards the limit.
     pub bytes_on_host: u64,
     /// If `auto` has fallen back to plain pages because the storage refused to map, the storage's
     /// error.
@@ -145,9 +153,12 @@ impl fmt::Display for MemoryUsage {
             }
             write!(f, " {:>11} {:>11}", u.hits, u.misses)?;
         }
-        for (name, bytes) in
-            [("asleep", self.total.bytes_asleep), ("on the host", self.bytes_on_host)]
-        {
+        for (name, bytes) in [
+            ("asleep", self.total.bytes_asleep),
+            ("spilled", self.total.bytes_spilled),
+            ("spilled at the peak", self.total.peak_bytes_spilled),
+            ("on the host", self.bytes_on_host),
+        ] {
             if bytes > 0 {
                 write!(f, "\n{name} {}", ByteSize(bytes))?;
             }

@@ -65,8 +65,6 @@ pub(crate) struct Fences<S: ComputeStorage> {
     probe: Option<Probe<S>>,
     /// Graph captures in progress. During one, no fence is touched.
     captures: u32,
-    /// While this is false, `passed` only polls the fences that exist.
-    pub(crate) may_record: bool,
     device_waits: u64,
     host_waits: u64,
 }
@@ -74,16 +72,7 @@ pub(crate) struct Fences<S: ComputeStorage> {
 impl<S: ComputeStorage> Fences<S> {
     pub(crate) fn new(storage: Arc<S>) -> Self {
         let (timelines, waits) = (Vec::new(), Vec::new());
-        Self {
-            storage,
-            timelines,
-            waits,
-            probe: None,
-            captures: 0,
-            may_record: true,
-            device_waits: 0,
-            host_waits: 0,
-        }
+        Self { storage, timelines, waits, probe: None, captures: 0, device_waits: 0, host_waits: 0 }
     }
 
     /// Starts the timeline of a new stream. Its lane must be the next new one, or one for which
@@ -176,9 +165,7 @@ impl<S: ComputeStorage> Fences<S> {
     pub(crate) fn passed(&mut self, point: Point) -> bool {
         let timeline = timeline_of(&mut self.timelines, point);
         if !timeline.is_done(point.tick) && self.captures == 0 {
-            if self.may_record {
-                let _ = timeline.fence_for(&self.storage, point.tick);
-            }
+            let _ = timeline.fence_for(&self.storage, point.tick);
             timeline.poll(&self.storage, point.tick);
         }
         timeline.is_done(point.tick)
@@ -187,7 +174,7 @@ impl<S: ComputeStorage> Fences<S> {
     /// Whether the device has no work at this moment. It is false if that cannot be told.
     pub(crate) fn device_is_idle(&self) -> bool {
         let has_passed = |fence| self.storage.poll_fence(&fence) == Ok(true);
-        self.may_record && self.storage.record_device_fence().is_ok_and(has_passed)
+        self.storage.record_device_fence().is_ok_and(has_passed)
     }
 
     /// The latest tick of a lane that is known to have passed.

@@ -14,7 +14,7 @@ use super::roster::Roster;
 use super::router::Route;
 use super::sleep_state::SleepState;
 use super::sweep::Sweeps;
-use crate::backing::{Backing, Device, Pools, Spec};
+use crate::backing::{Backing, Device, Pools, Spec, Spill};
 use crate::budget::Caps;
 use crate::config::{Period, Plan, PoolPlan};
 use crate::counters::Activity;
@@ -89,6 +89,7 @@ impl<S: ComputeStorage> Central<S> {
             closed: false,
             mapping_refusal: None,
         };
+        central.device.spill = Spill::new(plan.spill, &limits);
         central.open_accounts(Period::Never);
         // This is the `GROWABLE` pool. It has no configuration, and uses the first pool's period.
         central.open_accounts(central.plans[0].period);
@@ -125,7 +126,8 @@ impl<S: ComputeStorage> Central<S> {
             let (plan, number) = (&self.plans[at], self.pools.specs().len());
             if plan.serves(kind, request.lifetime) && above < Some(plan.up_to) {
                 above = Some(plan.up_to);
-                self.add_pool(Spec::planned(number, (at, plan), request, limits));
+                let spill = self.device.spill.cap;
+                self.add_pool(Spec::planned(number, (at, plan), request, limits, spill));
             }
         }
         Ok(Route::new(&self.pools.specs()[first..]))
@@ -135,6 +137,9 @@ impl<S: ComputeStorage> Central<S> {
     pub(super) fn add_pool(&mut self, spec: Spec) {
         let at = spec.plan.expect("it has a configuration");
         self.allowances.add_pool(spec.number, at);
+        if spec.spill > 0 {
+            self.device.spill.admit(spec.number);
+        }
         self.pools.add(spec);
         self.open_accounts(self.plans[at].period);
     }
@@ -166,7 +171,7 @@ impl<S: ComputeStorage> Central<S> {
     }
 
     pub(super) fn largest_new_page(&self, pool: usize) -> u64 {
-        self.pools.specs()[pool].largest(None).min(self.device.budget.room())
+        self.pools.specs()[pool].largest_page(None).min(self.device.budget.room())
     }
 
     pub(super) fn check_stream(&self, stream: StreamId) -> Result<u32, Error> {

@@ -49,11 +49,33 @@ impl<S: ComputeStorage> Central<S> {
         while let pages = self.oldest_idle(self.all_pools(), u64::MAX, |_| true)
             && self.evict(pages) > 0
         {}
+        if self.closed {
+            self.evict_host_frames();
+        }
         for pool in self.all_pools() {
             let (backing, device, _) = self.backing(pool);
             backing.evict_mappings(device);
         }
         self.send_departures();
+    }
+
+    /// Evicts the host frames that no allocation lies in, and returns true if there were any. They
+    /// take none of the device's memory, and are slow to create, so only the caller's trim does this.
+    pub(super) fn evict_host_frames(&mut self) -> bool {
+        let pools = self.all_pools();
+        let evict = |pool| {
+            let (backing, device, _) = self.backing(pool);
+            backing.evict_host_frames(device)
+        };
+        let count = pools.map(evict).filter(|&any| any).count();
+        self.send_departures();
+        count > 0
+    }
+
+    /// Whether allocations lie in host memory that requests have spilled to.
+    pub(super) fn has_live_spills(&self) -> bool {
+        let unused = self.all_pools().map(|pool| self.pools.backing(pool).unused_host_bytes());
+        self.device.spill.used > unused.sum()
     }
 
     /// Limits the current request to `RELEASE_RATION` release and unmap calls. The limit ends when
@@ -166,8 +188,7 @@ impl<S: ComputeStorage> Central<S> {
         event!(self.device, "cleanup: swept {swept} pages");
         self.device.activity.cleanup_passes += 1;
         self.device.activity.pages_swept += swept;
-        let total = self.device.budget.total();
-        self.footprint.relax(total.reserved - total.leaving, swept > 0);
+        self.footprint.relax(self.device.budget.total().staying(), swept > 0);
     }
 
     /// Schedules a lane's next visit, at which it checks for a due cleanup pass and goes on with

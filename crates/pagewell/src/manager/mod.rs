@@ -6,6 +6,7 @@
 //! background   the thread that gives the cache back while the program makes no call
 //! miss         a miss, as a list of steps
 //! reclaim      what happens when memory is refused
+//! moves        moves frames between the device and the host, while no request is served
 //! wait         waiting for the device, by blocking or as a future
 //! shared       the state that the manager and its handles share, and the central lock's guard
 //! evict        the one path by which memory leaves a pool, and the sweep, caps and trim that use it
@@ -40,6 +41,7 @@ pub(crate) mod check;
 mod clock;
 mod evict;
 mod miss;
+mod moves;
 mod neighbours;
 mod pressure;
 mod reclaim;

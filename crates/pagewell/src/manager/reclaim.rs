@@ -30,6 +30,16 @@ enum Stage {
     Trimmed(Option<Traffic>),
 }
 
+/// How far a request has got with host memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Spill {
+    #[default]
+    NotAllowed,
+    Allowed,
+    Due,
+    Refused,
+}
+
 /// How far a request has got with the remedies for being refused.
 #[derive(Debug, Default)]
 pub(super) struct Reclaim {
@@ -39,9 +49,27 @@ pub(super) struct Reclaim {
     runtime_is_spent: bool,
     /// The question to the neighbours, once the request has found some to ask.
     question: Option<Arc<Question>>,
+    spill: Spill,
 }
 
 impl Reclaim {
+    pub(super) fn new(can_spill: bool) -> Self {
+        Self {
+            spill: if can_spill { Spill::Allowed } else { Spill::NotAllowed },
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn is_spilling(&self) -> bool {
+        self.spill == Spill::Due
+    }
+
+    /// The bytes that the live allocations and the request could have in host memory.
+    fn room_on_host<S: ComputeStorage>(&self, central: &Locked<'_, S>) -> u64 {
+        let more = if self.spill == Spill::NotAllowed { 0 } else { central.device.spill.room() };
+        central.device.budget.total().spilled.saturating_add(more)
+    }
+
     pub(super) fn has_trimmed(&self) -> bool {
         matches!(self.stage, Stage::Trimmed(_))
     }
@@ -57,11 +85,13 @@ impl Reclaim {
     /// Predicts whether the limit or the storage would refuse a request even if all memory that is
     /// not live were released.
     pub(super) fn foresee<S: ComputeStorage>(
+        &self,
         central: &mut Locked<'_, S>,
         request: &Request<'_>,
     ) -> Option<Refusal> {
         let needed = central.tally(None).live.footprint().saturating_add(request.size);
-        let lacking = needed.saturating_sub(central.device.budget.total().reserved);
+        let held = central.device.budget.total().reserved;
+        let lacking = needed.saturating_sub(held).saturating_sub(self.room_on_host(central));
         if lacking > central.device.budget.room() {
             return Some(Refusal::Limit);
         }
@@ -78,7 +108,7 @@ impl Reclaim {
             .ok()
             .filter(|_| adopted.next().is_none())?;
         drop(adopted);
-        (device_is_too_small(central, request, &limits)
+        (self.device_is_too_small(central, request, &limits)
             || central.device.lacks(request.kind, &limits, lacking))
         .then_some(Refusal::Storage)
     }
@@ -90,9 +120,11 @@ impl Reclaim {
     /// - Release the whole cache.
     /// - If the device has refused, and the request `may_wait`, ask the neighbours for their caches.
     /// - Call the pressure callbacks, repeatedly for as long as they free something.
+    /// - Under `spill`, take host memory.
     ///
     /// After those, the request fails. A request that could not fit beside the live allocations
-    /// skips the first two, so the cache is kept.
+    /// skips the first two, so the cache is kept. While earlier requests are living in host memory, the
+    /// neighbours have been asked lately, so they come last.
     pub(super) fn next_remedy<S: ComputeStorage>(
         &mut self,
         central: &mut Locked<'_, S>,
@@ -104,38 +136,51 @@ impl Reclaim {
             return Err(error);
         }
         event!(central.device, "reclaim: {:?} for a request of {}", self.stage, request.size);
+        if self.spill == Spill::Due {
+            // The attempt has taken what was left of the device, which a trim gives back.
+            (self.spill, self.stage) = (Spill::Refused, Stage::Drained);
+        }
         let stage = self.stage;
         if stage == Stage::NotRefused {
             central.device.activity.reclaims += 1;
             self.stage = Stage::Drained;
         }
-        let certain = Self::foresee(central, request);
+        let certain = self.foresee(central, request);
         let is_hopeless = certain.is_some();
         match stage {
             _ if is_hopeless => {}
             Stage::NotRefused => return Ok(Wait::InFlight),
-            Stage::Drained => return Ok(self.trim(central)),
+            Stage::Drained => return Ok(self.trim(central, request)),
             // A trim drops the lock, so other threads may have taken the room and cached it.
             Stage::Trimmed(then) => {
                 if then.is_some_and(|then| then != central.traffic())
                     && has_loose_memory(central)
                     && self.repeat()
                 {
-                    return Ok(self.trim(central));
+                    return Ok(self.trim(central, request));
                 }
             }
         }
         let by_storage = matches!(certain.unwrap_or(refusal), Refusal::Storage);
+        let has_asked = self.question.is_some();
+        let asks_last = self.spill == Spill::Allowed && !is_hopeless && central.has_live_spills();
         if by_storage
             && may_wait
+            && (has_asked || !asks_last)
             && let Some(question) = self.open_question(central, request)
         {
+            if self.spill == Spill::Refused && !has_asked {
+                self.spill = Spill::Allowed;
+            }
             return Ok(Wait::Neighbours(question));
         }
         let report =
             |central: &mut Locked<'_, S>| out_of_memory(central, request, by_storage, is_hopeless);
         if !self.runtime_is_spent && self.repeat() && self.call_runtime(central, report) {
             self.stage = Stage::Drained;
+            return Ok(Wait::Nothing);
+        } else if self.spill == Spill::Allowed && !is_hopeless {
+            self.spill = Spill::Due;
             return Ok(Wait::Nothing);
         }
         Err(Error::OutOfMemory(Box::new(report(central))))
@@ -148,7 +193,7 @@ impl Reclaim {
         request: &Request<'_>,
     ) -> Option<Arc<Question>> {
         let limits = central.shared.storage.limits(request.kind).ok()?;
-        if self.question.is_none() && !device_is_too_small(central, request, &limits) {
+        if self.question.is_none() && !self.device_is_too_small(central, request, &limits) {
             self.question = central.shared.ask_neighbours(request.kind).map(Arc::new);
         }
         self.question.clone().filter(|question| question.is_open())
@@ -159,10 +204,29 @@ impl Reclaim {
         self.repeats <= MAX_REPEATS
     }
 
-    fn trim<S: ComputeStorage>(&mut self, central: &mut Locked<'_, S>) -> Wait {
+    fn trim<S: ComputeStorage>(
+        &mut self,
+        central: &mut Locked<'_, S>,
+        request: &Request<'_>,
+    ) -> Wait {
         self.stage = Stage::Trimmed(Some(central.traffic()));
         // During a capture nothing could be released, so the cache is better kept.
-        if central.fences.in_capture() { Wait::InFlight } else { Wait::Trim }
+        if central.fences.in_capture() {
+            return Wait::InFlight;
+        }
+        if self.spill == Spill::Allowed && central.has_live_spills() {
+            // A program that spills is refused again and again. Its pool uses its own idle frames
+            // anyway, so spare it the cost of releasing and creating them each time.
+            let is_other = |pool: &usize| {
+                let spec = &central.pools.specs()[*pool];
+                !spec.is_virtual() || (spec.kind, spec.lifetime) != (request.kind, request.lifetime)
+            };
+            let others: Vec<usize> = central.all_pools().filter(is_other).collect();
+            let pages = central.oldest_idle(others, u64::MAX, |_| true);
+            central.evict(pages);
+            return Wait::InFlight;
+        }
+        Wait::Trim
     }
 
     /// Calls the pressure callbacks, and returns true. It returns false if there are none, or if
@@ -200,18 +264,20 @@ impl Reclaim {
             central.wait(wait, true)?;
         }
     }
-}
 
-/// Whether the request would not fit beside the live allocations on a device that held nothing else.
-fn device_is_too_small<S: ComputeStorage>(
-    central: &mut Locked<'_, S>,
-    request: &Request<'_>,
-    limits: &Limits,
-) -> bool {
-    // Count only this kind, since other kinds, such as pinned memory, may not be on the device.
-    let alike: Vec<usize> = central.pools.of_kind(request.kind).collect();
-    let live: u64 = alike.into_iter().map(|pool| central.tally(Some(pool)).live.footprint()).sum();
-    limits.capacity.is_some_and(|all| live.saturating_add(request.size) > all)
+    /// Whether the request would not fit beside the live allocations on a device that held nothing else.
+    fn device_is_too_small<S: ComputeStorage>(
+        &self,
+        central: &mut Locked<'_, S>,
+        request: &Request<'_>,
+        limits: &Limits,
+    ) -> bool {
+        // Count only this kind, since other kinds, such as pinned memory, may not be on the device.
+        let alike: Vec<usize> = central.pools.of_kind(request.kind).collect();
+        let live = alike.into_iter().map(|pool| central.tally(Some(pool)).live.footprint());
+        let needed = live.sum::<u64>().saturating_add(request.size);
+        limits.capacity.is_some_and(|all| needed.saturating_sub(self.room_on_host(central)) > all)
+    }
 }
 
 /// Whether some memory is cached or in flight, and could be released.

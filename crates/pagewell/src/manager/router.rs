@@ -25,6 +25,8 @@ pub(super) struct Route {
     second: AtomicUsize,
     /// The fallback, once there is one.
     pub(super) fallback: Once<usize>,
+    /// The virtual pool that was added for spills, if the route had none.
+    pub(super) for_spills: Once<usize>,
     /// The `up_to` of the first two pools, and of all.
     splits: [u64; 2],
     up_to: Box<[u64]>,
@@ -48,6 +50,7 @@ impl Route {
             first: first.number,
             second: AtomicUsize::new(first.number + 1),
             fallback: Once::new(),
+            for_spills: Once::new(),
             splits: [first.up_to, pools.get(1).unwrap_or(first).up_to],
             up_to: pools.iter().map(|spec| spec.up_to).collect(),
             alignment: first.limits.alignment,
@@ -66,7 +69,8 @@ impl Route {
 
     /// Every pool that the route has used, including the fallback and the pool that it replaces.
     pub(super) fn all_pools(&self) -> impl Iterator<Item = usize> {
-        (self.first..self.first + self.up_to.len()).chain(self.fallback.get().copied())
+        let added = self.fallback.get().into_iter().chain(self.for_spills.get());
+        (self.first..self.first + self.up_to.len()).chain(added.copied())
     }
 
     /// Sends the second pool's requests to `pool` from now on.

@@ -178,7 +178,7 @@ impl<S: ComputeStorage> Shared<S> {
         central.closed = true;
         self.lanes.iter().for_each(|lane| lane.lock_untracked().close());
         let _ = central.trim();
-        central.release_host_pages();
+        central.release_host_spares();
         drop(central);
         #[cfg(feature = "std")]
         {
@@ -257,8 +257,23 @@ impl<S: ComputeStorage> Drop for Shared<S> {
         if central.trim().is_err() {
             let _ = central.trim();
         }
-        central.release_host_pages();
+        central.release_host_spares();
     }
+}
+
+/// Warns once in a process.
+#[cfg(feature = "std")]
+fn warn_of_spill(size: u64) {
+    use std::io::Write;
+    static WARNING: std::sync::Once = std::sync::Once::new();
+    WARNING.call_once(|| {
+        let _ = writeln!(
+            std::io::stderr(),
+            "pagewell: warning: the device is full, so a request for {} has spilled to host memory, \
+             where work can be fifty times as slow. The usage shows how much is spilled",
+            crate::ByteSize(size)
+        );
+    });
 }
 
 /// The guard of the central lock. Callbacks that became due while the lock was held run after it is
@@ -278,6 +293,8 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
         let Some(notices) = self.guard.take().and_then(take_notices) else { return };
         #[cfg(feature = "log")]
         notices.records.iter().for_each(|record| log::debug!(target: "pagewell", "{record}"));
+        #[cfg(feature = "std")]
+        notices.first_spill.into_iter().for_each(warn_of_spill);
         let observers = self.shared.on_release.lock().clone();
         for page in notices.released {
             observers.iter().for_each(|observer| _ = contain(|| observer(page)));
@@ -303,13 +320,19 @@ impl<'a, S: ComputeStorage> Locked<'a, S> {
         }
     }
 
-    /// Releases the pages that a sleep saves bytes in, unless a copy may still touch them.
-    pub(super) fn release_host_pages(&mut self) {
+    /// Releases the host memory that no frame has, unless a copy may still touch it.
+    pub(super) fn release_host_spares(&mut self) {
         let central = &mut **self;
         if central.device.bytes_on_host() > 0 && !central.sleep.moves_frames(&mut central.fences) {
-            let pages = self.device.take_host_pages();
-            self.unlocked(|storage| pages.into_iter().for_each(|(_, page)| storage.release(page)));
+            self.release_host_spares_now();
         }
+    }
+
+    pub(super) fn release_host_spares_now(&mut self) {
+        let spares = self.device.take_spares().into_iter();
+        let failed: Vec<_> =
+            self.unlocked(|storage| spares.filter_map(|it| it.release(storage).err()).collect());
+        failed.into_iter().for_each(|spare| self.device.add_spare(spare));
     }
 
     /// Gives a lane its instance of a pool, unless it has one. It drops the lock to make a custom pool.

@@ -1,4 +1,4 @@
-//! How far a sleep or a wake has got.
+//! How far a sleep or a wake has got. An offload or a restore counts as both in one.
 
 use crate::error::Error;
 use crate::fences::{Fences, Point};
@@ -29,7 +29,7 @@ impl SleepState {
     pub(super) fn begin_change(&mut self) -> Result<(), Error> {
         self.is_asleep = true;
         if core::mem::replace(&mut self.is_changing, true) {
-            let why = "another thread is putting the manager to sleep, or waking it";
+            let why = "another thread is moving the manager's memory to or from the host";
             return Err(Error::InvalidState(why));
         }
         Ok(())

@@ -219,6 +219,12 @@ impl<S: ComputeStorage> Locked<'_, S> {
         }
         outcome.and(self.backlog.take_failure())
     }
+
+    /// Like `trim`, and also releases the host frames that no allocation lies in.
+    pub(super) fn trim_with_host_frames(&mut self) -> Result<(), StorageError> {
+        let trimmed = self.trim();
+        if self.evict_host_frames() { trimmed.and(self.trim()) } else { trimmed }
+    }
 }
 
 /// The async forms of the waits. Each future can be dropped at any `await`, because there it holds

@@ -38,9 +38,11 @@ impl<S: ComputeStorage> View<'_, S> {
             bytes_padding: tally.live.padding,
             bytes_reserved: account.reserved - account.asleep,
             bytes_asleep: account.asleep,
+            bytes_spilled: account.spilled,
+            peak_bytes_spilled: account.peak_spilled,
             pages: account.pages,
             peak_number_allocs: peak.count,
-            peak_bytes_in_use: peak.bytes.min(account.peak),
+            peak_bytes_in_use: peak.bytes.min(account.peak + account.peak_spilled),
             peak_bytes_padding: peak.padding,
             peak_bytes_reserved: account.peak,
             bytes_pending: tally.pending + account.leaving,
@@ -51,6 +53,7 @@ impl<S: ComputeStorage> View<'_, S> {
         };
         for pool in self.numbers(pool) {
             let cached = self.pools.backing(pool).cached(self.census.tally(Some(pool)));
+            usage.bytes_spilled -= self.pools.backing(pool).unused_host_bytes();
             usage.bytes_cached += cached.bytes;
             usage.cached_pages += cached.pages;
             usage.bytes_preallocated += cached.preallocated_bytes;
@@ -164,6 +167,7 @@ impl<S: ComputeStorage> View<'_, S> {
             number_allocs: usage.number_allocs,
             bytes_cached: usage.bytes_cached + usage.bytes_preallocated,
             bytes_pending: usage.bytes_pending,
+            bytes_spilled: usage.bytes_spilled,
             bytes_overhead: self.device.refused_overhead,
             largest_free_range,
             labels: self.labels().into_iter().take(TOP_LABELS).collect(),

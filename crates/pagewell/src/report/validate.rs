@@ -30,9 +30,10 @@ impl<S: ComputeStorage> View<'_, S> {
             let (name, backing, mut cached) = (spec.name(), self.pools.backing(spec.number), 0);
             backing.validate().map_err(|why| format!("{name} pool: {why}"))?;
             *held += backing.shared_spans(self.device).iter().map(|span| span.size).sum::<u64>();
-            *held += backing.unlisted_bytes();
+            *held += backing.unlisted_bytes() + self.device.bytes_in_both_places(spec.number);
+            let account = self.device.budget.account(spec.number);
             ensure!(
-                *held == self.device.budget.account(spec.number).reserved,
+                *held == account.reserved + account.spilled,
                 "{name} pool: a page is in no lane"
             );
             backing.visit_cached(&mut |size| cached += size);
@@ -42,8 +43,11 @@ impl<S: ComputeStorage> View<'_, S> {
                 "{name} pool: {cached} bytes are cached, and {counted} counted"
             );
         }
-        let total = self.device.budget.total().reserved;
-        ensure!(held.iter().sum::<u64>() == total, "the pools do not add up to the bytes reserved");
+        let total = self.device.budget.total();
+        ensure!(
+            held.iter().sum::<u64>() == total.reserved + total.spilled,
+            "the pools do not add up to the bytes reserved"
+        );
         Ok(())
     }
 }

@@ -83,6 +83,8 @@ pub struct Limits {
     pub can_copy: bool,
     /// Whether the storage can read and write bytes.
     pub can_access: bool,
+    /// Whether a frame can lie in host memory. It has an effect only if the storage can map and copy.
+    pub has_host_frames: bool,
     /// Whether a custom pool may place allocations in this memory. If not, the manager uses a
     /// built-in pool instead.
     pub custom_pools: bool,
@@ -111,6 +113,7 @@ impl Limits {
             resets_pages: false,
             can_copy: false,
             can_access: false,
+            has_host_frames: false,
             custom_pools: true,
             costs: Costs::CUDA,
             stable_placement: false,
@@ -173,6 +176,11 @@ impl Limits {
         Self { can_access: true, ..self }
     }
 
+    /// Declares `create_host_frame`.
+    pub const fn with_host_frames(self) -> Self {
+        Self { has_host_frames: true, ..self }
+    }
+
     /// Forbids custom pools. Use this for memory that the host accesses through Rust references. A
     /// custom pool is safe code that could return overlapping blocks, and the manager does not
     /// catch every overlap.
@@ -202,6 +210,14 @@ impl Limits {
         default: u32,
     ) -> Self {
         Self { kind_names: KindNames { flags, default }, ..self }
+    }
+
+    /// Whether a virtual pool can have frames in host memory, and move them to and from the device.
+    pub(crate) fn can_spill(&self) -> bool {
+        self.has_host_frames
+            && self.can_copy
+            && self.granularity.is_some()
+            && self.sharing == Sharing::Free
     }
 
     pub(crate) fn is_valid(&self) -> bool {

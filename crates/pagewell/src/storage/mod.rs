@@ -115,6 +115,7 @@ impl<R> CopyRange<R> {
 const MAPPING: StorageError = StorageError::Unsupported("mapping pages");
 pub(crate) const DEVICE_FENCE: StorageError =
     StorageError::Unsupported("a fence over the whole device");
+pub(crate) const HOST_FRAMES: StorageError = StorageError::Unsupported("frames in host memory");
 const PEERS: StorageError = StorageError::Unsupported("access from that device");
 #[cfg(all(feature = "share", unix))]
 const SHARING: StorageError = StorageError::Unsupported("sharing this memory between processes");
@@ -259,11 +260,11 @@ pub trait ComputeStorage: 'static {
     /// Runs one step of [idle cleanup](crate::MemoryConfiguration::cleanup_idle), which comes from the
     /// manager's own thread at a time that the program cannot foresee.
     ///
-    /// The argument of `step` says whether the step may record fences. If not, it only polls the
-    /// fences that the program's own calls have recorded. A storage that must not be disturbed at
-    /// present does not call `step`, and is asked again later.
-    fn in_background(&self, step: &mut dyn FnMut(bool)) {
-        step(true);
+    /// During `step`, the storage may refuse to record a fence that could disturb the program. The
+    /// step then relies on the fences that the program's own calls have recorded. A storage that must
+    /// not be disturbed at all at present does not call `step`, and is asked again later.
+    fn in_background(&self, step: &mut dyn FnMut()) {
+        step();
     }
 
     /// A number that identifies the device which has the memory of `kind`, and is the same in every
@@ -439,9 +440,16 @@ pub trait ComputeStorage: 'static {
         Err(MAPPING)
     }
 
+    /// Creates a frame in host memory, which uses none of the device's capacity. Once it is mapped,
+    /// the device's work reaches it like any other frame, however slowly.
+    fn create_host_frame(&self, size: u64) -> Result<Self::Page, StorageError> {
+        let _ = size;
+        Err(HOST_FRAMES)
+    }
+
     /// Creates a page in host memory that [`copy`](Self::copy) can reach at full speed, such as
-    /// pinned memory. It uses none of the device's capacity. A sleep saves the contents of
-    /// allocations there.
+    /// pinned memory. It uses none of the device's capacity. If the storage has no host frames, a
+    /// sleep saves the contents of allocations there.
     fn create_on_host(&self, size: u64) -> Result<Self::Page, StorageError> {
         let _ = size;
         Err(StorageError::Unsupported("keeping bytes on the host"))

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use std::thread::sleep;
+use std::thread::{ThreadId, current, sleep};
 use std::time::Duration;
 
 use pagewell::config::Period;
@@ -37,6 +37,8 @@ struct Steered {
 #[derive(Default)]
 struct Controls {
     refuses_fences: AtomicBool,
+    /// The thread of a step that gets no fence.
+    refused: Mutex<Option<ThreadId>>,
     steps: AtomicU64,
     /// Every release takes this lock.
     releasing: Mutex<()>,
@@ -52,6 +54,11 @@ impl Steered {
 }
 
 impl Controls {
+    fn admit_fence(&self) -> Result<(), StorageError> {
+        let is_refused = *self.refused.lock().unwrap() == Some(current().id());
+        if is_refused { Err(StorageError::Unsupported("fences just now")) } else { Ok(()) }
+    }
+
     fn await_steps(&self) {
         let steps = self.steps.load(SeqCst);
         eventually(|| self.steps.load(SeqCst) > steps + 20);
@@ -82,10 +89,10 @@ impl ComputeStorage for Steered {
         SimStream::DEFAULT
     }
     fn record_fence(&self, stream: &SimStream) -> Result<SimFence, StorageError> {
-        self.device.record_fence(stream)
+        self.controls.admit_fence().and_then(|()| self.device.record_fence(stream))
     }
     fn record_device_fence(&self) -> Result<SimFence, StorageError> {
-        self.device.record_device_fence()
+        self.controls.admit_fence().and_then(|()| self.device.record_device_fence())
     }
     fn poll_fence(&self, fence: &SimFence) -> Result<bool, StorageError> {
         self.device.poll_fence(fence)
@@ -96,8 +103,10 @@ impl ComputeStorage for Steered {
     fn thread_safe() -> Option<ThreadSafe<Self>> {
         Some(ThreadSafe::new())
     }
-    fn in_background(&self, step: &mut dyn FnMut(bool)) {
-        step(!self.controls.refuses_fences.load(SeqCst));
+    fn in_background(&self, step: &mut dyn FnMut()) {
+        *self.controls.refused.lock().unwrap() =
+            self.controls.refuses_fences.load(SeqCst).then(|| current().id());
+        step();
         self.controls.steps.fetch_add(1, SeqCst);
     }
 }

@@ -34,6 +34,7 @@ mod settling;
 #[cfg(all(feature = "share", unix))]
 mod sharing;
 mod sleep;
+mod spill;
 mod streams;
 mod support;
 mod threads;

@@ -51,10 +51,9 @@ fn what_is_chosen_comes_back_and_the_rest_keeps_its_address() {
     })
     .unwrap();
     assert_eq!((done.bytes_resident, device.held(), done.bytes_released), (0, 0, held));
-    assert_eq!(
-        (done.bytes_saved, device.stats().bytes_on_host),
-        (9 * GIB + 3 * MIB + 256 + KIB, done.bytes_saved)
-    );
+    assert_eq!(done.bytes_saved, 9 * GIB + 3 * MIB + 256 + KIB);
+    // Whole frames are kept, and all that is discarded shares a little more.
+    assert!(device.stats().bytes_on_host < done.bytes_saved + 128 * MIB);
     let usage = memory.totals();
     assert_eq!(usage.bytes_reserved, 0);
     memory.validate().unwrap();
@@ -237,4 +236,32 @@ fn small_allocations_leave_the_device_and_keep_their_contents_whatever_is_chosen
     assert_eq!(unsafe { memory.sleep(|_, _| false) }.unwrap().bytes_resident, 0);
     memory.wake().unwrap();
     assert!(small.iter().all(|handle| device.holds(&handle.bind(), handle.id())));
+}
+
+#[test]
+fn work_during_a_sleep_reaches_what_is_kept_and_does_no_harm_to_the_rest() {
+    let (device, memory) = sim(Preset::Auto);
+    let [cache, weights] = [Request::new(20 * GIB + 6 * MIB).label("cache"), Request::new(GIB)]
+        .map(|request| filled(&device, &memory, request));
+    sleep(&memory, |_, label| label.is_none()).unwrap();
+    assert!(is_intact(&device, &weights));
+    for handle in [&weights, &cache] {
+        device.fill(&handle.bind(), 7);
+        device.launch(SimStream::DEFAULT, &handle.bind());
+    }
+    assert_eq!(device.held(), 0);
+    memory.wake().unwrap();
+    assert!(device.holds(&weights.bind(), 7) && device.bytes_on_host(&weights.bind()) == 0);
+}
+
+#[test]
+fn a_storage_without_host_frames_saves_in_plain_pages() {
+    let limits = Limits::new(256, GIB).with_mapping(2 * MIB).with_copy();
+    let (device, memory) = sim_on(SimStorage::with_limits(limits), Preset::Auto);
+    let [weights, _cache] = [Request::new(70 * MIB), Request::new(GIB).label("cache")]
+        .map(|request| filled(&device, &memory, request));
+    sleep(&memory, |_, label| label.is_none()).unwrap();
+    assert_eq!((device.held(), device.stats().mappings), (0, 0));
+    memory.wake().unwrap();
+    assert!(is_intact(&device, &weights));
 }

@@ -4,7 +4,7 @@ use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
 use crate::backing::device::{Device, Refusal};
-use crate::backing::mapping_table::{Frame, FrameKey, Mapping, Mappings, Range};
+use crate::backing::mapping_table::{Frame, FrameKey, Mapping, Mappings, Place, Range};
 use crate::backing::spec::Spec;
 use crate::storage::{ComputeStorage, MemoryKind, PageId, StorageError};
 
@@ -54,30 +54,38 @@ impl<S: ComputeStorage> Device<S> {
     ) -> Result<FrameKey, Refusal> {
         let page =
             self.acquire(pool, kind, size, |storage| create_frame(storage, kind, size, shareable))?;
-        let key = self.mappings.add_frame(page, pool, kind, size);
+        let key = self.mappings.add_frame(Some(page), pool, kind, size);
         self.mappings.frames[key.0].shareable = shareable;
         Ok(key)
     }
 
     /// Creates the frames for `start..end` of a range, with a boundary at each multiple of
-    /// `largest`. Returns the size and key of each. On failure it releases those that it created.
+    /// `largest`, on the device or as spilled ones. Returns the size and key of each. On failure it
+    /// releases those that it created.
     pub(in crate::backing) fn acquire_frames(
         &mut self,
         spec: &Spec,
         (mut start, end): (u64, u64),
         largest: u64,
+        place: Place,
     ) -> Result<Vec<(u64, FrameKey)>, Refusal> {
-        if end - start > self.budget.room() {
+        let bytes = end - start;
+        if bytes > self.allowed_in(place) {
             return Err(Refusal::Limit);
-        } else if end - start > largest.max(self.room())
-            && self.lacks(spec.kind, &spec.limits, end - start)
+        } else if place == Place::Device
+            && (self.room_within_margin(spec.number, spec.kind).is_some_and(|room| bytes > room)
+                || bytes > largest.max(self.room()) && self.lacks(spec.kind, &spec.limits, bytes))
         {
             return Err(Refusal::Storage);
         }
         let mut frames = Vec::new();
         while start < end {
             let size = (start + 1).next_multiple_of(largest).min(end) - start;
-            match self.acquire_frame(spec.number, spec.kind, size, false) {
+            let created = match place {
+                Place::Device => self.acquire_frame(spec.number, spec.kind, size, false),
+                _ => self.acquire_host_frame(spec, size),
+            };
+            match created {
                 Ok(key) => frames.push((size, key)),
                 Err(refusal) => {
                     frames.into_iter().for_each(|(_, key)| self.release_frame(key));
@@ -89,14 +97,27 @@ impl<S: ComputeStorage> Device<S> {
         Ok(frames)
     }
 
+    /// The bytes of new frames that the configuration still allows in a place.
+    pub(in crate::backing) fn allowed_in(&self, place: Place) -> u64 {
+        if place == Place::Device { self.budget.room() } else { self.spill.room() }
+    }
+
     /// Releases a frame that is mapped nowhere.
     pub(in crate::backing) fn release_frame(&mut self, key: FrameKey) {
-        match self.mappings.frames.remove(key.0) {
-            Frame { page: Some(page), pool, size, .. } => self.release(pool, size, page),
-            Frame { page: None, pool, size, .. } => {
+        let place = self.mappings.frames[key.0].place;
+        self.set_place(key, Place::Device);
+        let Frame { page, host, pool, size, .. } = self.mappings.frames.remove(key.0);
+        match page {
+            Some(page) => self.release(pool, size, page),
+            None if place == Place::Asleep => {
                 self.budget.wake(pool, size);
                 self.budget.remove(pool, size);
             }
+            None => {}
+        }
+        if let Some(host) = host {
+            self.mappings.bytes_on_host -= size;
+            host.release(&*self.storage).unwrap_or_else(|kept| self.add_spare(kept));
         }
     }
 
@@ -109,12 +130,14 @@ impl<S: ComputeStorage> Device<S> {
     ) -> Result<(), StorageError> {
         let Mappings { frames, ranges, .. } = &mut self.mappings;
         let range = ranges.get_mut(&id).expect("the range exists");
-        let page = |key: &FrameKey| frames[key.0].page.as_ref().expect("the manager is awake");
+        let page = |key: &FrameKey| frames[key.0].holder().1;
         self.storage.map(&range.page, offset, &keys.iter().map(page).collect::<Vec<_>>())?;
         for &key in keys {
             range.frames.insert(offset, key);
-            frames[key.0].mappings.push(Mapping { range: id, offset, present: true });
-            offset += frames[key.0].size;
+            let frame = &mut frames[key.0];
+            let (memory, bytes) = (frame.holder().0, frame.size);
+            frame.mappings.push(Mapping { range: id, offset, memory, bytes });
+            offset += bytes;
         }
         Ok(())
     }
@@ -125,25 +148,35 @@ impl<S: ComputeStorage> Device<S> {
         id: PageId,
         offset: u64,
     ) -> Result<(), StorageError> {
-        let range = self.mappings.ranges.get_mut(&id).expect("the range exists");
-        let frame = &mut self.mappings.frames[range.frames[&offset].0];
-        let at = frame.mappings.iter().position(|it| (it.range, it.offset) == (id, offset));
+        let key = self.mappings.ranges[&id].frames[&offset];
+        let mappings = &self.mappings.frames[key.0].mappings;
+        let at = mappings.iter().position(|it| (it.range, it.offset) == (id, offset));
         let at = at.expect("a frame lists its mappings");
-        if frame.mappings[at].present {
-            self.storage.unmap(&range.page, offset, frame.size)?;
+        self.clear_mapping(key, at)?;
+        self.mappings.frames[key.0].mappings.swap_remove(at);
+        self.mappings.ranges.entry(id).and_modify(|range| _ = range.frames.remove(&offset));
+        Ok(())
+    }
+
+    /// Unmaps whatever a frame's mapping with the index `at` leads to. After a failure it can be called
+    /// again.
+    pub(super) fn clear_mapping(&mut self, key: FrameKey, at: usize) -> Result<(), StorageError> {
+        let Mappings { frames, ranges, granule, .. } = &mut self.mappings;
+        let mapping = &mut frames[key.0].mappings[at];
+        for (offset, size) in mapping.pieces(*granule).into_iter().rev() {
+            self.storage.unmap(&ranges[&mapping.range].page, offset, size)?;
+            mapping.bytes -= size;
             self.removals += 1;
         }
-        frame.mappings.swap_remove(at);
-        range.frames.remove(&offset);
         Ok(())
     }
 
     /// Gives a peer access to the existing mappings. The storage does so itself for later ones.
     pub(crate) fn open_to_peer(&self, peer: u32) -> Result<(), StorageError> {
-        for (_, frame) in self.mappings.frames.iter() {
-            for mapping in frame.mappings.iter().filter(|mapping| mapping.present) {
-                let range = &self.mappings.ranges[&mapping.range].page;
-                self.storage.open_to_peer(range, mapping.offset, frame.size, peer)?;
+        let Mappings { frames, ranges, granule, .. } = &self.mappings;
+        for mapping in frames.iter().flat_map(|(_, frame)| &frame.mappings) {
+            for (offset, size) in mapping.pieces(*granule) {
+                self.storage.open_to_peer(&ranges[&mapping.range].page, offset, size, peer)?;
             }
         }
         Ok(())

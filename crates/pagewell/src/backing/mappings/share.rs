@@ -8,8 +8,7 @@ use crate::backing::spec::ADOPTED;
 use crate::storage::{ComputeStorage, MemoryKind, PageId, PageToken, StorageError};
 use crate::sync::Arc;
 
-/// A frame that another process may use. While this value lives, a sleep does not release the
-/// frame.
+/// A frame that another process may use. While this value lives, the frame does not move.
 pub(crate) struct SharedFrame {
     key: FrameKey,
     pub(crate) size: u64,
@@ -40,9 +39,7 @@ impl<S: ComputeStorage> Device<S> {
     }
 
     pub(crate) fn export_frame(&self, frame: &SharedFrame) -> Result<PageToken, StorageError> {
-        self.storage.export_frame(
-            self.mappings.frames[frame.key.0].page.as_ref().expect("a shared frame never sleeps"),
-        )
+        self.storage.export_frame(self.mappings.frames[frame.key.0].holder().1)
     }
 
     /// Maps a frame of another process at `offset`, outside the budget. On failure it is released.
@@ -52,7 +49,7 @@ impl<S: ComputeStorage> Device<S> {
         size: u64,
         page: S::Page,
     ) -> Result<SharedFrame, StorageError> {
-        let key = self.mappings.add_frame(page, ADOPTED, MemoryKind::DEFAULT, size);
+        let key = self.mappings.add_frame(Some(page), ADOPTED, MemoryKind::DEFAULT, size);
         let frame = self.share_frame(key);
         self.map(range, offset, &[key]).inspect_err(|_| self.close_imported(&frame)).map(|()| frame)
     }

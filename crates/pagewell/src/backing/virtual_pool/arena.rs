@@ -21,6 +21,8 @@ pub(super) enum Leaving {
         home: u64,
         parts: Vec<Part>,
         is_mapped: bool,
+        /// The bytes that count as leaving, which are none for a frame in host memory.
+        counted: u64,
     },
     Stitch {
         id: u64,

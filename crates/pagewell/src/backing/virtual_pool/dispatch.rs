@@ -1,4 +1,5 @@
-//! The arena as a [`Backing`]. Most methods pass the call on to `serve`, `growth` or `release`.
+//! The arena as a [`Backing`]. Most methods pass the call on to `spill`, `serve`, `growth` or
+//! `release`.
 
 use alloc::string::String;
 use alloc::vec::Vec;
@@ -9,7 +10,7 @@ use crate::backing::idle::{Cached, Idle};
 use crate::backing::interface::{Backing, Span};
 use crate::backing::offer::{Action, FrameAction, Means, Offer, Outcome, Search};
 use crate::fences::Point;
-use crate::pool::{AnyPool, Block, Hole, RangeHandle};
+use crate::pool::{AnyPool, Block, Hole, RangeHandle, Reach};
 use crate::storage::{ComputeStorage, StorageError};
 use crate::stream::{Ask, Instance, PageEntry, Tally};
 
@@ -73,6 +74,37 @@ impl<S: ComputeStorage> Backing<S> for Arena<S> {
         preallocated: bool,
     ) -> Result<(), Refusal> {
         self.add_frames(device, lane, self.exact_growth(bytes), preallocated)
+    }
+
+    fn offer_host_memory(
+        &mut self,
+        device: &mut Device<S>,
+        ask: &Ask<'_>,
+        reach: Reach,
+        in_one_piece: bool,
+    ) -> Result<(), Refusal> {
+        self.supply(device, ask, reach, in_one_piece)
+    }
+
+    fn withdraw_host_memory(&mut self) {
+        self.range.lock().close_host_frames();
+    }
+
+    fn note_moves(&mut self, device: &Device<S>) {
+        self.list_host_frames(device);
+    }
+
+    fn evict_host_frames(&mut self, device: &mut Device<S>) -> bool {
+        let taken = self.range.lock().take_idle_host_frames();
+        self.depart_frames(device, taken) > 0
+    }
+
+    fn unused_host_bytes(&self) -> u64 {
+        self.uncounted_leaving_bytes() + self.range.lock().idle_host_bytes()
+    }
+
+    fn unlisted_bytes(&self) -> u64 {
+        self.uncounted_leaving_bytes() + self.range.lock().withheld_host_bytes()
     }
 
     fn oldest_idle(&mut self, wanted: u64, admit: &dyn Fn(&Idle) -> bool) -> Vec<Idle> {

@@ -39,6 +39,10 @@ impl Frames {
         &self.all[indices]
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Frame> {
+        self.all.iter()
+    }
+
     /// Adds frames that lie side by side.
     pub(super) fn insert(&mut self, run: Vec<Frame>) {
         let at = self.all.partition_point(|frame| frame.home < run[0].home);

@@ -6,8 +6,8 @@ use super::arena::Arena;
 use super::frames::Frame;
 use crate::backing::device::{Device, Refusal};
 use crate::backing::idle::Idle;
+use crate::backing::mapping_table::Place;
 use crate::backing::offer::{Growth, Means};
-use crate::backing::spec::span;
 use crate::config::Strategy;
 use crate::pool::{Hole, Reach};
 use crate::storage::{ComputeStorage, StorageError};
@@ -15,8 +15,10 @@ use crate::stream::Ask;
 
 /// The size of the address range, in multiples of `span`, the most memory that the pool can hold.
 /// The homes take two spans, one for large requests and one for small. The rest of `WHOLE` is for
-/// stitches.
+/// stitches. Offloaded frames keep their homes while the device fills up again, so a pool that can
+/// have host frames gets more.
 const HOMES: u64 = 2;
+const HOMES_WITH_HOST_FRAMES: u64 = 8;
 const WHOLE: u64 = 16;
 
 /// A pool gets frames of twice the usual size only once it is large enough for this many of them.
@@ -40,7 +42,8 @@ impl<S: ComputeStorage> Arena<S> {
     /// A growth of `bytes` that is for no particular request, as in a preallocation.
     pub(super) fn exact_growth(&self, bytes: u64) -> Growth {
         let bytes = bytes.next_multiple_of(self.spec.granule());
-        Growth { bytes, request: u64::MAX, vacancy: bytes, largest_frame: self.spec.frame_size() }
+        let (largest_frame, place) = (self.spec.frame_size(), Place::Device);
+        Growth { bytes, request: u64::MAX, vacancy: bytes, largest_frame, place }
     }
 
     /// The size of the largest frame to create for a request of `size`. See `FRAMES_IN_POOL` and
@@ -92,7 +95,7 @@ impl<S: ComputeStorage> Arena<S> {
             let bytes = site.map_or(vacancy.next_multiple_of(granule), |site| {
                 site.addresses(lacking.max(1), unit).size
             });
-            Growth { bytes, request: ask.size, vacancy, largest_frame }
+            Growth { bytes, request: ask.size, vacancy, largest_frame, place: Place::Device }
         };
         let whole = growth(ask.size, true);
         let Some(least) = missing.map(|missing| growth(missing, false)) else { return Some(whole) };
@@ -115,7 +118,7 @@ impl<S: ComputeStorage> Arena<S> {
         preallocated: bool,
     ) -> Result<(), Refusal> {
         event!(device, "miss: {} bytes of frames", growth.bytes);
-        if growth.bytes > device.budget.room() {
+        if growth.bytes > device.allowed_in(growth.place) {
             return Err(Refusal::Limit);
         }
         let (mut outcome, mut added) = (self.open(device).map_err(Refusal::from), Vec::new());
@@ -126,7 +129,7 @@ impl<S: ComputeStorage> Arena<S> {
                 added.push(homes.offset..homes.end());
             });
         }
-        if outcome.is_err() && !added.is_empty() && !preallocated {
+        if outcome.is_err() && !added.is_empty() && !preallocated && growth.place == Place::Device {
             // A partial growth cannot serve the request, and would leave the device full, so undo
             // it.
             let is_added = |idle: &Idle| added.iter().any(|homes| homes.contains(&idle.key));
@@ -148,23 +151,31 @@ impl<S: ComputeStorage> Arena<S> {
         let site = self.range.lock().site(lane, growth.request, growth.vacancy, NO_REACH);
         let (site, id) = site.zip(self.addresses).ok_or(Refusal::Storage)?;
         let homes: Hole = site.addresses(growth.bytes, 1);
-        let frames =
-            device.acquire_frames(&self.spec, (homes.offset, homes.end()), growth.largest_frame)?;
+        let frames = device.acquire_frames(
+            &self.spec,
+            (homes.offset, homes.end()),
+            growth.largest_frame,
+            growth.place,
+        )?;
         let keys: Vec<_> = frames.iter().map(|(_, key)| *key).collect();
         if let Err(error) = device.map(id, homes.offset, &keys) {
             keys.into_iter().for_each(|key| device.release_frame(key));
             return Err(error.into());
         }
-        let mut end = homes.offset;
+        let (mut end, mut range) = (homes.offset, self.range.lock());
         let frame = |(size, key)| {
             end += size;
             Frame { home: end - size, size, key, freed_at: 0, marked: false, preallocated }
         };
-        self.frames.insert(frames.into_iter().map(frame).collect());
-        self.admit(device, lane);
-        let mut range = self.range.lock();
+        let frames: Vec<Frame> = frames.into_iter().map(frame).collect();
+        for frame in frames.iter().filter(|_| growth.place != Place::Device) {
+            range.add_host_frame(frame.home, frame.size);
+        }
         range.note_frame_size(growth.largest_frame);
         range.fill(homes, lane, growth.request);
+        drop(range);
+        self.frames.insert(frames);
+        self.admit(device, lane);
         Ok(homes)
     }
 
@@ -176,7 +187,7 @@ impl<S: ComputeStorage> Arena<S> {
             return Ok(());
         }
         let granule = self.spec.granule();
-        let span = span(&self.spec.limits).next_multiple_of(granule);
+        let span = self.spec.span().next_multiple_of(granule);
         let mut size = WHOLE * span;
         let least = if self.spec.may_fall_back { 2 * HOMES * span } else { 32 * granule };
         let id = loop {
@@ -189,7 +200,8 @@ impl<S: ComputeStorage> Arena<S> {
                 outcome => break outcome?,
             }
         };
-        let homes = (HOMES * span).min((size / 2).next_multiple_of(granule));
+        let homes = if self.spec.limits.can_spill() { HOMES_WITH_HOST_FRAMES } else { HOMES };
+        let homes = (homes * span).min((size / 2).next_multiple_of(granule));
         self.addresses = Some(id);
         self.range.lock().open(homes);
         self.stitches.move_to(homes, size);

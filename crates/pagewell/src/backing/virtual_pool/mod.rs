@@ -11,8 +11,8 @@
 //! The [`Range`](crate::pool::Range) records which bytes of the homes are free, and which lanes may
 //! use them. Free bytes pass between lanes with no storage call, and need not be whole frames.
 //!
-//! `arena` has the state. `release`, `growth` and `serve` work on it, each using only those before
-//! it, and `dispatch` implements `Backing` with them.
+//! `arena` has the state. `release`, `growth`, `serve` and `spill` work on it, each using only those
+//! before it, and `dispatch` implements `Backing` with them.
 
 mod arena;
 mod dispatch;
@@ -21,6 +21,7 @@ mod growth;
 mod plan;
 mod release;
 mod serve;
+mod spill;
 mod stitches;
 #[cfg(test)]
 mod tests;

@@ -87,14 +87,20 @@ impl<S: ComputeStorage> Arena<S> {
         // of the remaining frames stay valid.
         let taken = listed.into_iter().rev().filter_map(|home| self.range.lock().take(&[home]));
         let taken: Vec<Vec<Part>> = taken.collect();
+        self.depart_frames(device, taken)
+    }
+
+    /// Announces the departure of frames, each given as the parts that were taken for it. Returns how
+    /// many there are.
+    pub(super) fn depart_frames(&mut self, device: &mut Device<S>, taken: Vec<Vec<Part>>) -> u64 {
         self.refresh_ages();
         let count = taken.len() as u64;
         for parts in taken {
             let (frame, mut points) = (self.frames.at(parts[0].range.offset), Vec::new());
             add_points(&mut points, frame, parts.iter().copied());
-            let ticket =
-                self.leaving.insert(Leaving::Frame { home: frame.home, parts, is_mapped: true });
-            device.depart(self.spec.number, ticket, frame.size, points);
+            let counted = if device.is_on_host(frame.key) { 0 } else { frame.size };
+            let leaving = Leaving::Frame { home: frame.home, parts, is_mapped: true, counted };
+            device.depart(self.spec.number, self.leaving.insert(leaving), counted, points);
         }
         count
     }
@@ -109,10 +115,13 @@ impl<S: ComputeStorage> Arena<S> {
     }
 
     pub(super) fn take_back_frame(&mut self, device: &mut Device<S>, ticket: u32) -> bool {
-        let Leaving::Frame { home, parts, is_mapped: true } = &self.leaving[ticket] else {
+        let Leaving::Frame { home, parts, is_mapped: true, counted } = &self.leaving[ticket] else {
             return false;
         };
-        device.budget.stop_leaving(self.spec.number, self.frames.at(*home).size);
+        if *counted == 0 || device.is_on_host(self.frames.at(*home).key) {
+            return false;
+        }
+        device.budget.stop_leaving(self.spec.number, *counted);
         self.range.lock().give_back(parts);
         self.leaving.remove(ticket);
         true
@@ -124,10 +133,11 @@ impl<S: ComputeStorage> Arena<S> {
         ticket: u32,
     ) -> Result<(), StorageError> {
         match &mut self.leaving[ticket] {
-            Leaving::Frame { home, is_mapped, .. } => {
-                let home = *home;
+            Leaving::Frame { home, is_mapped, counted, .. } => {
+                let (home, counted) = (*home, *counted);
                 *is_mapped = false;
                 self.release_frame(device, home)?;
+                device.budget.stop_leaving(self.spec.number, counted);
             }
             &mut Leaving::Stitch { id } => self.unmap_stitch(device, id)?,
         }
@@ -144,7 +154,6 @@ impl<S: ComputeStorage> Arena<S> {
         let size = self.frames.at(home).size;
         self.stitches.cut(home, size, |address| device.unmap(range, address))?;
         device.unmap(range, home)?;
-        device.budget.stop_leaving(self.spec.number, size);
         device.release_frame(self.frames.remove(home).key);
         Ok(())
     }

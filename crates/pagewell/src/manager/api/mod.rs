@@ -10,6 +10,7 @@ mod growable;
 mod handle;
 mod lock;
 mod management;
+mod offload;
 #[cfg(feature = "std")]
 mod record;
 #[cfg(all(feature = "share", unix))]

@@ -36,6 +36,14 @@ impl SimStorage {
         self.has_work_on(span(binding))
     }
 
+    /// The bytes of `binding` that lie in host memory.
+    pub fn bytes_on_host<S: ComputeStorage<Resource = SimResource>>(
+        &self,
+        binding: &Binding<S>,
+    ) -> u64 {
+        self.host_bytes_in(span(binding))
+    }
+
     /// Writes `tag` over the bytes of `binding`, at once.
     pub fn fill<S: ComputeStorage<Resource = SimResource>>(&self, binding: &Binding<S>, tag: u64) {
         self.write_tag(span(binding), tag);

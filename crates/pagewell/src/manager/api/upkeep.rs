@@ -18,7 +18,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     }
 
     /// Releases all memory that can be released, waiting for submitted work if necessary. That
-    /// includes preallocated pages, and the host memory that the last sleep used. During a graph
+    /// includes preallocated pages, and the host memory that is kept for the next sleep or spill. During a graph
     /// capture it does nothing.
     ///
     /// # Errors
@@ -27,7 +27,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     /// and a later call tries again.
     pub fn trim(&self) -> Result<(), Error> {
         let Some(mut central) = self.begin_trim() else { return Ok(()) };
-        let trimmed = central.trim();
+        let trimmed = central.trim_with_host_frames();
         central.restore_caps();
         drop(central);
         self.examine_margins();
@@ -38,6 +38,9 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     pub async fn trim_async(&self) -> Result<(), Error> {
         if self.begin_trim().is_some() {
             self.shared().trim_async().await?;
+            if self.shared().lock().evict_host_frames() {
+                self.shared().trim_async().await?;
+            }
             self.examine_margins();
         }
         Ok(())
@@ -57,7 +60,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         let mut central = Some(self.shared().lock()).filter(|it| !it.fences.in_capture())?;
         central.forget_demand();
         if !central.sleep.is_asleep() {
-            central.release_host_pages();
+            central.release_host_spares();
         }
         Some(central)
     }

@@ -47,8 +47,9 @@ impl<S: ComputeStorage> Shared<S> {
             if !is_quiet {
                 watch.work = central.lanes.present_points(None);
             }
-            // Without fences the work cannot be watched, so only the traffic decides.
-            watch.work.retain(|&point| central.fences.may_record && !central.fences.passed(point));
+            // Work that cannot be fenced cannot be watched, so there only the traffic decides.
+            let fences = &mut central.fences;
+            watch.work.retain(|&point| !fences.passed(point) && fences.milestone(point).is_ok());
             watch.is_done = watch.work.is_empty();
             (is_quiet && was_done).then_some(traffic)
         };
@@ -94,10 +95,10 @@ impl<S: ComputeStorage> Shared<S> {
             return None;
         }
         let (mut work, mut outcome) = (Some(work), None);
-        self.storage.in_background(&mut |may_record| {
-            (central.fences.may_record, central.may_block) = (may_record, false);
+        self.storage.in_background(&mut || {
+            central.may_block = false;
             outcome = work.take().map(|work| work(central));
-            (central.fences.may_record, central.may_block) = (true, true);
+            central.may_block = true;
         });
         outcome
     }

@@ -91,13 +91,18 @@ impl Miss<'_> {
         takes_busy: bool,
     ) -> Option<Offer> {
         let (backing, device, fences) = central.backing(self.ask.pool);
-        let reach = Reach {
-            takes_busy,
-            is_thorough: self.is_refused(),
-            takes_claimed: self.urgency > Urgency::Calm,
-        };
         let is_ordered = &|point| fences.is_ordered(self.ask.lane, point);
-        backing.offer(device, &self.ask, means, &Search { reach, is_ordered })
+        backing.offer(
+            device,
+            &self.ask,
+            means,
+            &Search { reach: self.reach(takes_busy), is_ordered },
+        )
+    }
+
+    pub(super) fn reach(&self, takes_busy: bool) -> Reach {
+        let takes_claimed = self.urgency > Urgency::Calm;
+        Reach { takes_busy, is_thorough: self.is_refused(), takes_claimed }
     }
 
     /// An offer of new memory for the whole request, if the target allows it. If `most` is given,

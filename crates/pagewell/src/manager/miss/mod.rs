@@ -12,6 +12,7 @@ macro_rules! unless_passed {
 
 mod means;
 mod other_pools;
+mod spill;
 mod steps;
 
 use crate::backing::Refusal;
@@ -138,7 +139,8 @@ impl<'a> Miss<'a> {
         if central.lane_count() > 1 {
             central.run_passes(false);
         }
-        let miss = Self::new(ask, urgency, may_wait, Reclaim::default());
+        let reclaim = Reclaim::new(central.pools.specs()[ask.pool].spill > 0);
+        let miss = Self::new(ask, urgency, may_wait, reclaim);
         // Only a calm miss raises the slack. A pool that waits in order to hold less memory has
         // accepted the cost of its misses.
         if urgency == Urgency::Calm {
@@ -169,6 +171,7 @@ impl<'a> Miss<'a> {
         let progress = outcome
             .or_else(|refusal| self.try_plain_pages(central, refusal))
             .or_else(|refusal| self.try_other_pools(central, refusal))
+            .or_else(|refusal| self.try_host_memory(central, refusal))
             .or_else(|refusal| self.refuse(central, refusal).map(Progress::Waits));
         central.note_miss(self.ask.lane);
         progress

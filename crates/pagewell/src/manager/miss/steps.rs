@@ -4,7 +4,6 @@ use alloc::vec::Vec;
 
 use super::{Miss, Step, Stepped, Urgency};
 use crate::backing::{Means, Offer, Refusal};
-use crate::manager::reclaim::Reclaim;
 use crate::manager::shared::Locked;
 use crate::manager::wait::Wait;
 use crate::policy::Cost;
@@ -142,7 +141,7 @@ impl Miss<'_> {
             return Ok(Step::Passed);
         };
         if growth > central.device.room()
-            && let Some(refusal) = Reclaim::foresee(central, request)
+            && let Some(refusal) = self.reclaim.foresee(central, request)
         {
             return Err(refusal);
         }
@@ -191,8 +190,8 @@ impl Miss<'_> {
         // The pool had to grow because other memory was still in flight. The workload needs that
         // memory as much as its live memory, so count the whole footprint towards the peak.
         if self.urgency == Urgency::Calm && (self.has_seen_busy || !central.backlog.is_empty()) {
-            let total = central.device.budget.total();
-            central.footprint.observe(total.reserved - total.leaving);
+            let staying = central.device.budget.total().staying();
+            central.footprint.observe(staying);
         }
         Ok(step)
     }

@@ -10,13 +10,14 @@
 //!
 //! Each shelf has two halves, one for large requests and one for [small](small) ones. Holes merge
 //! only within a half. Adjacent holes on different shelves form a [run](runs), which a miss can use
-//! as if it were one hole.
+//! as if it were one hole. Free bytes in [host memory](host) are on no shelf.
 //!
 //! This module deals only in addresses. The pool's backing, in `backing/virtual_pool`, maps frames
 //! behind them, and knows which frame lies where.
 
 mod ages;
 mod handle;
+mod host;
 mod runs;
 mod small;
 mod stitched;
@@ -30,6 +31,7 @@ use alloc::vec::Vec;
 
 use self::ages::Ages;
 pub(crate) use self::handle::{RangeHandle, SharedRange};
+use self::host::HostFrames;
 pub(crate) use self::runs::{Part, Reach};
 use self::stitched::{STITCHED, StitchedBlocks};
 use super::bins::{Bins, NONE};
@@ -82,6 +84,7 @@ pub(crate) struct Range {
     /// fences in this order.
     rota: VecDeque<u32>,
     stitched: StitchedBlocks,
+    host: HostFrames,
     ages: Ages,
     /// By node: the number of the last search for runs that visited it, so that a search lists no
     /// run twice.
@@ -104,6 +107,7 @@ impl Range {
             members: Vec::new(),
             rota: VecDeque::new(),
             stitched: StitchedBlocks::default(),
+            host: HostFrames::default(),
             ages: Ages::new(granule),
             visits: Vec::new(),
             searches: 0,
@@ -199,6 +203,15 @@ impl Range {
     /// Makes a hole of a used node that has frames behind it.
     #[inline(always)]
     fn shelve(&mut self, node: u32, shelf: u32, tick: u64) {
+        if self.host.is_empty() {
+            self.shelve_on_device(node, shelf, tick);
+        } else {
+            self.shelve_around_host_frames(node, shelf, tick);
+        }
+    }
+
+    #[inline(always)]
+    fn shelve_on_device(&mut self, node: u32, shelf: u32, tick: u64) {
         self.free += self.index.range(node).size;
         let hole = self.put(node, shelf, tick);
         if shelf & SMALL != 0 {
@@ -265,6 +278,8 @@ impl Range {
         let holes = self.index.holes_of_page(self.first_node);
         let free: u64 = holes.filter(|hole| self.is_free(hole.node)).map(|hole| hole.size).sum();
         ensure!(free == self.free, "{free} bytes are in holes, and {} counted", self.free);
+        let mut holes = self.index.holes_of_page(self.first_node);
+        ensure!(!holes.any(|hole| self.shelves_host_memory(hole)), "a hit could get host memory");
         for (lane, member) in (0..).zip(&self.members) {
             ensure!(member.is_in_rota || !self.has_holes(lane), "lane {lane} is never polled");
         }

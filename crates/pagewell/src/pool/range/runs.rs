@@ -37,8 +37,8 @@ pub(crate) struct Reach {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Part {
     pub(crate) range: Hole,
-    shelf: u32,
-    tick: u64,
+    pub(super) shelf: u32,
+    pub(super) tick: u64,
 }
 
 impl Part {

@@ -48,9 +48,9 @@ pub struct HostPage(Owned);
 #[derive(Debug)]
 enum Owned {
     Memory(HostResource),
-    /// A page that holds saved contents during a sleep. It does not count against the capacity.
-    Uncounted(HostResource),
     Frame(mapping::Frame),
+    /// A frame that plays the host's part, and so does not count against the capacity.
+    Uncounted(mapping::Frame),
 }
 
 /// The resource of [`HostStorage`]: a base pointer.
@@ -153,6 +153,7 @@ impl HostStorage {
         let mut limits = Limits::new(ALIGNMENT as u64, isize::MAX as u64 / 2 + 1)
             .with_copy()
             .with_access()
+            .with_host_frames()
             .with_device_fence();
         limits.capacity = mapping::physical_memory();
         limits.granularity = mapping::system_page().map(|page| page.max(2 << 20));
@@ -225,15 +226,19 @@ impl ComputeStorage for HostStorage {
             (Some(Region::Heap(heap)), _) => heap.size(),
             (Some(Region::Range(range)), _) => state.frames.forget(range),
             (None, Owned::Frame(frame)) => state.frames.release(frame),
-            (None, Owned::Memory(_) | Owned::Uncounted(_)) => 0,
+            (None, Owned::Uncounted(frame)) => {
+                state.frames.release(frame);
+                0
+            }
+            (None, Owned::Memory(_)) => 0,
         };
         state.reserved = state.reserved.saturating_sub(size);
     }
 
     fn resolve(&self, page: &HostPage) -> HostResource {
         match &page.0 {
-            Owned::Memory(memory) | Owned::Uncounted(memory) => memory.clone(),
-            Owned::Frame(_) => HostResource(None),
+            Owned::Memory(memory) => memory.clone(),
+            Owned::Frame(_) | Owned::Uncounted(_) => HostResource(None),
         }
     }
 
@@ -316,7 +321,7 @@ impl ComputeStorage for HostStorage {
 
     fn map(&self, range: &HostPage, offset: u64, frames: &[&HostPage]) -> Result<(), StorageError> {
         let frames = frames.iter().map(|page| match &page.0 {
-            Owned::Frame(frame) => Ok(frame),
+            Owned::Frame(frame) | Owned::Uncounted(frame) => Ok(frame),
             _ => Err(StorageError::Failed("only frames can be mapped".into())),
         });
         self.state.lock().frames.map(
@@ -330,14 +335,15 @@ impl ComputeStorage for HostStorage {
         self.state.lock().frames.unmap(range.range()?, offset, size)
     }
 
-    fn create_on_host(&self, size: u64) -> Result<HostPage, StorageError> {
-        let heap = Heap::new(size).ok_or(StorageError::OutOfMemory)?;
-        Ok(HostPage(Owned::Uncounted(HostResource(Some(Arc::new(Region::Heap(heap)))))))
+    fn create_host_frame(&self, size: u64) -> Result<HostPage, StorageError> {
+        self.state.lock().frames.create(size).map(Owned::Uncounted).map(HostPage)
     }
 
     #[cfg(all(feature = "share", target_os = "linux", target_pointer_width = "64"))]
     fn export_frame(&self, frame: &HostPage) -> Result<super::PageToken, StorageError> {
-        let Owned::Frame(frame) = &frame.0 else { return Err(super::SHARING) };
+        let (Owned::Frame(frame) | Owned::Uncounted(frame)) = &frame.0 else {
+            return Err(super::SHARING);
+        };
         frame.export()
     }
 

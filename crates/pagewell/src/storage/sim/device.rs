@@ -18,6 +18,17 @@ pub(super) enum Form {
     Frame,
     /// A page in the host's memory.
     OnHost,
+    HostFrame,
+}
+
+impl Form {
+    fn is_frame(self) -> bool {
+        matches!(self, Self::Frame | Self::HostFrame)
+    }
+
+    fn is_on_host(self) -> bool {
+        matches!(self, Self::OnHost | Self::HostFrame)
+    }
 }
 
 /// A page or a frame.
@@ -119,9 +130,9 @@ impl Device {
         size: u64,
         form: Form,
     ) -> Result<u64, StorageError> {
-        let unit = if form == Form::Frame { limits.granularity } else { Some(limits.alignment) };
+        let unit = if form.is_frame() { limits.granularity } else { Some(limits.alignment) };
         let id = self.check_size(size, unit)?;
-        if form == Form::OnHost {
+        if form.is_on_host() {
             self.stats.bytes_on_host += size;
         } else if size > limits.max_page_size {
             return Err(self.violate(format!("a page of {size} bytes is over the largest")));
@@ -164,7 +175,9 @@ impl Device {
         form: Form,
         size: u64,
     ) -> Result<(), StorageError> {
-        let suits = |page: &Physical| page.form == form && size <= page.size;
+        let suits = |page: &Physical| {
+            (page.form == form || page.form.is_frame() && form.is_frame()) && size <= page.size
+        };
         if self.pages.get(&id).is_some_and(suits) {
             return Ok(());
         }
@@ -192,7 +205,7 @@ impl Device {
             page.holders -= 1;
             // A frame may stay open in other processes after its creator releases it. A page may
             // not.
-            if imported.is_none() && page.form != Form::Frame {
+            if imported.is_none() && !page.form.is_frame() {
                 self.violate(format!("page {id} was released while another process has it open"));
             }
         } else if let Some(range) = self.ranges.remove(&id) {
@@ -202,7 +215,7 @@ impl Device {
             }
         } else if let Some(page) = self.pages.remove(&id) {
             match page.form {
-                Form::OnHost => self.stats.bytes_on_host -= page.size,
+                Form::OnHost | Form::HostFrame => self.stats.bytes_on_host -= page.size,
                 Form::Page | Form::Frame => self.stats.bytes_reserved -= page.size,
             }
             self.stats.pages -= 1;
@@ -225,9 +238,8 @@ impl Device {
         offset: u64,
         frames: &[u64],
     ) -> Result<(), StorageError> {
-        let size_of = |frame| {
-            self.pages.get(frame).filter(|page| page.form == Form::Frame).map(|page| page.size)
-        };
+        let size_of =
+            |frame| self.pages.get(frame).filter(|page| page.form.is_frame()).map(|page| page.size);
         let sizes: Option<Vec<u64>> = frames.iter().map(size_of).collect();
         let (Some(sizes), Some(range), Some(unit)) =
             (sizes, self.ranges.get_mut(&id), limits.granularity)
@@ -372,6 +384,13 @@ impl Device {
             }
         }
         Ok(())
+    }
+
+    /// The bytes of a range that lie in host memory.
+    pub(super) fn bytes_on_host(&mut self, resource: u64, offset: u64, len: u64) -> u64 {
+        let spans = self.spans(resource, offset, len).unwrap_or_default();
+        let on_host = spans.iter().filter(|span| self.pages[&span.page].form.is_on_host());
+        on_host.map(|span| span.end - span.start).sum()
     }
 
     /// Whether unfinished work touches any byte of a range.

@@ -107,7 +107,7 @@ pub struct SimStats {
     pub fence_calls: u64,
     /// Waits of the host so far.
     pub host_waits: u64,
-    /// Bytes of the pages on the host, which `bytes_reserved` leaves out.
+    /// Bytes of the pages and frames on the host, which `bytes_reserved` leaves out.
     pub bytes_on_host: u64,
 }
 
@@ -125,6 +125,7 @@ impl SimStorage {
                 .with_mapping(2 << 20)
                 .with_copy()
                 .with_access()
+                .with_host_frames()
                 .with_device_fence(),
         )
     }
@@ -231,6 +232,10 @@ impl SimStorage {
 
     pub(crate) fn has_work_on(&self, (page, offset, size): Span) -> bool {
         self.device.lock().has_work_on(page.0, offset, size)
+    }
+
+    pub(crate) fn host_bytes_in(&self, (page, offset, size): Span) -> u64 {
+        self.device.lock().bytes_on_host(page.0, offset, size)
     }
 
     pub(crate) fn write_tag(&self, (page, offset, len): Span, tag: u64) {
@@ -444,6 +449,11 @@ impl ComputeStorage for SimStorage {
 
     fn unmap(&self, range: &SimPage, offset: u64, size: u64) -> Result<(), StorageError> {
         self.device.lock().unmap(range.0, offset, size)
+    }
+
+    fn create_host_frame(&self, size: u64) -> Result<SimPage, StorageError> {
+        declared(self.limits.has_host_frames, "frames in host memory")?;
+        self.device.lock().create(&self.limits, size, Form::HostFrame).map(SimPage)
     }
 
     fn create_on_host(&self, size: u64) -> Result<SimPage, StorageError> {

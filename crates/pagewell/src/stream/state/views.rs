@@ -21,7 +21,7 @@ pub(crate) struct Entry {
     pub(crate) pending: bool,
 }
 
-/// A block whose contents a sleep may have to save.
+/// A block whose contents a sleep or an offload may have to move.
 pub(crate) struct Contents {
     pub(crate) pool: usize,
     pub(crate) page: PageId,
@@ -33,6 +33,13 @@ pub(crate) struct Contents {
     /// The bytes that were asked for. It is `None` for a dropped block that may have been merged
     /// with others, whose length and label no longer describe it.
     pub(crate) len: Option<u64>,
+}
+
+impl Contents {
+    /// Its page, its offset there, and its size.
+    pub(crate) fn stretch(&self) -> (PageId, u64, u64) {
+        (self.page, self.offset, self.size)
+    }
 }
 
 impl<R> LaneState<R> {

@@ -1,0 +1,78 @@
+//! The last resort of a request under `spill`: a virtual pool serves it, with host memory for what the
+//! device lacks.
+
+use super::{Miss, Progress, Reclaim, Step, Stepped};
+use crate::backing::Refusal;
+use crate::manager::router::Route;
+use crate::manager::shared::Locked;
+use crate::storage::ComputeStorage;
+use crate::stream::Ask;
+
+impl Miss<'_> {
+    pub(super) fn try_host_memory<S: ComputeStorage>(
+        &mut self,
+        central: &mut Locked<'_, S>,
+        refusal: Refusal,
+    ) -> Result<Progress<S::Resource>, Refusal> {
+        let is_due = self.reclaim.is_spilling() && !matches!(refusal, Refusal::Fatal(_));
+        let route = central.shared.router.route(self.ask.request).filter(|_| is_due);
+        let Some(pool) = route.map(|route| self.pool_for_spills(central, route)) else {
+            return Err(refusal);
+        };
+        central.add_instance(self.ask.lane, pool).map_err(Refusal::Fatal)?;
+        let mut miss = Miss::new(Ask { pool, ..self.ask }, self.urgency, false, Reclaim::default());
+        let step = miss.serve_with_host_memory(central);
+        central.backing(pool).0.withdraw_host_memory();
+        central.send_departures();
+        match step {
+            Ok(Step::Served(allocation)) => Ok(Progress::Served(allocation)),
+            Err(fatal @ Refusal::Fatal(_)) => Err(fatal),
+            _ => Err(refusal),
+        }
+    }
+
+    /// The request's own pool if that is virtual, and otherwise another of its route, which is added
+    /// if there is none.
+    fn pool_for_spills<S: ComputeStorage>(
+        &self,
+        central: &mut Locked<'_, S>,
+        route: &Route,
+    ) -> usize {
+        let mut pools = [self.ask.pool].into_iter().chain(route.all_pools());
+        pools.find(|&pool| central.pools.specs()[pool].is_virtual()).unwrap_or_else(|| {
+            let number = central.pools.specs().len();
+            let spec = central.pools.specs()[self.ask.pool].for_spills(number);
+            central.add_pool(spec);
+            *route.for_spills.call_once(|| number)
+        })
+    }
+
+    /// It never drops the central lock, so no other miss can take what has been offered. A hit still
+    /// can, or another lane's memory may prove unusable, and the second try makes up for that. The
+    /// third needs no stitch.
+    fn serve_with_host_memory<S: ComputeStorage>(
+        &mut self,
+        central: &mut Locked<'_, S>,
+    ) -> Stepped<S> {
+        for in_one_piece in [false, false, true] {
+            let takes_busy = self.takes_busy(central);
+            let (backing, device, _) = central.backing(self.ask.pool);
+            backing.offer_host_memory(device, &self.ask, self.reach(takes_busy), in_one_piece)?;
+            let step = match self.reuse(central, takes_busy)? {
+                Step::Passed => self.rearrange(central),
+                step => Ok(step),
+            };
+            if let Ok(Step::Served(_)) = step {
+                let device = &mut central.device;
+                device.activity.spills += 1;
+                if device.activity.spills == 1 {
+                    device.notices.first_spill = Some(self.ask.request.size);
+                }
+            }
+            if let Ok(Step::Served(_)) | Err(Refusal::Fatal(_)) = step {
+                return step;
+            }
+        }
+        Ok(Step::Passed)
+    }
+}
