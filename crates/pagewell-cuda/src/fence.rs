@@ -257,10 +257,10 @@ impl Events {
         let (fence, event) = self.take()?;
         // SAFETY: a `Stream` keeps its handle valid, the context is current, and the event is ours.
         unsafe {
+            let outside_capture = || if is_captured(handle) { Err(UNFORESEEN) } else { Ok(()) };
+            outside_capture()?;
             call!(cuEventRecord(event, handle))?;
-            if is_captured(handle) {
-                return Err(UNFORESEEN);
-            }
+            outside_capture()?;
         }
         // If a whole capture has come and gone around the event, the first poll fails.
         fence.passed_if_idle()
