@@ -2,10 +2,11 @@
 
 import ctypes
 import gc
-from ctypes import c_uint64, c_void_p
+from ctypes import c_char_p, c_size_t, c_uint64, c_void_p, py_object
 from typing import Any
 
 import cupy
+from cupy_backends.cuda import stream as cupy_streams
 
 from . import _errors, _pool
 from ._cupy_streams import streams
@@ -13,7 +14,8 @@ from ._native import LIMIT_OF_CUPY, UNLIMITED, address_of, api, manager
 
 # CuPy rounds sizes up to this, and its kernels may count on it.
 _UNIT = 512
-_COUNT, _FREE = address_of("internal_cupy_count"), address_of("internal_cupy_free")
+_ALLOC, _COUNT, _FREE = (address_of(f"internal_cupy_{it}") for it in ("alloc", "count", "free"))
+_MOST_DEVICES = 256
 
 
 class OutOfMemoryError(cupy.cuda.memory.OutOfMemoryError, _errors.OutOfMemoryError):  # type: ignore[misc]
@@ -25,9 +27,33 @@ class OutOfMemoryError(cupy.cuda.memory.OutOfMemoryError, _errors.OutOfMemoryErr
 
 
 class _Account(ctypes.Structure):
-    """`CuPyAccount` in the library, and the limit that CuPy has set on the device."""
+    """`Account` in the library."""
 
     _fields_ = (("manager", c_void_p), ("live_bytes", c_uint64), ("limit", c_uint64))
+
+
+def _current_stream_function() -> int:
+    """The address of the C function that gives CuPy's current stream, or zero if it has none."""
+    capsule = getattr(cupy_streams, "__pyx_capi__", {}).get("get_current_stream_ptr")
+    pointer = ctypes.PYFUNCTYPE(c_size_t, py_object, c_char_p)
+    try:
+        return int(pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"intptr_t (void)"))
+    except ValueError:
+        return 0
+
+
+def _leaked(value: Any) -> Any:
+    """Arrays are still freed while the interpreter clears its modules, so this is never freed."""
+    ctypes.pythonapi.Py_IncRef(py_object(value))
+    return value
+
+
+_by_device = _leaked((c_void_p * _MOST_DEVICES)())
+# `Accounts` in the library.
+_ACCOUNTS = ctypes.addressof(
+    _leaked((c_size_t * 3)(_current_stream_function(), ctypes.addressof(_by_device), _MOST_DEVICES))
+)
+_try_quickly = cupy.cuda.memory.CFunctionAllocator(_ACCOUNTS, _ALLOC, _FREE, None).malloc
 
 
 def _is_alone() -> bool:
@@ -48,13 +74,11 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
 
     def _account(self, device: int) -> _Account:
         if device not in self._accounts:
-            account = self._accounts.setdefault(device, _Account(manager(device)))
-            # Leak the account, because arrays are still freed while the interpreter clears its
-            # modules.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(account))
+            account = self._accounts.setdefault(device, _leaked(_Account(manager(device))))
             # CuPy enables peer access whenever it needs to, without telling the allocator.
             api.internal_open_to_all_peers(account.manager)
             self._apply_limit(account)
+        _by_device[device] = ctypes.addressof(self._accounts[device])
         return self._accounts[device]
 
     def _apply_limit(self, account: _Account) -> None:
@@ -65,7 +89,11 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
     def malloc(self, size: int) -> Any:
         if size <= 0:
             return self._former.malloc(size)
-        size, device = -(-size // _UNIT) * _UNIT, cupy.cuda.runtime.getDevice()
+        pointer = _try_quickly(size := (size + _UNIT - 1) & -_UNIT)
+        return pointer if pointer.ptr else self._malloc_or_raise(size)
+
+    def _malloc_or_raise(self, size: int) -> Any:
+        device = cupy.cuda.runtime.getDevice()
         account, stream = self._account(device), cupy.cuda.get_current_stream()
         streams.introduce(cupy, device, stream)
         try:
@@ -121,7 +149,7 @@ def _allocate(account: _Account, size: int, device: int, stream: int) -> Any:
     finally:
         # Give the memory an owner that will free it, even if a signal handler has raised.
         if pointer.value:
-            arguments = (size, ctypes.addressof(account), _COUNT, _FREE, device)
+            arguments = (size, _ACCOUNTS, _COUNT, _FREE, device)
             memory = cupy.cuda.memory.CFunctionAllocatorMemory(*arguments)
             memory.ptr = pointer.value
     return cupy.cuda.MemoryPointer(memory, 0)

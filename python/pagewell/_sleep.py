@@ -1,10 +1,11 @@
 """Moving memory to the host: all of it for a sleep, or what is chosen by its label."""
 
 import contextlib
+import sys
 from collections.abc import Collection, Iterator
 from ctypes import Array, c_char_p, c_uint64
 
-from ._errors import ConfigError
+from ._errors import ConfigError, OutOfMemoryError
 from ._interpreter import present_context
 from ._native import api, encode
 from ._pool import check_served, manager_of
@@ -44,9 +45,25 @@ def sleep(device: int | None = None, *, discard: Collection[str] = ()) -> None:
     api.internal_sleep(manager_of(device), *labels)
 
 
+def _also_pytorchs(error: OutOfMemoryError) -> OutOfMemoryError:
+    """The same error, in a class that ``except torch.OutOfMemoryError`` catches too."""
+    theirs = getattr(sys.modules.get("torch"), "OutOfMemoryError", None)
+    if theirs is None:
+        return error
+    members = {"__reduce__": lambda self: (OutOfMemoryError, self.args)}
+    both: type[OutOfMemoryError] = type("OutOfMemoryError", (OutOfMemoryError, theirs), members)
+    return both(*error.args)
+
+
 def wake(device: int | None = None) -> None:
-    """Takes the memory back. After an `OutOfMemoryError` nothing is lost: try it again."""
-    api.wake(manager_of(device))
+    """Takes the memory back. After an `OutOfMemoryError` nothing is lost: try it again.
+
+    Where PyTorch is imported, that error is also a ``torch.OutOfMemoryError``.
+    """
+    try:
+        api.wake(manager_of(device))
+    except OutOfMemoryError as error:
+        raise _also_pytorchs(error) from None
 
 
 def offload(labels: Collection[str], device: int | None = None) -> int:

@@ -147,3 +147,60 @@ def test_tensors_go_to_a_spawned_child_which_is_on_pagewell_too(gpu, python):
             assert torch.cuda.memory_reserved() == 0
     """
     python(script, "-m", "pagewell", "--config", "limit = '1GiB'")
+
+
+def test_running_out_says_what_pytorch_would_and_names_the_fraction(on_torch):
+    on_torch("""
+        kept = empty(100)
+        torch.cuda.set_per_process_memory_fraction(500 * MIB / pagewell.usage().capacity)
+        text = str(pytest.raises(torch.OutOfMemoryError, empty, 450).value)
+        print(text)
+        assert text.startswith("CUDA out of memory. Tried to allocate 450.00 MiB. GPU 0 has a")
+        assert "allowed; Of the allocated memory 100.00 MiB is allocated by PyTorch" in text
+        assert "raise the memory fraction" in text
+        pagewell.set_limit("480MiB")
+        assert "raise `limit`" in str(pytest.raises(torch.OutOfMemoryError, empty, 450).value)
+    """)
+
+
+def test_a_sent_tensor_sleeps_and_is_reused_once_the_receiver_has_let_go(gpu, python):
+    script = """
+        import torch, pagewell
+        def receive(pipe):
+            while pipe.recv():
+                tensor = pipe.recv()
+                pipe.send(tensor[-1].item()), pipe.recv()
+                del tensor
+                pipe.send("dropped")
+        def send(tensor):
+            ours.send(True), ours.send(tensor)
+            assert ours.recv() == 7
+        if __name__ == "__main__":
+            context = torch.multiprocessing.get_context("spawn")
+            ours, theirs = context.Pipe()
+            context.Process(target=receive, args=(theirs,), daemon=True).start()
+            tensor = torch.full((1 << 30,), 7, dtype=torch.uint8, device="cuda")
+            send(tensor), ours.send("drop"), ours.recv()
+            pagewell.sleep()
+            assert pagewell.usage().bytes_reserved == 0
+            pagewell.wake()
+            send(tensor)
+            del tensor
+            ours.send("drop"), ours.recv()
+            again = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+            assert torch.cuda.memory_reserved() < 1.1 * (1 << 30)
+    """
+    python(script, "-m", "pagewell")
+
+
+def test_the_program_reads_a_snapshot_with_no_warning(on_torch):
+    on_torch("""
+        import shutil, subprocess
+        torch.cuda.memory._record_memory_history(stacks="python")
+        kept = [empty(40) for _ in range(8)][::2], empty(300).numel()
+        torch.cuda.memory._dump_snapshot("snapshot.pickle")
+        beside = os.path.join(os.path.dirname(pagewell.__path__[0]), "bin")
+        command = [shutil.which("pagewell", path=beside) or "pagewell", "replay", "snapshot.pickle"]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        assert not done.stderr and "PyTorch reserved" not in done.stdout, done
+    """)

@@ -87,3 +87,19 @@ def test_other_libraries_take_a_spilled_tensor_as_a_cuda_tensor(on_torch):
         assert ForkingPickler.dumps(spilled)
     """
     on_torch(script, env=SPILL)
+
+
+def test_a_wake_with_no_room_raises_pytorchs_error_too(on_mock):
+    on_mock("""
+        import pickle, sys, types
+        from pagewell._native import api, manager
+        os.environ["MOCK_CAN_MAP"] = "1"
+        class Theirs(RuntimeError): pass
+        sys.modules["torch"] = types.SimpleNamespace(OutOfMemoryError=Theirs)
+        api.alloc(manager(0), 8 * MIB, None, c_void_p())
+        pagewell.sleep(0)
+        variable("failure").value = 2
+        error = pytest.raises(Theirs, pagewell.wake, 0).value
+        assert isinstance(pickle.loads(pickle.dumps(error)), pagewell.OutOfMemoryError)
+        assert isinstance(error, pagewell.OutOfMemoryError) and "still asleep" in str(error)
+    """)

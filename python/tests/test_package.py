@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
@@ -154,3 +155,11 @@ def test_a_compiler_that_fails_or_is_missing_is_named(build, tmp_path, monkeypat
     assert len((tmp_path / "c++.calls").read_text().splitlines()) == 1
     monkeypatch.setenv("CXX", "missing++")
     pytest.raises(pagewell.PagewellError, build).match("no C.. compiler 'missing")
+
+
+def test_the_wheel_has_the_program():
+    program = Path(sys.executable).with_name("pagewell")
+    if not program.exists():
+        program = Path(pagewell.__file__).parents[1] / "bin/pagewell"
+    command = [program, "replay", "gpt2_train", "--preset", "auto", "--passes", "0"]
+    assert "gpt2_train" in subprocess.run(command, capture_output=True, text=True).stdout

@@ -192,6 +192,8 @@ pub struct OutOfMemory {
     pub limit: Option<u64>,
     /// The size of the device, if the storage states it.
     pub capacity: Option<u64>,
+    /// The bytes that the device has free, if the storage tells them.
+    pub bytes_free: Option<u64>,
     /// True if the storage had no room, and false if the request would have passed the limit.
     pub refused_by_storage: bool,
     /// Bytes held from the storage.
@@ -252,6 +254,11 @@ impl OutOfMemory {
         let most = if self.refused_by_storage { self.capacity } else { self.limit };
         let needed = self.bytes_reserved.saturating_sub(freed).saturating_add(self.requested);
         most.is_none_or(|most| needed <= most)
+    }
+
+    /// The bytes of the device that are neither free nor this manager's.
+    fn bytes_outside(&self) -> Option<u64> {
+        Some(self.capacity?.saturating_sub(self.bytes_free?).saturating_sub(self.bytes_reserved))
     }
 
     /// Whether the request would fit beside the live bytes, if nothing else were reserved.
@@ -316,7 +323,16 @@ impl OutOfMemory {
                 0
             })
         {
-            "the rest of the device is taken outside this manager: look for other allocators and processes"
+            // A driver's context always takes some of the device, so others are blamed only when they
+            // hold more than this manager does.
+            match self.bytes_outside() {
+                Some(outside) if outside < self.bytes_reserved => {
+                    "the device is full, mostly of this manager's live allocations: free some, or ask for less"
+                }
+                _ => {
+                    "the rest of the device is taken outside this manager: look for other allocators and processes"
+                }
+            }
         } else if self.bytes_padding > unused / 2 && self.fits_without(self.bytes_padding) {
             "the live allocations take more than they asked for: lower the pool's `borrow`, or use finer classes or a `sliced` pool"
         } else {
@@ -361,6 +377,12 @@ impl fmt::Display for OutOfMemory {
             ByteSize(self.bytes_pending),
             ByteSize(self.largest_free_range),
         )?;
+        if let Some((free, outside)) =
+            self.bytes_free.zip(self.bytes_outside()).filter(|_| self.refused_by_storage)
+        {
+            let (free, outside) = (ByteSize(free), ByteSize(outside));
+            write!(f, "\n  the device has {free} free, and {outside} held outside this manager")?;
+        }
         if self.bytes_spilled > 0 {
             write!(f, "\n  spilled to host memory: {}", ByteSize(self.bytes_spilled))?;
         }

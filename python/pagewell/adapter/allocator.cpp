@@ -3,6 +3,7 @@
 // The build defines `HAS_name` for each virtual method in the installed header, because some
 // methods exist only in some versions of PyTorch.
 
+#include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/util/env.h>
 
 #include <limits>
@@ -32,7 +33,11 @@ Device &current_device() {
   return tensors.device(index);
 }
 
-class Allocator final : public torch_api::CUDAAllocator {
+// Where PyTorch's allocator gets the segments of a pool that borrows them.
+using Source = std::conditional_t<BEFORE_2_11, torch_api::CUDAAllocator *, std::shared_ptr<torch_api::CUDAAllocator>>;
+Source lender();
+
+class Allocator : public torch_api::CUDAAllocator {
  public:
   // Parts of PyTorch, and libraries built on it, turn features off if the name is not "native".
   std::string name() override { return "native"; }
@@ -169,6 +174,8 @@ class Allocator final : public torch_api::CUDAAllocator {
   static torch_api::SnapshotInfo complete(torch_api::SnapshotInfo info, MempoolId_t pool, bool with_traces) {
     for (auto &device : tensors.devices) {
       auto ranges = ranges_of(device->manager);
+      // PyTorch's allocator has listed these, with their blocks.
+      std::erase_if(ranges, [&](const Range &it) { return device->loans.around(reinterpret_cast<void *>(it.address)); });
       for (auto &segment : tensors.with_blocks([&](auto find) { return segments_of(device->index, ranges, find); })) {
         if (pool == MempoolId_t{0, 0} || pool == segment.owner_private_pool_id) info.segments.push_back(std::move(segment));
       }
@@ -176,6 +183,10 @@ class Allocator final : public torch_api::CUDAAllocator {
     std::sort(info.segments.begin(), info.segments.end(),
               [](auto &a, auto &b) { return std::tie(a.device, a.address) < std::tie(b.device, b.address); });
     if (with_traces) tensors.history.merge_into(info.device_traces);
+    // This tells `pagewell replay` that the segments are not those of PyTorch's allocator.
+    auto &note = info.external_annotations.emplace_back(0, 0);
+    note.time_.t_ = c10::getTime() / 1000;
+    note.metadata_ = {{"name", "pagewell"}, {"stage", "START"}};
     return info;
   }
 
@@ -204,8 +215,14 @@ class Allocator final : public torch_api::CUDAAllocator {
   // Private pools.
 
   void beginAllocateToPool(DeviceIndex index, MempoolId_t pool, std::function<bool(cudaStream_t)> filter) override {
+    Pools &pools = tensors.device(index).pools;
+    // PyTorch 2.10 refuses another source of segments beside expandable ones.
+    bool borrows = !pools.has(pool) && !(BEFORE_2_11 && torch_api::CUDAAllocatorConfig::expandable_segments());
+    // A source can be named only by the call that makes the pool, whose use of it ends at once.
+    if (borrows) native->createOrIncrefPool(index, pool, lender());
     native->beginAllocateToPool(index, pool, filter);
-    tensors.device(index).pools.begin(pool, std::move(filter), c10::cuda::getCurrentCUDAStream(index));
+    if (borrows) native->releasePool(index, pool);
+    pools.begin(pool, std::move(filter), c10::cuda::getCurrentCUDAStream(index), borrows);
   }
 
   void endAllocateToPool(DeviceIndex index, MempoolId_t pool) override {
@@ -218,7 +235,6 @@ class Allocator final : public torch_api::CUDAAllocator {
     native->releasePool(index, pool);
   }
 
-  using Source = std::conditional_t<BEFORE_2_11, CUDAAllocator *, std::shared_ptr<CUDAAllocator>>;
   void createOrIncrefPool(DeviceIndex index, MempoolId_t pool, Source source) override {
     native->createOrIncrefPool(index, pool, std::move(source));
     tensors.device(index).pools.add_native_use(pool);
@@ -272,6 +288,11 @@ class Allocator final : public torch_api::CUDAAllocator {
 
   torch_api::ShareableHandle shareIpcHandle(void *pointer) override {
     DeviceIndex index = 0;
+    for (auto &device : tensors.devices) {
+      if (auto *segment = static_cast<char *>(device->loans.around(pointer))) {
+        return {static_cast<char *>(pointer) - segment, tensors.ipc.offer(device->manager, segment)};
+      }
+    }
     if (!tensors.with_block(pointer, [&](Block &block) { index = block.device; })) return native->shareIpcHandle(pointer);
     std::string handle = tensors.ipc.offer(tensors.device(index).manager, pointer);
     tensors.with_block(pointer, [](Block &block) { block.shared = true; });
@@ -333,6 +354,26 @@ class Allocator final : public torch_api::CUDAAllocator {
   }
 #endif
 };
+
+// PyTorch's allocator calls only these two methods of a source, in place of `cudaMalloc` and `cudaFree`.
+class Lender final : public Allocator {
+  void *raw_alloc(size_t size) override { return current_device().loans.lend(size); }
+
+  void raw_delete(void *segment) override {
+    for (auto &device : tensors.devices) {
+      if (!device->loans.around(segment)) continue;
+      c10::cuda::CUDAGuard guard(device->index);
+      C10_CUDA_CHECK(cudaDeviceSynchronize());
+      tensors.ipc.withdraw(segment);
+      device->loans.take_back(segment);
+    }
+  }
+};
+
+Source lender() {
+  static Source &only = *new Source(new Lender);
+  return only;
+}
 
 }  // namespace
 }  // namespace pagewell

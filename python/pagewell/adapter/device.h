@@ -13,7 +13,7 @@ class Device {
  public:
   // The mutex `books` guards both the statistics and the caller's own records, so that an
   // allocation takes one lock for both.
-  Device(DeviceIndex index, std::mutex &books) : index(index), manager(shared_manager(index)), pools(manager), books_(books) {}
+  Device(DeviceIndex index, std::mutex &books) : index(index), manager(shared_manager(index)), pools(manager), loans(manager), books_(books) {}
 
   // Registers a stream that PyTorch created, since PyTorch never destroys those. Returns false for
   // an external stream that PyTorch only wraps, and for a default stream.
@@ -81,9 +81,10 @@ class Device {
   // Call it after anything that may have changed what PyTorch's allocator holds.
   void observe_native() {
     auto stats = native->getDeviceStats(index);
+    auto lent = loans.totals();
     bool resized = with_statistics([&](Statistics &it) {
       int64_t before = it.native_reserved();
-      it.observe_native(std::move(stats));
+      it.observe_native(std::move(stats), lent);
       return before != it.native_reserved();
     });
     if (resized && allowed_ != PAGEWELL_UNLIMITED) limit_pagewell();
@@ -95,6 +96,13 @@ class Device {
     return limit == PAGEWELL_UNLIMITED ? 1.0 : double(limit) / usage.capacity;
   }
 
+  uint64_t allowed() const { return allowed_; }
+
+  bool is_fraction_tightest() {
+    uint64_t theirs = with_statistics([](Statistics &it) { return it.native_reserved(); });
+    return allowed_ != PAGEWELL_UNLIMITED && usage_of(manager).limit + theirs >= allowed_;
+  }
+
   void set_fraction(double fraction) {
     native->setMemoryFraction(fraction, index);
     allowed_ = fraction * usage_of(manager).capacity;
@@ -102,12 +110,13 @@ class Device {
   }
 
   // Limits PyTorch's allocator to the bytes that the fraction allows, minus those that pagewell
-  // holds.
-  void limit_native() {
+  // holds for other uses. pagewell's own limit bounds a request that will get a loan.
+  void limit_native(bool is_for_loan) {
     if (allowed_ == PAGEWELL_UNLIMITED) return;
     pagewell_usage usage = usage_of(manager);
     c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
-    native->setMemoryFraction(double(allowed_ - std::min(allowed_.load(), usage.bytes_reserved)) / usage.capacity, index);
+    uint64_t ours = is_for_loan ? 0 : usage.bytes_reserved - std::min<uint64_t>(usage.bytes_reserved, loans.totals().bytes[0]);
+    native->setMemoryFraction(double(allowed_ - std::min(allowed_.load(), ours)) / usage.capacity, index);
   }
 
   // The most that a request could get without failing, as far as can be told.
@@ -121,6 +130,7 @@ class Device {
   const DeviceIndex index;
   pagewell_manager *const manager;
   Pools pools;
+  Loans loans;
   // Whether PyTorch's allocator has served a request on this device.
   std::atomic<bool> uses_native = false;
 

@@ -2,8 +2,9 @@
 //
 // PyTorch sends an IPC handle as plain bytes, but mapped memory must be sent as file descriptors.
 // So the handle holds the name of a socket of this process, and a random key. A thread, started
-// when the first tensor is shared, sends the memory to a client that presents the key. The socket
-// is in Linux's abstract namespace, and answers only processes of the same user.
+// when the first tensor is shared, sends the memory to a client that presents the key, and ends
+// that share when the client says that it has closed the memory. The socket is in Linux's abstract
+// namespace, and answers only processes of the same user.
 
 #pragma once
 
@@ -29,6 +30,10 @@ class Ipc {
   static constexpr size_t kNameBytes = kPrefix.size() + kKeyBytes;
   static constexpr timeval kPatience = {60, 0};
 
+  static constexpr timeval kPatienceAtClose = {1, 0};
+  // What a client sends after the key.
+  static constexpr char kOpen = 'o', kClose = 'c';
+
   struct Offer {
     pagewell_manager *manager;
     void *pointer;
@@ -47,14 +52,20 @@ class Ipc {
     if (name_.empty()) listen();
     std::string &key = keys_[pointer];
     if (key.empty()) offers_[key = random_key()] = {manager, pointer};
+    has_offers_ = true;
     return name_ + key;
   }
+
+  bool has_offers() const { return has_offers_.load(std::memory_order_relaxed); }
 
   // Ends the shares of an allocation. That is safe at its free, because PyTorch frees a tensor that
   // was sent only once every receiver has released it.
   void withdraw(void *pointer) {
     std::lock_guard lock(mutex_);
-    Offer offer = std::move(offers_.extract(keys_.extract(pointer).mapped()).mapped());
+    auto key = keys_.extract(pointer);
+    if (!key) return;
+    Offer offer = std::move(offers_.extract(key.mapped()).mapped());
+    has_offers_ = !offers_.empty();
     for (uint64_t share : offer.shares) warn(pagewell_end_share(offer.manager, share));
   }
 
@@ -116,21 +127,40 @@ class Ipc {
 
   void answer(int client) {
     for (int way : {SO_RCVTIMEO, SO_SNDTIMEO}) setsockopt(client, SOL_SOCKET, way, &kPatience, sizeof kPatience);
-    std::string key(kKeyBytes, 0);
-    if (TEMP_FAILURE_RETRY(recv(client, key.data(), kKeyBytes, MSG_WAITALL)) != kKeyBytes) return;
+    std::string request(kKeyBytes + 1, 0);
+    if (TEMP_FAILURE_RETRY(recv(client, request.data(), kKeyBytes + 1, MSG_WAITALL)) != kKeyBytes + 1) return;
     std::lock_guard lock(mutex_);
-    auto found = offers_.find(key);
+    auto found = offers_.find(request.substr(0, kKeyBytes));
     if (found == offers_.end()) return;
+    if (auto &shares = found->second.shares; request.back() == kClose) {
+      if (shares.empty()) return;
+      warn(pagewell_end_share(found->second.manager, shares.back()));
+      return shares.pop_back();
+    }
     uint64_t share;
     pagewell_status status = pagewell_internal_share(found->second.manager, found->second.pointer, client, &share);
     status == PAGEWELL_OK ? found->second.shares.push_back(share) : warn(status);
   }
 
+  static bool ask(int server, const std::string &handle, char verb) {
+    std::string request = handle.substr(kNameBytes) + verb;
+    return with_name(::connect, server, handle) && is_same_user(server) &&
+           send(server, request.data(), request.size(), MSG_NOSIGNAL) == ssize_t(request.size());
+  }
+
+  // Tells the sender that one share has ended, so that its memory can sleep. The sender may be gone.
+  static void say_closed(const std::string &handle) {
+    int server = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    for (int way : {SO_RCVTIMEO, SO_SNDTIMEO}) setsockopt(server, SOL_SOCKET, way, &kPatienceAtClose, sizeof kPatienceAtClose);
+    // The sender hangs up once it has ended the share.
+    if (char none; ask(server, handle, kClose)) TEMP_FAILURE_RETRY(recv(server, &none, 1, 0));
+    ::close(server);
+  }
+
   static void *fetch(pagewell_manager *manager, const std::string &handle) {
     int server = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     auto closer = c10::make_scope_exit([&] { ::close(server); });
-    TORCH_CHECK(with_name(::connect, server, handle) && is_same_user(server) &&
-                    send(server, handle.data() + kNameBytes, kKeyBytes, MSG_NOSIGNAL) == kKeyBytes,
+    TORCH_CHECK(ask(server, handle, kOpen),
                 "pagewell cannot reach the process that sent this tensor. It must still be running, "
                 "as the same user and in the same network namespace");
     void *pointer;
@@ -151,9 +181,11 @@ class Ipc {
     if (--found->second.second > 0) return;
     warn(pagewell_free(manager, found->second.first));
     opened_.erase(found);
+    say_closed(handle);
   }
 
   std::mutex mutex_;
+  std::atomic<bool> has_offers_ = false;
   std::string name_;
   std::map<std::string, Offer> offers_;
   std::map<void *, std::string> keys_;

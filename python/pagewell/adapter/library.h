@@ -28,6 +28,7 @@ enum class pagewell_internal_state : uint32_t { free, live, pending };
 enum class pagewell_internal_limit : uint32_t { pagewell, pytorch, cupy };
 
 pagewell_status pagewell_internal_set_limit(pagewell_manager *, pagewell_internal_limit, uint64_t);
+pagewell_status pagewell_internal_alloc_idle(pagewell_manager *, size_t, void **);
 pagewell_status pagewell_internal_share(pagewell_manager *, void *, int32_t, uint64_t *);
 pagewell_status pagewell_internal_register_permanently(pagewell_manager *, void *);
 void *pagewell_internal_record(pagewell_manager *, const void *, void *const *);
@@ -45,7 +46,7 @@ using c10::DeviceIndex;
 using c10::MempoolId_t;
 using Context = std::shared_ptr<c10::GatheredContext>;
 
-// PyTorch's own allocator, which still serves `MemPool` and the graphs of `torch.compile`.
+// PyTorch's own allocator, which still serves `MemPool`, and places the blocks of `torch.compile`'s graphs.
 inline torch_api::CUDAAllocator *native = nullptr;
 // Frees a block of PyTorch's allocator. Unlike `raw_delete`, it works even while caching is off.
 inline c10::DeleterFnPtr native_deleter = nullptr;
@@ -57,6 +58,10 @@ inline size_t rounded(size_t size) { return (size + kAlignment - 1) / kAlignment
 
 inline void check(pagewell_status status) {
   TORCH_CHECK(status == PAGEWELL_OK, "pagewell: ", pagewell_last_error());
+}
+
+inline bool is_lack_of_memory(pagewell_status status) {
+  return status == PAGEWELL_OUT_OF_MEMORY || status == PAGEWELL_TOO_LARGE;
 }
 
 // Like `check`, but prints the error instead of throwing, for use in destructors.

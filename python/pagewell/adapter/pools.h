@@ -2,9 +2,9 @@
 //
 // A *bracket* is the span from `beginAllocateToPool` to `endAllocateToPool`. It has a filter that
 // picks the streams whose requests go to the pool. A pool that only graph captures use becomes one
-// of pagewell's graph pools. Any other pool stays with PyTorch's allocator, because `torch.compile`
-// saves and restores that allocator's blocks. PyTorch's allocator is told of every bracket either
-// way.
+// of pagewell's graph pools. PyTorch's allocator places the blocks of any other pool: in segments of
+// its own for a `MemPool`, and otherwise in segments that pagewell lends it. PyTorch's allocator is
+// told of every bracket either way.
 
 #pragma once
 
@@ -19,6 +19,7 @@ namespace pagewell {
 struct Route {
   bool is_native = false;
   MempoolId_t pool = {0, 0};
+  bool borrows = false;
 };
 
 class Pools {
@@ -34,6 +35,8 @@ class Pools {
     // The pool's number in pagewell, or zero until its first request is routed there.
     uint64_t number = 0;
     bool is_native = false;
+    // PyTorch's allocator gets this pool's segments from pagewell.
+    bool borrows = false;
     bool serves_others = false;
     // The capture groups that keep the graphs' memory until the pool's last use ends.
     std::vector<uint64_t> groups;
@@ -48,7 +51,11 @@ class Pools {
     pools_[id].is_native = true;
   }
 
-  void begin(MempoolId_t id, std::function<bool(cudaStream_t)> filter, cudaStream_t current) {
+  bool has(MempoolId_t wanted) {
+    return any([&](MempoolId_t id, const Pool &) { return id == wanted; });
+  }
+
+  void begin(MempoolId_t id, std::function<bool(cudaStream_t)> filter, cudaStream_t current, bool borrows) {
     workspaces.free_unused();
     uint64_t group = 0;
     // A graph's filter accepts no stream until its capture has begun, so a filter that rejects the
@@ -57,6 +64,7 @@ class Pools {
     std::lock_guard lock(mutex_);
     Pool &pool = pools_[id];
     pool.uses++;
+    pool.borrows |= borrows;
     pool.is_native |= group == 0;
     if (group) pool.groups.push_back(group);
     brackets_.push_back({id, std::move(filter), group});
@@ -100,12 +108,13 @@ class Pools {
     auto last = std::find_if(brackets_.rbegin(), brackets_.rend(), [&](auto &it) { return it.filter(stream); });
     if (last == brackets_.rend()) return {};
     auto found = pools_.find(last->id);
-    if (found == pools_.end() || found->second.is_native) return {true, last->id};
+    if (found == pools_.end()) return {true, last->id};
+    if (found->second.is_native) return {true, last->id, found->second.borrows};
     uint64_t &number = found->second.number;
     if (!number) number = ++last_number_;
     // The call fails for an unregistered stream or a failed capture. PyTorch's allocator then
     // serves.
-    return {pagewell_capture_into_pool(manager_, stream, number) != PAGEWELL_OK, last->id};
+    return {pagewell_capture_into_pool(manager_, stream, number) != PAGEWELL_OK, last->id, found->second.borrows};
   }
 
   void set_serves_others(MempoolId_t id, bool serves) {

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "library.h"
+#include "loans.h"
 
 namespace pagewell {
 
@@ -34,7 +34,14 @@ class Statistics {
   void count_failure() { failures_++; }
   void count_trim() { own_.num_sync_all_streams++; }
 
-  void observe_native(DeviceStats stats) {
+  // pagewell counts the segments that it has lent, so they are taken out of PyTorch's figures.
+  void observe_native(DeviceStats stats, const Loans::Totals &lent) {
+    for (size_t type = 0; type < 3; type++) {
+      stats.reserved_bytes[type] = sample(native_.reserved_bytes[type], stats.reserved_bytes[type].current - lent.bytes[type]);
+      stats.segment[type] = sample(native_.segment[type], stats.segment[type].current - lent.count[type]);
+    }
+    stats.num_device_alloc = stats.segment[0].allocated;
+    stats.num_device_free = stats.segment[0].freed;
     native_ = std::move(stats);
     each_counted([](Stat &own, const Stat &theirs) {
       own.peak = std::max(own.peak, own.current + theirs.current);
@@ -89,11 +96,16 @@ class Statistics {
     sum.peak = std::max({sum.peak, own.peak, sum.current});
   }
 
+  static const Stat &sample(Stat &stat, int64_t now) {
+    now = std::max<int64_t>(now, 0);
+    now >= stat.current ? stat.increase(now - stat.current) : stat.decrease(stat.current - now);
+    return stat;
+  }
+
   // Adds a figure that is only sampled when the statistics are read. Memory that came and went
   // between two reads is missed.
   static void add_sampled(Stat &sum, Stat &own, int64_t now, int64_t peak) {
-    now >= own.current ? own.increase(now - own.current) : own.decrease(own.current - now);
-    add_flows(sum, own);
+    add_flows(sum, sample(own, now));
     sum.peak += std::max(own.peak, peak);
   }
 
@@ -109,6 +121,7 @@ class Statistics {
     each_counted([&](Stat &own, const Stat &) { visit(own); });
     for (Field field : {&DeviceStats::reserved_bytes, &DeviceStats::segment, &DeviceStats::inactive_split_bytes}) {
       for (Stat &stat : own_.*field) visit(stat);
+      for (Stat &stat : native_.*field) visit(stat);
     }
   }
 

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "device.h"
+#include "failure.h"
 #include "history.h"
 #include "ipc.h"
 
@@ -27,7 +28,9 @@ class Tensors {
 
   void *allocate(Device &device, size_t size, cudaStream_t stream) {
     Route route = device.pools.route(stream);
-    if (route.is_native) return allocate_natively(device, size, stream);
+    if (route.is_native) return allocate_natively(device, size, stream, route.borrows);
+    // PyTorch's allocator does this at each miss.
+    if (size > kSmall && ipc.has_offers()) collect_sent_tensors();
     void *pointer;
     pagewell_status status = pagewell_alloc(device.manager, size, stream, &pointer);
     if (is_lack_of_memory(status)) {
@@ -35,7 +38,8 @@ class Tensors {
       status = pagewell_alloc(device.manager, size, stream, &pointer);
     }
     if (is_lack_of_memory(status) && !device.pools.any_serves_others()) {
-      fail(device, size, stream, std::string("CUDA out of memory. pagewell: ") + pagewell_last_error());
+      std::string explanation = pagewell_last_error();
+      fail(device, size, stream, [&](const Shortage &shortage) { return shortage.message(explanation); });
     }
     // pagewell refuses a stream that is being captured and is not registered.
     if (is_lack_of_memory(status) || status == PAGEWELL_INVALID_STATE) return allocate_natively(device, size, stream);
@@ -131,10 +135,6 @@ class Tensors {
  private:
   static size_t address(const void *pointer) { return reinterpret_cast<size_t>(pointer); }
 
-  static bool is_lack_of_memory(pagewell_status status) {
-    return status == PAGEWELL_OUT_OF_MEMORY || status == PAGEWELL_TOO_LARGE;
-  }
-
   // Finds the block at `pointer` on any device. If `replacement` is given, it takes the block's
   // place. The caller holds the lock.
   Block *find(const void *pointer, void *const *replacement = nullptr) {
@@ -177,32 +177,38 @@ class Tensors {
     }
   }
 
-  void make_room_for_pagewell(Device &device) {
-    // One of these callbacks frees the shared tensors that other processes have finished with.
+  // One of these callbacks frees the shared tensors that other processes have finished with.
+  static void collect_sent_tensors() {
     auto *callbacks = c10::FreeCudaMemoryCallbacksRegistry();
     for (const auto &name : callbacks->Keys()) callbacks->Create(name)->Execute();
+  }
+
+  void make_room_for_pagewell(Device &device) {
+    collect_sent_tensors();
     if (!device.uses_native || device.pools.is_capturing()) return;
     native->emptyCache();
     observe_native();
   }
 
-  void *allocate_natively(Device &device, size_t size, cudaStream_t stream) {
+  void *allocate_natively(Device &device, size_t size, cudaStream_t stream, bool is_for_loan = false) {
     device.uses_native = true;
     for (bool is_last : {false, true}) {
       try {
-        device.limit_native();
+        device.limit_native(is_for_loan);
         void *pointer = native->raw_alloc_with_stream(size, stream);
         device.observe_native();
         return pointer;
       } catch (const c10::OutOfMemoryError &error) {
         device.observe_native();
-        is_last ? fail(device, size, stream, error.what_without_backtrace()) : device.trim();
+        if (is_last) fail(device, size, stream, [&](const Shortage &) { return error.what_without_backtrace(); });
+        device.trim();
       }
     }
     __builtin_unreachable();
   }
 
-  [[noreturn]] void fail(Device &device, size_t size, cudaStream_t stream, const std::string &message) {
+  template <typename Describe>
+  [[noreturn]] void fail(Device &device, size_t size, cudaStream_t stream, Describe describe) {
     c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
     auto [free, total] = native->getMemoryInfo(device.index);
     auto [allocated, reserved] = totals(device);
@@ -214,7 +220,8 @@ class Tensors {
     auto observers = observers_;
     lock.unlock();
     for (const auto &observer : observers) observer(device.index, rounded(size), device.fraction() * total, free);
-    C10_THROW_ERROR(OutOfMemoryError, message);
+    Shortage shortage{device.index, rounded(size), total, free, allocated, reserved, device.allowed(), device.is_fraction_tightest()};
+    C10_THROW_ERROR(OutOfMemoryError, describe(shortage));
   }
 
   // It guards the blocks, the devices' statistics and the observers.

@@ -19,6 +19,10 @@ const SMALL: &str = "op,id,bytes,stream,label\nalloc,1,4096,0,bias\nalloc,2,3145
 
 /// A PyTorch snapshot in which devices 0 and 1 take a segment of 4,096 bytes and allocate 10 and 20.
 fn two_devices() -> Vec<u8> {
+    two_devices_annotated("forward")
+}
+
+fn two_devices_annotated(name: &str) -> Vec<u8> {
     let text = |text: &str| [&[0x8c, text.len() as u8], text.as_bytes()].concat();
     let number = |key, value: u16| [text(key), vec![b'M'], value.to_le_bytes().into()].concat();
     let dict = |pairs: &[Vec<u8>]| [b"}(", &pairs.concat()[..], b"u"].concat();
@@ -30,7 +34,8 @@ fn two_devices() -> Vec<u8> {
     let segment =
         |at| dict(&[number("device", at), number("address", 0), number("total_size", 4096)]);
     let (segments, histories) = (list(&[0, 1].map(segment)), list(&[10, 20].map(history)));
-    let root = dict(&[text("segments"), segments, text("device_traces"), histories]);
+    let notes = [text("external_annotations"), list(&[dict(&[text("name"), text(name)])])].concat();
+    let root = dict(&[text("segments"), segments, text("device_traces"), histories, notes]);
     [b"\x80\x04", &root[..], b"."].concat()
 }
 

@@ -162,6 +162,13 @@ fn the_default_preset_is_the_one_compared_with_pytorch_and_its_calls_are_given()
 }
 
 #[test]
+fn a_snapshot_that_was_made_under_pagewell_is_not_taken_for_pytorchs() {
+    let folder = Folder::new().with("ours.pickle", crate::two_devices_annotated("pagewell"));
+    let output = folder.ok("replay ours.pickle --device 0 --passes 0");
+    assert!(!output.stdout.contains("PyTorch") && output.stderr.is_empty(), "{}", output.stdout);
+}
+
+#[test]
 fn the_simulated_device_is_as_large_as_the_limit_or_as_what_pytorch_held() {
     let event = |address: u64, allocated: u64| {
         let args = serde_json::json!({

@@ -109,6 +109,19 @@ impl RawPool {
         }
     }
 
+    /// Reserves memory that no work touches, as `cuMemAlloc` gives, and returns its address. No
+    /// capture keeps it, and the check mode leaves it alone. Free it only once its work is done.
+    pub fn alloc_idle(&self, size: u64) -> Result<u64> {
+        self.update_captures(true);
+        let request = Request::new(size).on(self.pool.streams().host()?).unchecked();
+        self.addresses.alloc(request, Details::default())
+    }
+
+    /// Whether `stream` is built in or registered, so that an allocation on it needs no preparation.
+    pub fn knows(&self, stream: RawStream) -> bool {
+        stream.is_built_in() || self.pool.streams().registered(stream).is_some()
+    }
+
     /// Adds the handle that `make` returns for `stream` to the map, and returns its address and
     /// size.
     ///

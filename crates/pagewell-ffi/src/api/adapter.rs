@@ -30,6 +30,21 @@ unsafe extern "C" fn pagewell_internal_share(
     }
 }
 
+/// Allocates memory that any stream may use at once, for a segment of PyTorch's allocator.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pagewell_internal_alloc_idle(
+    manager: *mut Manager,
+    size: usize,
+    out: *mut *mut c_void,
+) -> Status {
+    let alloc = |manager: &Manager| {
+        let cuda = manager.as_cuda().ok_or_else(|| Failure::argument("it is not on CUDA"))?;
+        Ok(ptr::with_exposed_provenance_mut(cuda.alloc_idle(size as u64)? as usize))
+    };
+    // SAFETY: see the module.
+    unsafe { with(manager, |manager| store(out, || alloc(manager))) }
+}
+
 /// Registers a stream that is never destroyed. Repeating the call changes nothing.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pagewell_internal_register_permanently(

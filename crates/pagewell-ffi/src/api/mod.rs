@@ -8,6 +8,7 @@ mod adapter;
 mod allocate;
 mod arguments;
 mod check;
+mod cupy;
 mod inspect;
 mod lifecycle;
 mod options;

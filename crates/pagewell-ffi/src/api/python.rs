@@ -3,10 +3,9 @@
 //!
 //! None of them calls back into Python, where an exception from a signal's handler would be lost.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char};
 use std::slice;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use pagewell::MemoryConfiguration;
 use pagewell_cuda::raw::RawPool;
@@ -170,44 +169,4 @@ unsafe extern "C" fn pagewell_internal_open_to_all_peers(manager: *mut Manager) 
     let open = |cuda: &RawPool| Ok(cuda.open_mappings_to_all_peers()?);
     // SAFETY: see the module.
     unsafe { with(manager, |manager| manager.as_cuda().map_or(Ok(()), open)) }
-}
-
-/// Counts CuPy's use of one device's manager. The package never frees an account, and passes it as
-/// the `param` of CuPy's `CFunctionAllocatorMemory`. CuPy holds the GIL when it calls the two
-/// functions below.
-#[repr(C)]
-struct CuPyAccount {
-    manager: *mut Manager,
-    live_bytes: AtomicU64,
-}
-
-/// The allocation function that CuPy calls, which only counts the bytes and returns null. The
-/// package allocates the memory itself beforehand, so that a failure can raise an exception, and
-/// sets the pointer afterwards.
-#[unsafe(no_mangle)]
-extern "C" fn pagewell_internal_cupy_count(
-    account: &CuPyAccount,
-    size: usize,
-    _device: i32,
-) -> *mut c_void {
-    account.live_bytes.fetch_add(size as u64, Ordering::Relaxed);
-    std::ptr::null_mut()
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn pagewell_internal_cupy_free(
-    account: &CuPyAccount,
-    pointer: *mut c_void,
-    _device: i32,
-) {
-    let free = |manager: &Manager| {
-        let size = manager.as_cuda().map_or(Ok(0), |cuda| cuda.free(pointer.addr() as u64))?;
-        account.live_bytes.fetch_sub(size, Ordering::Relaxed);
-        Ok(())
-    };
-    // Release the GIL: a free may wait for the device, which may be waiting for a Python callback.
-    // SAFETY: see the module, and the account.
-    INTERPRETER
-        .get()
-        .inspect(|python| unsafe { python.unlocked(|| _ = with(account.manager, free)) });
 }

@@ -298,8 +298,7 @@ fn out_of_memory<S: ComputeStorage>(
     central.note_miss(request.stream.lane);
     central.restore_caps();
     let limits = central.shared.storage.limits(request.kind).ok();
-    let capacity = limits.and_then(|limits| limits.capacity);
-    let mut report = central.view().out_of_memory(request.size, capacity, by_storage);
+    let mut report = central.view().out_of_memory(request.size, request.kind, by_storage);
     if is_hopeless {
         return report.beyond_all_that_is_free();
     } else if central.fences.in_capture() {

@@ -8,7 +8,7 @@ use super::View;
 use crate::backing::Spec;
 use crate::counters::{CachedSize, LabelUsage, MemoryUsage, PoolUsage, Usage};
 use crate::error::{CompactionOutlook, Occasion, OutOfMemory};
-use crate::storage::ComputeStorage;
+use crate::storage::{ComputeStorage, MemoryKind};
 
 /// How many labels, and how many sizes, the report on running out lists.
 const TOP_LABELS: usize = 5;
@@ -145,7 +145,7 @@ impl<S: ComputeStorage> View<'_, S> {
     pub(crate) fn out_of_memory(
         &self,
         requested: u64,
-        capacity: Option<u64>,
+        kind: MemoryKind,
         refused_by_storage: bool,
     ) -> OutOfMemory {
         let usage = self.usage_of(None);
@@ -159,7 +159,8 @@ impl<S: ComputeStorage> View<'_, S> {
         OutOfMemory {
             requested,
             limit: self.device.budget.limit(),
-            capacity,
+            capacity: self.device.storage.limits(kind).ok().and_then(|limits| limits.capacity),
+            bytes_free: self.device.storage.free_memory(kind),
             refused_by_storage,
             bytes_reserved: usage.bytes_reserved,
             bytes_in_use: usage.bytes_in_use,

@@ -36,6 +36,16 @@ fn a_request_that_cannot_fit_fails_at_once_and_keeps_the_cache() {
 }
 
 #[test]
+fn a_manager_that_fills_the_device_itself_does_not_blame_others() {
+    let (device, memory) = sim(Preset::Auto);
+    device.set_neighbour(600 * MIB);
+    let _live = memory.reserve(79 * GIB + 300 * MIB).unwrap();
+    let text = memory.reserve(200 * MIB).unwrap_err().to_string();
+    assert!(text.contains("124.00 MiB free, and 600.00 MiB held outside"), "{text}");
+    assert!(text.contains("full, mostly of this manager's live allocations"), "{text}");
+}
+
+#[test]
 fn a_pressure_callback_can_make_room_for_a_request_that_could_not_fit() {
     let (_device, memory) = sim(Preset::Auto);
     let spill = Mutex::new(Some(memory.reserve(5 * GIB).unwrap()));

@@ -70,6 +70,11 @@ impl Recording {
         }
     }
 
+    /// Keeps the recorded peak out of the trace, because it is not that of PyTorch's allocator.
+    pub(super) fn skip_comparison(&mut self) {
+        self.is_comparable = false;
+    }
+
     /// Keeps PyTorch's peak out of the trace, with a warning that gives the reason.
     pub(super) fn forbid_comparison(&mut self, reason: &str) {
         self.is_comparable = false;

@@ -15,7 +15,7 @@ use crate::trace::{Details, Event, Trace};
 const KEYS: &[&str] = &[
     "action", "addr", "size", "stream", "frames", "filename", "line", "name", "segments",
     "device_traces", "device", "address", "total_size", "blocks", "requested_size", "state",
-    "segment_pool_id", "pool_id", "device_free",
+    "segment_pool_id", "pool_id", "device_free", "external_annotations",
 ];
 
 /// How far up a stack a call site is looked for.
@@ -113,16 +113,26 @@ pub(in crate::format) fn read(
     }
 
     let mut recording = reader.recording;
+    if is_from_pagewell(pickle, root) {
+        recording.skip_comparison();
+    }
     if entries_in(pickle, history) <= 1 {
         recording.forbid_comparison("the snapshot has no history, or one entry, so only its final state is known (call torch.cuda.memory._record_memory_history() before the run)");
     }
-    if reader.has_private_pools {
+    if reader.has_private_pools && !is_from_pagewell(pickle, root) {
         recording.forbid_comparison(
             "PyTorch kept the pools of CUDA graphs or of a MemPool apart, and the replay does not",
         );
     }
     let bytes = |figure| u64::try_from(figure).ok();
     Ok(recording.finish(bytes(at_start).zip(bytes(reader.peak_reserved))))
+}
+
+/// Whether the program ran on pagewell, whose adapter adds an annotation with its name.
+fn is_from_pagewell(pickle: &Pickle, root: Ref) -> bool {
+    let name = |&note: &Ref| pickle.text(pickle.get(note, "name")?);
+    let notes = list(pickle, root, "external_annotations").unwrap_or_default();
+    notes.last().and_then(name) == Some("pagewell")
 }
 
 fn device_of(pickle: &Pickle, segment: Ref) -> u64 {

@@ -130,9 +130,9 @@ impl<S: ComputeStorage> MemoryManagement<S> {
 
 impl<S: ComputeStorage> Locked<'_, S> {
     fn no_room_to_wake(&mut self) -> Error {
-        let capacity =
-            self.shared.storage.limits(MemoryKind::DEFAULT).ok().and_then(|it| it.capacity);
         let needed = self.device.budget.total().asleep;
-        Error::OutOfMemory(self.view().out_of_memory(needed, capacity, true).for_wake().into())
+        Error::OutOfMemory(
+            self.view().out_of_memory(needed, MemoryKind::DEFAULT, true).for_wake().into(),
+        )
     }
 }
