@@ -96,7 +96,13 @@ class Allocator : public torch_api::CUDAAllocator {
     DeviceIndex index = 0;
     size_t bytes = 0;
     auto read = [&](Block &block) { index = block.device, bytes = rounded(block.requested); };
-    if (!tensors.with_block(pointer, read)) return native->getBaseAllocation(pointer, size);
+    if (!tensors.with_block(pointer, read)) {
+      pointer = native->getBaseAllocation(pointer, &bytes);
+      Device *lender = tensors.lender_of(pointer);
+      if (size) *size = bytes;
+      if (!lender) return pointer;
+      index = lender->index;
+    }
     // Callers send the base by legacy IPC, with an offset. The driver refuses that for mapped memory.
     check(pagewell_internal_plain_page(tensors.device(index).manager, &pointer, &bytes));
     if (size) *size = bytes;
@@ -288,10 +294,9 @@ class Allocator : public torch_api::CUDAAllocator {
 
   torch_api::ShareableHandle shareIpcHandle(void *pointer) override {
     DeviceIndex index = 0;
-    for (auto &device : tensors.devices) {
-      if (auto *segment = static_cast<char *>(device->loans.around(pointer))) {
-        return {static_cast<char *>(pointer) - segment, tensors.ipc.offer(device->manager, segment)};
-      }
+    if (Device *lender = tensors.lender_of(pointer)) {
+      auto *segment = static_cast<char *>(lender->loans.around(pointer));
+      return {static_cast<char *>(pointer) - segment, tensors.ipc.offer(lender->manager, segment)};
     }
     if (!tensors.with_block(pointer, [&](Block &block) { index = block.device; })) return native->shareIpcHandle(pointer);
     std::string handle = tensors.ipc.offer(tensors.device(index).manager, pointer);
@@ -360,13 +365,14 @@ class Lender final : public Allocator {
   void *raw_alloc(size_t size) override { return current_device().loans.lend(size); }
 
   void raw_delete(void *segment) override {
-    for (auto &device : tensors.devices) {
-      if (!device->loans.around(segment)) continue;
-      c10::cuda::CUDAGuard guard(device->index);
-      C10_CUDA_CHECK(cudaDeviceSynchronize());
-      tensors.ipc.withdraw(segment);
-      device->loans.take_back(segment);
-    }
+    Device &device = *tensors.lender_of(segment);
+    tensors.ipc.withdraw(segment);
+    device.loans.end(segment);
+    // Waiting for the device would invalidate a capture.
+    if (device.pools.is_capturing()) return device.park(segment);
+    c10::cuda::CUDAGuard guard(device.index);
+    C10_CUDA_CHECK(cudaDeviceSynchronize());
+    warn(pagewell_free(device.manager, segment));
   }
 };
 

@@ -29,6 +29,7 @@ enum class pagewell_internal_limit : uint32_t { pagewell, pytorch, cupy };
 
 pagewell_status pagewell_internal_set_limit(pagewell_manager *, pagewell_internal_limit, uint64_t);
 pagewell_status pagewell_internal_alloc_idle(pagewell_manager *, size_t, void **);
+void pagewell_internal_on_pressure(pagewell_manager *, void (*)(void *), void *);
 pagewell_status pagewell_internal_share(pagewell_manager *, void *, int32_t, uint64_t *);
 pagewell_status pagewell_internal_register_permanently(pagewell_manager *, void *);
 void *pagewell_internal_record(pagewell_manager *, const void *, void *const *);

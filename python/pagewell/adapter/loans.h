@@ -22,11 +22,18 @@ class Loans {
 
   explicit Loans(pagewell_manager *manager) : manager_(manager) {}
 
+  // Whether this thread is within `lend`, and pagewell's explanation if its last one found no room.
+  static inline thread_local bool is_lending = false;
+  static inline thread_local std::string refusal;
+
   // Returns null if there is no room.
   void *lend(size_t size) {
     void *segment;
+    is_lending = true;
     pagewell_status status = pagewell_internal_alloc_idle(manager_, size, &segment);
-    if (is_lack_of_memory(status)) return nullptr;
+    is_lending = false;
+    refusal = is_lack_of_memory(status) ? pagewell_last_error() : "";
+    if (!refusal.empty()) return nullptr;
     check(status);
     std::lock_guard lock(mutex_);
     sizes_[segment] = size;
@@ -34,13 +41,11 @@ class Loans {
     return segment;
   }
 
-  // The device has no work on the segment any more.
-  void take_back(void *segment) {
-    std::unique_lock lock(mutex_);
+  // Forgets a segment, which the caller then frees.
+  void end(void *segment) {
+    std::lock_guard lock(mutex_);
     int64_t size = sizes_.extract(segment).mapped();
     for (int type : {0, type_of(size)}) totals_.bytes[type] -= size, totals_.count[type]--;
-    lock.unlock();
-    warn(pagewell_free(manager_, segment));
   }
 
   // The start of the segment that `pointer` lies in, or null.

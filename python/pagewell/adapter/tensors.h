@@ -117,6 +117,12 @@ class Tensors {
     return visit([&](uint64_t address) -> const Block * { return find(reinterpret_cast<void *>(address)); });
   }
 
+  // The device that has lent the segment which `pointer` lies in, or null.
+  Device *lender_of(void *pointer) {
+    auto found = std::ranges::find_if(devices, [&](auto &device) { return device->loans.around(pointer); });
+    return found == devices.end() ? nullptr : found->get();
+  }
+
   void observe_native() {
     for (auto &device : devices) {
       if (device->uses_native) device->observe_native();
@@ -190,17 +196,36 @@ class Tensors {
     observe_native();
   }
 
+  // A request that can spill never fails, so the cache of PyTorch's allocator must go before that.
+  void make_room_before_spills(Device &device) {
+    auto relieve = [](void *user) noexcept {
+      auto [tensors, device] = *static_cast<std::pair<Tensors *, Device *> *>(user);
+      // PyTorch's allocator is in the middle of a request then, and empties its cache by itself.
+      if (Loans::is_lending) return;
+      try {
+        tensors->make_room_for_pagewell(*device);
+      } catch (const std::exception &error) {
+        std::fprintf(stderr, "pagewell: %s\n", error.what());
+      }
+    };
+    pagewell_internal_on_pressure(device.manager, relieve, new std::pair(this, &device));
+  }
+
   void *allocate_natively(Device &device, size_t size, cudaStream_t stream, bool is_for_loan = false) {
-    device.uses_native = true;
+    if (!device.uses_native.exchange(true)) make_room_before_spills(device);
     for (bool is_last : {false, true}) {
       try {
+        Loans::refusal.clear();
         device.limit_native(is_for_loan);
         void *pointer = native->raw_alloc_with_stream(size, stream);
         device.observe_native();
         return pointer;
       } catch (const c10::OutOfMemoryError &error) {
         device.observe_native();
-        if (is_last) fail(device, size, stream, [&](const Shortage &) { return error.what_without_backtrace(); });
+        auto describe = [&, refusal = Loans::refusal](const Shortage &shortage) {
+          return refusal.empty() ? error.what_without_backtrace() : shortage.message(refusal);
+        };
+        if (is_last) fail(device, size, stream, describe);
         device.trim();
       }
     }

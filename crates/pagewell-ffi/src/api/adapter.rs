@@ -45,6 +45,16 @@ unsafe extern "C" fn pagewell_internal_alloc_idle(
     unsafe { with(manager, |manager| store(out, || alloc(manager))) }
 }
 
+/// Has any thread call `relieve` with `user` before its request spills or fails.
+#[unsafe(no_mangle)]
+extern "C" fn pagewell_internal_on_pressure(
+    manager: &Manager,
+    relieve: extern "C" fn(usize),
+    user: usize,
+) {
+    with_memory!(manager, memory => memory.on_pressure(move |_| relieve(user)));
+}
+
 /// Registers a stream that is never destroyed. Repeating the call changes nothing.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pagewell_internal_register_permanently(

@@ -286,3 +286,17 @@ fn a_read_past_the_end_faults_on_a_guard_page() {
     assert!(errors.contains("it reads"), "{errors}");
     assert_eq!(output.status.signal(), Some(11));
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn an_overrun_is_found_before_and_after_an_offload_and_a_restore() {
+    let memory = checked(true);
+    let found = findings(&memory);
+    let handles = [3, 4, 5].map(|mib| memory.reserve(mib * MIB).unwrap());
+    for (step, handle) in handles.iter().enumerate() {
+        write(start(handle), handle.len() as i64);
+        // SAFETY: nothing touches the memory during these calls.
+        unsafe { if step == 0 { memory.offload(|_, _| true) } else { memory.restore() } }.unwrap();
+        assert_eq!(brief(found()), [(Fault::Overrun, Some(handle.len() as i64), handle.len())]);
+    }
+}

@@ -60,7 +60,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         may_wait: bool,
     ) -> Result<Handle<S>, Error> {
         check_alignment(request)?;
-        let (made, mut since) = (Site::here(), None);
+        let (made, mut since) = (Site::of(request), None);
         while checking.is_backed_up(&mut since) && may_wait {
             std::thread::sleep(PAUSE);
         }
@@ -87,7 +87,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         check_alignment(request)?;
         // The result is not kept across an `await`, since it is not `Send`.
         let checking = || self.shared().checking().expect("the mode is on");
-        let (made, mut since) = (Site::here(), None);
+        let (made, mut since) = (Site::of(request), None);
         poll_fn(|context| {
             if !checking().is_backed_up(&mut since) {
                 return Poll::Ready(());

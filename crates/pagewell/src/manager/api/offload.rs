@@ -48,6 +48,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         if !self.storage().limits(MemoryKind::DEFAULT)?.can_spill() {
             return Err(HOST_FRAMES.into());
         }
+        self.examine_margins();
         let mut change = Change::begin(self.shared())?;
         let mut central = self.shared().lock();
         central.come_to_rest()?;
@@ -79,6 +80,7 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     ///
     /// As for [`sleep`](Self::sleep). A lack of room is no error.
     pub unsafe fn restore(&self) -> Result<u64, Error> {
+        self.examine_margins();
         let mut change = Change::begin(self.shared())?;
         let mut central = self.shared().lock();
         central.come_to_rest()?;
@@ -94,6 +96,6 @@ impl<S: ComputeStorage> MemoryManagement<S> {
     fn end_move(&self, mut change: Change<'_, S>, moved: Result<u64, Error>) -> Result<u64, Error> {
         change.asleep = moved.is_err();
         drop(change);
-        moved.inspect_err(|_| _ = self.wake())
+        moved.inspect(|_| self.examine_margins()).inspect_err(|_| _ = self.wake())
     }
 }

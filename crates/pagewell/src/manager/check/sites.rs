@@ -6,6 +6,7 @@ use alloc::vec::Vec;
 use std::backtrace::Backtrace;
 
 use crate::check::LOCATOR;
+use crate::request::{Checking, Request};
 
 /// The most calls that are shown for one site.
 const CALLS: usize = 8;
@@ -35,6 +36,15 @@ impl Site {
     pub(in crate::manager) fn here() -> Self {
         let interpreted = LOCATOR.get().and_then(|locate| locate());
         interpreted.map_or_else(|| Self::Native(Backtrace::force_capture()), Self::Interpreted)
+    }
+
+    /// Where `request` was made. An unchecked one may come from within another allocator's lock, where
+    /// waiting for the interpreter could deadlock.
+    pub(in crate::manager) fn of(request: &Request<'_>) -> Self {
+        match request.checking {
+            Checking::Refused => Self::Native(Backtrace::force_capture()),
+            _ => Self::here(),
+        }
     }
 
     /// A line for each of the user's calls, innermost first.
