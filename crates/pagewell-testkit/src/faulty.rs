@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 #[cfg(unix)]
 use pagewell::storage::PageToken;
-use pagewell::storage::{CopyRange, Inspector, Limits, StorageError};
+use pagewell::storage::{CopyRange, Inspector, Limits, StorageError, ThreadSafe};
 use pagewell::{ComputeStorage, MemoryKind};
 
 /// The class of a storage call. Each class is a subset of the one before it.
@@ -333,6 +333,15 @@ impl<S: ComputeStorage> ComputeStorage for FaultyStorage<S> {
 
     fn progress(&self) {
         self.inner.progress();
+    }
+
+    fn thread_safe() -> Option<ThreadSafe<Self>> {
+        // SAFETY: this type holds only `S` and its resources, behind an `Arc` and a `Mutex`.
+        S::thread_safe().map(|proof| unsafe { proof.for_wrapper() })
+    }
+
+    fn in_background(&self, step: &mut dyn FnMut()) {
+        self.inner.in_background(step);
     }
 
     fn await_fence(

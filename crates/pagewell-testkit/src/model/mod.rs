@@ -18,6 +18,7 @@
 //! undeclared  uses that the manager is not told of
 //! waits       the check that a request adds no wait
 //! placing     reserving, resizing and compacting
+//! awaiting    the executor of the async calls
 //! ceiling     the check that growth respects the ceiling
 //! work        work on streams, in encoders and in graphs
 //! audit       the checks that follow an operation
@@ -30,6 +31,7 @@
 
 mod allocation;
 mod audit;
+mod awaiting;
 mod batch;
 mod ceiling;
 mod device;

@@ -56,7 +56,11 @@ impl Model {
         let Some(memory) = &self.memory else { return Ok(()) };
         let held = self.storage.bytes_reserved();
         let outcome = match op.verb {
-            Verb::Reserve => memory.reserve_with(request),
+            Verb::Reserve if op.awaits == 0 => memory.reserve_with(request),
+            Verb::Reserve => match self.drive(op.awaits, memory.reserve_async(request))? {
+                Some(outcome) => outcome,
+                None => return Ok(()),
+            },
             _ => memory.try_reserve(request),
         };
         match outcome {

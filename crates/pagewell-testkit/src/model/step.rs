@@ -55,7 +55,7 @@ impl Model {
             V::Replay => self.replay(op)?,
             V::DropGraph => self.drop_graph(op.item),
             V::Cleanup => self.memory.iter().for_each(MemoryManagement::cleanup),
-            V::Trim => self.trim()?,
+            V::Trim => self.trim(op.awaits)?,
             V::Cap => self.set_max_cached(op)?,
             V::Limit => self.set_limit(op)?,
             // Inject no fault once the manager is dropped. It would rightly leak the memory that

@@ -13,9 +13,14 @@ fn cap(op: &Op) -> Option<u64> {
 }
 
 impl Model {
-    pub(super) fn trim(&mut self) -> Checked {
+    pub(super) fn trim(&mut self, awaits: u64) -> Checked {
         let Some(memory) = &self.memory else { return Ok(()) };
-        if !self.tolerate(memory.trim())? || self.faulted() || self.recording.is_some() {
+        let outcome = match awaits {
+            0 => Some(memory.trim()),
+            _ => self.drive(awaits, memory.trim_async())?,
+        };
+        let Some(outcome) = outcome else { return Ok(()) };
+        if !self.tolerate(outcome)? || self.faulted() || self.recording.is_some() {
             return Ok(());
         }
         let usage = memory.usage().total;
@@ -93,7 +98,7 @@ impl Model {
                 Err(Error::Asleep) if self.asleep => {}
                 Err(error) => return Err(error.into()),
             }
-            self.trim()?;
+            self.trim(0)?;
         }
         self.memory = None;
         self.absorb()?;

@@ -95,6 +95,7 @@ pub(super) fn op(device: &Device, mix: Mix, word: [u8; WORD]) -> Op {
         placement: given(Mix::ROUTES, if rare % 8 == 5 { value % 3 } else { 0 }),
         label: u64::from(place / 4 % 8).saturating_sub(5),
         scope: given(Mix::SCOPES, (place / 32).saturating_sub(5)),
+        awaits: [0, 0, 0, 0, 1, 1, 2, 3][usize::from(item / 32)],
         ..Op::new(verb)
     };
     match verb {

@@ -31,7 +31,7 @@ macro_rules! verbs {
 }
 
 verbs! {
-    Reserve "reserve" 60 [size stream align kind persistent placement label scope]
+    Reserve "reserve" 60 [size stream align kind persistent placement label scope awaits]
     Drop "drop" 56 [item]
     TryReserve "try-reserve" 6 [size stream align kind persistent placement label scope]
     Clone "clone" 3 [item]
@@ -41,7 +41,7 @@ verbs! {
     Lock "lock" 4 [item]
     Unlock "unlock" 4 [item]
     Cleanup "cleanup" 7 []
-    Trim "trim" 2 []
+    Trim "trim" 2 [awaits]
     Cap "cap" 3 [size]
     Limit "limit" 3 [size]
     Compact "compact" 4 [size]
@@ -91,6 +91,9 @@ pub(crate) struct Op {
     pub(crate) label: u64,
     /// In a reserve, zero for none.
     pub(crate) scope: u64,
+    /// Zero for the blocking call, and one for the async call. A higher number drops the future once
+    /// it has been pending that many times, less one.
+    pub(crate) awaits: u64,
 }
 
 impl Op {
@@ -106,6 +109,7 @@ impl Op {
             placement: 0,
             label: 0,
             scope: 0,
+            awaits: 0,
         }
     }
 }

@@ -6,6 +6,7 @@ mod cases;
 #[path = "../../examples/custom_pool.rs"]
 mod custom_pool;
 mod faults;
+mod mixed;
 mod properties;
 mod regressions;
 mod storages;

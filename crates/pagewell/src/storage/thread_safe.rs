@@ -23,6 +23,17 @@ where
     }
 }
 
+impl<S> ThreadSafe<S> {
+    /// The proof for a generic storage that wraps this one.
+    ///
+    /// # Safety
+    ///
+    /// `W` and all its types are `Send` and `Sync` whenever those of `S` are.
+    pub const unsafe fn for_wrapper<W>(self) -> ThreadSafe<W> {
+        ThreadSafe(PhantomData)
+    }
+}
+
 impl<S> fmt::Debug for ThreadSafe<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("ThreadSafe")

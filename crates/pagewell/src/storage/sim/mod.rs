@@ -7,6 +7,7 @@ mod work;
 
 use alloc::string::String;
 use alloc::vec::Vec;
+use core::task::{Context, Poll};
 
 use self::contents::{Piece, Source};
 use self::device::{Device, Form};
@@ -348,6 +349,22 @@ impl ComputeStorage for SimStorage {
                 device.synchronisations += 1;
             }
         })
+    }
+
+    /// Only a wait passes a fence over a device that has no event for that, so this blocks there.
+    fn await_fence(
+        &self,
+        fence: &SimFence,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<(), StorageError>> {
+        if fence.synchronisations > self.device.lock().synchronisations {
+            self.wait_fence(fence)?;
+        }
+        if self.poll_fence(fence)? {
+            return Poll::Ready(Ok(()));
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
     }
 
     fn wait_on_device(&self, stream: &SimStream, fence: &SimFence) -> Result<(), StorageError> {
