@@ -3,7 +3,7 @@
 # the programs in FOLDER. It needs CUDA 13, compute-sanitizer, Vulkan, PyTorch, CuPy and pytest.
 #
 #   FOLDER/run [tests] [sanitizer] [replay] [direct] [python] [bench] [traces] [wgpu] [scenarios] [overlap] [sleep]
-#              [workloads] [warm] [host] [checked] [candle] [burn] [burn-cuda] [cubecl-cuda] [long]
+#              [workloads] [warm] [cupy] [sending] [host] [checked] [candle] [burn] [burn-cuda] [cubecl-cuda] [long]
 #
 # The last four run only when they are named. `burn` needs `cargo xtask burn build FOLDER`, the next two need
 # the same with `--backend cuda`, and `long` needs traces in FOLDER/long.
@@ -27,7 +27,7 @@ run() {
 wheel() { python3 -m pip install -q --no-index --no-deps --upgrade --target "$scratch" "$here"/pagewell-*.whl; }
 
 [ $# -gt 0 ] || set -- tests sanitizer replay direct python bench traces wgpu scenarios overlap sleep workloads warm \
-  host checked candle
+  cupy sending host checked candle
 for part in "$@"; do
   case $part in
     tests)
@@ -75,12 +75,16 @@ for part in "$@"; do
     host) wheel && run python3 python/bench/host_memory.py ;;
     checked) wheel && run python3 python/bench/checked.py ;;
     warm) wheel && run python3 python/bench/warm.py ;;
+    cupy) wheel && run python3 python/bench/cupy_speed.py ;;
+    sending) wheel && run python3 python/bench/sending.py ;;
     candle)
       # The driver compiles candle's kernels at their first use, and keeps them for later runs.
       for program in transformer convolution generation; do
         "$here/candle_programs" baseline $program 8 >/dev/null
       done
       run "${compare[@]}" "'$here/candle_programs' baseline" "'$here/candle_programs' pagewell"
+      run "${compare[@]}" "'$here/candle_programs' pagewell" "env PAGEWELL_CHECK=1 '$here/candle_programs' pagewell"
+      run python3 crates/pagewell-bench/frameworks/short_of_room.py "'$here/candle_programs' pagewell"
       ;;
     burn) run "${compare[@]}" "'$here/burn_wgpu_baseline'" "'$here/burn_wgpu_pagewell'" --also server ;;
     burn-cuda)

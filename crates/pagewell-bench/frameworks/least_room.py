@@ -28,6 +28,14 @@ def live_peak(trace: Path) -> int:
     return peak
 
 
+def run_traced(command: str, program: str) -> tuple[Run, float]:
+    """One pass on pagewell, and its live peak in MiB."""
+    with tempfile.TemporaryDirectory() as folder:
+        trace = Path(folder, "trace.csv")
+        traced = run(command, program, 1, os.environ | {"PAGEWELL_RECORD": str(trace)})
+        return traced, live_peak(trace) / 2**20
+
+
 def least_room(command: str, program: str, right: Run, too_little: float, enough: float) -> float:
     """Bisects, in MiB. A run that ends with other results has not finished."""
     while enough > too_little * PRECISION:
@@ -50,10 +58,7 @@ def main() -> None:
     print("| program | live peak MiB | pagewell holds | least room: baseline | pagewell |")
     print("|---|---|---|---|---|")
     for program in args.programs:
-        with tempfile.TemporaryDirectory() as folder:
-            trace = Path(folder, "trace.csv")
-            ours = run(args.pagewell, program, 1, os.environ | {"PAGEWELL_RECORD": str(trace)})
-            live = live_peak(trace) / 2**20
+        ours, live = run_traced(args.pagewell, program)
         rooms = []
         for command, right in [
             (args.baseline, run(args.baseline, program, 1)),

@@ -39,11 +39,12 @@ fn sampled<T>(held: &(impl Fn() -> u64 + Sync), pass: impl FnOnce() -> T) -> (T,
 
 /// `pass` returns its results once the device has finished. Memory is sampled in the first two passes
 /// and the last, and time is taken in those between, which the sampler would disturb. A run that
-/// records a trace, or that tries a room, has only one pass.
+/// records a trace, or that tries a room, has only one pass, and reports its time.
 pub fn measure(held: impl Fn() -> u64 + Sync, mut pass: impl FnMut() -> Vec<f32>) {
+    let start = Instant::now();
     let (results, cold) = sampled(&held, &mut pass);
     if ["PAGEWELL_RECORD", "ROOM_MIB"].iter().any(|name| std::env::var_os(name).is_some()) {
-        return println!(r#"{{"results": {results:?}, "peak_bytes": {cold}, "seconds": []}}"#);
+        return report(&results, cold, &[start.elapsed().as_secs_f64()]);
     }
     let (_, second) = sampled(&held, &mut pass);
     let time = |_| {
@@ -53,5 +54,9 @@ pub fn measure(held: impl Fn() -> u64 + Sync, mut pass: impl FnMut() -> Vec<f32>
     };
     let seconds: Vec<f64> = (0..TIMED_PASSES).map(time).collect();
     let peak = sampled(&held, &mut pass).1.max(cold).max(second);
+    report(&results, peak, &seconds);
+}
+
+fn report(results: &[f32], peak: u64, seconds: &[f64]) {
     println!(r#"{{"results": {results:?}, "peak_bytes": {peak}, "seconds": {seconds:?}}}"#);
 }

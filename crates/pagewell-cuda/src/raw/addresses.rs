@@ -80,8 +80,7 @@ impl<S: ComputeStorage, T> Addresses<S, T> {
             .ok_or(RawError::UnknownAddress(address))
     }
 
-    /// Maps the id of each allocation to its address and the size of its block.
-    pub fn addresses_by_id(&self) -> HashMap<u64, (u64, u64)> {
+    pub(crate) fn addresses_by_id(&self) -> HashMap<u64, (u64, u64)> {
         let mut found = HashMap::new();
         for shard in &self.shards {
             found.extend(

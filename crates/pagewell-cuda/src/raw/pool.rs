@@ -168,7 +168,7 @@ impl RawPool {
         self.pool.streams().allow_undeclared_uses()
     }
 
-    /// See [`Addresses::addresses_by_id`].
+    /// Maps the id of each allocation to its address and the size of its block.
     pub fn addresses_by_id(&self) -> hashbrown::HashMap<u64, (u64, u64)> {
         self.addresses.addresses_by_id()
     }

@@ -15,9 +15,9 @@ pub struct Counts {
     /// Their peak.
     pub peak_bytes_reserved: u64,
     /// Bytes of the frames in host memory, which the figures above leave out.
-    pub bytes_on_host: u64,
+    pub(crate) bytes_on_host: u64,
     /// Their peak.
-    pub peak_bytes_on_host: u64,
+    pub(crate) peak_bytes_on_host: u64,
     /// Pages created, released, mapped and unmapped, each counted.
     pub storage_calls: u64,
     /// Waits for a fence.

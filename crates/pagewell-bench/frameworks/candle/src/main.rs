@@ -1,11 +1,12 @@
 //! `candle-programs baseline|pagewell transformer|convolution|generation [DIVISOR]`: one program, on the
-//! driver's pool or on pagewell, with its sizes divided by the divisor.
+//! driver's pool or on pagewell, with its sizes divided by the divisor. If `ROOM_MIB` is set, all but that
+//! much of the device is taken first.
 
 #[path = "../../measure.rs"]
 mod measure;
 mod models;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use candle_core::cuda::cudarc::driver::{CudaContext, result, sys};
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::loss::cross_entropy;
@@ -122,6 +123,11 @@ fn main() -> Result<()> {
         let info = context.bind_to_thread().and_then(|()| result::mem_get_info());
         info.expect("the context is alive").0 as u64
     };
+    if let Ok(room) = std::env::var("ROOM_MIB") {
+        let taken = free().checked_sub(room.parse::<u64>()? << 20).context("there is less room")?;
+        // SAFETY: the memory is never touched.
+        unsafe { result::malloc_sync(taken as usize) }?;
+    }
     let at_start = free();
     let mut pass = program(device, word(2).map_or(Ok(1), str::parse)?)?;
     measure(|| at_start.saturating_sub(free()), || pass().expect("the program runs"));
