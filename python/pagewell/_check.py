@@ -27,6 +27,7 @@ _FUNCTIONS = (
     "PyFrame_GetLineNumber",
     "PyObject_GetAttrString",
     "PyUnicode_AsUTF8",
+    "Py_IncRef",
     "Py_DecRef",
 )
 _FAULTS = dict(enumerate(["overrun", "underrun", "write after free", "leak", "held by graph"], 1))

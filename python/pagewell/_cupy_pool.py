@@ -12,7 +12,7 @@ from . import _errors, _pool
 from ._cupy_streams import streams
 from ._native import LIMIT_OF_CUPY, UNLIMITED, address_of, api, manager
 
-# CuPy rounds sizes up to this, and its kernels may count on it.
+# CuPy's pool rounds sizes up to this. The check mode does not, so that it sees a small overrun.
 _UNIT = 512
 _ALLOC, _COUNT, _FREE = (address_of(f"internal_cupy_{it}") for it in ("alloc", "count", "free"))
 _MOST_DEVICES = 256
@@ -71,6 +71,7 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         super().__init__()
         self._former = former
         self._accounts: dict[int, _Account] = {}
+        self._unit = _UNIT
 
     def _account(self, device: int) -> _Account:
         if device not in self._accounts:
@@ -78,6 +79,8 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
             # CuPy enables peer access whenever it needs to, without telling the allocator.
             api.internal_open_to_all_peers(account.manager)
             self._apply_limit(account)
+            api.internal_is_checking(account.manager, is_checking := ctypes.c_bool())
+            self._unit = 1 if is_checking else self._unit
         _by_device[device] = ctypes.addressof(self._accounts[device])
         return self._accounts[device]
 
@@ -89,12 +92,13 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
     def malloc(self, size: int) -> Any:
         if size <= 0:
             return self._former.malloc(size)
-        pointer = _try_quickly(size := (size + _UNIT - 1) & -_UNIT)
+        pointer = _try_quickly((size + self._unit - 1) & -self._unit)
         return pointer if pointer.ptr else self._malloc_or_raise(size)
 
     def _malloc_or_raise(self, size: int) -> Any:
         device = cupy.cuda.runtime.getDevice()
         account, stream = self._account(device), cupy.cuda.get_current_stream()
+        size = (size + self._unit - 1) & -self._unit
         streams.introduce(cupy, device, stream)
         try:
             try:

@@ -28,6 +28,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "internal_introduce_frames": [c_void_p, c_char_p],
     "internal_introduce_python": [c_void_p],
     "internal_leave_label": [c_size_t],
+    "internal_is_checking": [c_void_p, POINTER(ctypes.c_bool)],
     "internal_offload": [c_void_p, POINTER(c_char_p), c_size_t, POINTER(c_uint64)],
     "internal_open_to_all_peers": [c_void_p],
     "internal_set_limit": [c_void_p, c_int32, c_uint64],

@@ -109,8 +109,8 @@ def test_a_graph_runs_after_a_sleep_that_discards_a_cache(on_torch):
             cache[: 64 * MIB] = weights * 2
         pagewell.sleep(discard=["cache"])
         assert torch.cuda.memory_reserved() < 8 * MIB
-        # The weights, the graph's temporary, and a little that PyTorch keeps for random numbers.
-        assert pagewell.snapshot()["usage"]["bytes_on_host"] // MIB == 128
+        # The weights, the graph's temporary, and the scratch memory that stands in for the cache.
+        assert 128 <= pagewell.snapshot()["usage"]["bytes_on_host"] // MIB <= 128 + 64
         pytest.raises(RuntimeError, empty, 1).match("asleep")
         pagewell.wake()
         graph.replay()

@@ -53,7 +53,7 @@ def test_statistics_the_fraction_and_running_out(on_torch):
         explained = "(?s)^CUDA out of memory.*100.00 MiB live.*help"
         with pytest.raises(torch.OutOfMemoryError, match=explained):
             full(450, 3)
-        with pytest.raises(torch.OutOfMemoryError, match="^CUDA out of memory.*never fit"):
+        with pytest.raises(torch.OutOfMemoryError, match="(?s)^CUDA out of memory.*never fit"):
             full(1 << 20, 3)
         assert holds(kept, 1) and holds(full(100, 3), 3)
         with pytest.raises(pagewell.PagewellError, match="too late"):

@@ -236,33 +236,34 @@ impl Events {
 
     /// Fences a stream at a time when the program may begin a capture unannounced.
     ///
-    /// Recording an event does no harm to a capture of that stream, but querying the event would. So
-    /// it is dropped if a capture has begun meanwhile. Any use of the legacy stream invalidates the
-    /// capture of every blocking stream, so the event goes on a blocking stream of our own, which waits
-    /// for the legacy stream's work. Only the legacy stream waits for a per-thread stream.
+    /// An event may become a part of such a capture, which a query of the event then invalidates, and no
+    /// check can rule that out. So a stream that can be captured is fenced only while no capture can
+    /// begin. The legacy stream cannot be captured, but any use of it invalidates the capture of every
+    /// blocking stream. Its event therefore goes on a blocking stream of our own, which waits for it.
+    /// Only the legacy stream waits for a per-thread stream.
     fn record_unforeseen(
         self: &Arc<Self>,
         stream: &Stream,
         handle: CUstream,
     ) -> Result<CudaFence, StorageError> {
-        let own = self.context.get()?;
-        let _entered = self.context.enter()?;
+        let (own, _entered) = (self.context.get()?, self.context.enter()?);
+        let is_intercepted = captures::exposure() == Exposure::Intercepted;
         let handle = match stream.0 {
             _ if stream.context().is_some_and(|it| it.cu_ctx() != own.cu_ctx()) => Err(UNFORESEEN),
-            Kind::PerThread(..) if captures::exposure() == Exposure::Intercepted => Ok(LEGACY),
+            Kind::PerThread(..) if is_intercepted => Ok(LEGACY),
             Kind::PerThread(..) => Err(UNFORESEEN),
             _ if handle.is_null() || handle == LEGACY => self.follower(),
-            _ => Ok(handle),
+            _ if is_intercepted => Ok(handle),
+            _ => Err(UNFORESEEN),
         }?;
         let (fence, event) = self.take()?;
         // SAFETY: a `Stream` keeps its handle valid, the context is current, and the event is ours.
         unsafe {
-            let outside_capture = || if is_captured(handle) { Err(UNFORESEEN) } else { Ok(()) };
-            outside_capture()?;
+            if is_captured(handle) {
+                return Err(UNFORESEEN);
+            }
             call!(cuEventRecord(event, handle))?;
-            outside_capture()?;
         }
-        // If a whole capture has come and gone around the event, the first poll fails.
         fence.passed_if_idle()
     }
 

@@ -30,8 +30,6 @@ fn job() {
     for command in std::io::stdin().lines() {
         match &*command.unwrap() {
             "announce" => captures_are_announced(true),
-            // Releasing a page that is not mapped waits for all work, which takes the promise to ask about.
-            "start" => captures_are_announced(limits.granularity.is_none()),
             "take" => {
                 // SAFETY: the memory is never read.
                 let part = |_| unsafe { on.alloc::<u8>(card as usize / 20) };
@@ -149,10 +147,10 @@ const BRIEFLY: &str = "cleanup.idle = '20ms'";
 
 #[test]
 fn an_idle_job_gives_its_cache_back_and_ends_cleanly() {
-    for (preset, promise) in [("auto", "start"), ("exclusive", "announce")] {
+    for preset in ["auto", "exclusive"] {
         let Some(card) = Card::open() else { return };
         let mut job = card.job(&format!("preset = '{preset}'\n{BRIEFLY}"));
-        assert!(job.run(&[promise, "take"]).0);
+        assert!(job.run(&["announce", "take"]).0);
         assert!(job.held_after_a_while() >= 59);
         job.run(&["free"]);
         assert!(job.gives_all_back(), "{preset}");
@@ -177,7 +175,7 @@ fn a_capture_that_looks_idle_survives() {
 fn two_jobs_that_peak_at_most_of_the_card_take_turns() {
     let Some(card) = Card::open() else { return };
     let mut jobs = [card.job(""), card.job("")];
-    jobs.iter_mut().for_each(|job| _ = job.run(&["start"]));
+    jobs.iter_mut().for_each(|job| _ = job.run(&["announce"]));
     for turn in 0..4 {
         let began = Instant::now();
         assert!(jobs[turn % 2].takes_its_share());
@@ -190,8 +188,8 @@ fn two_jobs_that_peak_at_most_of_the_card_take_turns() {
 fn a_stopped_or_unwilling_neighbour_lets_the_request_fail() {
     let Some(card) = Card::open() else { return };
     let (mut stopped, mut asker) = (card.job(""), card.job("cleanup.idle = 'never'"));
-    stopped.run(&["start", "take", "free"]);
-    asker.run(&["start"]);
+    stopped.run(&["announce", "take", "free"]);
+    asker.run(&["announce"]);
     stopped.signal("STOP");
     let began = Instant::now();
     assert!(!asker.run(&["take"]).0);

@@ -31,6 +31,10 @@ fn raw(stream: &CudaStream) -> RawStream {
 
 /// Runs `program` under several presets, and compares all that is found.
 fn finds(check: Check, expected: &[Brief], program: impl Fn(&Rig)) {
+    finds_under(&PRESETS, check, expected, program);
+}
+
+fn finds_under(presets: &[Preset], check: Check, expected: &[Brief], program: impl Fn(&Rig)) {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let context = match pagewell_cuda::context(0) {
@@ -39,7 +43,7 @@ fn finds(check: Check, expected: &[Brief], program: impl Fn(&Rig)) {
             return assert!(std::env::var_os("PAGEWELL_REQUIRE_GPU").is_none(), "{error}");
         }
     };
-    for preset in PRESETS {
+    for &preset in presets {
         let config = MemoryConfiguration::from(preset).check(check.clone());
         let (pool, (sender, found)) =
             (RawPool::new(CudaPool::new(&context, config).unwrap()), channel());
@@ -119,9 +123,20 @@ impl Rig {
 }
 
 #[test]
+fn an_allocation_with_a_page_of_its_own_starts_there_and_its_overrun_is_found() {
+    let presets = [Preset::Exclusive, Preset::SizeClass, Preset::Direct];
+    finds_under(&presets, Check::new(), &[(Fault::Overrun, Some(1001), 1001)], |rig| {
+        assert_eq!(rig.pool.memory().reserve(1001).unwrap().bind().offset(), 0);
+        let address = rig.alloc(&rig.main, 1001);
+        rig.fill(&rig.main, address, 1002);
+        rig.free(address);
+    });
+}
+
+#[test]
 fn an_overrun_by_one_element_and_an_underrun_are_found() {
     let expected = [(Fault::Overrun, Some(1001), 1001), (Fault::Underrun, Some(-4), 3 << 20)];
-    finds(Check::new(), &expected, |rig| {
+    finds_under(&[Preset::Auto, Preset::Sliced], Check::new(), &expected, |rig| {
         let [small, large] = [1001, 3 << 20].map(|size| rig.alloc(&rig.main, size));
         rig.fill(&rig.main, small, 1002);
         rig.fill(&rig.main, large - 4, 8);

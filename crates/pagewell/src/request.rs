@@ -63,7 +63,9 @@ pub(crate) enum Checking {
     Allowed,
     Refused,
     /// The size includes the margins. See [`Margins`].
-    WithMargins,
+    WithMargins {
+        keeps_page_starts: bool,
+    },
 }
 
 /// The bytes before and behind a checked allocation. The first keep the start aligned.
@@ -71,6 +73,9 @@ pub(crate) enum Checking {
 pub(crate) struct Margins {
     pub(crate) front: u64,
     pub(crate) back: u64,
+    /// An allocation with a page of its own leaves out the margin in front.
+    #[cfg_attr(not(feature = "std"), expect(dead_code))]
+    pub(crate) keeps_page_starts: bool,
 }
 
 impl Margins {
@@ -78,7 +83,7 @@ impl Margins {
     pub(crate) fn new(align: u64, alignment: u64) -> Self {
         const LEAST: u64 = 256;
         let back = alignment.max(LEAST);
-        Self { front: align.max(back), back }
+        Self { front: align.max(back), back, keeps_page_starts: false }
     }
 
     pub(crate) fn total(self) -> u64 {
@@ -204,7 +209,8 @@ impl<'a> Request<'a> {
 impl Request<'_> {
     pub(crate) fn with_margins(self, margins: Margins) -> Self {
         let size = self.size.saturating_add(margins.total());
-        Self { size, checking: Checking::WithMargins, ..self }
+        let checking = Checking::WithMargins { keeps_page_starts: margins.keeps_page_starts };
+        Self { size, checking, ..self }
     }
 }
 

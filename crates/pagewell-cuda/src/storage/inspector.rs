@@ -174,6 +174,11 @@ impl Inspector<CudaResource, Stream> for CudaStorage {
         32
     }
 
+    /// Legacy IPC gives another process the start of the page, whichever address it was asked for.
+    fn keeps_page_starts(&self) -> bool {
+        true
+    }
+
     unsafe fn poison(&self, ranges: &[ByteRange<CudaResource>]) -> Result<(), StorageError> {
         let (_entered, stream) = (self.enter()?, self.tools()?.stream);
         // SAFETY: each range lies in its page, and the caller vouches for the pages.

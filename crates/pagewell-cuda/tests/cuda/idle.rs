@@ -1,4 +1,4 @@
-//! Idle cleanup in a process that has promised nothing about its captures.
+//! Idle cleanup beside work on the device, and beside captures that nobody announces.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -29,6 +29,8 @@ fn memory_goes_back_after_the_work_of_its_stream_and_no_sooner() {
     let (memory, own) = (gpu.memory(restless()), gpu.stream());
     let id = memory.register_stream(own.clone().into()).unwrap();
     for (id, stream) in [(StreamId::DEFAULT, gpu.context.default_stream()), (id, own)] {
+        // A stream that can be captured is fenced only under the promise.
+        pagewell_cuda::captures_are_announced(id != StreamId::DEFAULT);
         let handle = memory.reserve_with(Request::new(64 * MIB).on(id)).unwrap();
         let began = Instant::now();
         gpu.fill(&stream, address(&handle), handle.len(), 1, 400);
@@ -59,7 +61,7 @@ fn captures_that_begin_at_any_moment_survive() {
             let id = memory.register_stream(pagewell_cuda::Stream::from_raw(blocking.cast()));
             drop(
                 [StreamId::DEFAULT, id.unwrap()]
-                    .map(|id| memory.reserve_with(Request::new(4 * MIB).on(id))),
+                    .map(|id| memory.reserve_with(Request::new(64 * MIB).on(id))),
             );
             let began = Instant::now();
             while began.elapsed().as_millis() < 10 {

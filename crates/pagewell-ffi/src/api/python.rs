@@ -10,10 +10,10 @@ use std::sync::Mutex;
 use pagewell::MemoryConfiguration;
 use pagewell_cuda::raw::RawPool;
 
-use super::arguments::{text, with};
+use super::arguments::{store, text, with};
 use super::inspect::cap;
 use crate::failure::{Failure, PAGEWELL_INVALID_CONFIG, Status, barrier};
-use crate::manager::{LimitOf, Manager};
+use crate::manager::{LimitOf, Manager, with_memory};
 use crate::python::{INTERPRETER, Interpreter, labels, lines};
 use crate::sync::lock;
 
@@ -162,6 +162,16 @@ unsafe extern "C" fn pagewell_internal_set_limit(
 ) -> Status {
     // SAFETY: see the module.
     unsafe { with(manager, |manager| manager.set_limit(of, cap(bytes))) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pagewell_internal_is_checking(
+    manager: *mut Manager,
+    out: *mut bool,
+) -> Status {
+    let ask = |manager: &Manager| Ok(with_memory!(manager, memory => memory.is_checking()));
+    // SAFETY: see the module.
+    unsafe { with(manager, |manager| store(out, || ask(manager))) }
 }
 
 #[unsafe(no_mangle)]

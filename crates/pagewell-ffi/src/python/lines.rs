@@ -1,8 +1,11 @@
 //! Tells the check mode which line of Python a call comes from.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use crate::sync::lock;
 
 type Object = *mut c_void;
 
@@ -22,11 +25,26 @@ pub(crate) struct Frames {
     line_of: unsafe extern "C" fn(Object) -> c_int,
     attribute: unsafe extern "C" fn(Object, *const c_char) -> Object,
     text_of: unsafe extern "C" fn(Object) -> *const c_char,
+    keep: unsafe extern "C" fn(Object),
     release: unsafe extern "C" fn(Object),
 }
 
 /// The functions, and the folder of our own package.
 static PYTHON: OnceLock<(Frames, String)> = OnceLock::new();
+
+/// What is known of a code object.
+struct Function {
+    file: String,
+    name: String,
+    is_ours: bool,
+    is_users: bool,
+}
+
+/// By the address of the code object, which is kept alive for good. Asking Python again for every
+/// frame of every call would take longer than a small operation does.
+static FUNCTIONS: Mutex<BTreeMap<usize, Arc<Function>>> = Mutex::new(BTreeMap::new());
+/// A program that compiles new code without end must not fill the memory with it.
+const MOST_FUNCTIONS: usize = 1 << 16;
 
 pub(crate) fn introduce(frames: Frames, package: &str) {
     let _ = PYTHON.set((frames, package.into()));
@@ -53,6 +71,26 @@ impl Frames {
         }
     }
 
+    /// # Safety
+    ///
+    /// As for `text`.
+    unsafe fn function(&self, code: Object, package: &str) -> Arc<Function> {
+        if let Some(known) = lock(&FUNCTIONS).get(&code.addr()) {
+            return known.clone();
+        }
+        // SAFETY: the caller's promise is the same.
+        let [file, name] = [c"co_filename", c"co_name"].map(|it| unsafe { self.text(code, it) });
+        let is_ours = file.starts_with(package);
+        let is_users = !is_ours && !is_library(&file);
+        let function = Arc::new(Function { file, name, is_ours, is_users });
+        let mut known = lock(&FUNCTIONS);
+        if known.len() < MOST_FUNCTIONS && known.insert(code.addr(), function.clone()).is_none() {
+            // SAFETY: as above.
+            unsafe { (self.keep)(code) };
+        }
+        function
+    }
+
     /// The innermost call outside our package and, if that is in a library, the innermost of the user's.
     ///
     /// # Safety
@@ -65,12 +103,10 @@ impl Frames {
             let mut frame = (self.frame_of_thread)(thread);
             while !frame.is_null() {
                 let code = (self.code_of)(frame);
-                let file = self.text(code, c"co_filename");
-                let is_ours = file.starts_with(package);
-                let is_users = !is_ours && !is_library(&file);
+                let Function { ref file, ref name, is_ours, is_users } =
+                    *self.function(code, package);
                 if is_users || !is_ours && lines.is_empty() {
-                    let (line, function) = ((self.line_of)(frame), self.text(code, c"co_name"));
-                    lines.push(format!("{file}:{line}, in {function}"));
+                    lines.push(format!("{file}:{}, in {name}", (self.line_of)(frame)));
                 }
                 let caller = if is_users { ptr::null_mut() } else { (self.caller_of)(frame) };
                 (self.release)(code);

@@ -243,11 +243,10 @@ impl Thread<'_> {
 
     fn offload(&mut self) -> Result<(), Error> {
         let memory = &self.program.memory;
+        let sends = self.below(2) == 0;
         // SAFETY: as in `sleep`.
-        let moved = match self.below(2) {
-            0 => unsafe { memory.offload(|_, label| label.is_some()) },
-            _ => unsafe { memory.restore() },
-        };
+        let moved =
+            unsafe { if sends { memory.offload(|_, it| it.is_some()) } else { memory.restore() } };
         self.wake();
         moved.map(drop)
     }

@@ -58,7 +58,7 @@ pub(crate) struct Device<S: ComputeStorage> {
     pub(super) mappings: Mappings<S::Page>,
     pub(super) room: Room,
     /// The number of pages released and frames unmapped so far.
-    pub(super) removals: u64,
+    pub(crate) removals: u64,
     /// The storage's overhead, if that is why the last page was refused, and otherwise zero.
     pub(crate) refused_overhead: u64,
     last_page_id: u64,

@@ -45,6 +45,10 @@ macro_rules! each {
 const HAS_NO_PAGES: &str = "a range is backed by frames, and is never given a page";
 
 impl AnyPool {
+    pub(crate) fn gives_whole_pages(&self) -> bool {
+        matches!(self, Self::Exclusive(_) | Self::SizeClass(_) | Self::Direct(_))
+    }
+
     /// Turns stable placement on in an empty pool. See `Limits::with_stable_placement`.
     pub(crate) fn make_stable(&mut self) {
         match self {

@@ -55,6 +55,12 @@ pub trait Inspector<R, Stream> {
         1
     }
 
+    /// Whether programs may count on an allocation starting where its page does, in a pool that hands
+    /// out whole pages. Such an allocation then has no margin in front.
+    fn keeps_page_starts(&self) -> bool {
+        false
+    }
+
     /// Fills `ranges` with [`POISON`], before any work that is submitted after this call, on any
     /// stream. No earlier work touches the ranges any more.
     ///

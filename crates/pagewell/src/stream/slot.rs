@@ -35,6 +35,8 @@ pub(super) const MARGINS: u8 = 1 << 4;
 pub(super) const CHECKED: u8 = 1 << 5;
 /// The block counts towards `Holds::withheld`.
 pub(super) const WITHHELD: u8 = 1 << 6;
+/// Despite `MARGINS`, the allocation starts where its page does.
+pub(super) const AT_START: u8 = 1 << 7;
 
 /// What the lane knows of an allocation.
 #[derive(Clone, Copy, Debug)]

@@ -249,3 +249,45 @@ fn a_growable_buffer_that_copies_gives_no_finding() {
     }
     assert_eq!(memory.check(), Ok(0));
 }
+
+/// The mode does not poison again what it knows to be poison.
+#[test]
+#[cfg(target_os = "linux")]
+fn new_memory_is_poison_whatever_lay_there_before() {
+    type Upset = fn(&MemoryManagement<HostStorage>, u64);
+    fn scribble(
+        memory: &MemoryManagement<HostStorage>,
+        request: Request<'_>,
+    ) -> Handle<HostStorage> {
+        let handle = memory.reserve_with(request).unwrap();
+        memory.write(&handle, 0, &vec![1; handle.len() as usize]).unwrap();
+        handle
+    }
+    let upsets: [Upset; 5] = [
+        |_, _| (),
+        |memory, _| memory.trim().unwrap(),
+        |memory, size| drop(scribble(memory, Request::new(size).unchecked())),
+        |memory, size| memory.lock().add(&scribble(memory, Request::new(size))).unwrap(),
+        // SAFETY: nothing touches the memory meanwhile.
+        |memory, _| unsafe { memory.sleep(|_, _| true) }.and_then(|_| memory.wake()).unwrap(),
+    ];
+    for (preset, upset) in PRESETS.into_iter().flat_map(|it| upsets.map(|upset| (it, upset))) {
+        let storage = HostStorage::new().with_granularity(Some(16 * KIB));
+        let config = config(preset).check(Check::new().hold_back(64 * KIB));
+        let memory = MemoryManagement::new(storage, config).unwrap();
+        let (found, mut random, mut live) = (findings(&memory), Random(3), Vec::new());
+        for turn in 1..400 {
+            let handle = memory.reserve(random.size(18)).unwrap();
+            assert!(read_all(&memory, &handle) == vec![0xff; handle.len() as usize], "{preset}");
+            memory.write(&handle, 0, &pattern(turn, handle.len())).unwrap();
+            live.push(handle);
+            if live.len() > 12 {
+                random.take(&mut live);
+            }
+            if turn % 80 == 0 {
+                upset(&memory, 100 * KIB);
+            }
+        }
+        assert_eq!((memory.check(), found()), (Ok(0), vec![]), "{preset}");
+    }
+}

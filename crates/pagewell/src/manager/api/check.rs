@@ -13,8 +13,10 @@ use crate::request::{Margins, Placement, Request};
 use crate::storage::ComputeStorage;
 use crate::sync::Arc;
 
-/// The time between two polls of the device, while a request waits for freed memory.
-const PAUSE: Duration = Duration::from_micros(20);
+/// A request that waits for freed memory polls the device without a pause for this long, since a sleep
+/// lasts longer than most kernels do. After that it sleeps for `PAUSE` between two polls.
+const EAGER: Duration = Duration::from_millis(10);
+const PAUSE: Duration = Duration::from_micros(100);
 /// The addresses that are reserved behind a guarded allocation. They exceed any frame, so some stay
 /// unmapped however the last frame is rounded.
 const GUARD_GRANULES: u64 = 16;
@@ -62,7 +64,10 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         check_alignment(request)?;
         let (made, mut since) = (Site::of(request), None);
         while checking.is_backed_up(&mut since) && may_wait {
-            std::thread::sleep(PAUSE);
+            match since.is_some_and(|since| since.elapsed() < EAGER) {
+                true => std::thread::yield_now(),
+                false => std::thread::sleep(PAUSE),
+            }
         }
         let served = match checking.margins(request) {
             Some(margins) => self

@@ -132,6 +132,7 @@ impl<S: ComputeStorage> Checking<'_, S> {
     /// Frees the blocks whose work is done, because a capture could use none that is freed after it has
     /// begun. A backend may hold a lock of its own here, so the findings are left for a later call.
     pub(in crate::manager) fn prepare_capture(&self) {
+        self.checker.watch.lock().poisoned.give_up();
         self.shared.lock().service_within_caps();
         let _ = self.examine_silently(Depth::Release);
     }
@@ -201,6 +202,7 @@ impl<S: ComputeStorage> Checking<'_, S> {
         }
         let mut watch = self.checker.watch.lock();
         watch.has_lost_margins = true;
+        watch.poisoned.give_up();
         finished.append(&mut watch.push_out(0, 0));
         drop(watch);
         self.free(&finished);
@@ -252,6 +254,9 @@ impl<S: ComputeStorage> Checking<'_, S> {
         // A fault is reported once, so the bytes that it changed are poisoned again.
         let changed = poisoned.and_then(|()| self.find_changes(watched, seen));
         let outcome = changed.and_then(|changed| self.poison(&changed));
+        if outcome.is_err() {
+            self.checker.watch.lock().poisoned.give_up();
+        }
         self.free(&leaving);
         outcome
     }

@@ -19,6 +19,7 @@
 //! reserve  what happens before and after a reserve, and at a free
 //! delays   the option that holds streams back
 //! examine  moves freed blocks through the stages, and reports faults
+//! poisoned which free memory is poison already
 //! sites    where a call was made
 //! ```
 
@@ -26,6 +27,7 @@ mod delays;
 mod examine;
 mod exit;
 mod leaks;
+mod poisoned;
 mod reserve;
 mod sites;
 
@@ -41,12 +43,13 @@ use hashbrown::HashMap;
 use self::delays::Delays;
 use self::examine::Seen;
 pub(super) use self::exit::report_at_exit;
+use self::poisoned::Poisoned;
 pub(super) use self::sites::Site;
 use super::backlog::Finished;
 use super::shared::Shared;
 use crate::check::Finding;
 use crate::config::{CheckKey, CheckPlan};
-use crate::storage::{ByteRange, ComputeStorage, Inspector};
+use crate::storage::{ByteRange, ComputeStorage, Inspector, PageId};
 use crate::sync::{Arc, LongLock, Ordering, contain};
 
 type Listener = Arc<dyn Fn(&Finding) + Send + Sync>;
@@ -55,6 +58,7 @@ type Listener = Arc<dyn Fn(&Finding) + Send + Sync>;
 #[derive(Clone)]
 struct Layout<R> {
     resource: R,
+    page: PageId,
     first: u64,
     start: u64,
     /// The end of the allocation, rounded up to the storage's word.
@@ -109,6 +113,7 @@ struct Watch<S: ComputeStorage> {
     has_listed_leaks: bool,
     /// Faults that were seen where no callback could run.
     unreported: Vec<Seen>,
+    poisoned: Poisoned,
     delays: Delays,
     listener: Option<Listener>,
 }
@@ -122,7 +127,7 @@ pub(super) struct Checker<S: ComputeStorage> {
     turn: LongLock<()>,
     /// The number of new allocations that are being poisoned, which a sleep must wait for.
     poisoning: AtomicUsize,
-    /// A request waits while more freed bytes than this are unexamined.
+    /// After a request has lost patience, the next ones wait only past this many unexamined bytes.
     most_unexamined: AtomicU64,
     /// A request has lost patience with that wait, and has said so.
     has_warned: AtomicBool,
@@ -158,6 +163,7 @@ impl<S: ComputeStorage> Checker<S> {
             has_lost_margins: false,
             has_listed_leaks: false,
             unreported: Vec::new(),
+            poisoned: Poisoned::default(),
             delays: Delays::new(plan.delay_seed.unwrap_or(0)),
             listener: None,
         };
@@ -166,7 +172,7 @@ impl<S: ComputeStorage> Checker<S> {
             watch: LongLock::new(watch),
             turn: LongLock::new(()),
             poisoning: AtomicUsize::new(0),
-            most_unexamined: AtomicU64::new(plan.hold_back),
+            most_unexamined: AtomicU64::new(0),
             has_warned: AtomicBool::new(false),
             faults: AtomicU64::new(0),
         }))

@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 
 use super::LaneState;
-use crate::stream::slot::{Allocation, CHECKED, Hold, MARGINS, Slot};
+use crate::stream::slot::{AT_START, Allocation, CHECKED, Hold, MARGINS, Slot};
 
 impl<R> LaneState<R> {
     /// From now on, a freed block returns to its pool only once its work is done, and a scope reuses
@@ -15,6 +15,10 @@ impl<R> LaneState<R> {
 
     pub(crate) fn is_checked(&mut self, slot: &Slot<R>) -> bool {
         self.slots.record(slot).flags & CHECKED != 0
+    }
+
+    pub(crate) fn has_front_margin(&mut self, slot: &Slot<R>) -> bool {
+        self.slots.record(slot).flags & AT_START == 0
     }
 
     /// Lets a block go back to its pool without being examined.

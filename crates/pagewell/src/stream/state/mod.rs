@@ -18,7 +18,9 @@ use super::holds::Holds;
 use super::hooks::{AfterDrop, Freed, ManagerHooks, ManagerRef};
 use super::instance::{Instance, PageEntry};
 use super::ledger::Ledger;
-use super::slot::{Allocation, CHECKED, HAS_USERS, MARGINS, PINNED, Record, Slots, WHOLE};
+use super::slot::{
+    AT_START, Allocation, CHECKED, HAS_USERS, MARGINS, PINNED, Record, Slots, WHOLE,
+};
 use super::stock::Stock;
 use crate::pool::Block;
 use crate::request::Checking;
@@ -151,9 +153,12 @@ impl<R> LaneState<R> {
             (self.ledger.labels.intern(request.label), request.align.ilog2() as u8);
         let mut record = Record { block, label, pool: ask.pool as u16, flags: 0, align_bits };
         let mut len = request.size;
-        if request.checking == Checking::WithMargins {
+        if let Checking::WithMargins { keeps_page_starts } = request.checking {
             record.flags = MARGINS | CHECKED | PINNED;
             len -= self.stock.margins_of(&record).total();
+            if keeps_page_starts && self.stock.instance_mut(ask.pool).pool.gives_whole_pages() {
+                record.flags |= AT_START;
+            }
         }
         let instance = self.stock.instance_mut(ask.pool);
         instance.reserves += 1;

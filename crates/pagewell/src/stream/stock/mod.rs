@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use self::withheld::Withheld;
 use super::gauge::Level;
 use super::instance::{Instance, PageEntry};
-use super::slot::{MARGINS, Record};
+use super::slot::{AT_START, MARGINS, Record};
 use crate::pool::Block;
 use crate::request::Margins;
 use crate::storage::PageId;
@@ -96,7 +96,8 @@ impl<R> Stock<R> {
         let address = u64::from(page.address);
         let start = address + page.start + record.block.offset;
         let offset = start.next_multiple_of(1 << record.align_bits) - address;
-        let front = if record.flags & MARGINS == 0 { 0 } else { self.margins_of(record).front };
+        let has_front = record.flags & (MARGINS | AT_START) == MARGINS;
+        let front = if has_front { self.margins_of(record).front } else { 0 };
         Place { resource: page.resource.clone(), page: page.id, offset: offset + front }
     }
 
