@@ -20,7 +20,7 @@ scenarios=(two_streams many_streams kv_streams random_sizes random_streams shard
 run() {
   local start=$SECONDS
   echo "\$ ${*//$here\//}"
-  timeout -s KILL 600 "$@" || { echo "FAILED: $*"; failed=1; }
+  timeout -s KILL 1800 "$@" || { echo "FAILED: $*"; failed=1; }
   echo "($((SECONDS - start)) s)"
 }
 
@@ -78,10 +78,6 @@ for part in "$@"; do
     cupy) wheel && run python3 python/bench/cupy_speed.py ;;
     sending) wheel && run python3 python/bench/sending.py ;;
     candle)
-      # The driver compiles candle's kernels at their first use, and keeps them for later runs.
-      for program in transformer convolution generation; do
-        "$here/candle_programs" baseline $program 8 >/dev/null
-      done
       run "${compare[@]}" "'$here/candle_programs' baseline" "'$here/candle_programs' pagewell"
       run "${compare[@]}" "'$here/candle_programs' pagewell" "env PAGEWELL_CHECK=1 '$here/candle_programs' pagewell"
       run python3 crates/pagewell-bench/frameworks/short_of_room.py "'$here/candle_programs' pagewell"

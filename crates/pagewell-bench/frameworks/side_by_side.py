@@ -1,13 +1,21 @@
-"""Runs a framework's programs on its own allocator and on pagewell, and prints a table."""
+"""Runs a framework's programs on its own allocator and on pagewell, and prints a table.
+
+A command must name its program by an absolute path.
+"""
 
 import argparse
 import json
 import shlex
 import statistics
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 PROGRAMS = ["transformer", "convolution", "generation"]
+# Each program has a folder here for cubecl's caches. Without them, every run compiles for minutes.
+CACHES = Path(__file__).parents[3] / "target/burn/caches"
+CUBECL = '[environment]\npath = "local"\n[compilation]\ncache = true\n'
 
 
 @dataclass
@@ -19,7 +27,9 @@ class Run:
 
 def run(command: str, program: str, divisor: int, env: dict[str, str] | None = None) -> Run:
     words = [*shlex.split(command), program, str(divisor)]
-    done = subprocess.run(words, stdout=subprocess.PIPE, env=env, check=True)
+    (CACHES / program).mkdir(parents=True, exist_ok=True)
+    (CACHES / program / "cubecl.toml").write_text(CUBECL, encoding="utf-8")
+    done = subprocess.run(words, stdout=subprocess.PIPE, cwd=CACHES / program, env=env, check=True)
     return Run(**json.loads(done.stdout))
 
 
@@ -35,14 +45,19 @@ def main() -> None:
     parser.add_argument("--divisor", type=int, default=1, help="divides the sizes")
     parser.add_argument("--also", action="append", default=[], help="one more program to run")
     args = parser.parse_args()
+
+    def fill_caches(program: str) -> None:
+        for command in [args.baseline, args.pagewell]:
+            run(command, program, args.divisor)
+
+    # Autotuning and compiling keep one core busy for each program, so these runs go side by side.
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(fill_caches, PROGRAMS + args.also))
     print(
         "| program | baseline MiB | pagewell MiB | ratio | baseline ms | pagewell ms | ratio "
         "| difference |\n|---|---|---|---|---|---|---|---|"
     )
     for program in PROGRAMS + args.also:
-        # A first run fills the caches of burn's autotuning and of the driver's compiler.
-        for command in [args.baseline, args.pagewell]:
-            run(command, program, args.divisor)
         # This order cancels a drift in the machine's speed.
         commands = [args.baseline, args.pagewell, args.pagewell, args.baseline]
         first, *ours, last = (run(command, program, args.divisor) for command in commands)

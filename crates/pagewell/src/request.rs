@@ -63,6 +63,7 @@ pub(crate) enum Checking {
     Allowed,
     Refused,
     /// The size includes the margins. See [`Margins`].
+    #[cfg_attr(not(feature = "std"), expect(dead_code))]
     WithMargins {
         keeps_page_starts: bool,
     },

@@ -78,7 +78,11 @@ class Tensors {
     if (!group) return;
     visit_workspaces([&](void *pointer) {
       bool is_here = false;
-      with_block(pointer, [&](Block &block) { block.is_workspace |= is_here = block.device == device.index; });
+      with_block(pointer, [&](Block &block) {
+        // Each stream has workspaces of its own, and the default stream cannot be captured.
+        is_here = block.device == device.index && block.stream != nullptr;
+        block.is_workspace |= is_here;
+      });
       if (is_here) device.pools.workspaces.keep(pointer, group);
     });
   }
