@@ -8,6 +8,7 @@ mod adapter;
 mod allocate;
 mod arguments;
 mod check;
+/// cbindgen:ignore
 mod cupy;
 mod inspect;
 mod lifecycle;

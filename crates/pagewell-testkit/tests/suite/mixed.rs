@@ -27,7 +27,7 @@ struct Program {
     device: SimStorage,
     storage: Storage,
     memory: MemoryManagement<Storage>,
-    /// A thread holds this for writing while it moves memory that others would touch.
+    /// A thread holds this for writing while it moves memory that others would touch, or counts it.
     moving: RwLock<()>,
     passed_round: Mutex<Vec<Handle<Storage>>>,
     /// How often each feature has succeeded.
@@ -36,7 +36,7 @@ struct Program {
 
 type Feature = fn(&mut Thread<'_>) -> Result<(), Error>;
 
-const FEATURES: [(&str, Feature); 14] = [
+const FEATURES: [(&str, Feature); 15] = [
     ("reserve", |it| it.reserve()),
     ("pass round", |it| it.pass_round()),
     ("scope", |it| it.encode()),
@@ -48,6 +48,7 @@ const FEATURES: [(&str, Feature); 14] = [
     ("upkeep", |it| it.upkeep()),
     ("compact", |it| it.compact()),
     ("observe", |it| it.observe()),
+    ("count", |it| it.count()),
     ("sleep", |it| it.sleep()),
     ("offload", |it| it.offload()),
     ("fault", |it| it.inject()),
@@ -68,7 +69,7 @@ impl Thread<'_> {
             let at = self.below(2 * FEATURES.len() as u64) as usize;
             let (name, feature) = FEATURES.get(at).unwrap_or(&FEATURES[0]);
             let moving = &self.program.moving;
-            let moves = matches!(*name, "sleep" | "offload" | "compact");
+            let moves = matches!(*name, "sleep" | "offload" | "compact" | "count");
             let _guards =
                 (moves.then(|| moving.write().unwrap()), (!moves).then(|| moving.read().unwrap()));
             match feature(&mut self) {
@@ -228,10 +229,15 @@ impl Thread<'_> {
 
     fn observe(&mut self) -> Result<(), Error> {
         let memory = &self.program.memory;
-        let total = memory.snapshot().usage.total;
-        assert!(total.bytes_in_use <= total.bytes_reserved + total.bytes_spilled, "{total:?}");
+        drop(memory.snapshot());
         memory.record_step();
         if memory.is_checking() { memory.check().map(drop) } else { Ok(()) }
+    }
+
+    fn count(&mut self) -> Result<(), Error> {
+        let total = self.program.memory.totals();
+        assert!(total.bytes_in_use <= total.bytes_reserved + total.bytes_spilled, "{total:?}");
+        Ok(())
     }
 
     fn sleep(&mut self) -> Result<(), Error> {

@@ -252,7 +252,8 @@ impl<S: ComputeStorage> MemoryManagement<S> {
         Ok(self.shared().lock().device.open_to_peer(peer)?)
     }
 
-    /// The counters, in total and for each pool.
+    /// The counters, in total and for each pool. The streams are read one after another, so while other
+    /// threads allocate, the sums need not be those of any one moment.
     pub fn usage(&self) -> MemoryUsage {
         self.shared().lock().view().usage()
     }
