@@ -235,7 +235,8 @@ def test_the_base_of_a_tensor_in_a_plain_page_is_that_pages(on_torch):
         first, second = (torch.empty(1024, device="cuda") for _ in range(2))
         base, size = ctypes.c_void_p(second.data_ptr()), ctypes.c_size_t()
         _library.pagewell_internal_plain_page(manager(0), ctypes.byref(base), ctypes.byref(size))
-        assert 0 <= first.data_ptr() - base.value <= 512, "the check mode has a margin there"
+        margin = 512 if "PAGEWELL_CHECK" in os.environ else 0
+        assert 0 <= first.data_ptr() - base.value <= margin
         assert first.data_ptr() < second.data_ptr() < base.value + size.value
     """
     on_torch(script, env={"PAGEWELL_PRESET": "sliced"})

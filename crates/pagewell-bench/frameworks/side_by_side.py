@@ -1,11 +1,9 @@
-"""Runs a framework's programs on its own allocator and on pagewell, and prints a table.
-
-A command must name its program by an absolute path.
-"""
+"""Runs a framework's programs on its own allocator and on pagewell, and prints a table."""
 
 import argparse
 import json
 import shlex
+import shutil
 import statistics
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +24,8 @@ class Run:
 
 
 def run(command: str, program: str, divisor: int, env: dict[str, str] | None = None) -> Run:
-    words = [*shlex.split(command), program, str(divisor)]
+    first, *rest = shlex.split(command)
+    words = [str(Path(shutil.which(first) or first).absolute()), *rest, program, str(divisor)]
     (CACHES / program).mkdir(parents=True, exist_ok=True)
     (CACHES / program / "cubecl.toml").write_text(CUBECL, encoding="utf-8")
     done = subprocess.run(words, stdout=subprocess.PIPE, cwd=CACHES / program, env=env, check=True)

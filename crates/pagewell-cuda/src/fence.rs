@@ -236,11 +236,13 @@ impl Events {
 
     /// Fences a stream at a time when the program may begin a capture unannounced.
     ///
-    /// An event may become a part of such a capture, which a query of the event then invalidates, and no
-    /// check can rule that out. So a stream that can be captured is fenced only while no capture can
-    /// begin. The legacy stream cannot be captured, but any use of it invalidates the capture of every
-    /// blocking stream. Its event therefore goes on a blocking stream of our own, which waits for it.
-    /// Only the legacy stream waits for a per-thread stream.
+    /// If a capture of the stream begins just before the event is recorded, the event becomes a part of
+    /// it, and a later query of the event can invalidate a capture. So there are three cases:
+    ///
+    /// - An ordinary stream is fenced only if captures are intercepted, since none can then begin.
+    /// - A per-thread stream is fenced on the same condition, through the legacy stream, which waits for it.
+    /// - The legacy stream cannot be captured, but any use of it invalidates the capture of every
+    ///   blocking stream. So its event goes on the `follower`, a blocking stream that waits for it.
     fn record_unforeseen(
         self: &Arc<Self>,
         stream: &Stream,

@@ -113,13 +113,12 @@ pub(in crate::format) fn read(
     }
 
     let mut recording = reader.recording;
-    if is_from_pagewell(pickle, root) {
-        recording.skip_comparison();
-    }
     if entries_in(pickle, history) <= 1 {
         recording.forbid_comparison("the snapshot has no history, or one entry, so only its final state is known (call torch.cuda.memory._record_memory_history() before the run)");
     }
-    if reader.has_private_pools && !is_from_pagewell(pickle, root) {
+    if is_from_pagewell(pickle, root) {
+        recording.skip_comparison();
+    } else if reader.has_private_pools {
         recording.forbid_comparison(
             "PyTorch kept the pools of CUDA graphs or of a MemPool apart, and the replay does not",
         );

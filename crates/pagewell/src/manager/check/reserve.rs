@@ -18,7 +18,7 @@ use crate::sync::{Arc, Ordering};
 /// The longest that a request waits for freed memory. A stream may be waiting for something that the
 /// host has yet to do, so a wait without end could deadlock a correct program.
 const PATIENCE: Duration = Duration::from_millis(250);
-/// Freed memory that is in flight may take this fraction of what is reserved, even beyond `hold_back`.
+/// Freed memory that is in flight may take the reserved bytes divided by this, even beyond `hold_back`.
 /// Otherwise the host could never be ahead of a device that works on large tensors.
 const SHARE_IN_FLIGHT: u64 = 8;
 
