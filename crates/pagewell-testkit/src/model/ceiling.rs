@@ -1,8 +1,10 @@
 //! Past the ceiling, a miss grows only when nothing can be released or waited for.
 
+use pagewell::storage::Limits;
 use pagewell::{MemoryConfiguration, PoolUsage};
 
 use super::state::Model;
+use super::waits::is_auto;
 use crate::failure::{Checked, ensure};
 
 /// The documented ceiling: this many times the live peak, plus the margin.
@@ -20,6 +22,11 @@ pub(super) fn factor(config: &MemoryConfiguration) -> f64 {
     values("headroom = ").fold(ceiling, f64::max)
 }
 
+/// That is so only for the default ceiling of `auto`, on a storage with blocks.
+pub(super) fn is_per_stream(config: &MemoryConfiguration, limits: &Limits) -> bool {
+    limits.block_size.is_some() && is_auto(config) && !config.to_toml().contains("ceiling = ")
+}
+
 impl Model {
     /// Checks that a `reserve` grew past the ceiling only as a last resort. Call it only for a
     /// request that may wait. `held_before` is the bytes that the storage held before the request,
@@ -34,7 +41,9 @@ impl Model {
         let peak = self
             .peak_live
             .saturating_add(block.saturating_sub(self.allocations.last().map_or(0, |it| it.len)));
-        let ceiling = ((peak as f64 * self.ceiling) as u64).saturating_add(MARGIN);
+        let streams = if self.ceiling_is_per_stream { self.registered + 1 } else { 1 };
+        let factor = self.ceiling * f64::from(streams);
+        let ceiling = ((peak as f64 * factor) as u64).saturating_add(MARGIN);
         if held <= ceiling {
             return Ok(());
         }

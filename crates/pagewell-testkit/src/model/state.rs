@@ -65,6 +65,8 @@ pub(super) struct Model {
     pub(super) has_offloaded: bool,
     /// The ceiling on the footprint, as a multiple of the peak of live bytes.
     pub(super) ceiling: f64,
+    /// Each stream may have that much.
+    pub(super) ceiling_is_per_stream: bool,
     /// The configuration promises that a request adds no wait while there is room.
     pub(super) never_waits: bool,
     pub(super) own_waits: Arc<AtomicU64>,
@@ -115,6 +117,7 @@ impl Model {
             spill: 0,
             has_offloaded: false,
             ceiling: f64::INFINITY,
+            ceiling_is_per_stream: false,
             never_waits: false,
             own_waits: Arc::default(),
             max_cached: None,

@@ -21,14 +21,19 @@ pub(super) enum Promise {
     Neither,
 }
 
+pub(super) fn is_auto(config: &MemoryConfiguration) -> bool {
+    let toml = config.to_toml();
+    let says = |line: &str| toml.lines().any(|it| it.starts_with(line));
+    says("preset = \"auto\"") || !says("preset") && !says("[[pool]]")
+}
+
 pub(super) fn promise(config: &MemoryConfiguration, limits: &Limits) -> Promise {
     let toml = config.to_toml();
     let says = |line: &str| toml.lines().any(|it| it.starts_with(line));
-    let is_auto = says("preset = \"auto\"") || !says("preset") && !says("[[pool]]");
     let is_like_cuda = limits.granularity.is_some() || limits.release_blocks;
     if says("ceiling") && !says("ceiling = \"none\"") {
         Promise::Ceiling
-    } else if is_auto && is_like_cuda || says("preset = \"virtual\"") {
+    } else if is_auto(config) && is_like_cuda || says("preset = \"virtual\"") {
         Promise::NoWait
     } else if says("type = \"virtual\"") {
         Promise::Neither

@@ -46,6 +46,8 @@ pub(crate) struct PoolPlan {
     pub(crate) headroom: Option<f64>,
     /// Infinite if there is none.
     pub(crate) ceiling: f64,
+    /// The ceiling is a multiple of the sum of the streams' own peaks, and not of their common peak.
+    pub(crate) ceiling_is_per_stream: bool,
     /// Whether the preset `auto` chose this pool.
     pub(crate) is_auto: bool,
     /// Whether a miss may make a stream or the host wait, in order to hold less memory. If not, a
@@ -126,7 +128,13 @@ impl Plan {
                 || is_auto && limits.release_blocks
                 || matches!(pool.strategy, Strategy::Virtual { .. });
             let waits_to_save_memory = has_own_ceiling || !grows_freely;
-            pools.push(PoolPlan { is_auto, waits_to_save_memory, maps_pages, ..pool });
+            pools.push(PoolPlan {
+                ceiling_is_per_stream: !has_own_ceiling && (tight || grows_freely),
+                is_auto,
+                waits_to_save_memory,
+                maps_pages,
+                ..pool
+            });
         }
         check_routes(&pools)?;
         for pool in &mut pools {
@@ -158,6 +166,7 @@ impl PoolPlan {
             is_never_swept: own_period == Some(Period::Never),
             headroom,
             ceiling: ceiling.max(headroom.unwrap_or(1.0)),
+            ceiling_is_per_stream: false,
             is_auto: false,
             waits_to_save_memory: true,
             maps_pages: false,

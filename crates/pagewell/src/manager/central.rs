@@ -279,7 +279,8 @@ impl<S: ComputeStorage> Central<S> {
             most: self.device.most(),
             headroom: spec.plan.and(plan.headroom).unwrap_or_else(|| spec.strategy.headroom()),
             ceiling: plan.ceiling,
-            lets_streams_overlap: !plan.waits_to_save_memory,
+            ceiling_is_per_stream: plan.ceiling_is_per_stream,
+            waits_to_save_memory: plan.waits_to_save_memory,
         }
     }
 

@@ -1,7 +1,7 @@
 //! The presets on a storage that cuts pages from blocks of its own.
 
 use pagewell::storage::{Limits, Sharing, SimStorage};
-use pagewell::{MemoryConfiguration, Preset};
+use pagewell::{MemoryConfiguration, Preset, Request};
 
 use crate::support::*;
 
@@ -23,6 +23,39 @@ fn auto_keeps_15_percent_beyond_the_live_peak_unless_a_ceiling_is_given() {
     assert!(peak(toml("ceiling = 1")) <= 1064);
     assert_eq!(peak(config(Preset::Exclusive)), 1400);
     assert_eq!(peak(toml("ceiling = 1.45")), 1400);
+}
+
+/// Four streams answer requests of varying length, whose buffers grow with the length or with its
+/// square. Returns the host's waits in the last of eight equal rounds.
+fn waits_of_a_server(config: MemoryConfiguration) -> u64 {
+    let (device, memory) = sim_on(with_blocks(), config);
+    let (_weights, streams) = (reserve_many(&memory, 28, 4 * MIB), streams::<4>(&memory));
+    let layer = [(16, 0), (16, 0), (0, 1), (0, 1), (0, 1), (16, 0), (64, 0), (64, 0), (256, 0)];
+    let round = |_| {
+        let (mut random, before) = (Random(1), memory.usage().activity.host_waits);
+        for _request in 0..8 {
+            let mut requests = streams.map(|stream| (stream, 64 + random.below(449), Vec::new()));
+            for (linear, square) in layer.repeat(6) {
+                for ((id, stream), length, live) in &mut requests {
+                    let size = linear * *length * KIB + square * length.pow(2) * 256;
+                    live.push(memory.reserve_with(Request::new(size).on(*id)).unwrap());
+                    live.drain(..live.len().saturating_sub(3));
+                    device.keep_busy(*stream);
+                }
+            }
+            drop(requests);
+            device.step();
+        }
+        memory.usage().activity.host_waits - before
+    };
+    (0..8).map(round).collect::<Vec<_>>()[7]
+}
+
+#[test]
+fn waits_earn_memory_as_far_as_the_ceiling_and_auto_has_one_for_each_stream() {
+    let [together, auto, none] =
+        ["ceiling = 1.15", "", "ceiling = 'none'"].map(|text| waits_of_a_server(toml(text)));
+    assert!(together > auto && none == 0, "{together}, {auto} and {none} waits");
 }
 
 #[test]

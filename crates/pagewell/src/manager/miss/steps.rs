@@ -172,6 +172,10 @@ impl Miss<'_> {
                 self.pay(central, Cost::Calls(cost));
             }
             if waits {
+                // The wait holds up the other streams too. With a common ceiling, that is accepted.
+                if at.ceiling_is_per_stream && central.lane_count() > 1 {
+                    self.pay(central, Cost::Stall);
+                }
                 return Ok(Step::Waits(Wait::Room));
             }
         }

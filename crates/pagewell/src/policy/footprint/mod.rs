@@ -36,7 +36,7 @@ const PATIENCE: u64 = 16;
 /// slack until they have cost `PATIENCE` times the price of the whole pool, or this long if that is
 /// less.
 const LONGEST_GRACE: u64 = 200_000_000;
-/// The nanoseconds that are charged when a stream is seen to sit idle because it waits for memory.
+/// The nanoseconds that are charged when a wait for memory leaves a stream idle.
 const STALL: u64 = 2_000_000;
 /// The smallest target. Saving memory below this is never worth a wait.
 const FLOOR: u64 = 8 << 20;
@@ -66,9 +66,9 @@ pub(crate) struct Situation {
     /// The settings of the pool that would grow. `ceiling` is infinite if the pool has none.
     pub(crate) headroom: f64,
     pub(crate) ceiling: f64,
-    /// The pool never makes one stream wait for another in order to save memory. Its ceiling
-    /// therefore allows for all streams being at their own peaks at once.
-    pub(crate) lets_streams_overlap: bool,
+    /// The ceiling allows for all streams being at their own peaks at once.
+    pub(crate) ceiling_is_per_stream: bool,
+    pub(crate) waits_to_save_memory: bool,
 }
 
 /// Time that more memory would have saved. The numbers are nanoseconds.
@@ -82,7 +82,7 @@ pub(crate) enum Cost {
     Stitch(u64),
     /// Other calls, such as those that create pages again after they were released.
     Calls(u64),
-    /// A stream sat idle behind a wait for memory.
+    /// A stream sat idle behind a wait for memory: its own, or the host's for another stream.
     Stall,
 }
 
@@ -186,7 +186,7 @@ impl Footprint {
     }
 
     fn ceiling(&self, at: &Situation) -> u64 {
-        let overlapping = if at.lets_streams_overlap { self.peaks.side_by_side() } else { 0 };
+        let overlapping = if at.ceiling_is_per_stream { self.peaks.side_by_side() } else { 0 };
         let bytes = (self.peak(at).max(overlapping) as f64 * at.ceiling) as u64;
         bytes.saturating_add(CEILING_MARGIN).min(at.most)
     }
@@ -199,7 +199,7 @@ impl Footprint {
     fn target(&self, at: &Situation) -> u64 {
         // The peak leaves out pending bytes. A pool that never waits for them needs that much extra
         // memory in their place.
-        let wanted = self.slack.max(if at.lets_streams_overlap { at.pending } else { 0 });
+        let wanted = self.slack.max(if at.waits_to_save_memory { 0 } else { at.pending });
         // The slack takes at most half of the remaining room. The other half is left for other
         // programs, and for a higher peak.
         let slack = wanted.min(at.most.saturating_sub(self.base(at)) / 2);

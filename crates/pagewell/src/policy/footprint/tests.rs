@@ -12,7 +12,8 @@ const AT: Situation = Situation {
     most: u64::MAX,
     headroom: 1.0,
     ceiling: 1.5,
-    lets_streams_overlap: false,
+    ceiling_is_per_stream: false,
+    waits_to_save_memory: true,
 };
 /// What earns room for one request of `AT`.
 const RENT: u64 = PATIENCE * 1_000_000;
@@ -113,7 +114,7 @@ fn misses_earn_memory_at_its_price_unless_they_are_rare() {
 
 #[test]
 fn streams_that_overlap_may_have_the_sum_of_their_peaks_until_those_are_forgotten() {
-    let (mut footprint, at) = (after(&[]), Situation { lets_streams_overlap: true, ..AT });
+    let (mut footprint, at) = (after(&[]), Situation { ceiling_is_per_stream: true, ..AT });
     (0..4).for_each(|lane| footprint.observe_lane(lane, 1000 * MIB, 300 * MIB));
     assert_eq!([at, AT].map(|at| footprint.ceiling(&at) / MIB), [6064, 1564]);
     footprint.forget();
@@ -123,6 +124,6 @@ fn streams_that_overlap_may_have_the_sum_of_their_peaks_until_those_are_forgotte
 #[test]
 fn a_pool_that_does_not_wait_has_room_for_what_is_pending() {
     let at = Situation { pending: 200 * MIB, ..AT };
-    let situations = [at, Situation { lets_streams_overlap: true, ..at }];
+    let situations = [at, Situation { waits_to_save_memory: false, ..at }];
     assert_eq!(situations.map(|at| target(&after(&[]), at)), [1000, 1200]);
 }
