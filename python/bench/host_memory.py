@@ -1,6 +1,7 @@
-"""What `spill` and `offload` cost under PyTorch, on a card that is really full.
+"""What `spill`, `offload` and asking a neighbour cost under PyTorch.
 
-Arguments name the scenes to run, in place of all. Nothing else may use the GPU.
+Arguments name the scenes to run, in place of all. `programs` runs under a limit. The others fill
+the card, so nothing else may use the GPU.
 """
 
 import random
@@ -18,14 +19,11 @@ SPILL = {"spill": "32GiB"}
 
 
 def run_in(module: str, name: str, room: int | None) -> dict[str, Any]:
-    """Runs a workload from cold, with only `room` bytes of the card free."""
-    from pressure_scenes.card import clear, leaving
-
+    """Runs a workload from cold, under a limit of `room` bytes."""
     import pagewell
 
-    clear()
-    with leaving(room):
-        return {**run_torch(module, name), "spilled": pagewell.usage().peak_bytes_spilled}
+    run = run_torch(module, name, room)
+    return {**run, "spilled": pagewell.usage().peak_bytes_spilled}
 
 
 def programs(plain: Worker, spilling: Worker) -> None:
@@ -149,7 +147,35 @@ def optimizer(plain: Worker, _: Worker) -> None:
         print(state, *cells, sep=" | ", flush=True)
 
 
-SCENES = {scene.__name__: scene for scene in [long_batches, optimizer, programs]}
+def take(room: int | None) -> float:
+    """The milliseconds of a request for 40 GiB from an empty cache, which then keeps them."""
+    from pressure_scenes.card import GIB, clear, empty, leaving, milliseconds
+
+    clear()
+    with leaving(room):
+        return milliseconds(lambda: empty(40 * GIB))
+
+
+def give_back() -> None:
+    from pressure_scenes.card import clear
+
+    clear()
+
+
+def neighbour(plain: Worker, other: Worker) -> None:
+    """A request for 40 GiB: with the card free, and when only an idle process has them."""
+    free, asked = [], []
+    for _ in range(3):
+        plain.call("give_back")
+        free.append(other.call("take", None))
+        time.sleep(0.5)
+        asked.append(plain.call("take", 256 * MIB))
+    plain.call("give_back")
+    medians = [f"{statistics.median(times):.0f}" for times in (free, asked)]
+    print("ms for 40 GiB: with the card free; from a neighbour", *medians, sep=" | ", flush=True)
+
+
+SCENES = {scene.__name__: scene for scene in [long_batches, optimizer, neighbour, programs]}
 
 
 def main(chosen: list[str]) -> None:
