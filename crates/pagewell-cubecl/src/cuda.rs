@@ -63,7 +63,7 @@ impl DeviceMemory {
     ) -> Result<Box<dyn Allocator>, IoError> {
         let memory = RawPool::shared(self.ordinal).map_err(for_cubecl)?.memory().clone();
         // SAFETY: the caller's promise is the same.
-        let stream = unsafe { Stream::from_raw(stream.cast()) };
+        let stream = unsafe { Stream::from_raw(stream.cast()) }.announcing_captures();
         let id = memory.register_stream(stream.clone()).map_err(for_cubecl)?;
         let mut streams = self.streams();
         let reported = if streams.ids.is_empty() { vec![id, StreamId::DEFAULT] } else { vec![id] };

@@ -86,7 +86,8 @@ pub fn begin_capture<T>(call: impl FnOnce() -> T) -> T {
 /// [transient](crate::Stream::transient), or that [allows undeclared
 /// uses](pagewell::MemoryManagement::allow_undeclared_uses), leaves that stream only in a trim or
 /// when memory runs out. Nor can [idle cleanup](pagewell::MemoryConfiguration::cleanup_idle) then
-/// count on releasing the memory of any stream but the default one.
+/// count on releasing the memory of any stream but the default one, and those that are
+/// [`announcing_captures`](crate::Stream::announcing_captures).
 ///
 /// `PAGEWELL_CONTEXT_EVENTS=0` in the environment overrules this call.
 pub fn captures_are_announced(announced: bool) {

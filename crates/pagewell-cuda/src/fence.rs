@@ -198,7 +198,7 @@ impl Events {
 
     pub(crate) fn record(self: &Arc<Self>, stream: &Stream) -> Result<CudaFence, StorageError> {
         // Until the context is opened there is no memory for work to touch.
-        if matches!(stream.0, Kind::Host) || !self.context.is_open() {
+        if matches!(stream.kind, Kind::Host) || !self.context.is_open() {
             return Ok(CudaFence(None));
         }
         let Some(handle) = stream.handle() else { return self.record_context(stream.sightings()) };
@@ -216,7 +216,7 @@ impl Events {
             // An idle stream needs no event. One would take some microseconds to pass, and the
             // memory is wanted now. A per-thread stream is excluded, because it may be reached
             // through the legacy stream, which can be idle while the per-thread stream is busy.
-            if !matches!(stream.0, Kind::PerThread(..))
+            if !matches!(stream.kind, Kind::PerThread(..))
                 && sys::cuStreamQuery(handle) == CUresult::CUDA_SUCCESS
             {
                 return Ok(CudaFence(None));
@@ -239,8 +239,8 @@ impl Events {
     /// If a capture of the stream begins just before the event is recorded, the event becomes a part of
     /// it, and a later query of the event can invalidate a capture. So there are three cases:
     ///
-    /// - An ordinary stream is fenced only if captures are intercepted, since none can then begin.
-    /// - A per-thread stream is fenced on the same condition, through the legacy stream, which waits for it.
+    /// - An ordinary stream is fenced only if its captures are intercepted or announced, since none can then begin.
+    /// - A per-thread stream is fenced only if captures are intercepted, through the legacy stream, which waits for it.
     /// - The legacy stream cannot be captured, but any use of it invalidates the capture of every
     ///   blocking stream. So its event goes on the `follower`, a blocking stream that waits for it.
     fn record_unforeseen(
@@ -250,12 +250,12 @@ impl Events {
     ) -> Result<CudaFence, StorageError> {
         let (own, _entered) = (self.context.get()?, self.context.enter()?);
         let is_intercepted = captures::exposure() == Exposure::Intercepted;
-        let handle = match stream.0 {
+        let handle = match stream.kind {
             _ if stream.context().is_some_and(|it| it.cu_ctx() != own.cu_ctx()) => Err(UNFORESEEN),
             Kind::PerThread(..) if is_intercepted => Ok(LEGACY),
             Kind::PerThread(..) => Err(UNFORESEEN),
             _ if handle.is_null() || handle == LEGACY => self.follower(),
-            _ if is_intercepted => Ok(handle),
+            _ if is_intercepted || stream.announces_captures => Ok(handle),
             _ => Err(UNFORESEEN),
         }?;
         let (fence, event) = self.take()?;

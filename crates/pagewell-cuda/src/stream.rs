@@ -20,7 +20,11 @@ pub(crate) const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
 /// belong to another device, whose work reaches this device's memory as a
 /// [peer](pagewell::MemoryManagement::grant_peer_access).
 #[derive(Clone, Debug)]
-pub struct Stream(pub(crate) Kind);
+pub struct Stream {
+    pub(crate) kind: Kind,
+    /// The manager is told of each capture of this stream before it begins.
+    pub(crate) announces_captures: bool,
+}
 
 #[derive(Clone, Debug)]
 pub(crate) enum Kind {
@@ -51,18 +55,31 @@ impl Stream {
     /// needs no `unsafe`, but its memory is shared less readily. See
     /// [`captures_are_announced`](crate::captures_are_announced).
     pub fn transient() -> Self {
-        Self(Kind::Transient(Arc::default()))
+        Self::new(Kind::Transient(Arc::default()))
     }
 
     /// The host, as a stream. Reserve [`PINNED`](crate::PINNED) memory on it and call
     /// [`use_on`](pagewell::Handle::use_on) for each stream that copies to or from it: then the host
     /// may touch a new allocation at once.
     pub fn host() -> Self {
-        Self(Kind::Host)
+        Self::new(Kind::Host)
+    }
+
+    /// Promises that this stream is captured into a graph only while a
+    /// [`Capture`](pagewell::Capture) of its manager is open. Idle cleanup can then release the
+    /// stream's memory, without the wider promise of
+    /// [`captures_are_announced`](crate::captures_are_announced).
+    #[must_use]
+    pub fn announcing_captures(self) -> Self {
+        Self { announces_captures: true, ..self }
+    }
+
+    fn new(kind: Kind) -> Self {
+        Self { kind, announces_captures: false }
     }
 
     pub(crate) fn of(handle: CUstream, owner: Option<Arc<CudaStream>>) -> Self {
-        Self(if handle == PER_THREAD {
+        Self::new(if handle == PER_THREAD {
             Kind::PerThread(thread::current().id(), owner)
         } else {
             Kind::Handle(handle.expose_provenance(), owner)
@@ -72,7 +89,7 @@ impl Stream {
     /// The stream's context, if the stream came from cudarc. A built-in handle refers to this
     /// stream only while that context is current.
     pub(crate) fn context(&self) -> Option<&Arc<CudaContext>> {
-        match &self.0 {
+        match &self.kind {
             Kind::Handle(_, owner) | Kind::PerThread(_, owner) => {
                 owner.as_ref().map(|it| it.context())
             }
@@ -81,13 +98,13 @@ impl Stream {
     }
 
     pub(crate) fn sightings(&self) -> Option<&Sightings> {
-        if let Kind::Transient(sightings) = &self.0 { Some(sightings) } else { None }
+        if let Kind::Transient(sightings) = &self.kind { Some(sightings) } else { None }
     }
 
     /// A handle through which this thread can order work with the stream's. Another thread's
     /// per-thread stream is reached through the legacy stream, with which it synchronises.
     pub(crate) fn handle(&self) -> Option<CUstream> {
-        match self.0 {
+        match self.kind {
             Kind::Handle(address, _) => Some(ptr::with_exposed_provenance_mut(address)),
             Kind::PerThread(owner, _) => {
                 Some(if owner == thread::current().id() { PER_THREAD } else { LEGACY })

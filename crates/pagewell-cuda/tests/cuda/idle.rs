@@ -4,6 +4,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use pagewell::{MemoryConfiguration, Request, StreamId};
+use pagewell_cuda::Stream;
 use pagewell_cuda::cudarc::driver::sys::{self, CUstreamCaptureMode};
 
 use crate::gpu::{MIB, address, is_second_process, second_process};
@@ -28,9 +29,16 @@ fn memory_goes_back_after_the_work_of_its_stream_and_no_sooner() {
     }
     let (memory, own) = (gpu.memory(restless()), gpu.stream());
     let id = memory.register_stream(own.clone().into()).unwrap();
-    for (id, stream) in [(StreamId::DEFAULT, gpu.context.default_stream()), (id, own)] {
-        // A stream that can be captured is fenced only under the promise.
-        pagewell_cuda::captures_are_announced(id != StreamId::DEFAULT);
+    let announcing = gpu.stream();
+    let announcing_id =
+        memory.register_stream(Stream::from(announcing.clone()).announcing_captures()).unwrap();
+    // A stream that can be captured is fenced only under its own promise, or that of the process.
+    for (id, stream, all_are_announced) in [
+        (StreamId::DEFAULT, gpu.context.default_stream(), false),
+        (announcing_id, announcing, false),
+        (id, own, true),
+    ] {
+        pagewell_cuda::captures_are_announced(all_are_announced);
         let handle = memory.reserve_with(Request::new(64 * MIB).on(id)).unwrap();
         let began = Instant::now();
         gpu.fill(&stream, address(&handle), handle.len(), 1, 400);
@@ -58,7 +66,7 @@ fn captures_that_begin_at_any_moment_survive() {
         let mut releases = 0;
         for _ in 0..300 {
             let memory = gpu.memory(restless());
-            let id = memory.register_stream(pagewell_cuda::Stream::from_raw(blocking.cast()));
+            let id = memory.register_stream(Stream::from_raw(blocking.cast()));
             drop(
                 [StreamId::DEFAULT, id.unwrap()]
                     .map(|id| memory.reserve_with(Request::new(64 * MIB).on(id))),
