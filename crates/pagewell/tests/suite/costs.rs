@@ -1,6 +1,6 @@
 //! No call does much more than its own request needs.
 
-use pagewell::storage::{SimStorage, SimStream};
+use pagewell::storage::{Costs, Limits, SimStorage, SimStream};
 use pagewell::{MemoryKind, Preset, Request};
 
 use crate::support::*;
@@ -98,4 +98,19 @@ fn spare_frames_that_a_growable_buffer_cannot_use_make_room_for_those_it_can() {
     buffers.iter_mut().for_each(|buffer| buffer.resize(64 * MIB).unwrap());
     let peak = memory.usage().total.peak_bytes_reserved;
     assert!(peak <= 4 * GIB + 512 * MIB, "{} MiB", peak / MIB);
+}
+
+#[test]
+fn a_storage_whose_pages_cost_nothing_earns_no_slack() {
+    let peak = |page| {
+        let mut costs = Costs::CUDA;
+        costs.page = page;
+        let storage = SimStorage::with_limits(Limits::new(256, GIB).with_costs(costs));
+        let (_device, memory) = sim_on(storage, toml("[[pool]]\ntype = 'exclusive'\nheadroom = 1"));
+        for (count, mib) in [(10, 100), (40, 10)].repeat(20) {
+            drop(reserve_many(&memory, count, mib * MIB));
+        }
+        memory.totals().peak_bytes_reserved / MIB
+    };
+    assert_eq!([0, Costs::CUDA.page].map(peak), [1000, 1400]);
 }
