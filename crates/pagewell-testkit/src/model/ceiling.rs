@@ -1,6 +1,5 @@
 //! Past the ceiling, a miss grows only when nothing can be released or waited for.
 
-use pagewell::storage::Limits;
 use pagewell::{MemoryConfiguration, PoolUsage};
 
 use super::state::Model;
@@ -22,9 +21,9 @@ pub(super) fn factor(config: &MemoryConfiguration) -> f64 {
     values("headroom = ").fold(ceiling, f64::max)
 }
 
-/// That is so only for the default ceiling of `auto`, on a storage with blocks.
-pub(super) fn is_per_stream(config: &MemoryConfiguration, limits: &Limits) -> bool {
-    limits.block_size.is_some() && is_auto(config) && !config.to_toml().contains("ceiling = ")
+/// Of the pools that wait, only those of `auto` have that, and only by default.
+pub(super) fn is_per_stream(config: &MemoryConfiguration) -> bool {
+    is_auto(config) && !config.to_toml().contains("ceiling = ")
 }
 
 impl Model {

@@ -83,7 +83,7 @@ impl Model {
         self.limit = memory.usage().limit;
         self.spill = host::spill(&sequence.config);
         self.ceiling = ceiling::factor(&sequence.config);
-        self.ceiling_is_per_stream = ceiling::is_per_stream(&sequence.config, &self.limits);
+        self.ceiling_is_per_stream = ceiling::is_per_stream(&sequence.config);
         match waits::promise(&sequence.config, &self.limits) {
             waits::Promise::Ceiling => {}
             promise => {

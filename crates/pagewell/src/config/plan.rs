@@ -129,7 +129,7 @@ impl Plan {
                 || matches!(pool.strategy, Strategy::Virtual { .. });
             let waits_to_save_memory = has_own_ceiling || !grows_freely;
             pools.push(PoolPlan {
-                ceiling_is_per_stream: !has_own_ceiling && (tight || grows_freely),
+                ceiling_is_per_stream: !has_own_ceiling && (is_auto || grows_freely),
                 is_auto,
                 waits_to_save_memory,
                 maps_pages,

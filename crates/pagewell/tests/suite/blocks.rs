@@ -27,8 +27,9 @@ fn auto_keeps_15_percent_beyond_the_live_peak_unless_a_ceiling_is_given() {
 
 /// Four streams answer requests of varying length, whose buffers grow with the length or with its
 /// square. Returns the host's waits in the last of eight equal rounds.
-fn waits_of_a_server(config: MemoryConfiguration) -> u64 {
-    let (device, memory) = sim_on(with_blocks(), config);
+fn waits_of_a_server(sharing: Sharing, config: &str) -> u64 {
+    let limits = Limits::new(256, GIB).with_block_size(16 * MIB).with_sharing(sharing);
+    let (device, memory) = sim_on(SimStorage::with_limits(limits), toml(config));
     let (_weights, streams) = (reserve_many(&memory, 28, 4 * MIB), streams::<4>(&memory));
     let layer = [(16, 0), (16, 0), (0, 1), (0, 1), (0, 1), (16, 0), (64, 0), (64, 0), (256, 0)];
     let round = |_| {
@@ -53,9 +54,11 @@ fn waits_of_a_server(config: MemoryConfiguration) -> u64 {
 
 #[test]
 fn waits_earn_memory_as_far_as_the_ceiling_and_auto_has_one_for_each_stream() {
-    let [together, auto, none] =
-        ["ceiling = 1.15", "", "ceiling = 'none'"].map(|text| waits_of_a_server(toml(text)));
-    assert!(together > auto && none == 0, "{together}, {auto} and {none} waits");
+    for (sharing, ceiling) in [(Sharing::Free, "1.45"), (Sharing::Restricted, "1.15")] {
+        let configs = [&format!("ceiling = {ceiling}"), "", "ceiling = 'none'"];
+        let [together, auto, none] = configs.map(|config| waits_of_a_server(sharing, config));
+        assert!(together > auto && none == 0, "{sharing:?}: {together}, {auto} and {none} waits");
+    }
 }
 
 #[test]
