@@ -80,7 +80,9 @@ struct Range {
 
 #[derive(Debug, Default)]
 pub(super) struct Device {
-    pages: HashMap<u64, Physical>,
+    /// A tree grows evenly. A hash table of this size would double at some point, which in a long run
+    /// looks like a leak of the manager's.
+    pages: BTreeMap<u64, Physical>,
     ranges: HashMap<u64, Range>,
     /// For each page or frame that another process has opened: the id that it has there, and its
     /// own.
