@@ -48,6 +48,22 @@ fn a_stitch_that_starts_and_ends_in_one_frame_does_not_serve_its_bytes_twice() {
 }
 
 #[test]
+fn adopted_memory_that_the_request_itself_lets_go_counts_as_room() {
+    let reach = run("
+        device tight
+        config preset = 'auto'
+        quiet
+        adopt size=1
+        drop
+        reserve size=262144
+        drop
+        step
+        reserve size=50331647
+    ");
+    assert_eq!(reach.allocations, 3);
+}
+
+#[test]
 fn adopted_memory_goes_back_to_the_device_before_a_request_fails() {
     let reach = run("
         device tight

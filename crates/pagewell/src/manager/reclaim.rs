@@ -135,6 +135,10 @@ impl Reclaim {
         if let Refusal::Fatal(error) = refusal {
             return Err(error);
         }
+        // Adopted memory is freed by its owner's drop, which runs only once the lock is released.
+        if !central.device.notices.owners.is_empty() && self.repeat() {
+            return Ok(Wait::Nothing);
+        }
         event!(central.device, "reclaim: {:?} for a request of {}", self.stage, request.size);
         if self.spill == Spill::Due {
             // The attempt has taken what was left of the device, which a trim gives back.
