@@ -56,7 +56,10 @@ impl Model {
         let unit = self.limits.granularity.unwrap_or(1);
         let most = op.size.max(1).saturating_add(op.align).checked_next_multiple_of(unit);
         let room = self.spill.saturating_sub(self.device.stats().bytes_on_host);
-        let is_excused = op.placement != 0 || self.faulted() || most.is_none_or(|most| most > room);
+        let is_excused = op.placement != 0
+            || self.faulted()
+            || self.has_few_addresses
+            || most.is_none_or(|most| most > room);
         ensure!(
             is_excused || !matches!(error, Error::OutOfMemory(_)),
             "{room} bytes could have spilled, and yet: {error}"
@@ -95,7 +98,7 @@ impl Model {
             Ok(0) => {}
             outcome => {
                 self.has_offloaded = true;
-                self.reach.offloads += u64::from(self.tolerate(outcome.map(drop))?);
+                self.reach.offloads += u64::from(self.tolerate_move(outcome.map(drop))?);
             }
         }
         self.take_stock(memory.is_asleep())?;

@@ -47,7 +47,7 @@ impl Model {
             {
                 return Ok(());
             }
-            Err(error) => _ = self.tolerate(Err(error))?,
+            Err(error) => _ = self.tolerate_move(Err(error))?,
             Ok(done) => {
                 let left = self.storage.bytes_reserved();
                 ensure!(

@@ -28,6 +28,8 @@ pub(super) struct Model {
     pub(super) device: SimStorage,
     pub(super) storage: Storage,
     pub(super) limits: Limits,
+    /// The device may refuse an address range, which memory on the host needs too.
+    pub(super) has_few_addresses: bool,
     /// The manager, or `None` once the sequence has dropped it.
     pub(super) memory: Option<MemoryManagement<Storage>>,
     pub(super) ledger: Ledger,
@@ -85,6 +87,7 @@ pub(super) struct Model {
 
 impl Model {
     pub(super) fn new(device: &Device) -> Self {
+        let has_few_addresses = device.addresses.is_some();
         let (limits, device) = (device.limits, device.open());
         let storage = FaultyStorage::new(device.clone());
         storage.state().events = Some(Vec::new());
@@ -93,6 +96,7 @@ impl Model {
             device,
             storage,
             limits,
+            has_few_addresses,
             memory: None,
             ledger: Ledger::default(),
             allocations: Vec::new(),
@@ -141,6 +145,16 @@ impl Model {
         match outcome {
             Err(Error::Storage(_)) if self.faulted() => Ok(false),
             outcome => Ok(outcome.map(|()| true)?),
+        }
+    }
+
+    /// As `tolerate`, for a move to the host, which may also fail for lack of addresses.
+    pub(super) fn tolerate_move(&self, outcome: Result<(), Error>) -> Checked<bool> {
+        match outcome {
+            Err(Error::Storage(_)) if self.has_few_addresses && self.limits.has_host_frames => {
+                Ok(false)
+            }
+            outcome => self.tolerate(outcome),
         }
     }
 

@@ -11,7 +11,7 @@ pub(crate) struct Device {
     /// The typical size of a request. Most sizes are drawn as multiples or fractions of it.
     pub(super) unit: u64,
     /// A limit on the total size of its address ranges. Only `auto` copes with such a limit.
-    pub(super) addresses: Option<u64>,
+    pub(crate) addresses: Option<u64>,
     /// A fence over the whole device can be polled.
     has_device_events: bool,
 }
@@ -46,7 +46,7 @@ const fn mapping(alignment: u64, largest_page: u64, capacity: u64, granularity: 
         .with_host_frames()
 }
 
-pub(crate) const DEVICES: [Device; 9] = [
+pub(crate) const DEVICES: [Device; 10] = [
     device("roomy", 2 * MIB, mapping(256, 1024 * MIB, 1024 * MIB, 2 * MIB)),
     device("tight", 2 * MIB, mapping(512, 48 * MIB, 48 * MIB, 2 * MIB)),
     // Requests are many granules long, so a virtual pool's frames come in several sizes.
@@ -74,6 +74,11 @@ pub(crate) const DEVICES: [Device; 9] = [
             2 * MIB,
             Limits::new(256, 64 * MIB).with_capacity(64 * MIB).with_mapping(2 * MIB).with_copy(),
         )
+    },
+    // The same with host frames, which need addresses too.
+    Device {
+        addresses: Some(320 * MIB),
+        ..device("narrow", 2 * MIB, mapping(256, 64 * MIB, 64 * MIB, 2 * MIB))
     },
     // Its requests dwarf the ceiling's margin of 64 MiB.
     device("vast", 128 * MIB, mapping(256, 128 << 30, 128 << 30, 16 * MIB)),

@@ -113,6 +113,8 @@ impl Spec {
             number,
             strategy: Strategy::Virtual { page_size: None },
             up_to: u64::MAX,
+            may_fall_back: false,
+            stands_in_for: None,
             ..self.clone()
         }
     }

@@ -1,7 +1,7 @@
 //! A storage that says that it can map, and then refuses the addresses.
 
 use pagewell::storage::{SimStorage, StorageError};
-use pagewell::{Error, Lifetime, Preset, Request};
+use pagewell::{Error, Lifetime, MemoryConfiguration, Preset, Request};
 
 use crate::support::*;
 
@@ -74,4 +74,32 @@ fn a_growable_buffer_copies_where_it_gets_no_addresses() {
     let mut bytes = [0; 4];
     buffer.read(0, &mut bytes).unwrap();
     assert_eq!((&bytes, buffer.grows_in_place()), (b"kept", false));
+}
+
+#[test]
+fn auto_spills_where_sliced_does_with_few_addresses() {
+    // With one block, the request that spills is also the one that makes `auto` fall back.
+    for (preset, blocks) in [(Preset::Sliced, 3), (Preset::Auto, 3), (Preset::Auto, 1)] {
+        let config = MemoryConfiguration::from(preset).limit(2 * GIB).spill(2 * GIB);
+        let (device, memory) = sim_on(SimStorage::new().with_addresses(50 * GIB), config);
+        let live = reserve_many(&memory, blocks, 3 * GIB / blocks as u64);
+        assert_eq!(memory.totals().bytes_spilled, GIB, "{preset}, {blocks}");
+        assert!(
+            matches!(memory.reserve(2 * GIB), Err(Error::OutOfMemory(_))),
+            "{preset}, {blocks}"
+        );
+        memory.validate().unwrap();
+        drop(live);
+        memory.trim().unwrap();
+        assert_eq!((device.held(), memory.totals().bytes_spilled), (0, 0));
+    }
+}
+
+#[test]
+fn auto_is_out_of_memory_where_it_has_no_addresses_to_spill_at() {
+    let config = MemoryConfiguration::new().limit(2 * GIB).spill(2 * GIB);
+    let (_device, memory) = sim_on(SimStorage::new().with_addresses(0), config);
+    let _live = memory.reserve(GIB).unwrap();
+    assert!(matches!(memory.reserve(2 * GIB), Err(Error::OutOfMemory(_))));
+    assert!(memory.usage().mapping_refusal.is_some());
 }

@@ -3,10 +3,15 @@
 
 use super::{Miss, Progress, Reclaim, Step, Stepped};
 use crate::backing::Refusal;
+use crate::error::Error;
 use crate::manager::router::Route;
 use crate::manager::shared::Locked;
-use crate::storage::ComputeStorage;
+use crate::storage::{ComputeStorage, StorageError};
 use crate::stream::Ask;
+
+fn lacks_addresses<S: ComputeStorage>(step: &Stepped<S>) -> bool {
+    matches!(step, Err(Refusal::Fatal(Error::Storage(StorageError::Unsupported(_)))))
+}
 
 impl Miss<'_> {
     pub(super) fn try_host_memory<S: ComputeStorage>(
@@ -16,14 +21,24 @@ impl Miss<'_> {
     ) -> Result<Progress<S::Resource>, Refusal> {
         let is_due = self.reclaim.is_spilling() && !matches!(refusal, Refusal::Fatal(_));
         let route = central.shared.router.route(self.ask.request).filter(|_| is_due);
-        let Some(pool) = route.map(|route| self.pool_for_spills(central, route)) else {
-            return Err(refusal);
+        let Some(route) = route else { return Err(refusal) };
+        let specs = central.pools.specs();
+        let mut pools = [self.ask.pool].into_iter().chain(route.all_pools());
+        let step = match pools.find(|&pool| specs[pool].is_virtual()) {
+            Some(pool) if specs[pool].may_fall_back => match self.spill_in(central, pool) {
+                // The virtual pool of `auto` declines a short range of addresses, which is enough for
+                // a pool that only spills. With no addresses at all, the request is out of memory.
+                step if lacks_addresses::<S>(&step) => {
+                    match self.spill_in_added_pool(central, route) {
+                        step if lacks_addresses::<S>(&step) => Ok(Step::Passed),
+                        step => step,
+                    }
+                }
+                step => step,
+            },
+            Some(pool) => self.spill_in(central, pool),
+            None => self.spill_in_added_pool(central, route),
         };
-        central.add_instance(self.ask.lane, pool).map_err(Refusal::Fatal)?;
-        let mut miss = Miss::new(Ask { pool, ..self.ask }, self.urgency, false, Reclaim::default());
-        let step = miss.serve_with_host_memory(central);
-        central.backing(pool).0.withdraw_host_memory();
-        central.send_departures();
         match step {
             Ok(Step::Served(allocation)) => Ok(Progress::Served(allocation)),
             Err(fatal @ Refusal::Fatal(_)) => Err(fatal),
@@ -31,20 +46,28 @@ impl Miss<'_> {
         }
     }
 
-    /// The request's own pool if that is virtual, and otherwise another of its route, which is added
-    /// if there is none.
-    fn pool_for_spills<S: ComputeStorage>(
+    /// Spills in a virtual pool that the route has for nothing else, and adds that pool on first use.
+    fn spill_in_added_pool<S: ComputeStorage>(
         &self,
         central: &mut Locked<'_, S>,
         route: &Route,
-    ) -> usize {
-        let mut pools = [self.ask.pool].into_iter().chain(route.all_pools());
-        pools.find(|&pool| central.pools.specs()[pool].is_virtual()).unwrap_or_else(|| {
+    ) -> Stepped<S> {
+        let pool = *route.for_spills.call_once(|| {
             let number = central.pools.specs().len();
             let spec = central.pools.specs()[self.ask.pool].for_spills(number);
             central.add_pool(spec);
-            *route.for_spills.call_once(|| number)
-        })
+            number
+        });
+        self.spill_in(central, pool)
+    }
+
+    fn spill_in<S: ComputeStorage>(&self, central: &mut Locked<'_, S>, pool: usize) -> Stepped<S> {
+        central.add_instance(self.ask.lane, pool).map_err(Refusal::Fatal)?;
+        let mut miss = Miss::new(Ask { pool, ..self.ask }, self.urgency, false, Reclaim::default());
+        let step = miss.serve_with_host_memory(central);
+        central.backing(pool).0.withdraw_host_memory();
+        central.send_departures();
+        step
     }
 
     /// It never drops the central lock, so no other miss can take what has been offered. A hit still

@@ -93,7 +93,8 @@ impl Range {
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let start =
             unsafe { mmap_anonymous(ptr::null_mut(), size as usize, ProtFlags::empty(), RESERVED) };
-        let start = start.map_err(|error| failure("mmap", error.into()))?;
+        // Linux refuses a range that is too long with `ENOMEM`, and valgrind with `EINVAL`.
+        let start = start.map_err(|_| StorageError::OutOfMemory)?;
         Ok(Self { start: start.expose_provenance() as u64, size })
     }
 
