@@ -266,8 +266,10 @@ impl Model {
         let (held, on_device) = (self.storage.bytes_reserved(), self.device.stats().bytes_reserved);
         let over =
             |bytes: u64, cap: Option<u64>| cap.is_some_and(|cap| bytes.saturating_add(most) > cap);
+        // The margin stays free even if a spill then finds no addresses.
+        let margin = if self.has_few_addresses { self.margin() } else { 0 };
         ensure!(
-            over(held, self.limit) || over(on_device, self.limits.capacity),
+            over(held, self.limit) || over(on_device + margin, self.limits.capacity),
             "there is room, and yet: {report}"
         );
         ensure!(report.bytes_reserved == held, "{held} bytes are held, and yet: {report}");

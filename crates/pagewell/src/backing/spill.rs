@@ -37,7 +37,7 @@ impl Spill {
     }
 
     /// The bytes of the device that `pool` must leave free. It is never more than can still be
-    /// spilled, so no request fails because of it.
+    /// spilled, so no request fails because of it unless the host refuses too.
     pub(super) fn margin(&self, pool: usize) -> u64 {
         if self.pools.contains(&pool) { self.margin.min(self.room()) } else { 0 }
     }
