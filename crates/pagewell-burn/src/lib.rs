@@ -20,4 +20,4 @@ mod source;
 
 pub use folder::{copy_crate, write_crates};
 pub use project::install;
-pub use resolved::{PATCHED, Resolved};
+pub use resolved::Resolved;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use cargo_metadata::{CargoOpt, Metadata, MetadataCommand, Package, PackageId};
 
 /// The crates of cubecl that are edited.
-pub const PATCHED: [&str; 4] = [RUNTIME, "cubecl-server", CUDA, WGPU];
+pub(crate) const PATCHED: [&str; 4] = [RUNTIME, "cubecl-server", CUDA, WGPU];
 pub(crate) const RUNTIME: &str = "cubecl-runtime";
 pub(crate) const CUDA: &str = "cubecl-cuda";
 pub(crate) const WGPU: &str = "cubecl-wgpu";

@@ -155,6 +155,7 @@ impl Trace {
 
     /// For a file of PyTorch's, the most that it shows to have been on the device at once. The traced
     /// program's device was at least that large.
+    #[doc(hidden)]
     pub fn least_device_bytes(&self) -> Option<u64> {
         self.least_device_bytes
     }

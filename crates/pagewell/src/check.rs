@@ -94,6 +94,7 @@ pub(crate) static LOCATOR: OnceLock<fn() -> Option<String>> = OnceLock::new();
 /// Lets an interpreter say where its program is, in place of the native call stack. `locate` returns
 /// a line for each call, innermost first, or `None` to leave it to the native stack. It runs at each
 /// reserve and each free, with no lock held. Only the first call of this function has an effect.
+#[doc(hidden)]
 pub fn locate_with(locate: fn() -> Option<String>) {
     let _ = LOCATOR.set(locate);
 }
