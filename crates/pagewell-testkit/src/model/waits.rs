@@ -1,5 +1,5 @@
-//! Checks that `auto`, on a device like CUDA, makes neither a stream nor the host wait while there
-//! is room.
+//! Checks that `auto` on a device like CUDA, and any pool with no ceiling, makes neither a stream nor
+//! the host wait while there is room.
 
 use std::sync::atomic::Ordering;
 
@@ -31,7 +31,9 @@ pub(super) fn promise(config: &MemoryConfiguration, limits: &Limits) -> Promise 
     let toml = config.to_toml();
     let says = |line: &str| toml.lines().any(|it| it.starts_with(line));
     let is_like_cuda = limits.granularity.is_some() || limits.release_blocks;
-    if says("ceiling") && !says("ceiling = \"none\"") {
+    if says("ceiling = \"none\"") {
+        Promise::NoWait
+    } else if says("ceiling") {
         Promise::Ceiling
     } else if is_auto(config) && is_like_cuda || says("preset = \"virtual\"") {
         Promise::NoWait

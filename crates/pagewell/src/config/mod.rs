@@ -122,7 +122,8 @@ impl MemoryConfiguration {
         self.set("ceiling", Value::Real(factor))
     }
 
-    /// Lets a workload that repeats have all the memory that it needs in order to settle.
+    /// Lets a workload that repeats have all the memory that it needs in order to settle. No pool then
+    /// makes a stream or the host wait while there is room.
     pub fn no_ceiling(self) -> Self {
         self.set("ceiling", "none".into())
     }

@@ -127,7 +127,7 @@ impl Plan {
             let grows_freely = maps_pages
                 || is_auto && limits.release_blocks
                 || matches!(pool.strategy, Strategy::Virtual { .. });
-            let waits_to_save_memory = has_own_ceiling || !grows_freely;
+            let waits_to_save_memory = has_own_ceiling || !grows_freely && ceiling.is_finite();
             pools.push(PoolPlan {
                 ceiling_is_per_stream: !has_own_ceiling && (is_auto || grows_freely),
                 is_auto,

@@ -48,6 +48,17 @@ fn streams_that_never_finish_hold_nothing_up() {
 }
 
 #[test]
+fn with_no_ceiling_no_pool_waits() {
+    for preset in [Preset::Sliced, Preset::Exclusive, Preset::SizeClass, Preset::Direct] {
+        for device in devices() {
+            let (device, memory) = sim_on(device, config(preset).no_ceiling());
+            churn(&device, &memory);
+            assert_eq!(waits(&device, &memory), (0, 0), "{preset}");
+        }
+    }
+}
+
+#[test]
 fn a_ceiling_or_a_limit_brings_the_waits_back() {
     for config in
         [MemoryConfiguration::new().ceiling(1.45), MemoryConfiguration::new().limit(512 * MIB)]
