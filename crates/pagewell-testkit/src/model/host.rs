@@ -112,7 +112,7 @@ impl Model {
         match unsafe { memory.restore() } {
             Err(Error::InvalidState(_)) if self.recording.is_some() => return Ok(()),
             Ok(bytes) => self.reach.restores += u64::from(bytes > 0),
-            Err(error) => _ = self.tolerate(Err(error))?,
+            Err(error) => _ = self.tolerate_move(Err(error))?,
         }
         self.take_stock(memory.is_asleep())
     }

@@ -251,6 +251,12 @@ impl Model {
                 Ok(())
             }
             Error::Asleep if self.asleep => Ok(()),
+            // Only mapping could serve more than a page, and the addresses for that were refused.
+            Error::Storage(StorageError::Unsupported(_))
+                if self.has_few_addresses && most > self.limits.max_page_size =>
+            {
+                Ok(())
+            }
             Error::TooLarge { requested, .. } => {
                 ensure!(requested == size, "`TooLarge` names {requested} bytes");
                 ensure!(most > largest, "`TooLarge`, though it fits");

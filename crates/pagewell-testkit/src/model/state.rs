@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
-use pagewell::storage::{Limits, SimFence, SimResource, SimStorage, SimStream};
+use pagewell::storage::{Limits, SimFence, SimResource, SimStorage, SimStream, StorageError};
 use pagewell::{Error, GraphPool, MemoryLock, MemoryManagement, PageId, StreamId};
 
 use super::allocation::Allocation;
@@ -148,10 +148,12 @@ impl Model {
         }
     }
 
-    /// As `tolerate`, for a move to the host, which may also fail for lack of addresses.
+    /// As `tolerate`, for a move to or from the host, which may also fail for lack of addresses.
     pub(super) fn tolerate_move(&self, outcome: Result<(), Error>) -> Checked<bool> {
         match outcome {
-            Err(Error::Storage(_)) if self.has_few_addresses && self.limits.has_host_frames => {
+            Err(Error::Storage(StorageError::Failed(why)))
+                if self.has_few_addresses && why.contains("no addresses") =>
+            {
                 Ok(false)
             }
             outcome => self.tolerate(outcome),

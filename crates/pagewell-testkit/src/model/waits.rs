@@ -17,7 +17,8 @@ pub(super) enum Promise {
     Ceiling,
     /// A miss adds no wait while there is room.
     NoWait,
-    /// Some pools promise `Ceiling` and others `NoWait`, so the model checks neither.
+    /// Some pools promise `Ceiling` and others `NoWait`, or the model cannot tell whether there is room.
+    /// It then checks neither.
     Neither,
 }
 
@@ -32,7 +33,8 @@ pub(super) fn promise(config: &MemoryConfiguration, limits: &Limits) -> Promise 
     let says = |line: &str| toml.lines().any(|it| it.starts_with(line));
     let is_like_cuda = limits.granularity.is_some() || limits.release_blocks;
     if says("ceiling = \"none\"") {
-        Promise::NoWait
+        // With pages of a fixed size, the request does not tell how much room is enough.
+        if says("page_size") { Promise::Neither } else { Promise::NoWait }
     } else if says("ceiling") {
         Promise::Ceiling
     } else if is_auto(config) && is_like_cuda || says("preset = \"virtual\"") {

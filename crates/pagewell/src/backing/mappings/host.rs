@@ -35,7 +35,14 @@ impl<P> HostMemory<P> {
         storage: &S,
     ) -> Result<(), StorageError> {
         let (Some(frame), None) = (&self.frame, &self.window) else { return Ok(()) };
-        let range = storage.reserve_range(MemoryKind::DEFAULT, self.size)?;
+        let range = match storage.reserve_range(MemoryKind::DEFAULT, self.size) {
+            Err(StorageError::OutOfMemory) => {
+                return Err(StorageError::Failed(
+                    "it has no addresses left for host memory".into(),
+                ));
+            }
+            range => range?,
+        };
         match storage.map(&range, 0, &[frame]) {
             Ok(()) => self.window = Some(range),
             Err(error) => {
