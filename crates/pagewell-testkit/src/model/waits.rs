@@ -33,8 +33,8 @@ pub(super) fn promise(config: &MemoryConfiguration, limits: &Limits) -> Promise 
     let says = |line: &str| toml.lines().any(|it| it.starts_with(line));
     let is_like_cuda = limits.granularity.is_some() || limits.release_blocks;
     if says("ceiling = \"none\"") {
-        // With pages of a fixed size, the request does not tell how much room is enough.
-        if says("page_size") { Promise::Neither } else { Promise::NoWait }
+        // Where pages have a least size, the request does not tell how much room is enough.
+        if says("page_size") || says("smallest") { Promise::Neither } else { Promise::NoWait }
     } else if says("ceiling") {
         Promise::Ceiling
     } else if is_auto(config) && is_like_cuda || says("preset = \"virtual\"") {
