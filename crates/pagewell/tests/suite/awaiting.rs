@@ -8,7 +8,9 @@ use std::task::{Context, Poll, Waker};
 use pagewell::storage::{
     Limits, SimFence, SimPage, SimResource, SimStorage, SimStream, StorageError,
 };
-use pagewell::{ComputeStorage, Error, MemoryConfiguration, MemoryKind, MemoryManagement, Preset};
+use pagewell::{
+    ComputeStorage, Error, MemoryConfiguration, MemoryKind, MemoryManagement, Preset, Request,
+};
 
 use crate::support::*;
 
@@ -79,6 +81,22 @@ fn a_dropped_reserve_leaves_the_manager_whole() {
     assert!(poll(pin!(memory.reserve_async(48 * MIB))).is_pending());
     memory.validate().unwrap();
     assert_eq!(memory.reserve(48 * MIB).unwrap().len(), 48 * MIB);
+}
+
+#[test]
+fn an_async_reserve_gets_a_hole_that_it_awaited_although_a_cap_evicts_the_loan() {
+    let config =
+        "limit = '64MiB'\nmax_cached = '1MiB'\n[[pool]]\ntype = 'sliced'\npage_size = '64MiB'";
+    // No stream of this device can wait for undeclared work, so the host must.
+    let (device, memory) = sim_on(SimStorage::new().without_device_events(), toml(config));
+    let [(lender, queue), (borrower, _)] = streams(&memory);
+    memory.allow_undeclared_uses(lender).unwrap();
+    let kept = memory.reserve_with(Request::new(4 * MIB).on(lender)).unwrap();
+    device.launch(queue, &memory.reserve_with(Request::new(4 * MIB).on(lender)).unwrap().bind());
+
+    let lent = drive(&device, memory.reserve_async(Request::new(4 * MIB).on(borrower))).unwrap();
+    assert_eq!(place(&lent).0, place(&kept).0);
+    assert_eq!(device.stats().host_waits, 1);
 }
 
 #[derive(Default)]

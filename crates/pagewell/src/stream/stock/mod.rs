@@ -119,6 +119,11 @@ impl<R> Stock<R> {
     #[inline(always)]
     pub(super) fn free_live(&mut self, pool: usize, block: &Block, level: Level) -> bool {
         let tick = self.next_tick();
+        self.free_at(tick, pool, block, level)
+    }
+
+    #[inline(always)]
+    fn free_at(&mut self, tick: u64, pool: usize, block: &Block, level: Level) -> bool {
         let instance = self.instance_mut(pool);
         instance.gauge.remove(level);
         instance.pool.free(block, tick);
@@ -137,10 +142,14 @@ impl<R> Stock<R> {
         }
     }
 
-    /// Takes back a block that was lent.
+    /// Takes back a block that was lent, once no work touches it. The tick stays as it is, so a
+    /// request that has waited for this lane can borrow the block again with no new wait.
     pub(crate) fn end_loan(&mut self, pool: usize, block: Block) {
         self.instance_mut(pool).end_loan(block);
-        self.free_block(pool, block);
+        match &mut self.withheld {
+            Some(withheld) => withheld.add(pool, block),
+            None => _ = self.free_at(self.tick, pool, &block, Level::default()),
+        }
     }
 
     pub(super) fn unlock_page(&mut self, pool: usize, key: u32) {
