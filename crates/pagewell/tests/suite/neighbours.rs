@@ -163,3 +163,16 @@ fn neighbours_are_asked_before_the_pressure_callbacks() {
     drop(first.reserve(6 * GIB).unwrap());
     obtain(&second, 6 * GIB);
 }
+
+#[test]
+fn neighbours_are_asked_before_the_first_spill() {
+    let card = card();
+    let stopped = stopped_neighbour(&card, 0);
+    let (_, memory) = job(&card, config(Preset::Auto).spill(4 * GIB));
+    card.set_neighbour(6 * GIB);
+    let _spilled = memory.reserve(5 * GIB).unwrap();
+    assert_eq!(stopped.incoming().take_while(Result::is_ok).count(), 1);
+    // They had nothing to give, so they are not asked again while there is host memory left.
+    let _more = memory.reserve(GIB).unwrap();
+    assert!(stopped.accept().is_err());
+}

@@ -174,6 +174,21 @@ fn a_small_request_that_would_fail_takes_a_hole_in_another_pool() {
 }
 
 #[test]
+fn a_small_request_leaves_another_pools_hole_alone_while_a_trim_can_make_room() {
+    let small = "[[pool]]\ntype = 'sliced'\nup_to = '1MiB'";
+    let large = "[[pool]]\ntype = 'sliced'\npage_size = '32MiB'";
+    let (device, memory) = sim(toml(&format!("limit = '64MiB'\n{small}\n{large}")));
+    let [_, (reader, queue)] = streams(&memory);
+    let [kept, freed] = [30, 32].map(|size| memory.reserve(size * MIB).unwrap());
+    freed.use_on(reader).unwrap();
+    device.launch(queue, &freed.bind());
+    drop(freed);
+    let small = memory.reserve(256).unwrap();
+    assert_ne!(place(&small).0, place(&kept).0);
+    assert!(device.held() < 64 * MIB);
+}
+
+#[test]
 fn the_pressure_callback_is_asked_again_for_as_long_as_it_frees_something() {
     let (_device, memory) = sim(MemoryConfiguration::new().limit(256 * MIB));
     let cache = Arc::new(Mutex::new(VecDeque::new()));
