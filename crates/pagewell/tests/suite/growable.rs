@@ -1,7 +1,7 @@
 //! Buffers that grow and shrink, by mapping and by copying.
 
 use pagewell::storage::{HostStorage, Limits, SimStorage, SimStream, StorageError};
-use pagewell::{Error, MemoryManagement, Preset, Request, Scope};
+use pagewell::{Error, Lifetime, MemoryKind, MemoryManagement, Preset, Request, Scope};
 
 use crate::support::*;
 
@@ -162,4 +162,36 @@ fn a_bound_buffer_can_keep_its_length_and_is_reported_as_growable() {
     assert!(matches!(buffer.resize(8 * MIB - 1), Err(Error::InvalidState(_))));
     let pool = memory.usage().pools.into_iter().find(|pool| pool.usage.number_allocs == 1);
     assert_eq!(pool.unwrap().name, "growable");
+}
+
+#[test]
+fn a_sleep_is_told_each_buffers_own_lifetime() {
+    for lifetime in [Lifetime::Transient, Lifetime::Persistent] {
+        let (_device, memory) = sim(Preset::Auto);
+        let mut buffer = memory.reserve_growable(Request::new(GIB).lifetime(lifetime)).unwrap();
+        buffer.resize(8 * MIB).unwrap();
+        let mut told = Vec::new();
+        let keep = |lifetime, _: Option<&str>| {
+            told.push(lifetime);
+            true
+        };
+        // SAFETY: nothing touches the memory.
+        unsafe { memory.sleep(keep) }.unwrap();
+        assert_eq!(told, [lifetime]);
+    }
+}
+
+#[test]
+fn cached_frames_go_only_to_a_buffer_of_their_kind() {
+    let [same, other] = [MemoryKind::DEFAULT, MemoryKind::new(1)].map(|kind| {
+        let (device, memory) = sim(Preset::Auto);
+        let [mut first, mut second] = [MemoryKind::DEFAULT, kind]
+            .map(|kind| memory.reserve_growable(Request::new(GIB).kind(kind)).unwrap());
+        first.resize(8 * MIB).unwrap();
+        drop(first);
+        let before = device.stats().storage_calls;
+        second.resize(8 * MIB).unwrap();
+        device.stats().storage_calls - before
+    });
+    assert!(other > same, "the other kind got no new frames: {other} calls, and {same}");
 }

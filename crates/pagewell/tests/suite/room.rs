@@ -177,11 +177,11 @@ fn a_small_request_that_would_fail_takes_a_hole_in_another_pool() {
 fn a_small_request_leaves_another_pools_hole_alone_while_a_trim_can_make_room() {
     let small = "[[pool]]\ntype = 'sliced'\nup_to = '1MiB'";
     let large = "[[pool]]\ntype = 'sliced'\npage_size = '32MiB'";
-    let (device, memory) = sim(toml(&format!("limit = '64MiB'\n{small}\n{large}")));
-    let [_, (reader, queue)] = streams(&memory);
+    // Only a refusal tells the manager that this device is full.
+    let card = SimStorage::with_size(GIB).without_free_memory();
+    card.set_neighbour(GIB - 64 * MIB);
+    let (device, memory) = sim_on(card, toml(&format!("{small}\nheadroom = 99\n{large}")));
     let [kept, freed] = [30, 32].map(|size| memory.reserve(size * MIB).unwrap());
-    freed.use_on(reader).unwrap();
-    device.launch(queue, &freed.bind());
     drop(freed);
     let small = memory.reserve(256).unwrap();
     assert_ne!(place(&small).0, place(&kept).0);
