@@ -80,7 +80,7 @@ fn a_growable_buffer_copies_where_it_gets_no_addresses() {
 fn auto_spills_where_sliced_does_with_few_addresses() {
     // With one block, the request that spills is also the one that makes `auto` fall back.
     for (preset, blocks) in [(Preset::Sliced, 3), (Preset::Auto, 3), (Preset::Auto, 1)] {
-        let config = MemoryConfiguration::from(preset).limit(2 * GIB).spill(2 * GIB);
+        let config = config(preset).limit(2 * GIB).spill(2 * GIB);
         let (device, memory) = sim_on(SimStorage::new().with_addresses(50 * GIB), config);
         let live = reserve_many(&memory, blocks, 3 * GIB / blocks as u64);
         assert_eq!(memory.totals().bytes_spilled, GIB, "{preset}, {blocks}");

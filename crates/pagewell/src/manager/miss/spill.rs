@@ -24,22 +24,17 @@ impl Miss<'_> {
         let Some(route) = route else { return Err(refusal) };
         let specs = central.pools.specs();
         let mut pools = [self.ask.pool].into_iter().chain(route.all_pools());
-        let step = match pools.find(|&pool| specs[pool].is_virtual()) {
-            Some(pool) if specs[pool].may_fall_back => match self.spill_in(central, pool) {
-                // The virtual pool of `auto` declines a short range of addresses, which is enough for
-                // a pool that only spills. With no addresses at all, the request is out of memory.
-                step if lacks_addresses::<S>(&step) => {
-                    match self.spill_in_added_pool(central, route) {
-                        step if lacks_addresses::<S>(&step) => Ok(Step::Passed),
-                        step => step,
-                    }
-                }
-                step => step,
-            },
-            Some(pool) => self.spill_in(central, pool),
-            None => self.spill_in_added_pool(central, route),
+        let existing = pools.find(|&pool| specs[pool].is_virtual());
+        // The virtual pool of `auto` needs a long range of addresses, and a pool that only spills can
+        // do with a short one. If that is refused too, the request is out of memory.
+        let may_fall_back = existing.is_some_and(|pool| specs[pool].may_fall_back);
+        let falls_back = |step: &Stepped<S>| may_fall_back && lacks_addresses::<S>(step);
+        let step = match existing.map(|pool| self.spill_in(central, pool)) {
+            Some(step) if !falls_back(&step) => step,
+            _ => self.spill_in_added_pool(central, route),
         };
         match step {
+            step if falls_back(&step) => Err(refusal),
             Ok(Step::Served(allocation)) => Ok(Progress::Served(allocation)),
             Err(fatal @ Refusal::Fatal(_)) => Err(fatal),
             _ => Err(refusal),
