@@ -46,7 +46,10 @@ for part in "$@"; do
     sanitizer)
       # It changes the timing that the `unprotected` races need, and the driver's free memory.
       sanitize=(compute-sanitizer --error-exitcode 1 --print-limit 10)
-      run "${sanitize[@]}" "$here/test_cuda" -q --test-threads 1 --skip unprotected --skip whole_card
+      # In this test the driver answers "is a stream being captured?" with an error code, which means yes.
+      probes=captures_that_begin_at_any_moment_survive
+      run "${sanitize[@]}" "$here/test_cuda" -q --test-threads 1 --skip unprotected --skip whole_card --skip $probes
+      run "${sanitize[@]}" --report-api-errors no "$here/test_cuda" -q $probes
       run "${sanitize[@]}" "$here/test_thread_exit"
       run "${sanitize[@]}" "$here/train_cuda"
       run "${sanitize[@]}" "$here/serve_cuda"

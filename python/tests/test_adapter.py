@@ -48,9 +48,10 @@ def test_a_snapshot_has_every_byte_and_opens_in_the_viewer(on_torch):
         torch.cuda.memory._record_memory_history(stacks="python")
         def make_the_teeth(): return [empty(40) for _ in range(8)][::2]
         tensors = [*make_the_teeth(), empty(130), torch.empty(9, device="cuda")]
-        snapshot = torch.cuda.memory._snapshot()
+        # The first snapshot ends by importing the compiler, which can outlast the idle period.
+        held, snapshot = torch.cuda.memory_reserved(), torch.cuda.memory._snapshot()
         segments, events = snapshot["segments"], snapshot["device_traces"][0]
-        assert sum(it["total_size"] for it in segments) == torch.cuda.memory_reserved()
+        assert sum(it["total_size"] for it in segments) == held
         assert all(sum(b["size"] for b in it["blocks"]) == it["total_size"] for it in segments)
         blocks = [block for it in segments for block in it["blocks"]]
         live = {it["address"]: it for it in blocks if it["state"] != "inactive"}

@@ -89,6 +89,32 @@ def test_what_an_unregistered_stream_has_used_comes_back_after_its_next_call(on_
     """)
 
 
+def test_the_ranges_of_a_snapshot_have_every_byte_once(on_mock):
+    on_mock("""
+        import random
+        manager, draw, live = Manager("create_cuda", 0, None), random.Random(0), {}
+        streams, ranges, LIVE = [None, new_stream()], [], 1
+        @ctypes.CFUNCTYPE(None, c_void_p, c_uint64, c_uint64, c_int32, ctypes.c_bool)
+        def visit(user, address, size, state, is_small): ranges.append((address, size, state))
+        for _ in range(600):
+            stream = draw.choice(streams)
+            if draw.random() < len(live) / 24:
+                del live[address := draw.choice(list(live))]
+                manager.free(c_void_p(address))
+            else:
+                size = draw.randint(1, draw.choice([MIB, 8 * MIB, 130 * MIB]))
+                live[(pointer := manager.allocate(size, stream)).value] = size
+                driver.cuMemsetD8Async(pointer, 7, c_size_t(1), stream)
+            if draw.random() < 0.2:
+                driver.cuCtxSynchronize()
+            ranges.clear(), manager.internal_visit_ranges(visit, None), ranges.sort()
+            assert sum(size for _, size, _ in ranges) == manager.reserved_and_asleep()[0]
+            assert all(a + size <= b for (a, size, _), (b, _, _) in zip(ranges, ranges[1:]))
+            shown = {address: size for address, size, state in ranges if state == LIVE}
+            assert shown.keys() == live.keys() and all(shown[at] >= live[at] for at in live)
+    """)
+
+
 def test_graphs_share_a_pool_by_its_number(on_mock):
     on_mock("""
         manager, stream = Manager("create_cuda", 0, None), new_stream()

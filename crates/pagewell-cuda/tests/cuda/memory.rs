@@ -6,7 +6,7 @@ use pagewell::{Error, Preset, Request};
 use crate::gpu::{MIB, address};
 
 #[test]
-fn case_28_a_thread_that_never_touched_cuda_can_release() {
+fn whole_card_case_28_a_thread_that_never_touched_cuda_can_release() {
     let gpu = gpu!();
     for &preset in Preset::ALL {
         let memory = gpu.memory(preset);
