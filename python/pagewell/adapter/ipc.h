@@ -84,7 +84,9 @@ class Ipc {
   static std::string random_key() {
     std::random_device random;
     std::string key;
-    while (key.size() < kKeyBytes) key += "0123456789abcdef"[random() % 16];
+    while (key.size() < kKeyBytes) {
+      for (uint32_t bits = random(), digit = 0; digit < 8; digit++, bits /= 16) key += "0123456789abcdef"[bits % 16];
+    }
     return key;
   }
 

@@ -2,6 +2,8 @@
 
 mod frames;
 mod inspector;
+#[cfg(unix)]
+mod last_export;
 mod page;
 mod pinned;
 #[cfg(unix)]
@@ -225,6 +227,10 @@ impl ComputeStorage for CudaStorage {
     }
 
     fn release(&self, page: CudaPage) {
+        #[cfg(unix)]
+        if let Owned::Frame { handle, .. } = page.0 {
+            last_export::forget(handle);
+        }
         // If this fails the context is gone, and its memory with it.
         let Ok(_entered) = self.enter() else { return };
         // SAFETY: the page owns what it names, and is consumed.

@@ -8,8 +8,8 @@ use cudarc::driver::sys::{self, CUipcMem_flags, CUmemAllocationHandleType};
 use pagewell::storage::{PageToken, StorageError};
 use pagewell::{ComputeStorage, MemoryKind};
 
-use super::CudaStorage;
 use super::page::{CudaPage, CudaResource, Owned};
+use super::{CudaStorage, last_export};
 use crate::driver::call;
 
 const DESCRIPTOR: CUmemAllocationHandleType =
@@ -89,10 +89,12 @@ pub(super) fn export_frame(frame: &CudaPage) -> Result<PageToken, StorageError> 
     };
     let mut descriptor = -1;
     // SAFETY: for this type the driver stores an `int`, which is a new descriptor.
-    unsafe {
+    let descriptor = unsafe {
         call!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), handle, DESCRIPTOR, 0))?;
-        Ok(PageToken::new([], Some(OwnedFd::from_raw_fd(descriptor))))
-    }
+        OwnedFd::from_raw_fd(descriptor)
+    };
+    last_export::keep(handle, &descriptor);
+    Ok(PageToken::new([], Some(descriptor)))
 }
 
 pub(super) fn import_frame(token: PageToken, size: u64) -> Result<CudaPage, StorageError> {

@@ -60,6 +60,20 @@ fn a_second_process_reads_and_writes_what_is_shareable() {
     assert!(second.wait().unwrap().success());
 }
 
+#[test]
+#[cfg(unix)]
+fn whole_card_memory_that_was_sent_goes_back_to_the_driver() {
+    let gpu = gpu!();
+    let memory = gpu.memory(Preset::Auto);
+    let handle = memory.reserve_with(pagewell::Request::new(64 * MIB).shareable()).unwrap();
+    let (near, far) = std::os::unix::net::UnixStream::pair().unwrap();
+    memory.share(&handle).unwrap().send(&near).unwrap();
+    let held = gpu.free_bytes();
+    drop((near, far, handle));
+    memory.trim().unwrap();
+    assert!(gpu.free_bytes() >= held + 64 * MIB);
+}
+
 /// NCCL asks the same before it registers a buffer.
 #[test]
 #[cfg(unix)]
