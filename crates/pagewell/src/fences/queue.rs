@@ -1,9 +1,9 @@
 //! Items that wait for points to pass.
 
 use alloc::collections::btree_map::Entry;
-use alloc::collections::{BTreeMap, VecDeque};
+use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use alloc::vec::Vec;
-use core::ops::RangeBounds;
+use core::ops::{Bound, RangeBounds};
 
 use super::Point;
 
@@ -18,15 +18,20 @@ pub(crate) struct WaitQueue<T> {
     /// point, and only the front of a queue is polled. Removed items are skipped when they reach
     /// the front.
     queues: BTreeMap<u32, VecDeque<T>>,
-    /// Items that wait for no point.
-    ready: Vec<T>,
+    /// Items that were added with no point. They stay until `take_put_off` or `remove`.
+    put_off: BTreeSet<T>,
     /// Where the round robin over the queues resumes.
     next_lane: u32,
 }
 
 impl<T> Default for WaitQueue<T> {
     fn default() -> Self {
-        Self { items: BTreeMap::new(), queues: BTreeMap::new(), ready: Vec::new(), next_lane: 0 }
+        Self {
+            items: BTreeMap::new(),
+            queues: BTreeMap::new(),
+            put_off: BTreeSet::new(),
+            next_lane: 0,
+        }
     }
 }
 
@@ -38,13 +43,22 @@ impl<T: Copy + Ord> WaitQueue<T> {
     pub(crate) fn add(&mut self, item: T, points: Vec<Point>) {
         match points.last() {
             Some(point) => self.queues.entry(point.lane).or_default().push_back(item),
-            None => self.ready.push(item),
+            None => _ = self.put_off.insert(item),
         }
         self.items.insert(item, points);
     }
 
     pub(crate) fn remove(&mut self, item: T) {
         self.items.remove(&item);
+        self.put_off.remove(&item);
+    }
+
+    /// Removes and returns the first item that was added with no point, and that sorts after `after`.
+    pub(crate) fn take_put_off(&mut self, after: Option<T>) -> Option<T> {
+        let start = after.map_or(Bound::Unbounded, Bound::Excluded);
+        let item = *self.put_off.range((start, Bound::Unbounded)).next()?;
+        self.remove(item);
+        Some(item)
     }
 
     /// The items within a range, in sorted order, each with the points that it waits for.
@@ -55,8 +69,8 @@ impl<T: Copy + Ord> WaitQueue<T> {
         self.items.range(items).map(|(item, points)| (*item, &points[..]))
     }
 
-    /// Removes and returns the items whose points have all `passed`. It polls the queues of at most
-    /// `lanes` lanes, in round-robin order across calls.
+    /// Removes and returns the items that had points, all of which have `passed`. It polls the queues
+    /// of at most `lanes` lanes, in round-robin order across calls.
     pub(crate) fn take_ready(
         &mut self,
         lanes: usize,
@@ -82,9 +96,15 @@ impl<T: Copy + Ord> WaitQueue<T> {
             }
             self.next_lane = lane.wrapping_add(1);
         }
-        moved_on.into_iter().for_each(|(item, points)| self.add(item, points));
-        let mut ready = core::mem::take(&mut self.ready);
-        ready.retain(|item| self.items.remove(item).is_some());
+        let mut ready = Vec::new();
+        for (item, points) in moved_on {
+            if points.is_empty() {
+                self.remove(item);
+                ready.push(item);
+            } else {
+                self.add(item, points);
+            }
+        }
         ready
     }
 

@@ -96,6 +96,21 @@ fn an_item_is_ready_once_all_its_points_have_passed() {
 }
 
 #[test]
+fn items_that_were_put_off_are_taken_one_at_a_time_and_once_in_a_round() {
+    let mut queue = WaitQueue::default();
+    "cabd".chars().for_each(|item| queue.add(item, Vec::new()));
+    queue.add('e', vec![at(0, 1)]);
+    queue.remove('b');
+    assert_eq!(queue.take_ready(usize::MAX, |_| true), ['e']);
+    assert_eq!(queue.take_put_off(None), Some('a'));
+    queue.add('a', Vec::new());
+    let rest = ['a', 'c', 'd'].map(|last| queue.take_put_off(Some(last)));
+    assert_eq!(rest, [Some('c'), Some('d'), None]);
+    assert_eq!(queue.take_put_off(None), Some('a'));
+    assert!(queue.is_empty());
+}
+
+#[test]
 fn a_wait_is_a_stall_only_if_its_stream_runs_out_of_other_work_first() {
     for (has_other_work, stall) in [(false, true), (true, false)] {
         let (device, mut fences) = busy_lanes();

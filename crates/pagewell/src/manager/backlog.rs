@@ -55,7 +55,7 @@ impl Backlog {
         self.last_sequence
     }
 
-    /// With no points, the item is ready at the next call of `take_ready`.
+    /// With no points, the item is put off: see `take_put_off`.
     pub(super) fn add(&mut self, item: Deferred, points: Vec<Point>) {
         self.queue.add(item, points);
     }
@@ -82,6 +82,11 @@ impl Backlog {
         passed: impl FnMut(Point) -> bool,
     ) -> Vec<Deferred> {
         self.queue.take_ready(lanes, passed)
+    }
+
+    /// See [`WaitQueue::take_put_off`].
+    pub(super) fn take_put_off(&mut self, after: Option<Deferred>) -> Option<Deferred> {
+        self.queue.take_put_off(after)
     }
 
     /// The latest tick that anything waits for, by lane.

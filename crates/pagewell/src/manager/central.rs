@@ -321,6 +321,10 @@ impl<S: ComputeStorage> Central<S> {
         self.ration.is_some_and(|most| self.device.removals() >= most)
     }
 
+    fn may_release(&self) -> bool {
+        !self.fences.in_capture() && !self.has_spent_ration()
+    }
+
     /// Frees the block or releases the departure of an item whose points have passed. A checked
     /// block goes to the check mode instead. A release is queued again during a capture, while a
     /// sleep copies frames, once the ration is spent, or if it may block and must not.
@@ -336,8 +340,7 @@ impl<S: ComputeStorage> Central<S> {
                 }
             }
             Deferred::Release { pool, ticket, .. } => {
-                if self.fences.in_capture()
-                    || self.has_spent_ration()
+                if !self.may_release()
                     || !self.may_block
                         && self.pools.backing(pool).release_may_block(ticket)
                         && !self.fences.device_is_idle()
@@ -371,9 +374,21 @@ impl<S: ComputeStorage> Central<S> {
         self.collect();
         if !self.backlog.is_empty() {
             let ready = self.backlog.take_ready(lanes, |point| self.fences.passed(point));
+            self.retry_releases();
             ready.into_iter().for_each(|item| self.finish(item));
             // Freed blocks may have emptied pages that cannot be cached.
             self.collect();
+        }
+    }
+
+    /// Tries each release that was put off once more. It stops when no release can be made, so the
+    /// time of a request with a ration does not grow with their number.
+    fn retry_releases(&mut self) {
+        let mut last = None;
+        while self.may_release() {
+            last = self.backlog.take_put_off(last);
+            let Some(item) = last else { return };
+            self.finish(item);
         }
     }
 
