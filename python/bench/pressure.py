@@ -30,11 +30,11 @@ SCENES: dict[str, tuple[int, str, str, list[Any]]] = {
 
 def run(module: str, function: str, arguments: list[Any]) -> dict[str, float]:
     """Runs a scene in a worker, and leaves the card empty for the next."""
-    from pressure_scenes.card import clear
+    from pressure_scenes.card import clear_for_next_scene
 
     scene = getattr(importlib.import_module(f"pressure_scenes.{module}"), function)
     figures: dict[str, float] = scene(*arguments)
-    clear()
+    clear_for_next_scene()
     return figures
 
 

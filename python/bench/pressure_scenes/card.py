@@ -22,6 +22,12 @@ def clear() -> None:
     torch.cuda.empty_cache()
 
 
+def clear_for_next_scene() -> None:
+    """cuBLAS keeps a workspace for each stream, which would take from a later scene's room."""
+    torch._C._cuda_clearCublasWorkspaces()
+    clear()
+
+
 def milliseconds(work: Callable[[], object]) -> float:
     """The time of some work, from an idle GPU to an idle GPU."""
     torch.cuda.synchronize()
