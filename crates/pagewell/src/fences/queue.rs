@@ -1,25 +1,27 @@
 //! Items that wait for points to pass.
 
 use alloc::collections::btree_map::Entry;
-use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
+use alloc::collections::{BTreeMap, VecDeque};
 use alloc::vec::Vec;
-use core::ops::{Bound, RangeBounds};
+use core::ops::RangeBounds;
 
 use super::Point;
 
 /// A set of items, each of which waits for some points. An item that has been added with points
 /// must not be added with points again, even after its removal, because a stale queue entry may
-/// remain.
+/// remain. An item that is in the set must not be added.
 #[derive(Debug)]
 pub(crate) struct WaitQueue<T> {
-    /// The points that each item still waits for.
-    items: BTreeMap<T, Vec<Point>>,
+    /// Each item's turn, and the points that it still waits for.
+    items: BTreeMap<T, (u64, Vec<Point>)>,
     /// A queue for each lane, in order of arrival. An item is in the queue of the lane of its last
     /// point, and only the front of a queue is polled. Removed items are skipped when they reach
     /// the front.
     queues: BTreeMap<u32, VecDeque<T>>,
-    /// Items that were added with no point. They stay until `take_put_off` or `remove`.
-    put_off: BTreeSet<T>,
+    /// The items that were added with no point, by their turns.
+    put_off: BTreeMap<u64, T>,
+    /// The turn of the item that was added last.
+    last_turn: u64,
     /// Where the round robin over the queues resumes.
     next_lane: u32,
 }
@@ -29,7 +31,8 @@ impl<T> Default for WaitQueue<T> {
         Self {
             items: BTreeMap::new(),
             queues: BTreeMap::new(),
-            put_off: BTreeSet::new(),
+            put_off: BTreeMap::new(),
+            last_turn: 0,
             next_lane: 0,
         }
     }
@@ -41,22 +44,27 @@ impl<T: Copy + Ord> WaitQueue<T> {
     }
 
     pub(crate) fn add(&mut self, item: T, points: Vec<Point>) {
+        self.last_turn += 1;
         match points.last() {
             Some(point) => self.queues.entry(point.lane).or_default().push_back(item),
-            None => _ = self.put_off.insert(item),
+            None => _ = self.put_off.insert(self.last_turn, item),
         }
-        self.items.insert(item, points);
+        self.items.insert(item, (self.last_turn, points));
     }
 
     pub(crate) fn remove(&mut self, item: T) {
-        self.items.remove(&item);
-        self.put_off.remove(&item);
+        if let Some((turn, _)) = self.items.remove(&item) {
+            self.put_off.remove(&turn);
+        }
     }
 
-    /// Removes and returns the first item that was added with no point, and that sorts after `after`.
-    pub(crate) fn take_put_off(&mut self, after: Option<T>) -> Option<T> {
-        let start = after.map_or(Bound::Unbounded, Bound::Excluded);
-        let item = *self.put_off.range((start, Bound::Unbounded)).next()?;
+    pub(crate) fn last_turn(&self) -> u64 {
+        self.last_turn
+    }
+
+    /// Removes and returns the first of the items that were added with no point, up to `last_turn`.
+    pub(crate) fn take_put_off(&mut self, last_turn: u64) -> Option<T> {
+        let item = *self.put_off.range(..=last_turn).next()?.1;
         self.remove(item);
         Some(item)
     }
@@ -66,7 +74,7 @@ impl<T: Copy + Ord> WaitQueue<T> {
         &self,
         items: impl RangeBounds<T>,
     ) -> impl DoubleEndedIterator<Item = (T, &[Point])> {
-        self.items.range(items).map(|(item, points)| (*item, &points[..]))
+        self.items.range(items).map(|(item, (_, points))| (*item, &points[..]))
     }
 
     /// Removes and returns the items that had points, all of which have `passed`. It polls the queues
@@ -82,7 +90,7 @@ impl<T: Copy + Ord> WaitQueue<T> {
             let Some(lane) = later.next().map(|(lane, _)| *lane) else { break };
             let Entry::Occupied(mut queue) = self.queues.entry(lane) else { break };
             while let Some(&item) = queue.get().front() {
-                if let Some(points) = self.items.get_mut(&item) {
+                if let Some((_, points)) = self.items.get_mut(&item) {
                     if points.last().is_some_and(|&point| !passed(point)) {
                         break;
                     }
@@ -98,8 +106,8 @@ impl<T: Copy + Ord> WaitQueue<T> {
         }
         let mut ready = Vec::new();
         for (item, points) in moved_on {
+            self.remove(item);
             if points.is_empty() {
-                self.remove(item);
                 ready.push(item);
             } else {
                 self.add(item, points);
@@ -111,7 +119,7 @@ impl<T: Copy + Ord> WaitQueue<T> {
     /// The latest tick that anything waits for, by lane.
     pub(crate) fn latest_ticks(&self) -> BTreeMap<u32, u64> {
         let mut ticks = BTreeMap::new();
-        for point in self.items.values().flatten() {
+        for point in self.items.values().flat_map(|(_, points)| points) {
             let tick = ticks.entry(point.lane).or_default();
             *tick = point.tick.max(*tick);
         }

@@ -96,17 +96,17 @@ fn an_item_is_ready_once_all_its_points_have_passed() {
 }
 
 #[test]
-fn items_that_were_put_off_are_taken_one_at_a_time_and_once_in_a_round() {
+fn items_that_were_put_off_are_taken_in_turn_and_once_in_a_round() {
     let mut queue = WaitQueue::default();
     "cabd".chars().for_each(|item| queue.add(item, Vec::new()));
     queue.add('e', vec![at(0, 1)]);
     queue.remove('b');
     assert_eq!(queue.take_ready(usize::MAX, |_| true), ['e']);
-    assert_eq!(queue.take_put_off(None), Some('a'));
-    queue.add('a', Vec::new());
-    let rest = ['a', 'c', 'd'].map(|last| queue.take_put_off(Some(last)));
-    assert_eq!(rest, [Some('c'), Some('d'), None]);
-    assert_eq!(queue.take_put_off(None), Some('a'));
+    let round = queue.last_turn();
+    assert_eq!(queue.take_put_off(round), Some('c'));
+    queue.add('c', Vec::new());
+    assert_eq!([(); 3].map(|()| queue.take_put_off(round)), [Some('a'), Some('d'), None]);
+    assert_eq!(queue.take_put_off(queue.last_turn()), Some('c'));
     assert!(queue.is_empty());
 }
 

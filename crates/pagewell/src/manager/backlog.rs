@@ -84,9 +84,13 @@ impl Backlog {
         self.queue.take_ready(lanes, passed)
     }
 
+    pub(super) fn last_turn(&self) -> u64 {
+        self.queue.last_turn()
+    }
+
     /// See [`WaitQueue::take_put_off`].
-    pub(super) fn take_put_off(&mut self, after: Option<Deferred>) -> Option<Deferred> {
-        self.queue.take_put_off(after)
+    pub(super) fn take_put_off(&mut self, last_turn: u64) -> Option<Deferred> {
+        self.queue.take_put_off(last_turn)
     }
 
     /// The latest tick that anything waits for, by lane.

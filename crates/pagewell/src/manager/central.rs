@@ -384,10 +384,9 @@ impl<S: ComputeStorage> Central<S> {
     /// Tries each release that was put off once more. It stops when no release can be made, so the
     /// time of a request with a ration does not grow with their number.
     fn retry_releases(&mut self) {
-        let mut last = None;
+        let last_turn = self.backlog.last_turn();
         while self.may_release() {
-            last = self.backlog.take_put_off(last);
-            let Some(item) = last else { return };
+            let Some(item) = self.backlog.take_put_off(last_turn) else { return };
             self.finish(item);
         }
     }
