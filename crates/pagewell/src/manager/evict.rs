@@ -173,7 +173,8 @@ impl<S: ComputeStorage> Central<S> {
         for pool in due {
             let marked =
                 self.oldest_idle([pool], u64::MAX, |idle| idle.marked && idle.is_dispensable());
-            self.sweeps.note_pass(pool, reserves, marked.iter().map(|idle| idle.size).sum());
+            let held = self.device.budget.account(pool).staying();
+            self.sweeps.note_pass(pool, reserves, held, marked.iter().map(|idle| idle.size).sum());
             swept += self.evict(marked);
             // Record the fences for the marked pages now. They will most likely have passed by the
             // next pass, which can then release the pages at once.

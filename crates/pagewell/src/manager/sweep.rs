@@ -30,12 +30,12 @@ impl Sweeps {
             .collect()
     }
 
-    pub(super) fn note_pass(&mut self, pool: usize, reserves: u64, swept: u64) {
-        self.schedules[pool].note_pass(reserves, self.clock.latest(), swept);
+    pub(super) fn note_pass(&mut self, pool: usize, reserves: u64, held: u64, swept: u64) {
+        self.schedules[pool].note_pass(reserves, self.clock.latest(), held, swept);
     }
 
-    pub(super) fn note_growth(&mut self, pool: usize, bytes: u64) {
-        self.schedules[pool].note_growth(bytes);
+    pub(super) fn note_growth(&mut self, pool: usize, held: u64) {
+        self.schedules[pool].note_growth(held);
     }
 
     /// The count of reserves at which the next pass is due.

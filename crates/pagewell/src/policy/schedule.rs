@@ -8,6 +8,10 @@ use crate::config::Period;
 const FIRST_PERIOD: u64 = 1 << 15;
 const LONGEST_PERIOD: u64 = 1 << 22;
 
+/// A pool has new work once it passes its size at a recent pass by as much as that pass evicted, and by
+/// at least that size divided by this. Less is the usual variation of a workload.
+const PARTS_OF_NEW_WORK: u64 = 8;
+
 /// With several streams, each lane checks for a due cleanup pass at least once in this many of its
 /// reserves. The period counts the reserves of all streams, which no lane can see by itself.
 pub(crate) const REPORT_EVERY: u64 = 1 << 12;
@@ -25,40 +29,49 @@ pub(crate) struct Schedule {
     /// The reserves, and the time, at the last pass.
     reserves: u64,
     time: Duration,
-    /// The bytes that the latest sweep evicted, and the bytes by which the pool has grown since. A
-    /// pass that evicts nothing resets them only if the pool has not grown.
-    swept: u64,
-    regrown: u64,
+    /// A pass has evicted something, and the pool has not grown since.
+    has_shrunk: bool,
+    /// The most bytes that the pool can grow to and still be doing its recent work, and the reserves
+    /// at the pass that set this.
+    familiar: (u64, u64),
 }
 
 impl Schedule {
     pub(crate) fn new(period: Period, reserves: u64, time: Duration) -> Self {
-        Self { period, automatic: FIRST_PERIOD, reserves, time, swept: 0, regrown: 0 }
+        let (automatic, familiar) = (FIRST_PERIOD, (0, reserves));
+        Self { period, automatic, reserves, time, has_shrunk: false, familiar }
     }
 
-    /// Notes a pass that evicted `swept` bytes. Every pass shortens the automatic period by an
-    /// eighth, so a period that has backed off returns gradually to `FIRST_PERIOD`.
-    pub(crate) fn note_pass(&mut self, reserves: u64, time: Duration, swept: u64) {
+    /// Notes a pass that found the pool with `held` bytes, and evicted `swept` of them.
+    ///
+    /// As long as the pool does without what was last swept, each pass shortens the automatic period
+    /// by an eighth. Once it has grown back the period stays, since a shorter one would evict that
+    /// memory again.
+    pub(crate) fn note_pass(&mut self, reserves: u64, time: Duration, held: u64, swept: u64) {
         self.reserves = reserves;
         self.time = time;
-        self.automatic = (self.automatic - self.automatic / 8).max(FIRST_PERIOD);
-        if swept > 0 || self.regrown == 0 {
-            self.swept = swept;
-            self.regrown = 0;
+        self.has_shrunk |= swept > 0;
+        if self.has_shrunk {
+            self.automatic = (self.automatic - self.automatic / 8).max(FIRST_PERIOD);
+        }
+        // One phase's memory can go over several passes and come back at once, so the highest
+        // figure is remembered for as long as the longest period.
+        let familiar = held.saturating_add(swept.max(held / PARTS_OF_NEW_WORK));
+        if familiar >= self.familiar.0 || reserves - self.familiar.1 > LONGEST_PERIOD {
+            self.familiar = (familiar, reserves);
         }
     }
 
-    /// Notes that the pool grew by `bytes`.
+    /// Notes that the pool has grown to `held` bytes.
     ///
     /// Growth after a sweep suggests that the sweep evicted memory which was still needed, so the
-    /// period becomes four times as long. But if the pool grows by more than twice what was swept,
-    /// the workload has changed, and the period starts again from `FIRST_PERIOD`.
-    pub(crate) fn note_growth(&mut self, bytes: u64) {
-        if self.swept > 0 && self.regrown == 0 {
+    /// period becomes four times as long. But growth to well beyond the pool's recent size is new
+    /// work, for which the period starts again from `FIRST_PERIOD`.
+    pub(crate) fn note_growth(&mut self, held: u64) {
+        if core::mem::take(&mut self.has_shrunk) {
             self.automatic = (self.automatic * 4).min(LONGEST_PERIOD);
         }
-        self.regrown = self.regrown.saturating_add(bytes);
-        if self.regrown / 2 > self.swept {
+        if held > self.familiar.0 {
             self.automatic = FIRST_PERIOD;
         }
     }
@@ -89,26 +102,56 @@ impl Schedule {
 mod tests {
     use super::*;
 
-    #[test]
-    fn the_automatic_period_backs_off_only_if_swept_memory_is_needed_again() {
+    /// A schedule that has swept 100 of 800 bytes at its reserve 0, and has needed them again.
+    fn backed_off() -> Schedule {
         let mut schedule = Schedule::new(Period::Auto, 0, Duration::ZERO);
-        schedule.note_growth(10);
+        schedule.note_pass(0, Duration::ZERO, 800, 100);
+        schedule.note_growth(800);
+        schedule
+    }
+
+    #[test]
+    fn the_automatic_period_backs_off_once_for_each_sweep_that_is_missed() {
+        let mut schedule = Schedule::new(Period::Auto, 0, Duration::ZERO);
+        schedule.note_pass(0, Duration::ZERO, 800, 0);
+        schedule.note_growth(810);
         assert_eq!(schedule.due_reserves(), Some(FIRST_PERIOD));
-        schedule.note_pass(100, Duration::ZERO, 10);
-        (0..2).for_each(|_| schedule.note_growth(5));
+        schedule.note_pass(100, Duration::ZERO, 810, 10);
+        [805, 810].into_iter().for_each(|held| schedule.note_growth(held));
         assert_eq!(schedule.due_reserves(), Some(100 + 4 * FIRST_PERIOD));
     }
 
     #[test]
-    fn the_automatic_period_comes_down_slowly_by_itself_and_at_once_with_new_work() {
-        let mut schedule = Schedule::new(Period::Auto, 0, Duration::ZERO);
-        schedule.note_pass(0, Duration::ZERO, 10);
-        schedule.note_growth(10);
-        schedule.note_pass(0, Duration::ZERO, 0);
-        schedule.note_growth(10);
-        assert_eq!(schedule.due_reserves(), Some(4 * FIRST_PERIOD / 8 * 7));
-        schedule.note_growth(2);
-        assert_eq!(schedule.due_reserves(), Some(FIRST_PERIOD));
+    fn the_automatic_period_comes_down_only_after_a_sweep_that_is_not_missed() {
+        let mut schedule = backed_off();
+        schedule.note_pass(0, Duration::ZERO, 800, 0);
+        assert_eq!(schedule.automatic, 4 * FIRST_PERIOD);
+        schedule.note_pass(0, Duration::ZERO, 800, 100);
+        schedule.note_pass(0, Duration::ZERO, 700, 0);
+        assert_eq!(schedule.automatic, 4 * FIRST_PERIOD / 8 * 7 / 8 * 7);
+    }
+
+    #[test]
+    fn new_work_is_growth_past_a_recent_size_by_an_eighth_and_by_what_was_swept() {
+        for (held, swept, most) in [(1600, 0, 1800), (1600, 10, 1800), (1600, 500, 2100)] {
+            let mut schedule = backed_off();
+            schedule.note_pass(0, Duration::ZERO, held, swept);
+            schedule.note_growth(most);
+            assert!(schedule.automatic > FIRST_PERIOD, "{swept}");
+            schedule.note_growth(most + 1);
+            assert_eq!(schedule.automatic, FIRST_PERIOD, "{swept}");
+        }
+    }
+
+    #[test]
+    fn a_size_is_familiar_for_as_long_as_the_longest_period() {
+        for (later, is_new) in [(LONGEST_PERIOD, false), (LONGEST_PERIOD + 1, true)] {
+            let mut schedule = backed_off();
+            schedule.note_pass(7, Duration::ZERO, 800, 790);
+            schedule.note_pass(7 + later, Duration::ZERO, 10, 1);
+            schedule.note_growth(800);
+            assert_eq!(schedule.automatic == FIRST_PERIOD, is_new);
+        }
     }
 
     #[test]

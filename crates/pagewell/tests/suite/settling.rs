@@ -56,6 +56,57 @@ fn a_repeating_workload_settles_on_three_streams() {
     assert_eq!(unsettled::<3>(), []);
 }
 
+/// Repeats a cycle that spans many cleanup passes, and returns the storage calls of the later half.
+fn calls_once_settled(device: &Device, cycles: usize, mut cycle: impl FnMut()) -> u64 {
+    (0..cycles / 2).for_each(|_| cycle());
+    let settled = device.stats().storage_calls;
+    (0..cycles / 2).for_each(|_| cycle());
+    device.stats().storage_calls - settled
+}
+
+#[test]
+fn a_rare_large_step_settles() {
+    for preset in POOLING {
+        let (device, memory) = sim(preset);
+        let cycle = || {
+            drop(reserve_many(&memory, 100, 20 * MIB));
+            (0..70_000).for_each(|_| drop(memory.reserve(2 * MIB).unwrap()));
+        };
+        assert_eq!(calls_once_settled(&device, 16, cycle), 0, "{preset}");
+    }
+}
+
+#[test]
+fn phases_whose_memory_goes_over_several_passes_and_comes_back_at_once_settle() {
+    for preset in POOLING {
+        let (device, memory) = sim(preset);
+        let cycle = || {
+            drop(reserve_many(&memory, 100, 20 * MIB));
+            for pieces in [10, 1] {
+                (0..70_000 / pieces).for_each(|_| drop(reserve_many(&memory, pieces, 20 * MIB)));
+            }
+        };
+        assert_eq!(calls_once_settled(&device, 6, cycle), 0, "{preset}");
+    }
+}
+
+#[test]
+fn small_requests_on_eight_streams_settle() {
+    let (device, memory) = sim(Preset::Auto);
+    let streams = streams::<8>(&memory);
+    let mut live: Vec<_> = (0..500).map(|_| None).collect();
+    let cycle = || {
+        let mut random = Random(1);
+        for _ in 0..40_000 {
+            let (at, size) = (random.below(500) as usize, random.size(18));
+            live[at] = None;
+            let reserve = |(id, _)| memory.reserve_with(Request::new(size).on(id)).unwrap();
+            live[at] = Some(streams.map(reserve));
+        }
+    };
+    assert_eq!(calls_once_settled(&device, 12, cycle), 0);
+}
+
 /// One step that holds 240 MiB in equal pieces.
 fn hold_in_pieces(device: &Device, memory: &Memory, pieces: u64) {
     let handles = reserve_many(memory, pieces as usize, 240 * MIB / pieces);

@@ -139,7 +139,8 @@ impl Miss<'_> {
         let outcome = backing.accept(device, &self.ask, offer, &mut order);
         central.send_departures();
         if growth > 0 && outcome.is_ok() {
-            central.sweeps.note_growth(pool, growth);
+            let held = central.device.budget.account(pool).staying();
+            central.sweeps.note_growth(pool, held);
             self.has_grown = true;
         }
         Ok(match outcome? {
