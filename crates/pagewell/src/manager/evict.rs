@@ -184,6 +184,11 @@ impl<S: ComputeStorage> Central<S> {
         self.note_sweep(swept);
     }
 
+    /// Tells the timetable of the passes that a pool has taken more memory.
+    pub(super) fn note_growth(&mut self, pool: usize) {
+        self.sweeps.note_growth(pool, self.device.budget.account(pool).staying());
+    }
+
     /// Counts a cleanup pass that has evicted `swept` pages, and tells the policy.
     pub(super) fn note_sweep(&mut self, swept: u64) {
         event!(self.device, "cleanup: swept {swept} pages");

@@ -77,6 +77,20 @@ fn a_rare_large_step_settles() {
 }
 
 #[test]
+fn a_growable_buffer_that_is_seldom_made_gets_the_frames_of_the_last() {
+    let (device, memory) = sim(Preset::Auto);
+    let cycle = || {
+        memory.reserve_growable(Request::new(GIB)).unwrap().resize(GIB).unwrap();
+        device.step();
+        (0..70_000).for_each(|_| drop(memory.reserve(256).unwrap()));
+    };
+    (0..2).for_each(|_| cycle());
+    let created = memory.usage().activity.pages_created;
+    (0..4).for_each(|_| cycle());
+    assert_eq!(memory.usage().activity.pages_created, created);
+}
+
+#[test]
 fn phases_whose_memory_goes_over_several_passes_and_comes_back_at_once_settle() {
     for preset in POOLING {
         let (device, memory) = sim(preset);

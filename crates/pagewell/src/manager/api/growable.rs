@@ -182,7 +182,8 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
         let mut central = shared.lock();
         central.service();
         let lacks = central.pools.growable.lacks(key, len);
-        if let growth @ 1.. = central.pools.growable.growth(key, len) {
+        let growth = central.pools.growable.growth(key, len);
+        if growth > 0 {
             central.device.survey(self.request.kind);
             let at = central.situation(GROWABLE, lacks, growth);
             let could_fit = lacks <= at.most.saturating_sub(at.live);
@@ -216,6 +217,9 @@ impl<S: ComputeStorage> GrowableBuffer<S> {
                 outcome => outcome,
             }
         });
+        if growth > 0 && resized.is_ok() {
+            central.note_growth(GROWABLE);
+        }
         let resized = resized.map(|size| lane.lock().resize_whole(allocation, len, size));
         central.restore_caps();
         drop(central);

@@ -139,8 +139,7 @@ impl Miss<'_> {
         let outcome = backing.accept(device, &self.ask, offer, &mut order);
         central.send_departures();
         if growth > 0 && outcome.is_ok() {
-            let held = central.device.budget.account(pool).staying();
-            central.sweeps.note_growth(pool, held);
+            central.note_growth(pool);
             self.has_grown = true;
         }
         Ok(match outcome? {
