@@ -1,5 +1,6 @@
 """Requests for nearly all of the card."""
 
+import statistics
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ def first_step() -> dict[str, float]:
         "filling, ms": milliseconds(lambda: cache.extend(empty(size) for _ in range(64))),
         "the first prefill, ms": milliseconds(prefill),
         "the second prefill, ms": milliseconds(prefill),
+        "later prefills, ms": statistics.median(milliseconds(prefill) for _ in range(5)),
     }
 
 
