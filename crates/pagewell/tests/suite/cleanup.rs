@@ -143,6 +143,30 @@ fn the_automatic_period_backs_off_when_what_it_released_is_wanted_again() {
 }
 
 #[test]
+fn a_resize_or_a_stitch_that_takes_no_new_memory_leaves_the_automatic_period_short() {
+    let (device, memory) = sim(Preset::Auto);
+    let growable = || {
+        let mut buffer = memory.reserve_growable(Request::new(GIB)).unwrap();
+        buffer.resize(64 * MIB).unwrap();
+        buffer
+    };
+    let (mut buffer, mut row) = (growable(), reserve_many(&memory, 4, 256 * MIB));
+    drop((growable(), row.pop()));
+    churn(&memory, 100_000);
+    assert_eq!(device.held(), (64 + 3 * 256 + 2) * MIB);
+
+    buffer.resize(64 * MIB).unwrap();
+    let middle = row.remove(1);
+    drop(row);
+    // With no room to grow, the two holes are stitched.
+    memory.set_limit(Some(device.held())).unwrap();
+    drop((memory.reserve(512 * MIB).unwrap(), middle, buffer));
+    assert_eq!(memory.usage().activity.stitches, 1);
+    churn(&memory, 100_000);
+    assert_eq!(device.held(), 2 * MIB);
+}
+
+#[test]
 fn a_cap_of_zero_turns_reuse_off() {
     for preset in POOLING {
         let (device, memory) = sim(config(preset).max_cached(0));
