@@ -8,9 +8,9 @@ use crate::config::Period;
 const FIRST_PERIOD: u64 = 1 << 15;
 const LONGEST_PERIOD: u64 = 1 << 22;
 
-/// A pool has new work once it passes its size at a recent pass by as much as that pass evicted, and by
-/// at least that size divided by this. Less is the usual variation of a workload.
-const PARTS_OF_NEW_WORK: u64 = 8;
+/// A pool's size varies even under one workload. Growth by no more than its size divided by this is
+/// therefore not taken for new work.
+const PARTS_OF_USUAL_GROWTH: u64 = 8;
 
 /// With several streams, each lane checks for a due cleanup pass at least once in this many of its
 /// reserves. The period counts the reserves of all streams, which no lane can see by itself.
@@ -31,15 +31,23 @@ pub(crate) struct Schedule {
     time: Duration,
     /// A pass has evicted something, and the pool has not grown since.
     has_shrunk: bool,
-    /// The most bytes that the pool can grow to and still be doing its recent work, and the reserves
-    /// at the pass that set this.
-    familiar: (u64, u64),
+    /// A pool that grows past this many bytes has new work.
+    new_work_above: u64,
+    /// The reserves at the pass that set `new_work_above`.
+    set_at: u64,
 }
 
 impl Schedule {
     pub(crate) fn new(period: Period, reserves: u64, time: Duration) -> Self {
-        let (automatic, familiar) = (FIRST_PERIOD, (0, reserves));
-        Self { period, automatic, reserves, time, has_shrunk: false, familiar }
+        Self {
+            period,
+            automatic: FIRST_PERIOD,
+            reserves,
+            time,
+            has_shrunk: false,
+            new_work_above: 0,
+            set_at: reserves,
+        }
     }
 
     /// Notes a pass that found the pool with `held` bytes, and evicted `swept` of them.
@@ -54,11 +62,12 @@ impl Schedule {
         if self.has_shrunk {
             self.automatic = (self.automatic - self.automatic / 8).max(FIRST_PERIOD);
         }
-        // One phase's memory can go over several passes and come back at once, so the highest
-        // figure is remembered for as long as the longest period.
-        let familiar = held.saturating_add(swept.max(held / PARTS_OF_NEW_WORK));
-        if familiar >= self.familiar.0 || reserves - self.familiar.1 > LONGEST_PERIOD {
-            self.familiar = (familiar, reserves);
+        // The same work may bring the pool back to `held`, and somewhat past it. What several passes
+        // have evicted can come back at once, so the highest bound is kept for `LONGEST_PERIOD`.
+        let bound = held.saturating_add(swept.max(held / PARTS_OF_USUAL_GROWTH));
+        if bound >= self.new_work_above || reserves - self.set_at > LONGEST_PERIOD {
+            self.new_work_above = bound;
+            self.set_at = reserves;
         }
     }
 
@@ -71,7 +80,7 @@ impl Schedule {
         if core::mem::take(&mut self.has_shrunk) {
             self.automatic = (self.automatic * 4).min(LONGEST_PERIOD);
         }
-        if held > self.familiar.0 {
+        if held > self.new_work_above {
             self.automatic = FIRST_PERIOD;
         }
     }
@@ -111,7 +120,7 @@ mod tests {
     }
 
     #[test]
-    fn the_automatic_period_backs_off_once_for_each_sweep_that_is_missed() {
+    fn the_automatic_period_backs_off_once_for_each_sweep_that_growth_follows() {
         let mut schedule = Schedule::new(Period::Auto, 0, Duration::ZERO);
         schedule.note_pass(0, Duration::ZERO, 800, 0);
         schedule.note_growth(810);
@@ -122,7 +131,7 @@ mod tests {
     }
 
     #[test]
-    fn the_automatic_period_comes_down_only_after_a_sweep_that_is_not_missed() {
+    fn the_automatic_period_comes_down_only_while_the_pool_does_without_what_was_swept() {
         let mut schedule = backed_off();
         schedule.note_pass(0, Duration::ZERO, 800, 0);
         assert_eq!(schedule.automatic, 4 * FIRST_PERIOD);
@@ -144,7 +153,7 @@ mod tests {
     }
 
     #[test]
-    fn a_size_is_familiar_for_as_long_as_the_longest_period() {
+    fn returning_to_a_size_is_new_work_only_after_the_longest_period() {
         for (later, is_new) in [(LONGEST_PERIOD, false), (LONGEST_PERIOD + 1, true)] {
             let mut schedule = backed_off();
             schedule.note_pass(7, Duration::ZERO, 800, 790);

@@ -10,10 +10,6 @@ use pagewell::{MemoryConfiguration, Preset, Request};
 
 use crate::support::*;
 
-fn churn(memory: &Memory, reserves: u64) {
-    (0..reserves).for_each(|_| drop(memory.reserve(256).unwrap()));
-}
-
 fn passes(memory: &Memory) -> u64 {
     memory.usage().activity.cleanup_passes
 }

@@ -23,16 +23,15 @@ fn a_sweep_after_a_burst_is_spread_over_many_requests() {
 #[test]
 fn stray_requests_in_a_quiet_life_do_not_make_a_later_spike_stay() {
     let (device, memory) = sim(Preset::Auto);
-    let live_quietly = |reserves| (0..reserves).for_each(|_| drop(memory.reserve(256).unwrap()));
     for _ in 0..3 {
         drop(memory.reserve(200 * MIB));
         while device.held() > 2 * MIB {
-            live_quietly(1000);
+            churn(&memory, 1000);
         }
     }
     drop(memory.reserve(200 * MIB));
     drop(memory.reserve(40 * GIB));
-    live_quietly(100_000);
+    churn(&memory, 100_000);
     assert_eq!(device.held(), 2 * MIB);
 }
 

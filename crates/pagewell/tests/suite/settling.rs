@@ -56,11 +56,16 @@ fn a_repeating_workload_settles_on_three_streams() {
     assert_eq!(unsettled::<3>(), []);
 }
 
-/// Repeats a cycle that spans many cleanup passes, and returns the storage calls of the later half.
-fn calls_once_settled(device: &Device, cycles: usize, mut cycle: impl FnMut()) -> u64 {
-    (0..cycles / 2).for_each(|_| cycle());
+/// Runs a cycle `warm_ups` times, and returns the storage calls of `counted` more runs.
+fn calls_once_settled(
+    device: &Device,
+    warm_ups: u32,
+    counted: u32,
+    mut cycle: impl FnMut(),
+) -> u64 {
+    (0..warm_ups).for_each(|_| cycle());
     let settled = device.stats().storage_calls;
-    (0..cycles / 2).for_each(|_| cycle());
+    (0..counted).for_each(|_| cycle());
     device.stats().storage_calls - settled
 }
 
@@ -72,7 +77,7 @@ fn a_rare_large_step_settles() {
             drop(reserve_many(&memory, 100, 20 * MIB));
             (0..70_000).for_each(|_| drop(memory.reserve(2 * MIB).unwrap()));
         };
-        assert_eq!(calls_once_settled(&device, 16, cycle), 0, "{preset}");
+        assert_eq!(calls_once_settled(&device, 8, 8, cycle), 0, "{preset}");
     }
 }
 
@@ -82,7 +87,7 @@ fn a_growable_buffer_that_is_seldom_made_gets_the_frames_of_the_last() {
     let cycle = || {
         memory.reserve_growable(Request::new(GIB)).unwrap().resize(GIB).unwrap();
         device.step();
-        (0..70_000).for_each(|_| drop(memory.reserve(256).unwrap()));
+        churn(&memory, 70_000);
     };
     (0..2).for_each(|_| cycle());
     let created = memory.usage().activity.pages_created;
@@ -100,7 +105,7 @@ fn phases_whose_memory_goes_over_several_passes_and_comes_back_at_once_settle() 
                 (0..70_000 / pieces).for_each(|_| drop(reserve_many(&memory, pieces, 20 * MIB)));
             }
         };
-        assert_eq!(calls_once_settled(&device, 6, cycle), 0, "{preset}");
+        assert_eq!(calls_once_settled(&device, 3, 3, cycle), 0, "{preset}");
     }
 }
 
@@ -118,7 +123,7 @@ fn small_requests_on_eight_streams_settle() {
             live[at] = Some(streams.map(reserve));
         }
     };
-    assert_eq!(calls_once_settled(&device, 12, cycle), 0);
+    assert_eq!(calls_once_settled(&device, 6, 6, cycle), 0);
 }
 
 /// One step that holds 240 MiB in equal pieces.
@@ -146,11 +151,8 @@ fn shapes_that_vary_at_random_stay_under_the_ceiling() {
 fn an_exact_cycle_settles_even_if_that_takes_many_times_the_live_peak() {
     for preset in POOLING {
         let (device, memory) = sim(config(preset).no_ceiling());
-        let cycle = |_| [1, 3, 9, 27, 81].map(|pieces| hold_in_pieces(&device, &memory, pieces));
-        (0..20).map(cycle).for_each(drop);
-        let settled = device.stats().storage_calls;
-        (0..10).map(cycle).for_each(drop);
-        assert_eq!(device.stats().storage_calls, settled, "{preset}");
+        let cycle = || _ = [1, 3, 9, 27, 81].map(|pieces| hold_in_pieces(&device, &memory, pieces));
+        assert_eq!(calls_once_settled(&device, 20, 10, cycle), 0, "{preset}");
     }
 }
 

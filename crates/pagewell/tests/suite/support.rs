@@ -84,6 +84,11 @@ pub fn reserve_many<S: ComputeStorage>(
     (0..count).map(|_| memory.reserve(size).unwrap()).collect()
 }
 
+/// Makes and drops small allocations, which brings the next cleanup pass nearer.
+pub fn churn(memory: &Memory, reserves: u64) {
+    (0..reserves).for_each(|_| drop(memory.reserve(256).unwrap()));
+}
+
 /// A linear congruential generator.
 pub struct Random(pub u64);
 
