@@ -24,6 +24,7 @@ mod neighbours;
 mod no_waits;
 mod peers;
 mod policies;
+mod polling;
 mod recorder;
 mod reentry;
 mod reports;
