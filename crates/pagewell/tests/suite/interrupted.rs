@@ -1,92 +1,33 @@
-//! A storage with few abilities, whose copies can be interrupted: what other threads do while a
-//! compaction submits them, and streams that cannot wait for each other.
+//! What other threads do while a compaction submits its copies or a page is created, and streams
+//! that cannot wait for each other.
 
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::mpsc;
 use std::time::Duration;
 
-use pagewell::storage::{
-    CopyRange, Limits, SimFence, SimPage, SimResource, SimStorage, SimStream, StorageError,
-};
+use pagewell::storage::{SimStorage, SimStream};
 use pagewell::{
-    ComputeStorage, Handle, MemoryConfiguration, MemoryKind, MemoryManagement, PoolConfiguration,
-    Request, StreamId,
+    Handle, MemoryConfiguration, MemoryManagement, PoolConfiguration, Request, StreamId,
 };
 
+use crate::hooked::Hooked;
 use crate::support::*;
 
-type Hook = Box<dyn FnOnce() -> bool + Send>;
-
-/// Calls a hook before its next copy. If that returns true the copy lands in a graph, and is not run.
-/// It calls a second hook before it next creates a page, and fails unless that returns true.
-struct Interrupted(SimStorage, Arc<Mutex<Option<Hook>>>, Mutex<Option<Hook>>);
-
-impl ComputeStorage for Interrupted {
-    type Page = SimPage;
-    type Resource = SimResource;
-    type Stream = SimStream;
-    type Fence = SimFence;
-
-    fn limits(&self, _: MemoryKind) -> Result<Limits, StorageError> {
-        Ok(Limits::new(256, GIB).with_copy())
-    }
-    fn create(&self, kind: MemoryKind, size: u64) -> Result<SimPage, StorageError> {
-        let hook = self.2.lock().unwrap().take();
-        if hook.is_some_and(|hook| !hook()) {
-            return Err(StorageError::Failed("the hook gave up".into()));
-        }
-        self.0.create(kind, size)
-    }
-    fn release(&self, page: SimPage) {
-        self.0.release(page);
-    }
-    fn resolve(&self, page: &SimPage) -> SimResource {
-        self.0.resolve(page)
-    }
-    fn default_stream(&self) -> SimStream {
-        SimStream::DEFAULT
-    }
-    fn record_fence(&self, stream: &SimStream) -> Result<SimFence, StorageError> {
-        self.0.record_fence(stream)
-    }
-    fn poll_fence(&self, fence: &SimFence) -> Result<bool, StorageError> {
-        self.0.poll_fence(fence)
-    }
-    fn wait_fence(&self, fence: &SimFence) -> Result<(), StorageError> {
-        self.0.wait_fence(fence)
-    }
-    unsafe fn copy(
-        &self,
-        stream: &SimStream,
-        copies: &[CopyRange<SimResource>],
-    ) -> Result<(), StorageError> {
-        let hook = self.1.lock().unwrap().take();
-        if hook.is_some_and(|hook| hook()) {
-            return Ok(());
-        }
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.0.copy(stream, copies) }
-    }
-}
-
-type Memory = MemoryManagement<Interrupted>;
+type Memory = MemoryManagement<Hooked>;
 
 fn start() -> (Device, Memory) {
     let device = SimStorage::new();
     let config = MemoryConfiguration::new().pool(PoolConfiguration::sliced().page_size(2 * MIB));
-    (
-        Device(device.clone()),
-        Memory::new(Interrupted(device, Arc::default(), Mutex::default()), config).unwrap(),
-    )
+    (Device(device.clone()), Memory::new(Hooked::new(device), config).unwrap())
 }
 
 /// Leaves two pages half full.
-fn scatter(device: &Device, memory: &Memory, stream: StreamId) -> Vec<Handle<Interrupted>> {
+fn scatter(device: &Device, memory: &Memory, stream: StreamId) -> Vec<Handle<Hooked>> {
     let all: Vec<_> =
         (0..4).map(|_| memory.reserve_with(Request::new(MIB).on(stream)).unwrap()).collect();
     all.into_iter().step_by(2).inspect(|handle| device.fill(&handle.bind(), handle.id())).collect()
 }
 
-fn intact(device: &Device, handles: &[Handle<Interrupted>]) -> bool {
+fn intact(device: &Device, handles: &[Handle<Hooked>]) -> bool {
     handles.iter().all(|handle| device.holds(&handle.bind(), handle.id()))
 }
 
@@ -95,7 +36,7 @@ fn no_copy_of_a_compaction_lands_in_a_capture_that_begins_meanwhile() {
     let (device, memory) = start();
     let kept = scatter(&device, &memory, StreamId::DEFAULT);
     let ((copying, wake), (begun, in_capture)) = (mpsc::channel(), mpsc::channel());
-    *memory.storage().1.lock().unwrap() = Some(Box::new(move || {
+    *memory.storage().before_copy.lock().unwrap() = Some(Box::new(move || {
         copying.send(()).unwrap();
         in_capture.recv_timeout(Duration::from_millis(200)).is_ok()
     }));
@@ -119,7 +60,7 @@ fn compaction_goes_on_while_streams_are_retired() {
     let kept = streams.map(|stream| scatter(&device, &memory, stream));
     let retirer = memory.clone();
     // One is the stream that the copy is about to go to, and one has yet to be compacted.
-    *memory.storage().1.lock().unwrap() = Some(Box::new(move || {
+    *memory.storage().before_copy.lock().unwrap() = Some(Box::new(move || {
         streams[..2].iter().for_each(|&stream| retirer.retire_stream(stream).unwrap());
         false
     }));
@@ -131,8 +72,7 @@ fn compaction_goes_on_while_streams_are_retired() {
 fn where_streams_cannot_wait_for_each_other_the_host_waits_before_memory_runs_out() {
     let device = Device(SimStorage::new());
     let config = toml("limit = '64MiB'\n[[pool]]\ntype = 'sliced'\npreallocate = '64MiB'");
-    let memory =
-        Memory::new(Interrupted(device.clone(), Arc::default(), Mutex::default()), config).unwrap();
+    let memory = Memory::new(Hooked::new(device.clone()), config).unwrap();
     let second = memory.register_stream(SimStream::new(1)).unwrap();
     let _live = memory.reserve(MIB).unwrap();
     device.launch(SimStream::DEFAULT, &memory.reserve(32 * MIB).unwrap().bind());
@@ -161,7 +101,7 @@ fn an_allocation_that_another_stream_uses_during_its_copy_stays_where_it_is() {
     let other = memory.register_stream(SimStream::new(1)).unwrap();
     let kept = scatter(&device, &memory, StreamId::DEFAULT);
     let (before, used): (Vec<_>, _) = (kept.iter().map(place).collect(), kept.clone());
-    *memory.storage().1.lock().unwrap() = Some(Box::new(move || {
+    *memory.storage().before_copy.lock().unwrap() = Some(Box::new(move || {
         used.iter().for_each(|handle| handle.use_on(other).unwrap());
         false
     }));
@@ -175,7 +115,7 @@ fn hits_go_on_while_another_thread_is_in_the_driver() {
     let second = memory.register_stream(SimStream::new(1)).unwrap();
     drop(memory.reserve(256));
     let ((entered, is_inside), (release, may_leave)) = (mpsc::channel(), mpsc::channel());
-    *memory.storage().2.lock().unwrap() = Some(Box::new(move || {
+    *memory.storage().before_create.lock().unwrap() = Some(Box::new(move || {
         entered.send(()).unwrap();
         may_leave.recv_timeout(Duration::from_secs(60)).is_ok()
     }));

@@ -16,6 +16,7 @@ mod graph_pools;
 mod growable;
 mod handles;
 mod hits;
+mod hooked;
 mod idle;
 mod in_flight;
 mod interrupted;
