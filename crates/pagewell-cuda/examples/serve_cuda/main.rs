@@ -10,6 +10,7 @@ use pagewell_cuda::{CudaBuffer, CudaPool, PoolStream, PooledGraph};
 
 /// The largest comes first, so that the others fit in its temporaries.
 const BATCHES: [usize; 6] = [1024, 512, 256, 64, 8, 1];
+/// Each step reads what the last one wrote. Under compute-sanitizer, a step adds many seconds.
 const STEPS: usize = 2;
 
 /// One step of the model for one size of batch, which works in place on `tokens`.
